@@ -1,0 +1,12 @@
+"""`uvicorn omni_sm_serve.app:app`: the gateway in front of an engine that already runs at OMNI_SM_UPSTREAM."""
+
+from omni_sm_serve.engine.relay import Relay
+from omni_sm_serve.gateway.middleware import Gateway
+from omni_sm_serve.logs import configure_logging
+from omni_sm_serve.settings import Settings
+
+__all__ = ["app"]
+
+configure_logging()
+_settings = Settings.from_env()
+app = Gateway(Relay(_settings.upstream), _settings)

@@ -1,0 +1,143 @@
+"""From the settings to the engine's command line and environment."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from omni_sm_serve.errors import SettingsError
+from omni_sm_serve.logs import log
+from omni_sm_serve.settings import CPU_ENVIRONMENT, Settings
+
+_REPORTER = "omni_sm_serve.engine.reporter.ProfileReporter"
+# Read by `serve` itself, or handed over in another way.
+TLS_FLAGS = frozenset({"ssl-keyfile", "ssl-certfile", "ssl-ca-certs", "ssl-cert-reqs", "ssl-ciphers"})
+_NOT_PASSED = TLS_FLAGS | {
+    "model",
+    "host",
+    "port",
+    "omni",
+    "api-key",
+    "hf-token",
+    "enable-lora",
+    "lora-modules",
+    "allowed-media-domains",
+}
+_TAKES_JSON_LIST = frozenset({"allowed-origins", "allowed-methods", "allowed-headers"})
+# The gateway, be it AWS's or ours, is already in front of the engine.
+_GATEWAYS = ("omni_sagemaker_serve.", "omni_sm_serve.SageMakerMiddleware")
+_SPARE_ADAPTERS = 4  # room for POST /adapters
+_MAX_CACHED_ADAPTERS = 64
+_VIDEO_FILE_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Command:
+    """`arguments` follow `vllm`, and hold no secret. `secrets` are in the environment, and masked in the log."""
+
+    arguments: list[str]
+    environment: dict[str, str]
+    secrets: tuple[str, ...]
+
+
+def engine_command(
+    settings: Settings, *, port: int, version: str, scratch: str, environ: Mapping[str, str] = os.environ
+) -> Command:
+    if not settings.model:
+        raise SettingsError(f"No model. Set SM_VLLM_MODEL or HF_MODEL_ID, or put one in {settings.model_dir}.")
+    options = settings.engine_options
+    if "uds" in options:
+        raise SettingsError("SM_VLLM_UDS cannot be used: SageMaker connects to a TCP port. Set SM_VLLM_PORT.")
+    arguments = ["serve", settings.model, "--omni", "--host", "127.0.0.1", "--port", str(port)]
+    # The gateway logs each request, and the engine's lines would be mostly health probes.
+    for flag, value in {"disable-uvicorn-access-log": "true", **options}.items():
+        if flag not in _NOT_PASSED:
+            arguments += translate(flag, value)
+    if settings.media_domains:
+        arguments += ["--allowed-media-domains", *settings.media_domains]
+    arguments += [*_lora_arguments(settings, version), "--middleware", _REPORTER]
+    environment = _environment(settings, version, scratch, environ)
+    return Command(arguments, environment, tuple(filter(None, [*settings.api_keys, environment.get("HF_TOKEN")])))
+
+
+def translate(flag: str, value: str) -> list[str]:
+    """One SM_VLLM_* variable as arguments."""
+    name = flag.upper().replace("-", "_")
+    if value.lower() == "true":
+        return [f"--{flag}"]
+    if value.lower() == "false":
+        if not flag.startswith(("no-", "disable-")):
+            log.info(
+                "SM_VLLM_%s=false leaves --%s out, so the model's default applies. SM_VLLM_NO_%s=true switches a "
+                "default off.",
+                *(name, flag, name),
+            )
+        return []
+    values = [value]
+    if value.startswith("[") and flag not in _TAKES_JSON_LIST:
+        try:
+            values = [item if isinstance(item, str) else json.dumps(item) for item in json.loads(value)]
+        except ValueError as error:
+            raise SettingsError(f"SM_VLLM_{name} begins like a JSON list but is not one: {error}.") from None
+    if flag == "middleware":
+        return [word for item in values if not item.startswith(_GATEWAYS) for word in ("--middleware", item)]
+    if any(item.startswith("-") for item in values):  # apart from its flag, the engine takes it for another flag
+        if len(values) > 1:
+            raise SettingsError(f"SM_VLLM_{name} cannot be used: in a list, no value may begin with '-'.")
+        return [f"--{flag}={values[0]}"]
+    return [f"--{flag}", *values] if values else []
+
+
+def _takes_lora_flags(version: str) -> bool:
+    """0.28 needs them for autoregressive stages and ignores them for diffusion. Later versions refuse to start."""
+    return [int(number) for number in re.findall(r"\d+", version)[:2]] < [0, 29]
+
+
+def _lora_arguments(settings: Settings, version: str) -> Iterator[str]:
+    if not settings.enable_lora:
+        return
+    sources = settings.adapter_sources
+    if _takes_lora_flags(version):
+        yield "--enable-lora"
+        if sources:
+            yield "--lora-modules"
+            for name, path in sources.items():
+                plain = not re.search(r"[=,]|^-", name + path)
+                # The engine reads a value with an "=" and no "," as NAME=PATH. This JSON always has a comma.
+                yield f"{name}={path}" if plain else json.dumps({"name": name, "path": path})
+    # From 0.30, a flag that no stage owns stops start-up, so there the model must be known to be a diffusion one.
+    owned = _takes_lora_flags(version) or os.path.isfile(f"{settings.model}/model_index.json")
+    if owned and "max-cpu-loras" not in settings.engine_options:
+        yield "--max-cpu-loras"
+        yield str(max(settings.max_loras, min(len(sources) + _SPARE_ADAPTERS, _MAX_CACHED_ADAPTERS)))
+
+
+def _environment(settings: Settings, version: str, scratch: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """The user's own variables win over the defaults here."""
+    defaults = {
+        "PYTHONUNBUFFERED": "1",
+        "VLLM_LOGGING_COLOR": "0",
+        "VLLM_RPC_BASE_PATH": scratch,  # its socket files go when the scratch directory does
+        "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",  # the relay ends idle connections itself
+        **(CPU_ENVIRONMENT if settings.cpu else {}),
+    }
+    if not environ.keys() & {"DO_NOT_TRACK", "VLLM_DO_NOT_TRACK"}:
+        defaults["VLLM_NO_USAGE_STATS"] = "1"
+    # Expiry removes every old file in the directory, so it is on by default only in a directory of our own.
+    if not environ.keys() & {"VLLM_OMNI_SERVER_STORAGE__PATH", "VLLM_OMNI_STORAGE_PATH"}:
+        defaults["VLLM_OMNI_SERVER_STORAGE__PATH"] = f"{scratch}/videos"
+        defaults["VLLM_OMNI_SERVER_STORAGE__FILE_TTL"] = str(_VIDEO_FILE_SECONDS)
+    if settings.media_domains:
+        defaults["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] = "0"  # the engine does not check where a redirect leads
+    if settings.enable_lora and _takes_lora_flags(version):
+        defaults["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"  # for POST /adapters; callers cannot reach those routes
+    environment = defaults | dict(environ)
+    for name in ("SM_VLLM_API_KEY", "SM_VLLM_HF_TOKEN"):
+        environment.pop(name, None)
+    if settings.api_keys:
+        environment["VLLM_API_KEY"] = settings.api_keys[0]
+    token = settings.engine_options.get("hf-token", "true")
+    if token.lower() not in ("true", "false"):  # "true" means the stored token, which is the default
+        environment["HF_TOKEN"] = token
+    return environment

@@ -1,0 +1,113 @@
+"""The engine's process group: started, logged, watched and always removed."""
+
+import asyncio
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from pathlib import Path
+from typing import IO
+
+from omni_sm_serve.engine.command import Command
+from omni_sm_serve.logs import write_line
+
+_COLOUR = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
+_PROCESS_PREFIX = re.compile(r"^\(\w+ pid=\d+\) ")
+_ERROR_LINE = re.compile(r"\b\w*(Error|Exception): |\berror: ")
+# Waits for its input to close, which happens however we end, SIGKILL included.
+_KEEPER = 'trap "" TERM INT HUP; read -r _; kill -9 "-$1" 2>/dev/null; rm -rf -- "$2"'
+_POLL_SECONDS = 0.1
+_BUSY_SHARE = 0.1  # of one core
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port: int = listener.getsockname()[1]
+        return port
+
+
+class EngineProcess:
+    def __init__(self, command: Command, scratch: str) -> None:
+        self._secrets = [secret.encode() for secret in command.secrets]
+        self._last_lines: deque[str] = deque(maxlen=400)
+        self._cpu_seen = (time.monotonic(), 0.0)
+        # The module behind the `vllm` script, so that it is this environment's whatever PATH says. With -P the
+        # working directory is not imported from.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *command.arguments],
+            env=command.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self._keeper = subprocess.Popen(
+            ["/bin/sh", "-c", _KEEPER, "keeper", str(self.pid), scratch],
+            env={"PATH": os.defpath},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._reader = threading.Thread(target=self._relay_log, args=[self._process.stdout], daemon=True)
+        self._reader.start()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    async def wait(self) -> str:
+        """Returns, once the engine has exited, how it did."""
+        while (code := self._process.poll()) is None:
+            self._reap_orphans()
+            await asyncio.sleep(_POLL_SECONDS)
+        return f"The engine exited with status {code}." if code >= 0 else f"The engine was killed by signal {-code}."
+
+    def busy(self) -> bool:
+        """Whether the API process has worked since the last call. A frozen or deadlocked one has not."""
+        try:
+            ticks = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        except OSError:
+            return False
+        (then, before), now, used = self._cpu_seen, time.monotonic(), sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+        self._cpu_seen = (now, used)
+        return used - before > _BUSY_SHARE * (now - then)
+
+    def last_errors(self) -> list[str]:
+        """The first and the last of the recent errors in its log: the cause, and what it led to."""
+        lines = [_PROCESS_PREFIX.sub("", line) for line in self._last_lines]
+        errors = [line[found.start() :] for line in lines if (found := _ERROR_LINE.search(line))]
+        return list(dict.fromkeys(errors[:1] + errors[-1:]))
+
+    def stop(self, seconds: float) -> None:
+        """Asks first, and then kills the whole group. Blocks."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGTERM)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        self._keeper.communicate()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a process inside a GPU driver can be slow to die
+            self._process.wait(0.5)
+        self._reader.join(0.5)
+
+    def _reap_orphans(self) -> None:
+        """As a container's PID 1 we inherit the engine's orphans, and SageMaker allows no init process."""
+        while os.getpid() == 1 and (child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+            if child.si_pid == self.pid:
+                return
+            os.waitpid(child.si_pid, 0)
+
+    def _relay_log(self, stream: IO[bytes]) -> None:
+        for raw in stream:
+            line = _COLOUR.sub(b"", raw).rstrip().rpartition(b"\r")[2]  # of a progress bar, only its last state
+            for secret in self._secrets:
+                line = line.replace(secret, b"***")
+            self._last_lines.append(line[:1000].decode(errors="replace"))
+            with contextlib.suppress(OSError):  # keep reading, or the engine would block on a full pipe
+                write_line(line)

@@ -1,0 +1,124 @@
+"""An ASGI app that is the engine at a URL. Both directions stream, each at the pace of its reader."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Self
+
+import aiohttp
+from aiohttp.connector import Connection
+from starlette.types import Message, Receive, Scope, Send
+from yarl import URL
+
+from omni_sm_serve.engine.headers import end_to_end, target_of
+from omni_sm_serve.engine.socket_relay import relay_socket
+from omni_sm_serve.errors import BadGatewayError
+
+# The engine closes a connection that has been idle for 5 s. One that is used again must be well short of that.
+_IDLE_SECONDS = 2.0
+_CONNECT_SECONDS = 30.0
+
+
+class _Response(aiohttp.ClientResponse):
+    async def start(self, connection: Connection) -> Self:
+        """Retires the connection after an error: the engine may be about to drop it, and does not say so."""
+        protocol = connection.protocol
+        await super().start(connection)
+        if self.status >= 400 and protocol:
+            protocol.force_close()
+            if self.connection is None:  # the reply was whole, so it is back in the pool already
+                protocol.close()
+        return self
+
+
+class Relay:
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._session: aiohttp.ClientSession | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            await _Exchange(receive, send).run(self._session or self._open(), self._url, scope)
+        elif scope["type"] == "websocket":
+            await relay_socket(self._url, scope, receive, send)
+        else:
+            await receive()
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
+            if self._session:
+                await self._session.close()
+            await send({"type": "lifespan.shutdown.complete"})
+
+    def _open(self) -> aiohttp.ClientSession:
+        # aiohttp sends a request again only if its method is idempotent, so never a generation.
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+            response_class=_Response,
+            max_field_size=2**16,
+        )
+        return self._session
+
+
+class _Exchange:
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self._receive = receive
+        self._send = send
+        self._until_disconnect = asyncio.timeout(None)
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def run(self, session: aiohttp.ClientSession, base: str, scope: Scope) -> None:
+        first = await self._receive()
+        if first["type"] != "http.request":
+            return
+        try:
+            async with self._until_disconnect:
+                if not first.get("more_body"):
+                    self._watch()
+                async with session.request(
+                    scope["method"],
+                    URL(base + target_of(scope), encoded=True),
+                    headers=[
+                        (name.decode(), value.decode(errors="replace")) for name, value in end_to_end(scope["headers"])
+                    ],
+                    data=self._upload(first) if first.get("more_body") else first.get("body") or None,
+                    allow_redirects=False,
+                ) as response:
+                    await self._download(response)
+        except (aiohttp.ClientError, OSError) as error:
+            if not self._until_disconnect.expired():  # leaving the block has closed the connection, to tell the engine
+                unreachable = isinstance(error, aiohttp.ClientConnectorError)
+                what = "cannot be reached" if unreachable else "dropped the connection; the request was not sent again"
+                raise BadGatewayError(f"The engine {what} ({type(error).__name__}).") from error
+        finally:
+            if self._watcher:
+                self._watcher.cancel()
+
+    def _watch(self) -> None:
+        async def wait_for_disconnect() -> None:
+            await self._receive()
+            self._until_disconnect.reschedule(0)
+
+        self._watcher = asyncio.create_task(wait_for_disconnect())
+
+    async def _upload(self, message: Message) -> AsyncIterator[bytes]:
+        yield message["body"]
+        while message.get("more_body"):
+            await asyncio.sleep(0)  # loopback may take a whole large body without ever making us wait
+            message = await self._receive()
+            if message["type"] != "http.request":
+                raise ConnectionAbortedError
+            if not message.get("more_body"):
+                self._watch()
+            yield message.get("body", b"")
+
+    async def _download(self, response: aiohttp.ClientResponse) -> None:
+        headers = end_to_end((name.lower(), value) for name, value in response.raw_headers)
+        await self._send({"type": "http.response.start", "status": response.status, "headers": headers})
+        more = True
+        while more:
+            chunk = await response.content.readany()
+            more = not response.content.at_eof()
+            await self._send({"type": "http.response.body", "body": chunk, "more_body": more})

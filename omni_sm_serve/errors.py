@@ -1,0 +1,88 @@
+"""Every error that this package raises on purpose.
+
+OmniError
+├── StartupError             the server cannot, or can no longer, do its job
+│   └── SettingsError
+└── RequestError             one request is refused; each subclass has its HTTP status
+"""
+
+
+class OmniError(Exception):
+    """The message is meant for the user and says what to change."""
+
+
+class StartupError(OmniError):
+    pass
+
+
+class SettingsError(StartupError):
+    pass
+
+
+class RequestError(OmniError):
+    """The message is logged as well as sent, so it names fields and never quotes prompts or media."""
+
+    status = 500
+
+    def __init__(self, message: str, *, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class BadRequestError(RequestError):
+    status = 400
+
+
+class UnauthorizedError(RequestError):
+    status = 401
+
+
+class ForbiddenError(RequestError):
+    status = 403
+
+
+class NotFoundError(RequestError):
+    status = 404
+
+
+class MethodNotAllowedError(RequestError):
+    status = 405
+
+
+class UploadTimeoutError(RequestError):
+    status = 408
+
+
+class TooLargeError(RequestError):
+    status = 413
+
+
+class QueueFullError(RequestError):
+    status = 429
+
+
+class CallerLeftError(RequestError):
+    """Only ever logged: nobody is there to read it. 499 is nginx's convention."""
+
+    status = 499
+
+    def __init__(self) -> None:
+        super().__init__("The caller disconnected before the reply was complete.")
+
+
+class BadGatewayError(RequestError):
+    status = 502
+
+
+class UnavailableError(RequestError):
+    status = 503
+
+
+class DeadlineError(RequestError):
+    status = 504
+
+
+def quoted(text: object, limit: int = 80) -> str:
+    """A caller's value, made safe and short enough for a message."""
+    text = str(text)
+    return repr(text if len(text) <= limit else text[:limit] + "...")

@@ -1,0 +1,1 @@
+"""SageMaker's contract as pure ASGI. It knows no process and no engine socket."""

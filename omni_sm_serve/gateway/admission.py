@@ -1,0 +1,76 @@
+"""Holding diffusion requests in the gateway until the policy lets them in."""
+
+import asyncio
+import time
+from collections.abc import Hashable
+from typing import Any
+
+from omni_sm_serve.gateway import limits
+from omni_sm_serve.gateway.guards import Kind, kind_of
+from omni_sm_serve.gateway.policy import Policy, Ticket
+from omni_sm_serve.gateway.values import Fields
+from omni_sm_serve.profile import EngineProfile
+from omni_sm_serve.settings import Settings
+
+# Besides prompts and media: what may differ within a batch, or concerns only how the reply is written.
+_PER_REQUEST = frozenset(
+    {"input", "messages", "seed", "user", "model", "lora", "request_id", "response_format", "output_format"}
+)
+
+
+def settings_key(fields: Fields) -> Hashable:
+    """Equal for requests that differ only in prompts, seed and media. The engine has the last word on a batch."""
+    return frozenset(
+        (name, _hashable(value))
+        for name, value in fields.items()
+        if value is not None and name not in _PER_REQUEST and kind_of(name) not in (Kind.PROMPT, Kind.MEDIA, Kind.PATH)
+    )
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return settings_key(value)
+    if isinstance(value, list):
+        return tuple(map(_hashable, value))
+    try:
+        return float(value) if not isinstance(value, str) or len(value) < 32 else value  # a form writes 8 as "8"
+    except (TypeError, ValueError, OverflowError):
+        return str(value)
+
+
+class Admission:
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._turns: dict[Ticket, asyncio.Future[None]] = {}
+
+    @classmethod
+    def for_engine(cls, profile: EngineProfile, settings: Settings) -> "Admission | None":
+        """Only pure diffusion is queued. An unknown engine is, if OMNI_SM_MAX_CONCURRENCY vouches for it."""
+        if profile.kind == "diffusion":
+            batch_size = profile.batch_size
+        elif profile.kind == "unknown" and settings.max_concurrency:
+            batch_size = max(1, settings.max_concurrency // 2)
+        else:
+            return None
+        policy = Policy(
+            batch_size=batch_size,
+            replicas=profile.replicas,
+            capacity=settings.max_concurrency or 2 * batch_size * profile.replicas,
+            max_waiting=settings.max_queue,
+            max_bytes=limits.QUEUE_BODIES * settings.max_body_bytes,
+            window=limits.OVERTAKE_SECONDS,
+        )
+        return cls(policy)
+
+    def arrive(self, key: Hashable, size: int) -> tuple[Ticket, asyncio.Future[None] | None]:
+        """Returns a ticket to give back with `leave`, and, if it has to wait, its turn."""
+        ticket = Ticket(key, size, time.monotonic())
+        if self.policy.arrive(ticket):
+            return ticket, None
+        self._turns[ticket] = turn = asyncio.get_running_loop().create_future()
+        return ticket, turn
+
+    def leave(self, ticket: Ticket) -> None:
+        self._turns.pop(ticket, None)
+        for admitted in self.policy.leave(ticket):
+            self._turns.pop(admitted).set_result(None)

@@ -1,0 +1,45 @@
+"""The X-Amzn-SageMaker-Custom-Attributes header."""
+
+import re
+from dataclasses import dataclass, fields
+
+from omni_sm_serve.errors import BadRequestError, quoted
+from omni_sm_serve.gateway import limits
+
+HEADER = b"x-amzn-sagemaker-custom-attributes"
+
+# Spaces may surround the "=", unless what follows them is the next pair.
+_PAIR = re.compile(r"(?<![^\s,;])([^\s,;=]++)\s*=(?:\s++(?![\w.-]++\s*=))?([^\s,;]*)")
+_MISSPELLED_ROUTE = re.compile(r"""(?:^|[\s,;{"'])route["']?\s*:|^\s*/v1/[^\s,;=]*\s*$""", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Attributes:
+    route: str | None = None
+    method: str | None = None
+    adapter: str | None = None
+    adapter_scale: str | None = None
+    output: str | None = None
+
+
+_KEYS = frozenset(field.name for field in fields(Attributes))
+
+
+def parse_attributes(header: str) -> Attributes:
+    """Keys that are not ours belong to the caller, and are ignored."""
+    if len(header) > limits.ATTRIBUTE_CHARS:
+        raise BadRequestError(f"Custom attributes are limited to {limits.ATTRIBUTE_CHARS} characters.")
+    found: dict[str, str] = {}
+    for key, value in _PAIR.findall(header):
+        key, value = key.lower(), value.strip("\"'")
+        if key not in _KEYS:
+            continue
+        if not value:
+            raise BadRequestError(f"The custom attribute {key}= has no value.", param=key)
+        if found.setdefault(key, value) != value:
+            raise BadRequestError(
+                f"The custom attribute {key} is given twice: {quoted(found[key])} and {quoted(value)}.", param=key
+            )
+    if "route" not in found and _MISSPELLED_ROUTE.search(header):
+        raise BadRequestError("Custom attributes are key=value pairs, such as route=/v1/audio/speech.", param="route")
+    return Attributes(**found)

@@ -1,0 +1,85 @@
+"""Receiving a request's body, recognising its format, and playing one back to the engine."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+
+from python_multipart.multipart import parse_options_header
+from starlette.types import Receive
+
+from omni_sm_serve.errors import BadRequestError, CallerLeftError, TooLargeError, UploadTimeoutError, quoted
+from omni_sm_serve.gateway import forms, jsoncodec, limits, multipart
+from omni_sm_serve.gateway.routes import Route
+from omni_sm_serve.gateway.values import SLICE, Chunk, Fields, slices
+
+_FORM_TYPES = (b"multipart/form-data", b"application/x-www-form-urlencoded")
+
+
+async def receive_body(receive: Receive, declared: bytes | None, limit: int) -> list[bytes]:
+    if declared and declared.isdigit() and int(declared) > limit:
+        raise _too_large(limit)
+    loop = asyncio.get_running_loop()
+    chunks: list[bytes] = []
+    size, started = 0, loop.time()
+    try:
+        async with asyncio.timeout(limits.UPLOAD_PAUSE_SECONDS) as patience:
+            while True:
+                message = await receive()
+                if message["type"] != "http.request":
+                    raise CallerLeftError
+                chunks.append(message.get("body", b""))
+                size += len(chunks[-1])
+                if size > limit:
+                    raise _too_large(limit)
+                if not message.get("more_body"):
+                    return chunks
+                on_pace_until = started + size / limits.UPLOAD_BYTES_PER_SECOND
+                patience.reschedule(min(loop.time(), on_pace_until) + limits.UPLOAD_PAUSE_SECONDS)
+    except TimeoutError:
+        raise UploadTimeoutError(
+            f"The body paused for {limits.UPLOAD_PAUSE_SECONDS:g} s or came slower than "
+            f"{limits.UPLOAD_BYTES_PER_SECOND // limits.KIB} KiB/s."
+        ) from None
+
+
+def _too_large(limit: int) -> TooLargeError:
+    return TooLargeError(
+        f"The body is over the limit of {limit / limits.MIB:g} MB (OMNI_SM_MAX_BODY_MB). Large media can go by URL."
+    )
+
+
+def parse_body(body: bytes, content_type: bytes, route: Route) -> Fields | None:
+    """None is a body that passes unread. What the bytes look like counts for more than what they are called."""
+    if not body:
+        return {} if route.form else None
+    kind, options = (content_type, {}) if content_type == b"application/json" else parse_options_header(content_type)
+    kind = kind.lower()
+    options = {key.lower(): value for key, value in options.items()}
+    charset = options.get(b"charset", b"").decode("latin-1") or None
+    if jsoncodec.looks_like_object(body) or kind.endswith(b"json"):
+        fields = jsoncodec.decode(body, charset=charset)
+        if isinstance(fields, dict):
+            return fields
+        if not route.any_body:
+            raise BadRequestError("The body must be a JSON object.")
+    if route.any_body:
+        return None
+    if route.form and (b"boundary" in options or body.startswith(b"--")):
+        boundary = options.get(b"boundary") or body[2:256].splitlines()[0]
+        return forms.collect(multipart.read_multipart(body, boundary, charset), route.form)
+    if route.form and kind in _FORM_TYPES:
+        return forms.collect(multipart.read_urlencoded(body), route.form)
+    wanted = "a JSON object or a form" if route.form else "a JSON object"
+    raise BadRequestError(
+        f"{route.path} takes {wanted}, and this body (content type {quoted(kind.decode('latin-1'))}) is not one."
+    )
+
+
+def playback(chunks: Iterable[Chunk], size: int) -> Iterator[dict[str, object]]:
+    """The `http.request` messages for a body of `size` bytes."""
+    if size <= SLICE:
+        yield {"type": "http.request", "body": b"".join(chunks)}
+        return
+    for chunk in chunks:
+        for piece in slices(chunk):
+            size -= len(piece)
+            yield {"type": "http.request", "body": piece, "more_body": size > 0}

@@ -1,0 +1,70 @@
+"""The parts that the HTTP and WebSocket doors share, wired together."""
+
+from collections.abc import Callable
+
+from starlette.types import ASGIApp
+
+from omni_sm_serve.errors import RequestError, SettingsError
+from omni_sm_serve.gateway.admission import Admission
+from omni_sm_serve.gateway.auth import ApiKeys
+from omni_sm_serve.gateway.guards import Guards
+from omni_sm_serve.gateway.health import Health
+from omni_sm_serve.gateway.inner import Inner
+from omni_sm_serve.gateway.jobs import VideoJobs
+from omni_sm_serve.gateway.lora.registry import Registry
+from omni_sm_serve.gateway.lora.selection import Selector
+from omni_sm_serve.gateway.metrics import Metrics
+from omni_sm_serve.gateway.pipeline import Pipeline
+from omni_sm_serve.gateway.routes import RouteTable
+from omni_sm_serve.gateway.s3 import Store
+from omni_sm_serve.gateway.warmup import Warmup
+from omni_sm_serve.gateway.work import Workload
+from omni_sm_serve.logs import log
+from omni_sm_serve.settings import Settings
+
+
+class Core:
+    def __init__(self, app: ASGIApp, settings: Settings, busy: Callable[[], bool] | None) -> None:
+        self.settings = settings
+        self.table = RouteTable(settings.extra_routes)
+        self._check_routes()
+        self.inner = Inner(app, ApiKeys(settings.api_keys))
+        self.selector = Selector(Registry(settings), settings)
+        self.store = Store(settings)
+        self.pipeline = Pipeline(self.selector, Guards(settings), self.store)
+        self.workload = Workload()
+        self.health = Health(self.inner, self.workload, self._meet_engine, busy)
+        self.jobs = VideoJobs(self.inner, settings.max_queue)
+        self.metrics = Metrics()
+        self.admission: Admission | None = None
+        self.warmup = self._new_warmup()
+
+    async def admit_caller(self) -> None:
+        if self.health.phase != "ready":
+            await self.health.settle(1.0)
+        if self.health.phase != "ready":
+            raise self.health.refusal()
+
+    def _check_routes(self) -> None:
+        named = [("OMNI_SM_WARMUP", request.route) for request in self.settings.warmup or ()]
+        for variable, path in [("OMNI_SM_DEFAULT_ROUTE", self.settings.default_route), *named]:
+            try:
+                self.table.find(path or "/invocations")
+            except RequestError as error:
+                raise SettingsError(f"{variable} cannot be used: {error}") from None
+
+    def _new_warmup(self) -> Warmup:
+        return Warmup(self.settings, self.table, self.selector, self.pipeline, self.inner, self.workload)
+
+    async def _meet_engine(self) -> None:
+        selector, registry = self.selector, self.selector.registry
+        selector.profile = profile = await self.inner.profile()
+        cards = await self.inner.models()
+        selector.base_names = [card["id"] for card in cards if not card.get("parent")]
+        selector.engine_adapters = {card["id"] for card in cards if card.get("parent")}
+        if profile.lora_path and profile.lora_backend == "peft" and not registry.default:
+            registry.set_default(profile.lora_path, profile.lora_scale)
+        self.admission = Admission.for_engine(profile, self.settings)
+        log.info("The engine is up.", extra={"fields": {"engine": profile, "adapters": sorted(registry.named)}})
+        self.warmup = self._new_warmup()
+        await self.warmup.run()

@@ -1,0 +1,70 @@
+"""Taking a prepared call to the engine: through the queue, if it renders, and with the caller's disconnect."""
+
+import asyncio
+import time
+
+from starlette.types import Message, Receive, Scope
+
+from omni_sm_serve.errors import CallerLeftError
+from omni_sm_serve.gateway.body import playback
+from omni_sm_serve.gateway.call import Call
+from omni_sm_serve.gateway.core import Core
+from omni_sm_serve.gateway.replies import Reply
+from omni_sm_serve.gateway.work import Work, unless_caller_leaves
+
+# These describe the body as it came, not as it goes on.
+_STALE_HEADERS = (b"content-length", b"transfer-encoding", b"expect", b"accept-encoding")
+
+
+async def forward(core: Core, call: Call, scope: Scope, receive: Receive, reply: Reply, work: Work) -> None:
+    if call.choice and (proof := core.warmup.proof(call.choice.adapter, call.route)):
+        await unless_caller_leaves(proof, receive)
+    admission = core.admission if call.route.renders and call.method == "POST" else None
+    if admission is None:
+        return await _send(core, call, scope, receive, reply, work)
+    ticket, turn = admission.arrive(call.batch_key, call.size)
+    rendering = None
+    try:
+        if turn:
+            try:
+                await unless_caller_leaves(turn, receive)
+            finally:
+                call.queue_seconds = time.monotonic() - ticket.arrived
+        core.metrics.queue_wait.observe(call.queue_seconds)
+        if call.route.cancels:
+            return await _send(core, call, scope, receive, reply, work)
+        # The GPU stays busy whatever the caller does, so the slot stays taken until the engine answers.
+        # Freeing it sooner would let each of a client's retries join the engine's queue.
+        rendering = core.workload.detach(_send(core, call, scope, _never, reply, work))
+        await unless_caller_leaves(rendering, receive)
+    finally:
+        if rendering:
+            rendering.add_done_callback(lambda _: admission.leave(ticket))
+        else:
+            admission.leave(ticket)
+
+
+async def _never() -> Message:
+    return await asyncio.Future[Message]()
+
+
+async def _send(core: Core, call: Call, scope: Scope, receive: Receive, reply: Reply, work: Work) -> None:
+    work.check()
+    size = call.size
+    for name in _STALE_HEADERS:
+        call.headers.pop(name, None)
+    if size or call.method == "POST":
+        call.headers[b"content-length"] = b"%d" % size
+    messages, call.body = playback(call.body, size), []
+
+    async def replay() -> Message:
+        if body := next(messages, None):
+            return body
+        message = await receive()  # only the server knows when the caller leaves
+        reply.abandon(CallerLeftError())
+        return message
+
+    if call.route.renders or call.choice:
+        core.metrics.use_adapter(call.choice.adapter.id if call.choice else None)
+    work.running, call.sent_at = True, time.monotonic()
+    await core.inner.app(call.scope_from(scope), replay, reply)

@@ -1,0 +1,21 @@
+"""The fixed limits. docs/limits.md states them, and a test keeps it true."""
+
+KIB = 2**10
+MIB = 2**20
+
+ATTRIBUTE_CHARS = 1024  # SageMaker's own limit
+ERROR_BYTES = 2047  # SageMaker cuts at 2,048 characters
+RESPONSE_HEADER_BYTES = 3800  # under 4 KB with what the server adds
+
+JSON_DEPTH = 64
+JSON_ELEMENTS = 250_000
+PROMPT_CHARS = 32_000
+FORM_PARTS = 1000  # the engine's own limit
+FORM_TEXT_BYTES = MIB  # the engine's own limit
+SOCKET_MESSAGE_BYTES = 16 * MIB  # the engine's own limit
+
+UPLOAD_PAUSE_SECONDS = 15.0
+UPLOAD_BYTES_PER_SECOND = 32 * KIB
+
+QUEUE_BODIES = 10  # the queue holds this many times OMNI_SM_MAX_BODY_MB
+OVERTAKE_SECONDS = 30.0

@@ -1,0 +1,173 @@
+"""Reading a request's choice of adapter, in any of its spellings, and writing it the way the engine needs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from omni_sm_serve.errors import BadRequestError, NotFoundError, quoted
+from omni_sm_serve.gateway import jsoncodec
+from omni_sm_serve.gateway.attributes import Attributes
+from omni_sm_serve.gateway.lora.files import Adapter
+from omni_sm_serve.gateway.lora.registry import Registry
+from omni_sm_serve.gateway.routes import Lora, Route
+from omni_sm_serve.gateway.values import Fields, Repeated, each
+from omni_sm_serve.profile import EngineProfile
+from omni_sm_serve.settings import Settings
+
+ADAPTER_HEADER = b"x-amzn-sagemaker-adapter-identifier"
+
+# The engine's own spellings.
+_NAME_KEYS = ("name", "lora_name", "adapter")
+_PATH_KEYS = ("local_path", "path", "lora_path", "lora_local_path")
+_SCALE_KEYS = ("scale", "lora_scale")
+# The engine reads `lora` in some of these and ignores it in the rest. A caller means the same by all.
+_CONTAINERS = ("extra_body", "sampling_params", "extra_params", "extra_args", "session", "items")
+
+
+@dataclass(frozen=True)
+class Choice:
+    adapter: Adapter
+    scale: float = 1.0
+    # Told to the engine by name in `model`, and not as a `lora` object.
+    by_name: bool = False
+
+    def write(self, fields: Fields) -> None:
+        adapter = self.adapter
+        if self.by_name:
+            fields["model"] = adapter.name
+        else:
+            fields["lora"] = {"name": adapter.name, "path": adapter.path, "int_id": adapter.id, "scale": self.scale}
+
+
+@dataclass
+class Selector:
+    registry: Registry
+    settings: Settings
+    profile: EngineProfile = field(default_factory=EngineProfile)
+    # From the engine's /v1/models: the base model's names, and adapters that an autoregressive stage has loaded.
+    base_names: list[str] = field(default_factory=list)
+    engine_adapters: set[str] = field(default_factory=set)
+
+    def choose(self, route: Route, fields: Fields, attributes: Attributes, header: str | None) -> Choice | None:
+        """Takes every mention of an adapter out of the fields."""
+        mentions = [*_take_lora(fields), *self._take_model(route, fields)]
+        mentions += [name for name in (attributes.adapter, header) if name]
+        scales = {_scale(attributes.adapter_scale)} if attributes.adapter_scale else set()
+        default = self.registry.default
+        if not mentions and not scales and (default is None or self.obstacle(route)):
+            return None
+        if obstacle := self.obstacle(route):
+            raise BadRequestError(f"{obstacle} Send the request without an adapter.", param="lora")
+        adapters = [adapter for mention in mentions for adapter in self._read(mention, scales)]
+        if not adapters:
+            if default is None:
+                raise BadRequestError("A scale is given but no adapter. Name one.", param="lora")
+            adapters = [self.registry.current(default)]
+        adapter = adapters[0]
+        if other := next((other for other in adapters if other.path != adapter.path), None):
+            raise BadRequestError(
+                f"The request chooses two adapters, {quoted(adapter.name)} in {adapter.path} and "
+                f"{quoted(other.name)} in {other.path}. Choose one.",
+                param="lora",
+            )
+        if len(scales) > 1:
+            raise BadRequestError(f"The request gives the adapter several scales: {sorted(scales)}.", param="lora")
+        is_default = default is not None and adapter.path == default.path
+        return self.choice(adapter, scales.pop() if scales else self.registry.default_scale if is_default else 1.0)
+
+    def default_choice(self) -> Choice | None:
+        default = self.registry.default
+        return Choice(self.registry.current(default), self.registry.default_scale) if default else None
+
+    def choice(self, adapter: Adapter, scale: float = 1.0) -> Choice:
+        if self.profile.kind != "autoregressive":
+            return Choice(adapter, scale)
+        known = self.registry.named.get(adapter.name)
+        if adapter.name not in self.engine_adapters or (known and known.id != adapter.id):
+            raise BadRequestError(
+                f"The engine has not loaded the adapter {quoted(adapter.name)} as it is now. An autoregressive model "
+                "takes only adapters registered by name, and only on vLLM-Omni 0.28.",
+                param="lora",
+            )
+        if scale != 1:
+            raise BadRequestError("An autoregressive model cannot scale an adapter. Leave the scale out.", param="lora")
+        return Choice(adapter, by_name=True)
+
+    def obstacle(self, route: Route) -> str | None:
+        """Why the engine would ignore an adapter on this route, if it would."""
+        kind = self.profile.kind
+        if "distill" in (self.profile.lora_backend, self.settings.lora_backend):
+            return "With the distill backend the engine fuses its LoRA at start-up and ignores all others."
+        if kind == "unknown" and route.lora in (Lora.MODEL, Lora.EITHER):
+            return (
+                f"An adapter on {route.path} needs to know the kind of model. Start the engine with "
+                "--middleware omni_sm_serve.engine.reporter.ProfileReporter."
+            )
+        takes = {
+            "autoregressive": (Lora.MODEL, Lora.EITHER),
+            "diffusion": (Lora.FIELD, Lora.EITHER),
+        }.get(kind, (Lora.FIELD,))
+        return None if route.lora in takes else f"The engine would ignore an adapter on {route.path} with this model."
+
+    def _take_model(self, route: Route, fields: Fields) -> Iterator[str]:
+        for holder in (fields, fields.get("session"), fields.get("sampling_params")):
+            if not isinstance(holder, dict) or "model" not in holder:
+                continue
+            for name in each(holder["model"]):
+                if not isinstance(name, str) or name in self.base_names:
+                    continue
+                if name == "" or self.registry.knows(name):  # SageMaker's OpenAI path may send it empty
+                    holder.pop("model", None)
+                    yield from filter(None, [name])
+                elif self._could_mean_adapter(route, name):
+                    known = ", ".join([*self.base_names, *sorted(self.registry.named)])
+                    raise NotFoundError(f"Unknown model or adapter {quoted(name)}. Known: {known}", param="model")
+
+    def _could_mean_adapter(self, route: Route, name: str) -> bool:
+        """Diffusion chat takes any `model`, so a misspelled adapter would get the base model."""
+        selectable = self.settings.enable_lora and route.lora is not Lora.NEVER
+        return selectable and bool(self.base_names) and name not in self.engine_adapters
+
+    def _read(self, mention: Any, scales: set[float]) -> Iterator[Adapter]:
+        if isinstance(mention, str) and mention.lstrip().startswith("{"):
+            mention = jsoncodec.decode(mention.encode(), "lora")
+        if isinstance(mention, str):
+            mention = {"name": mention}
+        if not isinstance(mention, dict):
+            raise _malformed()
+        names, paths = ([mention[key] for key in keys if mention.get(key)] for keys in (_NAME_KEYS, _PATH_KEYS))
+        given = [_scale(mention[key]) for key in _SCALE_KEYS if mention.get(key) is not None]
+        only_scale = given and mention.keys() <= set(_SCALE_KEYS)
+        if not (names or paths or only_scale) or not all(isinstance(text, str) for text in names + paths):
+            raise _malformed()
+        scales.update(given)
+        for path in paths:
+            yield self.registry.by_path(names[0][:128] if names else "unnamed", path)
+        for name in names:
+            if not paths or name in self.registry.named:  # beside a path, an unknown name is only a label
+                yield self.registry.by_name(name)
+
+
+def _take_lora(fields: Fields) -> Iterator[Any]:
+    value = fields.pop("lora", None)
+    yield from (item for item in (value if isinstance(value, Repeated) else [value]) if item not in (None, ""))
+    for name in _CONTAINERS:
+        if name in fields:
+            for inner in each(fields[name]):
+                if isinstance(inner, dict):
+                    yield from _take_lora(inner)
+
+
+def _scale(value: Any) -> float:
+    try:
+        scale = float(value)
+    except (TypeError, ValueError, OverflowError):
+        scale = math.nan
+    if isinstance(value, bool) or not math.isfinite(scale):
+        raise BadRequestError(f"An adapter's scale must be a number, not {quoted(value)}.", param="lora")
+    return scale
+
+
+def _malformed() -> BadRequestError:
+    return BadRequestError('lora must name one adapter: "ink", or {"name": "ink", "scale": 0.7}.', param="lora")

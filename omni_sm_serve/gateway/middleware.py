@@ -1,0 +1,70 @@
+"""The gateway as an ASGI app around another."""
+
+from collections.abc import Callable
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from omni_sm_serve.gateway.core import Core
+from omni_sm_serve.gateway.http import HttpDoor
+from omni_sm_serve.gateway.sockets import SocketDoor
+from omni_sm_serve.logs import configure_logging
+from omni_sm_serve.settings import Settings
+
+
+class Gateway:
+    def __init__(self, app: ASGIApp, settings: Settings, busy: Callable[[], bool] | None = None) -> None:
+        """`busy` tells a hard-working engine from a frozen one, where the caller of this can see its process."""
+        self._app = app
+        self._core = Core(app, settings, busy)
+        self._doors: dict[str, ASGIApp] = {"http": HttpDoor(self._core), "websocket": SocketDoor(self._core)}
+        self._health = self._core.health
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._lifespan(scope, receive, send)
+        self._start(scope)  # not every server sends lifespan events
+        return await self._doors.get(scope["type"], self._app)(scope, receive, send)
+
+    def _start(self, scope: Scope) -> None:
+        self._core.inner.mount_in(scope.get("app"))
+        self._health.start()
+
+    async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def receive_event() -> Message:
+            message = await receive()
+            if message["type"] == "lifespan.shutdown":
+                self._health.stop()
+            return message
+
+        async def send_event(message: Message) -> None:
+            if message["type"] == "lifespan.startup.complete":
+                self._start(scope)
+            await send(message)
+
+        await self._app(scope, receive_event, send_event)
+
+
+class SupervisedGateway(Gateway):
+    """With the controls that the owner of the engine's process needs."""
+
+    def on_failure(self, callback: Callable[[str], None]) -> None:
+        self._health.on_failure = callback
+
+    def fail(self, cause: str) -> None:
+        self._health.fail(cause)
+
+    async def drain(self, seconds: float) -> None:
+        """Refuses new work, and gives what is in the engine this long to finish."""
+        self._health.drain()
+        await self._core.workload.drain(seconds, self._health.refusal())
+
+
+class SageMakerMiddleware(Gateway):
+    """SageMaker's contract around the engine's own app, configured from the environment.
+
+    vllm serve MODEL --omni --middleware omni_sm_serve.SageMakerMiddleware
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        configure_logging()
+        super().__init__(app, Settings.from_env())

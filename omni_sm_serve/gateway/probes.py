@@ -1,0 +1,44 @@
+"""The small requests of the automatic warm-up."""
+
+import struct
+import zlib
+
+from omni_sm_serve.gateway.media import to_data_url
+from omni_sm_serve.gateway.routes import AUDIO, CHAT, EDITS, IMAGES, SPEECH, VIDEO, Route
+from omni_sm_serve.gateway.values import Fields
+
+# Not square, and no power of two: torch.compile takes sizes that happen to be equal for sizes that always are.
+_WIDTH, _HEIGHT = 448, 320
+_PROMPT = "a red kite over a green field"
+_RENDER = {"size": f"{_WIDTH}x{_HEIGHT}", "num_inference_steps": 2, "seed": 1}
+
+
+def probes_for(route: Route, *, needs_image: bool) -> list[Fields]:
+    """Bodies to try in turn, as the engine does not say for certain whether its model needs an image."""
+    text = {"prompt": _PROMPT, **_RENDER}
+    if route is IMAGES:
+        return [text]
+    if route is EDITS:
+        return [{**text, "image": to_data_url(_gradient(), "image/png")}]
+    if route is VIDEO:
+        plain = {**text, "num_frames": 9}
+        with_image = {**plain, "input_reference": to_data_url(_gradient(), "image/png")}
+        return [with_image, plain] if needs_image else [plain, with_image]
+    if route is SPEECH:
+        return [{"input": "Warming up."}]
+    if route is AUDIO:
+        return [{"input": _PROMPT, "audio_length": 1.0, "num_inference_steps": 2, "seed": 1}]
+    if route is CHAT:
+        return [{"messages": [{"role": "user", "content": _PROMPT}], "max_tokens": 8, **_RENDER}]
+    return []
+
+
+def _gradient() -> bytes:
+    """A PNG, written out here because serving needs no imaging library."""
+
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    rows = b"".join(b"\0" + bytes([y % 256, 128, 255 - y % 256]) * _WIDTH for y in range(_HEIGHT))
+    header = struct.pack(">IIBBBBB", _WIDTH, _HEIGHT, 8, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")

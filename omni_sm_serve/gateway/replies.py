@@ -1,0 +1,150 @@
+"""What the caller gets: the engine's reply as it comes, or an error in the one shape."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from starlette.types import Message, Send
+
+from omni_sm_serve.errors import BadGatewayError, CallerLeftError, RequestError, TooLargeError
+from omni_sm_serve.gateway import limits
+
+Headers = list[tuple[bytes, bytes]]
+
+_ERROR_READ_BYTES = 256 * limits.KIB  # some errors echo the whole request
+_MESSAGE_START = re.compile(r'"(?:message|detail|msg)"\s*:\s*"((?:[^"\\]|\\[^u]|\\u\w{4}){0,2048})')
+_INLINE_MEDIA = re.compile(r"[A-Za-z0-9+/]{200,}=*")
+_ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 408: [(b"connection", b"close")]}
+
+
+def error_body(status: int, message: str, kind: Any = None, param: Any = None) -> bytes:
+    if not isinstance(kind, str) or not kind:
+        phrase = next((known.phrase for known in HTTPStatus if known == status), "Server")
+        kind = re.sub(r"\W|Error$", "", phrase) + "Error"
+    error = {"message": "", "type": _clip(kind, 60), "param": _clip(param, 100) if isinstance(param, str) else None}
+    for length in range(limits.ERROR_BYTES, 0, -50):  # escapes make the length hard to predict
+        body = msgspec.json.encode({"error": {**error, "message": _clip(message, length), "code": status}})
+        if len(body) <= limits.ERROR_BYTES:
+            break
+    return body
+
+
+def _clip(text: str, length: int) -> str:
+    return (text if len(text) <= length else text[:length] + "...").encode(errors="replace").decode()
+
+
+def read_engine_error(status: int, body: bytes) -> tuple[str, Any, Any]:
+    """The message, type and param of an error in any of the engine's shapes."""
+    text = body.decode(errors="replace")
+    try:
+        error = json.loads(text)
+    except (ValueError, RecursionError):
+        start = _MESSAGE_START.search(text)  # JSON that was cut short
+        error = start[1].replace("\\n", "\n").replace('\\"', '"') if start else text
+    for wrapper in ("error", "detail"):
+        if isinstance(error, dict) and error.get(wrapper):
+            error = error[wrapper]
+    if isinstance(error, list):  # FastAPI's validation errors
+        error = "; ".join(_describe(item) for item in error)
+    details = error if isinstance(error, dict) else {}
+    message = _INLINE_MEDIA.sub("<data>", str(details.get("message") or error or "")).strip()
+    return message or f"The engine answered {status} and gave no reason.", details.get("type"), details.get("param")
+
+
+def _describe(problem: Any) -> str:
+    if isinstance(problem, dict) and isinstance(problem.get("loc"), list):
+        return f"{'.'.join(map(str, problem['loc']))}: {problem.get('msg')}"
+    return str(problem)
+
+
+def _fit(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    """Drops the largest headers until the rest fit."""
+    kept = list(headers)
+    while sum(len(name) + len(value) + 4 for name, value in kept) > limits.RESPONSE_HEADER_BYTES:
+        kept.remove(max(kept, key=lambda header: len(header[0]) + len(header[1])))
+    return kept
+
+
+class Reply:
+    """The `send` that the engine gets. Errors are held back to be reshaped; so is a success, after `hold`."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._hold_limit: int | None = None
+        self._held: list[bytes] | None = None
+        self._held_bytes = 0
+        self._complete = False
+        self.on_start: Callable[[], None] | None = None
+        self.status = 0
+        self.headers: Headers = []
+        self.started = False
+        self.finished = False
+        self.sent_bytes = 0
+        self.error: RequestError | None = None
+
+    def hold(self, limit: int) -> None:
+        self._hold_limit = limit
+
+    async def __call__(self, message: Message) -> None:
+        if self.finished:
+            return
+        if message["type"] == "http.response.start":
+            self.status, self.headers = message["status"], _fit(message.get("headers", ()))
+            if self.status >= 400:
+                self._hold_limit = _ERROR_READ_BYTES
+            if self._hold_limit is None:
+                await self._start()
+            else:
+                self._held = []
+            return
+        body, self._complete = message.get("body", b""), not message.get("more_body")
+        if self._held is None:
+            self.sent_bytes += len(body)
+            self.finished = self._complete
+            await self._send(message)
+        elif self._hold_limit is not None:
+            if self._held_bytes < self._hold_limit:
+                self._held.append(body[: self._hold_limit - self._held_bytes])
+            self._held_bytes += len(body)
+
+    def take_held(self) -> bytes | None:
+        """Call when the engine is done. None if its reply has gone to the caller."""
+        if self.finished:
+            return None
+        if self.status < 400 and not self._complete:
+            raise BadGatewayError("The engine stopped before its reply was complete. Its log may say why.")
+        if self.status < 400 and self._held_bytes > (self._hold_limit or 0):
+            raise TooLargeError(f"The result has {self._held_bytes:,} bytes, over the limit of OMNI_SM_MAX_BODY_MB.")
+        held, self._held = self._held or [], None
+        return b"".join(held)
+
+    async def whole(self, status: int, body: bytes, content_type: bytes = b"application/json") -> None:
+        kept = [header for header in self.headers if not header[0].lower().startswith((b"content-", b"transfer-"))]
+        own = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
+        self.status, self.headers = status, kept + own + _ERROR_HEADERS.get(status, [])
+        self.finished, self.sent_bytes = True, len(body)
+        await self._start()
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def fail(self, error: RequestError) -> None:
+        """A stream that has begun is left without its last chunk, which tells the caller that it broke."""
+        if self.finished:
+            return
+        if self.started or isinstance(error, CallerLeftError):
+            self.abandon(error)
+        else:
+            self.error = error
+            await self.whole(error.status, error_body(error.status, str(error), param=error.param))
+
+    def abandon(self, error: RequestError) -> None:
+        if not self.finished:
+            self.status, self.error, self.finished = error.status, error, True
+
+    async def _start(self) -> None:
+        self.started = True
+        if self.on_start:
+            self.on_start()
+        await self._send({"type": "http.response.start", "status": self.status, "headers": self.headers})

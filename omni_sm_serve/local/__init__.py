@@ -1,0 +1,1 @@
+"""Running without AWS or a GPU."""

@@ -1,0 +1,81 @@
+"""What the gateway knows about the engine, which registers every route for every model and does not say."""
+
+import re
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any, Literal
+
+PROFILE_PATH = "/omni-sm-serve/profile"
+
+
+@dataclass(frozen=True)
+class EngineProfile:
+    """The defaults are the cautious ones, for an engine that reports nothing."""
+
+    version: str | None = None
+    # "diffusion" is exactly one stage, a diffusion one; "mixed" has stages of both kinds.
+    kind: Literal["diffusion", "autoregressive", "mixed", "unknown"] = "unknown"
+    main_route: str | None = None
+    needs_image: bool = False
+    mixed_references: bool = False
+    batch_size: int = 1
+    replicas: int = 1
+    lora_backend: str | None = None
+    lora_path: str | None = None
+    lora_scale: float = 1.0
+
+
+def engine_version() -> str | None:
+    """The version of vLLM-Omni in this environment."""
+    try:
+        return version("vllm-omni")
+    except PackageNotFoundError:
+        return None
+
+
+def read_profile(state: Any) -> EngineProfile | None:
+    """Reads the `app.state` of the engine's own process. Any other state gives None."""
+    client = getattr(state, "engine_client", None)
+    engine = getattr(client, "engine", None)
+    stages = getattr(engine, "stage_metadata", None)
+    if client is None or not stages:
+        return None
+    diffusion = [stage.stage_type == "diffusion" for stage in stages]
+    # Which of these holds a value depends on the version, and on whether the stage has its own process.
+    sources = [client.get_diffusion_od_config()] if any(diffusion) else []
+    for config, is_diffusion in zip(state.stage_configs, diffusion, strict=False):
+        if is_diffusion:
+            sources += [getattr(config, part, None) for part in ("engine_args", "scheduler_config")]
+    sources.append(state.args)
+
+    def setting(name: str, default: Any = None) -> Any:
+        return next((value for source in sources if (value := getattr(source, name, None)) is not None), default)
+
+    pipeline = setting("model_class_name", "")
+    needs_image = bool(re.search("Edit|Kontext|Layered|ImageToVideo|I2V", pipeline))
+    outputs = {stage.final_output_type for stage in stages if stage.final_output}
+    lora_path = setting("lora_path")
+    return EngineProfile(
+        version=engine_version(),
+        kind="diffusion" if diffusion == [True] else "mixed" if any(diffusion) else "autoregressive",
+        main_route=_main_route(outputs, pipeline, needs_image),
+        needs_image=needs_image,
+        mixed_references=bool(setting("supports_mixed_reference_inputs")),
+        batch_size=int(setting("max_num_seqs", 1)),
+        replicas=max((pool.num_replicas for pool in getattr(engine, "stage_pools", ())), default=1),
+        lora_backend=setting("lora_backend", "peft"),
+        lora_path=lora_path if isinstance(lora_path, str) else next(iter(lora_path or ()), None),
+        lora_scale=float(setting("lora_scale", 1.0)),
+    )
+
+
+def _main_route(outputs: set[str], pipeline: str, needs_image: bool) -> str | None:
+    if outputs & {"video", "videos"}:
+        return "/v1/videos/sync"
+    if "image" in outputs:
+        return "/v1/images/edits" if needs_image else "/v1/images/generations"
+    if "text" in outputs:
+        return "/v1/chat/completions"
+    if "audio" in outputs:
+        return "/v1/audio/generate" if re.search("Audio|Sound", pipeline) else "/v1/audio/speech"
+    return None

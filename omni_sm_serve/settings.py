@@ -1,0 +1,236 @@
+"""All settings, parsed once from the environment."""
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+)
+
+from omni_sm_serve.errors import SettingsError
+from omni_sm_serve.logs import log
+
+_OURS = "OMNI_SM_"
+_ENGINE = "SM_VLLM_"
+_SECRETS = ("SM_VLLM_API_KEY", "VLLM_API_KEY")
+# Where SageMaker mounts inference components and extra data channels.
+_MODEL_MOUNTS = (Path("/opt/ml/models"), Path("/opt/ml/additional-model-data-sources"))
+# What OMNI_SM_CPU=true means to the engine.
+CPU_ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def _one_or_json_list(text: str) -> Any:
+    return json.loads(text) if text.startswith("[") else [text]
+
+
+def _words(text: str) -> Any:
+    return json.loads(text) if text.startswith("[") else re.findall(r"[^,\s]+", text)
+
+
+def _directories(text: str) -> Any:
+    return json.loads(text) if text.startswith("[") else [part.strip() for part in re.findall(r"[^,:]+", text)]
+
+
+def _engine_path(text: str) -> str:
+    if not re.fullmatch(r"[\w./{}~-]+", text) or not text.strip("/"):
+        raise ValueError("expected a path such as /v1/audio/speech")
+    return "/" + text.strip("/")
+
+
+def _http_url(text: str) -> str:
+    url = urlsplit(text)
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or url.query:
+        raise ValueError("expected a URL such as http://127.0.0.1:8091")
+    return text.rstrip("/")
+
+
+def _s3_prefix(text: str) -> str:
+    if not re.fullmatch(r"s3://[^/]+(/.*)?", text):
+        raise ValueError("expected s3://BUCKET or s3://BUCKET/PREFIX")
+    return text.rstrip("/") + "/"
+
+
+def _lora_modules(text: str) -> dict[str, str]:
+    """Reads `a=/x b=/y`, the same with commas, a JSON list, or a run of JSON objects."""
+    entries: list[Any] = []
+    while text := text.lstrip(", \t\r\n"):
+        if text[0] in "[{":
+            value, end = json.JSONDecoder().raw_decode(text)
+            entries += value if isinstance(value, list) else [value]
+        else:
+            entries.append(re.split(r"[,\s]", text, maxsplit=1)[0])
+            end = len(entries[-1])
+        text = text[end:]
+    modules: dict[str, str] = {}
+    for entry in entries:
+        if isinstance(entry, str) and entry.startswith("{"):
+            entry = json.loads(entry)
+        name, path = (
+            (entry.get("name"), entry.get("path")) if isinstance(entry, dict) else str(entry).partition("=")[::2]
+        )
+        if not (name and path and isinstance(name, str) and isinstance(path, str)):
+            raise ValueError(f'expected NAME=PATH or {{"name": NAME, "path": PATH}}, found {entry!r}')
+        if modules.setdefault(name, path) != path:
+            raise ValueError(f"the name {name!r} is given to two paths")
+    return modules
+
+
+def _warmup(text: str) -> Any:
+    if text.lower() in ("off", "false"):
+        return []
+    try:
+        requests = json.loads(text if text.startswith(("[", "{")) else Path(text).read_bytes())
+    except OSError as error:
+        raise ValueError(f"expected off, a JSON list, or a file that holds one ({error.strerror})") from None
+    return [requests] if isinstance(requests, dict) else requests
+
+
+_EnginePath = Annotated[str, AfterValidator(_engine_path)]
+_Paths = Annotated[tuple[_EnginePath, ...], BeforeValidator(_words)]
+_Strings = Annotated[tuple[str, ...], BeforeValidator(_one_or_json_list)]
+
+
+class WarmupRequest(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    route: _EnginePath
+    body: dict[str, Any]
+
+
+class Settings(BaseModel):
+    """Build with `from_env`. docs/settings.md describes each field under its variable's name."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    model_dir: Path = Field(Path("/opt/ml/model"), alias="OMNI_SM_MODEL_DIR")
+    upstream: Annotated[str, AfterValidator(_http_url)] = Field("http://127.0.0.1:8091", alias="OMNI_SM_UPSTREAM")
+    default_route: _EnginePath | None = Field(None, alias="OMNI_SM_DEFAULT_ROUTE")
+    extra_routes: _Paths = Field((), alias="OMNI_SM_EXTRA_ROUTES")
+    ws_allowed_paths: _Paths | None = Field(None, alias="OMNI_SM_WS_ALLOWED_PATHS")
+    lora_dirs: Annotated[tuple[Path, ...], BeforeValidator(_directories)] = Field((), alias="OMNI_SM_LORA_DIRS")
+    # None is automatic; empty is off.
+    warmup: Annotated[tuple[WarmupRequest, ...] | None, BeforeValidator(_warmup)] = Field(None, alias="OMNI_SM_WARMUP")
+    max_body_mb: float = Field(100, gt=0, alias="OMNI_SM_MAX_BODY_MB")
+    max_queue: int = Field(256, ge=0, alias="OMNI_SM_MAX_QUEUE")
+    max_concurrency: int | None = Field(None, ge=1, alias="OMNI_SM_MAX_CONCURRENCY")
+    request_timeout: float | None = Field(None, gt=0, alias="OMNI_SM_REQUEST_TIMEOUT")
+    s3_prefixes: Annotated[tuple[Annotated[str, AfterValidator(_s3_prefix)], ...], BeforeValidator(_words)] = Field(
+        (), alias="OMNI_SM_S3_PREFIXES"
+    )
+    cpu: bool = Field(False, alias="OMNI_SM_CPU")
+
+    explicit_model: str | None = Field(None, alias="SM_VLLM_MODEL")
+    hub_model: str | None = Field(None, alias="HF_MODEL_ID")
+    host: str = Field("0.0.0.0", alias="SM_VLLM_HOST")
+    port: int = Field(8080, ge=1, le=65535, validation_alias=AliasChoices("SAGEMAKER_BIND_TO_PORT", "SM_VLLM_PORT"))
+    api_keys: _Strings = Field((), validation_alias=AliasChoices(*_SECRETS), repr=False)
+    headless: bool = Field(False, alias="SM_VLLM_HEADLESS")
+    enable_lora: bool = Field(False, alias="SM_VLLM_ENABLE_LORA")
+    lora_modules: Annotated[dict[str, str], BeforeValidator(_lora_modules)] = Field({}, alias="SM_VLLM_LORA_MODULES")
+    lora_paths: _Strings = Field((), alias="SM_VLLM_LORA_PATH")
+    lora_scale: float = Field(1.0, alias="SM_VLLM_LORA_SCALE")
+    lora_backend: Literal["peft", "distill"] = Field("peft", alias="SM_VLLM_LORA_BACKEND")
+    max_loras: int = Field(1, ge=1, alias="SM_VLLM_MAX_LORAS")
+    local_media_path: Path | None = Field(None, alias="SM_VLLM_ALLOWED_LOCAL_MEDIA_PATH")
+    media_domains: Annotated[tuple[str, ...], BeforeValidator(_words)] = Field(
+        (), alias="SM_VLLM_ALLOWED_MEDIA_DOMAINS"
+    )
+
+    # Every SM_VLLM_* value as written, by the name of its flag.
+    engine_options: dict[str, str] = Field({}, repr=False)
+
+    @classmethod
+    def from_env(cls, environ: Mapping[str, str] = os.environ) -> Self:
+        """An empty variable counts as unset."""
+        values = {name: value.strip() for name, value in environ.items() if value.strip()}
+        _warn_of_unknown(values, [field.alias for field in cls.model_fields.values() if field.alias])
+        options = {
+            name.removeprefix(_ENGINE).lower().replace("_", "-"): value
+            for name, value in sorted(values.items())
+            if name.startswith(_ENGINE) and name != _ENGINE
+        }
+        try:
+            return cls.model_validate({**values, "engine_options": options})
+        except ValidationError as error:
+            raise _explain(error, values) from None
+
+    @property
+    def max_body_bytes(self) -> int:
+        return int(self.max_body_mb * 2**20)
+
+    @cached_property
+    def model(self) -> str | None:
+        if self.explicit_model:
+            return self.explicit_model
+        # An artifact that holds nothing but adapters goes with a base model from the hub.
+        if self.model_dir.is_dir() and any(entry.name != "adapters" for entry in self.model_dir.iterdir()):
+            return str(self.model_dir)
+        return self.hub_model
+
+    @property
+    def model_dirs(self) -> tuple[Path, ...]:
+        """The model directory, and the model itself where that is another local directory."""
+        named = [Path(self.explicit_model)] if self.explicit_model and os.path.isdir(self.explicit_model) else []
+        return tuple(dict.fromkeys(path.resolve() for path in (self.model_dir, *named)))
+
+    @property
+    def adapter_roots(self) -> tuple[Path, ...]:
+        return (*self.model_dirs, *(path.resolve() for path in (*_MODEL_MOUNTS, *self.lora_dirs)))
+
+    @cached_property
+    def adapter_sources(self) -> dict[str, str]:
+        """Name and location of each adapter known at start-up. A configured name hides a discovered one."""
+        found = {
+            folder.name: str(folder)
+            for root in self.model_dirs
+            for folder in sorted(root.glob("adapters/*"))
+            if folder.is_dir() and not folder.name.startswith((".", "__"))
+        }
+        return found | {name: self.locate(path) for name, path in self.lora_modules.items()}
+
+    def locate(self, path: str) -> str:
+        """Makes a relative path absolute if it exists. If it does not, it may be a hub id."""
+        for root in (*self.model_dirs, Path.cwd()):
+            if os.path.exists(root / path):
+                return str(root / path)
+        return path
+
+
+def cpu_requested() -> bool:
+    """OMNI_SM_CPU alone, for the engine's processes, which have no use for the other settings."""
+    try:
+        return TypeAdapter(bool).validate_python(os.environ.get("OMNI_SM_CPU", "").strip())
+    except ValidationError:
+        return False
+
+
+def _warn_of_unknown(values: Mapping[str, str], known: list[str]) -> None:
+    for name in values:
+        if name.startswith(_OURS) and name not in known:
+            as_engine_flag = _ENGINE + name.removeprefix(_OURS)
+            nearest = [as_engine_flag] if as_engine_flag in known else difflib.get_close_matches(name, known, 1, 0)
+            log.warning("%s is not a setting and is ignored. Did you mean %s?", name, nearest[0])
+
+
+def _explain(error: ValidationError, values: Mapping[str, str]) -> SettingsError:
+    problems = []
+    for problem in error.errors():
+        name, *inside = map(str, problem["loc"])
+        shown = name if name in _SECRETS else f"{name}={values[name]!r}"
+        where = f" (at {'.'.join(inside)})" if inside else ""
+        problems.append(f"{shown} cannot be used: {problem['msg'].removeprefix('Value error, ')}{where}.")
+    return SettingsError(" ".join(problems))

@@ -1,0 +1,63 @@
+"""The fast tier: the gateway and the relay, on real sockets, in front of a fake engine."""
+
+import contextlib
+import logging
+
+import pytest
+
+from omni_sm_serve.engine.relay import Relay
+from omni_sm_serve.gateway.middleware import SupervisedGateway
+from omni_sm_serve.logs import log
+from omni_sm_serve.settings import Settings
+from tests.support.adapters import write_adapter, write_safetensors
+from tests.support.fake_engine import FakeEngine
+from tests.support.servers import Client, run_app, wait_until
+
+
+@pytest.fixture
+def engine():
+    fake = FakeEngine()
+    with run_app(fake) as fake.url:
+        yield fake
+        fake.gate.set()
+
+
+@pytest.fixture
+def model_dir(tmp_path):
+    """A model with two blocks, and the adapters ink and oil."""
+    folder = tmp_path / "model"
+    shapes = {f"transformer_blocks.{index}.attn.to_q.weight": [8, 8] for index in range(2)}
+    write_safetensors(folder / "transformer" / "diffusion_pytorch_model.safetensors", shapes)
+    for name in ("ink", "oil"):
+        write_adapter(folder / "adapters" / name)
+    return folder
+
+
+@pytest.fixture
+def start(engine, model_dir):
+    """`start(**variables)` gives a client of a gateway that is ready. Warm-up is off unless it is set."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*, ready=True, upstream=None, busy=None, **variables):
+            settings = Settings.from_env({"OMNI_SM_MODEL_DIR": str(model_dir), "OMNI_SM_WARMUP": "off", **variables})
+            gateway = SupervisedGateway(Relay(upstream or engine.url), settings, busy)
+            client = stack.enter_context(Client(stack.enter_context(run_app(gateway))))
+            client.gateway = gateway
+            if ready:
+                wait_until(lambda: client.get("/ping").status_code == 200)
+            return client
+
+        yield start
+
+
+@pytest.fixture
+def client(start):
+    return start()
+
+
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    """pytest's caplog, with our logger's records in it."""
+    monkeypatch.setattr(log, "propagate", True)
+    caplog.set_level(logging.INFO, log.name)
+    return caplog

@@ -1,0 +1,63 @@
+"""The real tier: vLLM-Omni on the CPU with tiny models. Each model starts once, when a test first asks for it."""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from omni_sm_serve.local import tiny
+from omni_sm_serve.local.launch import LaunchedServer
+from omni_sm_serve.profile import engine_version
+from tests.support.servers import Client
+
+HOOKS = "tests.support.engine_hooks"
+SPECIAL = {
+    "image": {"SM_VLLM_MAX_NUM_SEQS": "8", "SM_VLLM_MIDDLEWARE": f"{HOOKS}.DumpRoutes"},
+    "speech": {"SM_VLLM_MIDDLEWARE": f"{HOOKS}.SpeechSocket"},
+}
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """The folder of all tiny models."""
+    assert engine_version(), "vLLM-Omni is not installed. scripts/test installs it."
+    folder = tmp_path_factory.mktemp("models")
+    subprocess.run([sys.executable, "-m", tiny.__name__, folder], check=True, capture_output=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def launch(models, tmp_path_factory):
+    """`launch(name, **variables)` starts a new `serve` and does not wait for it. Use the result in `with`."""
+
+    def launch(name, options=None, **variables):
+        scratch = tmp_path_factory.mktemp(name)
+        settings = {
+            **tiny.environment(models / name),
+            "PYTHONPATH": str(Path(__file__).parents[2]),
+            "SPEAKER_SAMPLES_DIR": str(scratch / "voices"),
+            "TEST_ROUTES_FILE": str(scratch / "routes.json"),
+            **variables,
+        }
+        return LaunchedServer(settings, scratch / "serve.log", **(options or {}))
+
+    return launch
+
+
+@pytest.fixture(scope="session")
+def served(launch):
+    """`served(name)` gives a client of the shared `serve` for that model; `client.server` is the process."""
+    clients = {}
+    with contextlib.ExitStack() as stack:
+
+        def served(name):
+            if name not in clients:
+                server = stack.enter_context(launch(name, **SPECIAL.get(name, {})))
+                server.wait_until_ready(400)
+                clients[name] = stack.enter_context(Client(server.url))
+                clients[name].server = server
+            return clients[name]
+
+        yield served
