@@ -1,0 +1,68 @@
+"""Payload parts to WebSocket frames and back: one part a frame, text or binary, whole or a fragment."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Self
+
+from botocore.eventstream import EventStreamMessage
+from websockets.asyncio.client import ClientConnection
+
+from omni_sm_serve.errors import quoted
+from omni_sm_serve.local.sagemaker import eventstream
+from omni_sm_serve.local.sagemaker.faults import ModelStreamError
+
+
+@dataclass(frozen=True)
+class Part:
+    data: bytes
+    text: bool
+    complete: bool
+
+    @classmethod
+    def from_event(cls, event: EventStreamMessage) -> Self:
+        text = _choice(event, "DataType", "BINARY", "UTF8") == "UTF8"
+        return cls(event.payload, text, _choice(event, "CompletionState", "COMPLETE", "PARTIAL") == "COMPLETE")
+
+    @classmethod
+    def from_frame(cls, frame: str | bytes, *, complete: bool) -> Self:
+        return cls(frame.encode(), True, complete) if isinstance(frame, str) else cls(frame, False, complete)
+
+    def event(self) -> bytes:
+        return eventstream.payload_part(
+            self.data,
+            DataType="UTF8" if self.text else "BINARY",
+            CompletionState="COMPLETE" if self.complete else "PARTIAL",
+        )
+
+
+async def send_parts(socket: ClientConnection, parts: AsyncIterator[Part]) -> None:
+    async for part in parts:
+        await socket.send(part.data if part.complete else _fragments(part, parts), text=part.text)
+
+
+async def receive_parts(socket: ClientConnection) -> AsyncIterator[Part]:
+    """Ends by raising ConnectionClosed."""
+    while True:
+        # websockets does not say that a frame is the last of its message, so each waits for what follows it.
+        frames = socket.recv_streaming()
+        held = await anext(frames)
+        async for frame in frames:
+            yield Part.from_frame(held, complete=False)
+            held = frame
+        yield Part.from_frame(held, complete=True)
+
+
+async def _fragments(first: Part, rest: AsyncIterator[Part]) -> AsyncIterator[bytes]:
+    yield first.data
+    async for part in rest:
+        yield part.data
+        if part.complete:
+            return
+    raise ModelStreamError("InputValidationError", "The input ended after a PARTIAL part.")
+
+
+def _choice(event: EventStreamMessage, name: str, default: str, other: str) -> str:
+    value = str(event.headers.get(name, default))
+    if value not in (default, other):
+        raise ModelStreamError("InputValidationError", f"{name} must be {default} or {other}, not {quoted(value)}.")
+    return value
