@@ -1,0 +1,50 @@
+"""Whether the GPUs and their driver can run this build of torch."""
+
+import csv
+import subprocess
+from collections.abc import Iterator
+
+from omni_sm_serve.doctor.finding import Finding
+from omni_sm_serve.doctor.installed import TorchBuild
+
+_QUERY = ("nvidia-smi", "--query-gpu=index,name,memory.total,compute_cap,driver_version", "--format=csv,noheader")
+# By CUDA's major version.
+_MIN_DRIVER = {12: 525, 13: 580}
+_MIN_CAPABILITY = {13: 7.5}
+_BFLOAT16_CAPABILITY = 8.0
+
+
+def check_gpus(build: TorchBuild) -> Iterator[Finding]:
+    if build.rocm:
+        yield Finding("warn", "GPU", "AMD GPUs are not examined. Use amd-smi.")
+        return
+    try:
+        reply = subprocess.run(_QUERY, capture_output=True, text=True, timeout=30, check=True).stdout
+        rows = list(csv.reader(reply.strip().splitlines(), skipinitialspace=True))
+        findings = [_gpu(index, name, memory, float(capability), build) for index, name, memory, capability, _ in rows]
+        findings.append(_driver(rows[0][-1], build))
+    except FileNotFoundError:
+        yield Finding("warn", "GPU", "none is visible, as in any image build. Without one, set OMNI_SM_CPU=true.")
+    except subprocess.CalledProcessError as error:
+        yield Finding("warn", "GPU", f"nvidia-smi failed: {' '.join((error.stdout + error.stderr).split())}")
+    except (OSError, subprocess.TimeoutExpired, ValueError, IndexError) as error:
+        yield Finding("warn", "GPU", f"nvidia-smi gave no usable answer: {error}")
+    else:
+        yield from findings
+
+
+def _gpu(index: str, name: str, memory: str, capability: float, build: TorchBuild) -> Finding:
+    subject, text = f"GPU {index}", f"{name}, {memory}, compute capability {capability}"
+    if capability < (needed := _MIN_CAPABILITY.get(build.cuda_major or 0, 0)):
+        return Finding("fail", subject, f"{text}, but CUDA {build.cuda} needs {needed} or more.")
+    if capability < _BFLOAT16_CAPABILITY:
+        return Finding("warn", subject, f"{text}. It has no bfloat16: set SM_VLLM_DTYPE=float16.")
+    return Finding("ok", subject, text)
+
+
+def _driver(version: str, build: TorchBuild) -> Finding:
+    if int(version.partition(".")[0]) < (needed := _MIN_DRIVER.get(build.cuda_major or 0, 0)):
+        # Not a failure: NVIDIA's forward-compatibility libraries can bridge the gap.
+        advice = "On SageMaker, InferenceAmiVersion chooses the driver."
+        return Finding("warn", "driver", f"{version}, but CUDA {build.cuda} needs {needed} or newer. {advice}")
+    return Finding("ok", "driver", version)

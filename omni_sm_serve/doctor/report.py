@@ -1,0 +1,35 @@
+"""All findings, and how they are printed."""
+
+import os
+import platform
+from collections.abc import Iterator
+
+from omni_sm_serve import __version__
+from omni_sm_serve.doctor.configuration import check_configuration
+from omni_sm_serve.doctor.finding import Finding
+from omni_sm_serve.doctor.gpus import check_gpus
+from omni_sm_serve.doctor.installed import torch_build
+from omni_sm_serve.profile import engine_version
+from omni_sm_serve.settings import cpu_requested
+
+
+def examine() -> Iterator[Finding]:
+    version, build = engine_version(), torch_build()
+    yield Finding("ok", "omni-sm-serve", f"{__version__} on Python {platform.python_version()}")
+    if version:
+        from omni_sm_serve.doctor.stack import check_stack  # needs `packaging`, which comes with the engine
+
+        yield from check_stack(version, build)
+    else:
+        yield Finding("fail", "vllm-omni", 'not installed. `serve` needs the extra `engine`: pip install ".[engine]".')
+    if cpu_requested():
+        yield Finding("ok", "GPU", "not used, as OMNI_SM_CPU is true")
+    else:
+        yield from check_gpus(build)
+    yield from check_configuration(os.environ, version or "")
+
+
+def render(findings: list[Finding]) -> str:
+    """One line each and never wrapped, so that the command can be copied and a build log searched."""
+    width = max(len(finding.subject) for finding in findings)
+    return "\n".join(f"{finding.level:<4}  {finding.subject:<{width}}  {finding.text}" for finding in findings)
