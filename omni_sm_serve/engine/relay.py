@@ -23,7 +23,7 @@ class _Response(aiohttp.ClientResponse):
         """Retires the connection after an error: the engine may be about to drop it, and does not say so."""
         protocol = connection.protocol
         await super().start(connection)
-        if self.status >= 400 and protocol:
+        if self.status >= 400 and protocol is not None:
             protocol.force_close()
             if self.connection is None:  # the reply was whole, so it is back in the pool already
                 protocol.close()

@@ -65,12 +65,16 @@ class Admission:
     def arrive(self, key: Hashable, size: int) -> tuple[Ticket, asyncio.Future[None] | None]:
         """Returns a ticket to give back with `leave`, and, if it has to wait, its turn."""
         ticket = Ticket(key, size, time.monotonic())
-        if self.policy.arrive(ticket):
-            return ticket, None
-        self._turns[ticket] = turn = asyncio.get_running_loop().create_future()
-        return ticket, turn
+        self._wake(self.policy.arrive(ticket))
+        if ticket.group is None:
+            self._turns[ticket] = asyncio.get_running_loop().create_future()
+        return ticket, self._turns.get(ticket)
 
     def leave(self, ticket: Ticket) -> None:
         self._turns.pop(ticket, None)
-        for admitted in self.policy.leave(ticket):
-            self._turns.pop(admitted).set_result(None)
+        self._wake(self.policy.leave(ticket))
+
+    def _wake(self, admitted: list[Ticket]) -> None:
+        for ticket in admitted:
+            if turn := self._turns.pop(ticket, None):
+                turn.set_result(None)

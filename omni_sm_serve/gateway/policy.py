@@ -50,20 +50,19 @@ class Policy:
     def waiting(self) -> int:
         return len(self._waiting)
 
-    def arrive(self, ticket: Ticket) -> bool:
-        """Whether the ticket may go in at once. Unless this raises, `leave` must follow."""
+    def arrive(self, ticket: Ticket) -> list[Ticket]:
+        """Returns the tickets that may go in now, in order. Unless this raises, `leave` must follow."""
         self._waiting[ticket] = None
         self._by_key.setdefault(ticket.key, {})[ticket] = None
         self.waiting_bytes += ticket.size
-        if self._admit_next():  # nobody else could go in before, so this is the ticket
-            return True
-        if self.waiting > self._max_waiting or self.waiting_bytes > self._max_bytes:
+        admitted = list(iter(self._admit_next, None))
+        if not admitted and (self.waiting > self._max_waiting or self.waiting_bytes > self._max_bytes):
             self._stop_waiting(ticket)
             raise QueueFullError(
                 f"The queue is full: {self.waiting} requests with {self.waiting_bytes // 2**20} MB are waiting. "
                 "Retry in a few seconds, add instances, or raise OMNI_SM_MAX_QUEUE."
             )
-        return False
+        return admitted
 
     def leave(self, ticket: Ticket) -> list[Ticket]:
         """Takes out a ticket that is waiting or inside. Returns those that may go in now, in order."""

@@ -13,11 +13,11 @@ Chunk = bytes | memoryview
 SLICE = 256 * KIB
 
 
-@dataclass(frozen=True, eq=False)
 class Blob:
     """A large JSON string of base64, with or without a data URL's prefix, left where it lies in the body."""
 
-    text: memoryview
+    def __init__(self, text: memoryview) -> None:  # no dataclass, which the JSON encoder would write by itself
+        self.text = text
 
     def __len__(self) -> int:
         return len(self.text)

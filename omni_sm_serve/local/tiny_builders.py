@@ -130,7 +130,8 @@ def edit(out: Path) -> None:
         tokenizer_2=t5_tokenizer(),
         transformer=transformer,
     ).save_pretrained(out)
-    adapter(out / "adapters" / "sketch", transformer)
+    # For this pipeline the engine cannot map to_q, to_k and to_v onto its fused layer.
+    adapter(out / "adapters" / "sketch", transformer, targets=("proj_mlp", "to_add_out"))
 
 
 def wan(out: Path, pipeline: Any, in_channels: int) -> None:
@@ -155,6 +156,9 @@ def video(out: Path) -> None:
 
 def image_to_video(out: Path) -> None:
     wan(out, diffusers.WanImageToVideoPipeline, 16 + 4 + 16)  # noise, a mask, and the image's latents
+    index = json.loads((out / "model_index.json").read_text())
+    del index["transformer_2"]  # the engine looks for its weights even when the entry is null
+    (out / "model_index.json").write_text(json.dumps(index))
 
 
 def speech(out: Path) -> None:

@@ -1,0 +1,1 @@
+"""Run from the repository root, as `python -m benchmarks.NAME`. docs/performance.md has the results."""

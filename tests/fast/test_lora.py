@@ -1,0 +1,201 @@
+import json
+import os
+from dataclasses import replace
+
+import pytest
+from starlette.responses import JSONResponse
+
+from omni_sm_serve.errors import StartupError
+from tests.support.adapters import write_adapter, write_safetensors
+from tests.support.fake_engine import AUTOREGRESSIVE, DIFFUSION
+from tests.support.servers import error_of
+
+IMAGES, CHAT, SYNC = "/v1/images/generations", "/v1/chat/completions", "/v1/videos/sync"
+HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
+
+
+@pytest.fixture
+def client(start):
+    return start(SM_VLLM_ENABLE_LORA="true")
+
+
+def test_every_spelling_on_every_route_gives_the_engine_its_own_form(client, engine, model_dir):
+    path = str(model_dir / "adapters/ink")
+    spellings = [
+        ({"body": {"lora": "ink"}}, 1),
+        ({"body": {"lora": {"name": "ink", "scale": 0.7}}}, 0.7),
+        ({"body": {"lora": '{"lora_name": "ink", "lora_scale": 0}'}}, 0),
+        ({"body": {"lora": {"adapter": "ink", "local_path": path, "int_id": 5, "lora_int_id": 5}}}, 1),
+        ({"body": {"model": "ink"}}, 1),
+        ({"body": {"extra_body": {"lora": "ink"}}}, 1),
+        ({"body": {}, "attributes": "adapter=ink;adapter_scale=0.5"}, 0.5),
+        ({"body": {"model": "ink", "lora": "ink"}, "headers": {HEADER: "ink"}}, 1),
+    ]
+    for route in (IMAGES, "/v1/images/edits", "/v1/videos", SYNC, CHAT, f"{CHAT}/batch"):
+        for request, scale in spellings:
+            assert client.invoke(route, **request).status_code == 200
+            assert engine.last.lora | {"int_id": 0} == {"name": "ink", "path": path, "scale": scale, "int_id": 0}
+            assert "model" not in engine.last.fields
+            assert "lora" not in engine.last.fields.get("extra_body", {})
+    assert len({seen.lora["int_id"] for seen in engine.seen} - {5}) == 1
+
+
+def test_bad_choices_never_reach_the_engine(client, engine, model_dir, tmp_path):
+    outside = write_adapter(tmp_path / "outside")
+    (model_dir / "link").symlink_to(outside)
+    ink = str(model_dir / "adapters/ink")
+    cases = [
+        ({"lora": "inc"}, 404, "ink, oil"),
+        ({"model": "inc"}, 404, "base, ink, oil"),
+        ({"lora": "ink", "model": "oil"}, 400, "two adapters"),
+        ({"lora": "ink", "extra_body": {"lora": "oil"}}, 400, "two adapters"),
+        ({"lora": {"name": "oil", "path": ink}}, 400, "two adapters"),
+        ({"lora": {"name": "ink", "scale": 1, "lora_scale": 2}}, 400, "several scales"),
+        ({"lora": {"name": "ink", "scale": "nan"}}, 400, "number"),
+        ({"lora": {"scale": 0.5}}, 400, "no adapter"),
+        *(({"lora": value}, 400, "must name") for value in (["ink"], 7, {}, {"nmae": "ink"}, {"name": 7})),
+        ({"lora": {"name": "x", "path": str(outside)}}, 403, "OMNI_SM_LORA_DIRS"),
+        ({"lora": {"name": "x", "path": str(model_dir / "link")}}, 403, "OMNI_SM_LORA_DIRS"),
+        ({"lora": {"name": "x", "path": ink, "local_path": str(outside)}}, 403, "OMNI_SM_LORA_DIRS"),
+        ({"lora": {"name": "x", "path": "someone/adapter"}}, 403, "OMNI_SM_LORA_DIRS"),
+        ({"lora": {"name": "x", "path": str(model_dir / "missing")}}, 400, "not a directory"),
+    ]
+    for body, status, hint in cases:
+        assert hint in error_of(client.invoke(CHAT, body), status)
+    assert "two adapters" in error_of(client.invoke(SYNC, data={"lora": ["ink", "oil"]}), 400)
+    for route in ("/v1/audio/speech", "/v1/audio/speech/batch", "/v1/audio/generate", "/v1/completions", None):
+        for request in ({"body": {"model": "ink"}}, {"body": {"lora": "ink"}}, {"headers": {HEADER: "ink"}}):
+            assert "ignore an adapter" in error_of(client.invoke(route, **request), 400)
+    assert engine.seen == []
+
+
+def test_polling_a_job_through_an_adapters_component_is_no_choice(client):
+    assert client.invoke("/v1/videos/job", headers={HEADER: "ink"}).status_code == 200
+
+
+def test_lora_off(start, engine, model_dir):
+    client = start()
+    for body in ({"lora": "ink"}, {"model": "ink"}, {"lora": {"name": "x", "path": str(model_dir / "adapters/ink")}}):
+        assert "SM_VLLM_ENABLE_LORA" in error_of(client.invoke(CHAT, body), 400)
+    assert client.invoke(CHAT, {"model": "anything", "lora": None}).status_code == 200
+    assert [card["id"] for card in client.get("/v1/models").json()["data"]] == ["base"]
+
+
+def test_sources_of_adapters(start, engine, tmp_path):
+    listed, rooted = write_adapter(tmp_path / "listed"), write_adapter(tmp_path / "root/one")
+    client = start(
+        SM_VLLM_ENABLE_LORA="true",
+        SM_VLLM_LORA_MODULES=f"pen={listed} hub=org/style",
+        OMNI_SM_LORA_DIRS=str(rooted.parent),
+    )
+    cards = client.invoke("/v1/models").json()["data"]
+    assert [(card["id"], card["parent"]) for card in cards] == [
+        ("base", None),
+        *((n, "base") for n in ("ink", "oil", "pen", "hub")),
+    ]
+    for lora, path in [("pen", listed), ("hub", "org/style"), ({"name": "x", "path": str(rooted)}, rooted)]:
+        client.invoke(IMAGES, {"lora": lora})
+        assert engine.last.lora["path"] == str(path)
+
+
+def test_changed_weights_get_a_new_id_and_are_checked_again(client, engine, model_dir):
+    weights = model_dir / "adapters/ink/adapter_model.safetensors"
+    client.invoke(IMAGES, {"lora": "ink"})
+    os.utime(weights, (1, 1))
+    client.invoke(IMAGES, {"lora": "ink"})
+    assert engine.seen[0].lora["int_id"] != engine.seen[1].lora["int_id"]
+    weights.write_bytes(weights.read_bytes()[:-1])
+    assert "copy it again" in error_of(client.invoke(IMAGES, {"lora": "ink"}), 400)
+
+
+BREAKAGES = {
+    "no adapter_config.json": lambda folder: (folder / "adapter_config.json").unlink(),
+    "not JSON": lambda folder: (folder / "adapter_config.json").write_text("{"),
+    "lacks lora_alpha": lambda folder: (folder / "adapter_config.json").write_text('{"r": 4}'),
+    "1 to 512": lambda folder: write_adapter(folder, r=1024),
+    "use_dora": lambda folder: write_adapter(folder, use_dora=True),
+    "no adapter_model.safetensors": lambda folder: (folder / "adapter_model.safetensors").unlink(),
+    "Git LFS": lambda folder: (folder / "adapter_model.safetensors").write_text("version 1\noid sha256:0"),
+    "PEFT's format": lambda folder: write_safetensors(
+        folder / "adapter_model.safetensors", {"a.lora_up.weight": [2, 2]}
+    ),
+    "same rank": lambda folder: write_safetensors(folder / "adapter_model.safetensors", {"a.lora_A.weight": [2, 2]}),
+    "no block blocks.0": lambda folder: write_adapter(folder, layer="blocks.0.attn1.to_q"),
+    "no block transformer_blocks.2": lambda folder: write_adapter(folder, layer="transformer_blocks.2.attn.to_q"),
+}
+
+
+def test_broken_adapter_stops_start_up_and_fails_registration(start, client, model_dir):
+    for reason, damage in BREAKAGES.items():
+        damage(folder := write_adapter(model_dir / "adapters/broken"))
+        with pytest.raises(StartupError, match=f"'broken'.*{reason}"):
+            start(SM_VLLM_ENABLE_LORA="true")
+        assert reason in error_of(client.post("/adapters", json={"name": "new", "src": str(folder)}), 400)
+
+
+def test_registering_and_removing(client, engine, model_dir, tmp_path):
+    source = str(write_adapter(model_dir / "later"))
+    assert client.post("/adapters", json={"name": "a", "src": source, "pin": False}).status_code == 200
+    for _ in range(2):
+        assert client.post("/adapters", params={"name": "b", "src": source}).status_code == 200
+    client.invoke(IMAGES, {}, headers={HEADER: "b"})
+    assert engine.last.lora["path"] == source
+    assert "Delete it first" in error_of(client.post("/adapters", json={"name": "ink", "src": source}), 400)
+    error_of(client.post("/adapters", json={"name": "c"}), 400)
+    error_of(client.post("/adapters", json={"name": "base", "src": source}), 400)
+    error_of(client.post("/adapters", json={"name": "c", "src": str(write_adapter(tmp_path / "outside"))}), 403)
+    assert client.delete("/adapters/b").status_code == 200
+    error_of(client.delete("/adapters/b"), 404)
+    error_of(client.invoke(IMAGES, {"lora": "b"}), 404)
+
+
+@pytest.mark.parametrize("given_by", ["variable", "engine flag"])
+def test_default_adapter_stays_on(start, engine, model_dir, given_by):
+    path = str(model_dir / "adapters/oil")
+    if given_by == "variable":
+        client = start(SM_VLLM_LORA_PATH=path, SM_VLLM_LORA_SCALE="0.8")
+    else:
+        engine.profile = replace(DIFFUSION, lora_path=path, lora_scale=0.8)
+        client = start()
+    for body in ({}, {"model": "base"}, {"lora": {"scale": 0}}):
+        client.invoke(IMAGES, body)
+    assert [(seen.lora["path"], seen.lora["scale"]) for seen in engine.seen] == [(path, 0.8), (path, 0.8), (path, 0)]
+    assert client.invoke("/v1/audio/voices", {"name": "x"}).status_code == 200
+
+
+def test_distill_backend_refuses_other_adapters(start, engine):
+    engine.profile = replace(DIFFUSION, lora_backend="distill", lora_path="/fused.safetensors")
+    client = start(SM_VLLM_ENABLE_LORA="true")
+    assert "distill" in error_of(client.invoke(IMAGES, {"lora": "ink"}), 400)
+    client.invoke(IMAGES, {})
+    assert engine.last.fields == {}
+
+
+def test_autoregressive_model_gets_the_name_if_the_engine_has_loaded_it(start, engine, model_dir):
+    engine.profile = AUTOREGRESSIVE
+    engine.models.append({"id": "ink", "parent": "base"})
+    client = start(SM_VLLM_ENABLE_LORA="true")
+    for route in (CHAT, "/v1/completions", None):
+        client.invoke(route, {"lora": "ink", "model": "base"})
+        assert (engine.last.fields, engine.last.headers[HEADER.lower()]) == ({"model": "ink"}, "ink")
+    assert "has not loaded" in error_of(client.invoke(CHAT, {"model": "oil"}), 400)
+    assert "scale" in error_of(client.invoke(CHAT, {"lora": {"name": "ink", "scale": 0.5}}), 400)
+    assert "ignore an adapter" in error_of(client.invoke("/v1/audio/speech", {"model": "ink"}), 400)
+
+    source = str(write_adapter(model_dir / "later"))
+    assert client.post("/adapters", json={"name": "new", "src": source}).status_code == 200
+    assert (engine.last.path, json.loads(engine.last.body)) == (
+        "/v1/load_lora_adapter",
+        {"lora_name": "new", "lora_path": source},
+    )
+    assert client.invoke(CHAT, {"model": "new"}).status_code == 200
+    engine.reply("/v1/load_lora_adapter", JSONResponse({"detail": "Not Found"}, 404))
+    assert "0.28" in error_of(client.post("/adapters", json={"name": "newer", "src": source}), 400)
+
+
+@pytest.mark.parametrize("profile", [None, replace(DIFFUSION, kind="mixed")])
+def test_chat_refuses_an_adapter_unless_the_kind_of_model_makes_it_safe(start, engine, profile):
+    engine.profile = profile
+    client = start(SM_VLLM_ENABLE_LORA="true")
+    error_of(client.invoke(CHAT, {"lora": "ink"}), 400)
+    assert client.invoke(IMAGES, {"lora": "ink"}).status_code == 200

@@ -1,0 +1,106 @@
+"""The policy against a model of the engine, on a fake clock."""
+
+import itertools
+from collections import deque
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omni_sm_serve.errors import QueueFullError
+from omni_sm_serve.gateway.admission import settings_key
+from omni_sm_serve.gateway.policy import Policy, Ticket
+
+WINDOW = 30
+
+
+def policy(batch_size=8, **changes):
+    options = {"replicas": 1, "capacity": 2 * batch_size, "max_waiting": 10_000, "max_bytes": 10_000, "window": WINDOW}
+    return Policy(batch_size=batch_size, **options | changes)
+
+
+def simulate(arrivals, batch_size=8, batch_seconds=2.0):
+    """The engine takes the longest run of equal keys from the front of its queue. Returns its batches."""
+    rules, now = policy(batch_size), 0.0
+    coming, queue, batches = deque(Ticket(key, 1, time) for time, key in arrivals), deque(), []
+    while coming or queue:
+        if not queue:
+            now = coming[0].arrived
+            assert rules.arrive(coming[0]) == [coming[0]]  # an idle engine gets a request at once
+            queue.append(coming.popleft())
+        batch = list(itertools.takewhile(lambda ticket: ticket.key == queue[0].key, queue))[:batch_size]
+        batches.append([queue.popleft() for _ in batch])
+        now += batch_seconds
+        while coming and coming[0].arrived < now:
+            queue.extend(rules.arrive(coming.popleft()))
+        for ticket in batch:
+            queue.extend(rules.leave(ticket))
+        assert rules.inside == len(queue) <= 2 * batch_size
+    assert rules.waiting == 0
+    return batches
+
+
+def test_interleaved_burst_takes_as_few_batches_as_a_sorted_one():
+    batches = simulate([(index * 0.005, "abcd"[index % 4]) for index in range(32)])
+    assert sorted(len(batch) for batch in batches) == [1, 7, 8, 8, 8]
+
+
+def test_cold_adapter_is_served_under_a_steady_stream_for_a_hot_one():
+    hot = [(index * 0.1, "hot") for index in range(2000)]  # more than the engine can do
+    order = [ticket for batch in simulate(sorted([*hot, (50.05, "cold")])) for ticket in batch]
+    overtakers = [ticket for ticket in itertools.takewhile(lambda t: t.key != "cold", order) if ticket.arrived > 50.05]
+    assert len(overtakers) < 8
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 0.01, 1, 20]), st.sampled_from("abcd")), max_size=120), st.integers(1, 8))
+def test_everyone_is_served_and_overtaken_only_within_the_window(steps, batch_size):
+    times = itertools.accumulate(gap for gap, _ in steps)
+    order = [t for batch in simulate(zip(times, (key for _, key in steps), strict=True), batch_size, 25) for t in batch]
+    assert len(order) == len(steps)
+    for earlier, later in itertools.combinations(order, 2):
+        assert earlier.arrived <= later.arrived + (WINDOW if earlier.key != later.key and batch_size > 1 else 0)
+
+
+@given(
+    st.lists(st.sampled_from("abc") | st.integers(0, 50), max_size=150),
+    st.integers(1, 4),
+    st.integers(1, 9),
+    st.integers(1, 2),
+)
+def test_slots_come_back_whoever_leaves_whenever(steps, batch_size, capacity, replicas):
+    rules, present = policy(batch_size, capacity=capacity, replicas=replicas), []
+    for time, step in enumerate(steps):
+        if isinstance(step, str):
+            present.append(Ticket(step, 3, time))
+            assert (present[-1] in rules.arrive(present[-1])) == (present[-1].group is not None)
+        elif present:
+            waiting = {ticket for ticket in present if not ticket.group}
+            admitted = rules.leave(present.pop(step % len(present)))
+            assert set(admitted) == {ticket for ticket in waiting if ticket.group}
+        inside = sum(ticket.group is not None for ticket in present)
+        assert (rules.inside, rules.waiting, rules.waiting_bytes) == (inside, len(present) - inside, 3 * rules.waiting)
+        assert min(len(present), capacity, 2) <= inside <= capacity
+
+
+@pytest.mark.parametrize("limit", [{"max_waiting": 2}, {"max_bytes": 25}])
+def test_queue_is_bounded_by_count_and_by_bytes(limit):
+    rules = policy(1, **limit)
+    assert [len(rules.arrive(Ticket("a", 10, 0))) for _ in range(4)] == [1, 1, 0, 0]
+    with pytest.raises(QueueFullError):
+        rules.arrive(Ticket("a", 10, 0))
+    assert (rules.waiting, rules.waiting_bytes) == (2, 20)
+
+
+def test_key_is_everything_but_prompts_seed_and_media():
+    one = {
+        "prompt": "a",
+        "negative_prompt": "b",
+        "seed": 1,
+        "image": "x",
+        "steps": 8,
+        "extra_body": {"seed": 1, "q": [1]},
+    }
+    other = {"extra_body": {"q": [1], "seed": 2}, "steps": "8", "prompt": "c", "image": "y"}
+    assert settings_key(one) == settings_key(other)
+    assert settings_key(one) != settings_key(one | {"steps": 9})
+    assert settings_key(one) != settings_key(one | {"unheard_of": True})

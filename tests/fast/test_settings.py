@@ -1,0 +1,174 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from omni_sm_serve.engine.command import engine_command
+from omni_sm_serve.errors import SettingsError
+from omni_sm_serve.gateway import limits
+from omni_sm_serve.gateway.routes import ROUTES, SOCKETS
+from omni_sm_serve.local import cpu_plugin
+from omni_sm_serve.settings import Settings
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def command(version="0.28.0", **variables):
+    variables = {"SM_VLLM_MODEL": "org/model", "OMNI_SM_MODEL_DIR": "/nonexistent", **variables}
+    return engine_command(
+        Settings.from_env(variables), port=1234, version=version, scratch="/scratch", environ=variables
+    )
+
+
+def added(version="0.28.0", **variables):
+    """The arguments between those that are always there."""
+    return command(version, **variables).arguments[8:-2]
+
+
+def test_model_comes_from_the_first_place_that_has_one(tmp_path):
+    variables = {"OMNI_SM_MODEL_DIR": str(tmp_path), "SM_VLLM_MODEL": ""}
+    with pytest.raises(SettingsError, match="No model"):
+        command(**variables)
+    (tmp_path / "adapters").mkdir()
+    assert command(**variables, HF_MODEL_ID="hub/id").arguments[1] == "hub/id"
+    (tmp_path / "config.json").touch()
+    assert command(**variables, HF_MODEL_ID="hub/id").arguments[1] == str(tmp_path)
+    assert command(OMNI_SM_MODEL_DIR=str(tmp_path)).arguments[:3] == ["serve", "org/model", "--omni"]
+
+
+def test_address_is_ours_and_never_the_childs():
+    variables = {"SM_VLLM_PORT": "9000", "SM_VLLM_HOST": "::"}
+    assert (Settings.from_env({}).port, Settings.from_env(variables).port) == (8080, 9000)
+    assert Settings.from_env(variables | {"SAGEMAKER_BIND_TO_PORT": "9001"}).port == 9001
+    assert command(**variables).arguments[3:7] == ["--host", "127.0.0.1", "--port", "1234"]
+    assert added(**variables) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "arguments"),
+    [
+        ("TENSOR_PARALLEL_SIZE", "2", ["--tensor-parallel-size", "2"]),
+        ("ENFORCE_EAGER", "True", ["--enforce-eager"]),
+        ("ENFORCE_EAGER", "false", []),
+        ("NO_ASYNC_CHUNK", "true", ["--no-async-chunk"]),
+        ("DTYPE", " ", []),
+        ("FLOW_SHIFT", "-0.5", ["--flow-shift=-0.5"]),
+        ("SERVED_MODEL_NAME", '["a", "b c"]', ["--served-model-name", "a", "b c"]),
+        ("ALLOWED_ORIGINS", '["*"]', ["--allowed-origins", '["*"]']),
+        ("STAGE_OVERRIDES", '{"0": {"a": [1]}}', ["--stage-overrides", '{"0": {"a": [1]}}']),
+        ("ALLOWED_MEDIA_DOMAINS", "a.example, b.example", ["--allowed-media-domains", "a.example", "b.example"]),
+        ("MIDDLEWARE", '["a.B", "omni_sagemaker_serve.Old", "c.D"]', ["--middleware", "a.B", "--middleware", "c.D"]),
+        ("LORA_PATH", '["/a", "/b"]', ["--lora-path", "/a", "/b"]),
+    ],
+)
+def test_engine_flags(name, value, arguments):
+    assert added(**{f"SM_VLLM_{name}": value}) == arguments
+
+
+def test_false_says_how_to_switch_a_default_off(logged):
+    command(SM_VLLM_ASYNC_CHUNK="false")
+    assert "SM_VLLM_NO_ASYNC_CHUNK=true" in logged.text
+
+
+@pytest.mark.parametrize(
+    "modules",
+    [
+        "a=/x b=/y",
+        "a=/x,b=/y",
+        '["a=/x", "b=/y"]',
+        '{"name": "a", "path": "/x"} {"name": "b", "path": "/y"}',
+        '{"name": "a", "path": "/x"},{"name": "b", "path": "/y"}',
+        '[{"name": "a", "path": "/x", "base_model_name": "m"}, {"name": "b", "path": "/y"}]',
+    ],
+)
+def test_lora_modules_in_each_spelling(modules):
+    arguments = added(SM_VLLM_ENABLE_LORA="true", SM_VLLM_LORA_MODULES=modules)
+    assert arguments == ["--enable-lora", "--lora-modules", "a=/x", "b=/y", "--max-cpu-loras", "6"]
+
+
+def test_later_engines_get_only_the_lora_flags_that_they_take(tmp_path):
+    lora = {"SM_VLLM_ENABLE_LORA": "true", "SM_VLLM_LORA_MODULES": "a=/x"}
+    assert added("0.30.0", **lora) == []
+    (tmp_path / "model_index.json").touch()
+    assert added("0.30.0", **lora, SM_VLLM_MODEL=str(tmp_path)) == ["--max-cpu-loras", "5"]
+    assert added("0.30.0", **lora, SM_VLLM_MODEL=str(tmp_path), SM_VLLM_MAX_CPU_LORAS="2") == ["--max-cpu-loras", "2"]
+
+
+def test_secrets_go_by_environment():
+    result = command(SM_VLLM_API_KEY="key1", SM_VLLM_HF_TOKEN="token1")
+    assert (result.environment["VLLM_API_KEY"], result.environment["HF_TOKEN"]) == result.secrets == ("key1", "token1")
+    assert not re.search(
+        "key1|token1", json.dumps(result.arguments) + repr(Settings.from_env({"SM_VLLM_API_KEY": "key1"}))
+    )
+    with pytest.raises(SettingsError) as refusal:
+        command(SM_VLLM_API_KEY='["key1"')
+    assert "key1" not in str(refusal.value)
+
+
+def test_engine_defaults_yield_to_the_users_variables():
+    ttl = "VLLM_OMNI_SERVER_STORAGE__FILE_TTL"
+    assert (command().environment["VLLM_NO_USAGE_STATS"], command().environment[ttl]) == ("1", "3600")
+    assert command(VLLM_NO_USAGE_STATS="0").environment["VLLM_NO_USAGE_STATS"] == "0"
+    assert ttl not in command(VLLM_OMNI_SERVER_STORAGE__PATH="/mine").environment
+    assert "VLLM_TARGET_DEVICE" not in command().environment
+
+
+def test_cpu_plugin_is_inert_without_its_setting(monkeypatch):
+    for value in ("", "false", "0"):
+        monkeypatch.setenv("OMNI_SM_CPU", value)
+        assert (cpu_plugin.vllm_platform(), cpu_plugin.omni_platform(), cpu_plugin.use_cpu_kernels()) == (None,) * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("OMNI_SM_MAX_QUEUE", "many"),
+        ("OMNI_SM_MAX_CONCURRENCY", "0"),
+        ("OMNI_SM_REQUEST_TIMEOUT", "nan"),
+        ("OMNI_SM_CPU", "maybe"),
+        ("OMNI_SM_UPSTREAM", "localhost:8091"),
+        ("OMNI_SM_UPSTREAM", "http://localhost:port"),
+        ("OMNI_SM_S3_PREFIXES", "bucket/x"),
+        ("OMNI_SM_WARMUP", '[{"route": "/v1/x"}]'),
+        ("OMNI_SM_WARMUP", "/nonexistent.json"),
+        ("SAGEMAKER_BIND_TO_PORT", "70000"),
+        ("SM_VLLM_LORA_MODULES", "/x"),
+        ("SM_VLLM_LORA_MODULES", "a=/x a=/y"),
+        ("SM_VLLM_SERVED_MODEL_NAME", "[a, b]"),
+    ],
+)
+def test_unusable_value_is_named(name, value):
+    with pytest.raises(SettingsError, match=name):
+        command(**{name: value})
+
+
+def test_unknown_setting_gets_the_nearest_match(logged):
+    Settings.from_env({"OMNI_SM_MAX_QUEU": "1", "OMNI_SM_ENABLE_LORA": "true"})
+    assert "Did you mean OMNI_SM_MAX_QUEUE?" in logged.text
+    assert "Did you mean SM_VLLM_ENABLE_LORA?" in logged.text
+
+
+def test_docs_list_each_setting_with_its_default():
+    rows = dict(re.findall(r"^\| `(OMNI_SM_\w+)` \| (.*?) ?\|", (DOCS / "settings.md").read_text(), re.MULTILINE))
+    fields = {field.alias: field.default for field in Settings.model_fields.values() if field.alias}
+    assert rows.keys() == {name for name in fields if name.startswith("OMNI_SM_")}
+    for name, shown in rows.items():
+        if fields[name] not in (None, ()):
+            assert shown.strip("`") == str(fields[name]).replace("False", "false")
+
+
+def test_docs_list_each_route_and_limit():
+    text = (DOCS / "routes.md").read_text() + (DOCS / "streaming.md").read_text()
+    assert [route.path for route in (*ROUTES, *SOCKETS) if f"`{route.path}`" not in text] == []
+    stated = [
+        f"{limits.JSON_DEPTH} levels",
+        f"{limits.JSON_ELEMENTS:,}",
+        f"{limits.PROMPT_CHARS:,} characters",
+        f"{limits.FORM_PARTS:,}",
+        f"{limits.SOCKET_MESSAGE_BYTES // limits.MIB} MiB",
+        f"{limits.UPLOAD_PAUSE_SECONDS:g} s",
+        f"{limits.UPLOAD_BYTES_PER_SECOND // limits.KIB} KiB/s",
+        f"{limits.QUEUE_BODIES} times",
+    ]
+    assert [limit for limit in stated if limit not in (DOCS / "limits.md").read_text()] == []

@@ -1,0 +1,114 @@
+import json
+
+import pytest
+
+from tests.support.servers import closing_of, wait_until
+
+SPEECH, VIDEO, OPENPI = "/v1/audio/speech/stream", "/v1/realtime/video", "/v1/realtime/robot/openpi"
+
+
+def test_unlisted_paths_are_closed_with_a_reason_and_no_frame(client, engine):
+    for path in ("/invocations-bidirectional-stream", "/v1/audio/speech", "/" + "%E6%B5%B7" * 200):
+        with client.socket(path) as websocket:
+            frames, code, reason = closing_of(websocket)
+        assert (frames, code, bool(reason)) == ([], 1008, True)
+    assert engine.seen == []
+
+
+def test_allowlist_can_be_replaced(start):
+    client = start(OMNI_SM_WS_ALLOWED_PATHS="/custom")
+    with client.socket("/custom") as websocket:
+        websocket.send("hello")
+        assert websocket.recv(10) == "hello"
+    with client.socket(SPEECH) as websocket:
+        assert closing_of(websocket)[1] == 1008
+
+
+def test_binary_json_goes_on_as_text_and_nothing_else_is_touched(client):
+    config = '{"type":"session.config","voice":"海"}'
+    with client.socket(SPEECH) as websocket:
+        for sent, expected in [
+            (config.encode(), config),
+            (config, config),
+            (b"{\x00\xff", b"{\x00\xff"),
+            (b"[1]", b"[1]"),
+        ]:
+            websocket.send(sent)
+            assert websocket.recv(10) == expected
+        websocket.send([config[:9].encode(), config[9:].encode()])  # SageMaker's PARTIAL parts
+        assert websocket.recv(10) == config
+    with client.socket(OPENPI) as websocket:
+        websocket.send(config.encode())
+        assert websocket.recv(10) == config.encode()
+
+
+def test_query_code_and_reason_reach_the_engine(client, engine):
+    with client.socket("/v1/realtime?duplex=1&model=a%2Fb") as websocket:
+        websocket.close(4001, "bye")
+    assert wait_until(lambda: engine.frames) == [(4001, "bye")]
+    assert engine.last.query == "duplex=1&model=a%2Fb"
+
+
+@pytest.mark.parametrize(
+    ("last", "close", "expected"),
+    [
+        ({"type": "note"}, (4002, "busy"), (4002, "busy")),
+        ({"type": "session.done"}, None, (1000, "")),
+        ({"type": "error", "message": "No video stage"}, None, (1011, "No video stage")),
+        ({"type": "note", "text": {"type": "session.done"}}, None, (1011, "The engine dropped the socket.")),
+    ],
+)
+def test_how_the_engine_ends_a_socket(client, engine, last, close, expected):
+    async def handler(websocket):
+        await websocket.send_json(last)
+        if close:
+            await websocket.close(*close)
+
+    engine.handlers[VIDEO] = handler
+    with client.socket(VIDEO) as websocket:
+        frames, *closing = closing_of(websocket)
+    assert ([json.loads(frame) for frame in frames], tuple(closing)) == ([last], expected)
+
+
+def test_adapter_in_the_first_message(start, model_dir):
+    client = start(SM_VLLM_ENABLE_LORA="true")
+    for choice in ({"lora": "ink"}, {"model": "ink"}, {"sampling_params": {"lora": {"name": "ink", "int_id": 1}}}):
+        with client.socket(VIDEO) as websocket:
+            websocket.send(json.dumps({"type": "session.start", **choice}).encode())
+            start_message = json.loads(websocket.recv(10))
+            websocket.send('{"type":"session.ping"}')
+            assert websocket.recv(10) == '{"type":"session.ping"}'
+        assert start_message["lora"]["path"] == str(model_dir / "adapters/ink")
+        assert "model" not in start_message
+
+
+def test_refused_messages_never_reach_the_engine(start, engine):
+    client = start(SM_VLLM_ENABLE_LORA="true", SM_VLLM_ALLOWED_MEDIA_DOMAINS="media.example")
+    start_with = '{"type": "session.start", %s}'
+    cases = [
+        (SPEECH, '{"type": "session.config", "model": "ink"}', "ignore an adapter"),
+        ("/v1/realtime", '{"type": "session.update", "session": {"model": "ink"}}', "ignore an adapter"),
+        (VIDEO, '{"type": "session.interaction", "lora": "ink"}', "only in session.start"),
+        (VIDEO, start_with % '"lora": "nope"', "Unknown adapter"),
+        (VIDEO, start_with % '"sampling_params": {"frame_interpolation_model_path": "a/b"}', "local path"),
+        (VIDEO, start_with % '"image_reference": {"image_url": "https://other.example/a"}', "other.example"),
+        (VIDEO, start_with % '"seed": NaN, "frame_interpolation_model_path": "a/b"', "not valid JSON"),
+        (VIDEO, " " * 300_000 + start_with % '"frame_interpolation_model_path": "a/b"', "local path"),
+    ]
+    for path, message, hint in cases:
+        with client.socket(path) as websocket:
+            websocket.send(message)
+            frames, code, _ = closing_of(websocket)
+        assert code == 1008
+        assert hint in json.loads(frames[0])["message"]
+    with client.socket("/v1/realtime?model=ink") as websocket:
+        assert closing_of(websocket)[1] == 1008
+    assert all(isinstance(frame, tuple) for frame in engine.frames)
+
+
+def test_message_size_is_limited(client, monkeypatch):
+    monkeypatch.setattr("omni_sm_serve.gateway.limits.SOCKET_MESSAGE_BYTES", 1000)
+    with client.socket(OPENPI) as websocket:
+        websocket.send(bytes(1001))
+        assert closing_of(websocket)[1] == 1009
+    wait_until(lambda: client.metric("omni_sm_open_sockets") == 0)

@@ -1,0 +1,109 @@
+import json
+from dataclasses import replace
+
+import pytest
+from starlette.responses import JSONResponse
+
+from omni_sm_serve.gateway import warmup
+from tests.support.adapters import write_adapter
+from tests.support.fake_engine import AUTOREGRESSIVE, DIFFUSION
+from tests.support.servers import error_of, wait_until
+
+IMAGES, SYNC = "/v1/images/generations", "/v1/videos/sync"
+AUTOMATIC = {"OMNI_SM_WARMUP": ""}
+WITH_LORA = AUTOMATIC | {"SM_VLLM_ENABLE_LORA": "true"}
+
+
+def adapters_run(engine):
+    return [seen.lora and seen.lora["name"] for seen in engine.seen]
+
+
+def failure_of(client):
+    return wait_until(lambda: (text := client.get("/ping").text).count("failed:") and text)
+
+
+def test_ping_is_503_until_the_main_route_has_run(start, engine, logged):
+    engine.gate.clear()
+    client = start(ready=False, **AUTOMATIC)
+    wait_until(lambda: engine.seen)
+    assert "warming" in error_of(client.get("/ping"), 503)
+    assert "warming" in error_of(client.invoke(IMAGES, {}), 503)
+    engine.gate.set()
+    wait_until(lambda: client.post("/ping").status_code == 200)
+    assert [seen.path for seen in engine.seen] == [IMAGES]
+    assert "Warm-up took" in logged.text
+
+
+def test_adapters_run_highest_rank_first_and_in_a_batch(start, engine, model_dir):
+    write_adapter(model_dir / "adapters/oil", rank=16)
+    engine.profile = replace(DIFFUSION, batch_size=8)
+    start(**WITH_LORA)
+    assert adapters_run(engine) == [None, "oil", None, *["oil"] * 4, *[None] * 4, "ink", None]
+
+
+def test_new_target_layers_warm_everything_up_again(start, engine, model_dir):
+    client = start(**WITH_LORA)
+    for name, layer, expected in [
+        ("same", "transformer_blocks.0.attn.to_q", ["same", None]),
+        ("other", "transformer_blocks.1.attn.to_v", ["other", None, "ink", "other", None]),
+    ]:
+        engine.seen.clear()
+        client.post("/adapters", json={"name": name, "src": str(write_adapter(model_dir / name, layer=layer))})
+        assert adapters_run(engine) == expected
+
+
+def test_adapter_without_effect_stops_start_up(start, engine):
+    engine.ignored_adapters.add("oil")
+    assert "'oil'" in failure_of(start(ready=False, **WITH_LORA))
+
+
+def test_adapter_without_effect_cannot_be_registered_or_used_by_path(start, engine, model_dir):
+    client = start(**WITH_LORA)
+    engine.ignored_adapters.add("dud")
+    source = str(write_adapter(model_dir / "dud"))
+    assert "no effect" in error_of(client.invoke(IMAGES, {"lora": {"name": "dud", "path": source}}), 400)
+    assert "no effect" in error_of(client.post("/adapters", json={"name": "dud", "src": source}), 400)
+    error_of(client.invoke(IMAGES, {"lora": "dud"}), 404)
+
+
+def test_adapters_beyond_the_time_bound_are_proved_at_their_first_request(start, engine, monkeypatch):
+    monkeypatch.setattr(warmup, "ADAPTER_SECONDS", 0)
+    engine.ignored_adapters.add("oil")
+    client = start(**WITH_LORA)
+    assert adapters_run(engine) == [None]
+    for _ in range(2):
+        assert client.invoke(IMAGES, {"lora": "ink"}).status_code == 200
+    assert adapters_run(engine) == [None, "ink", None, "ink", "ink"]
+    assert "no effect" in error_of(client.invoke(IMAGES, {"lora": "oil"}), 400)
+
+
+def test_foreign_upstream_proves_an_adapter_on_the_route_that_asks_for_it(start, engine):
+    engine.profile = None
+    engine.ignored_adapters.add("oil")
+    client = start(**WITH_LORA)
+    assert engine.seen == []
+    assert "no effect" in error_of(client.invoke("/v1/videos", {"lora": "oil"}), 400)
+    assert {seen.path for seen in engine.seen} == {SYNC}
+
+
+def test_configured_warm_up_replaces_the_automatic_one(start, engine, tmp_path):
+    (tmp_path / "warmup.json").write_text(json.dumps([{"route": SYNC, "body": {"prompt": "mine", "lora": "oil"}}]))
+    start(**WITH_LORA | {"OMNI_SM_WARMUP": str(tmp_path / "warmup.json")})
+    assert {(seen.path, seen.fields["prompt"]) for seen in engine.seen} == {(SYNC, "mine")}
+    assert adapters_run(engine) == ["oil", "ink", None, "oil", None]
+
+
+def test_failed_warm_up_is_fatal_only_if_it_was_configured(start, engine, logged):
+    engine.reply(IMAGES, JSONResponse({"detail": "size must be square"}, 400))
+    assert "size must be square" in failure_of(
+        start(ready=False, OMNI_SM_WARMUP=json.dumps([{"route": IMAGES, "body": {}}]))
+    )
+    logged.clear()
+    start(**AUTOMATIC)
+    assert [record.levelname for record in logged.records if "size must be square" in record.message] == ["WARNING"]
+
+
+@pytest.mark.parametrize("profile", [AUTOREGRESSIVE, replace(DIFFUSION, main_route="/v1/audio/generate")])
+def test_default_adapter_that_the_engine_would_ignore_stops_start_up(start, engine, model_dir, profile):
+    engine.profile = profile
+    assert "SM_VLLM_LORA_PATH" in failure_of(start(ready=False, SM_VLLM_LORA_PATH=str(model_dir / "adapters/ink")))
