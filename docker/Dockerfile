@@ -1,0 +1,15 @@
+# From the repository's root: docker build -f docker/Dockerfile -t omni-sm-serve .
+# docs/image.md lists other base images.
+ARG BASE_IMAGE=vllm/vllm-omni:v0.28.0
+FROM ${BASE_IMAGE}
+
+LABEL com.amazonaws.sagemaker.capabilities.bidirectional-streaming=true \
+      com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
+
+COPY . /tmp/source
+RUN python3 /tmp/source/docker/install.py && rm -r /tmp/source && omni-sm-serve doctor
+
+EXPOSE 8080
+# Exec form, so that SageMaker's SIGTERM reaches the server.
+ENTRYPOINT ["omni-sm-serve"]
+CMD ["serve"]
