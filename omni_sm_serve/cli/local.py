@@ -43,7 +43,7 @@ def local(
     if missing := [name for name in ("boto3", "hypercorn", "trustme") if not find_spec(name)]:
         raise OmniError(f'`local` needs {", ".join(missing)}. Install the extra `aws`: pip install ".[aws]"')
 
-    import asyncio
+    import uvloop
 
     from omni_sm_serve.local.sagemaker.app import create_app
     from omni_sm_serve.local.sagemaker.server import listening
@@ -54,4 +54,4 @@ def local(
         typer.echo(f"# SageMaker's runtime API for {container}, under any endpoint name. In the client's shell:")
         for name, value in server.environment.items():
             typer.echo(f"export {name}={shlex.quote(value)}")
-        asyncio.run(server.serve(app))
+        uvloop.run(server.serve(app))

@@ -14,15 +14,83 @@ import asyncio
 import contextlib
 import os
 import threading
+import time
 from unittest import mock
 
 import boto3
+import uvloop
+from botocore.config import Config
 
 from omni_sm_serve.local.sagemaker.app import create_app
 from omni_sm_serve.local.sagemaker.limits import Limits
 from omni_sm_serve.local.sagemaker.server import listening
+from tests.support.servers import wait_until
 
 BUCKET = "media"
+
+
+def runtime_client():
+    """boto3's runtime client, without its retries, and with a socket time-out beyond SageMaker's 60 s."""
+    return boto3.client("sagemaker-runtime", config=Config(read_timeout=70, retries={"total_max_attempts": 1}))
+
+
+def outcome(s3, accepted, seconds=10):
+    """Waits for an async invocation. Returns "output" or "failure", and that S3 object."""
+
+    def look():
+        for kind in ("output", "failure"):
+            bucket, key = accepted[f"{kind.title()}Location"].removeprefix("s3://").split("/", 1)
+            with contextlib.suppress(s3.exceptions.NoSuchKey):
+                return kind, s3.get_object(Bucket=bucket, Key=key)
+        time.sleep(seconds / 1000)
+        return None
+
+    return wait_until(look, seconds)
+
+
+class Duplex:
+    """AWS's bidirectional client (Python 3.12), as plain calls with a deadline. Use it in `with`."""
+
+    def __init__(self, seconds=20, **config):
+        from aws_sdk_sagemaker_runtime_http2 import client, models
+        from aws_sdk_sagemaker_runtime_http2.config import AsyncSageMakerRuntimeHTTP2Config
+        from smithy_http.aio.crt import AWSCRTHTTPClient
+
+        self.models, self._seconds, self._runner = models, seconds, asyncio.Runner()
+        self._transport = AWSCRTHTTPClient()
+        resolved = self._run(AsyncSageMakerRuntimeHTTP2Config.resolve(transport=self._transport, **config))
+        self._client = client.AsyncSageMakerRuntimeHTTP2Client(resolved)
+
+    def open(self, path=None, query=None, endpoint="any"):
+        """Returns a stream for the other methods."""
+        request = self.models.InvokeEndpointWithBidirectionalStreamInput(
+            endpoint_name=endpoint, model_invocation_path=path, model_query_string=query
+        )
+        stream = self._run(self._client.invoke_endpoint_with_bidirectional_stream(request))
+        self._run(stream.await_output())
+        return stream
+
+    def send(self, stream, data, **members):
+        part = self.models.RequestPayloadPart(bytes_=data, **members)
+        self._run(stream.input_stream.send(self.models.RequestStreamEventPayloadPart(part)))
+
+    def end_input(self, stream):
+        self._run(stream.input_stream.close())
+
+    def receive(self, stream):
+        """The next part, or None at a clean end."""
+        event = self._run(stream.output_stream.receive())
+        return event and event.value
+
+    def _run(self, call):
+        return self._runner.run(asyncio.wait_for(call, self._seconds))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self._runner:
+            self._run(self._transport.close())
 
 
 @contextlib.contextmanager
@@ -49,7 +117,7 @@ def local_sagemaker(container_url, *, async_output=f"s3://{BUCKET}/async", **lim
     `limits` are the fields of Limits: payload_bytes, timeout, stream_timeout and bidi_timeout.
     """
     app = create_app(str(container_url), Limits(**limits), async_output)
-    loop, stop = asyncio.new_event_loop(), asyncio.Event()
+    loop, stop = uvloop.new_event_loop(), asyncio.Event()
 
     def run(server):
         with asyncio.Runner(loop_factory=lambda: loop) as runner:

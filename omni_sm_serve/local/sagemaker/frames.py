@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 from botocore.eventstream import EventStreamMessage
 from websockets.asyncio.client import ClientConnection
@@ -62,7 +62,7 @@ async def _fragments(first: Part, rest: AsyncIterator[Part]) -> AsyncIterator[by
 
 
 def _choice(event: EventStreamMessage, name: str, default: str, other: str) -> str:
-    value = str(event.headers.get(name, default))
+    value = cast("dict[str, object]", event.headers).get(name, default)  # the stubs have its type wrong
     if value not in (default, other):
         raise ModelStreamError("InputValidationError", f"{name} must be {default} or {other}, not {quoted(value)}.")
-    return value
+    return str(value)

@@ -55,6 +55,8 @@ _TYPE, _WRAPPED_TYPE = Member("Content-Type", 1024), Member(f"{_X}Content-Type",
 _ACCEPT, _WRAPPED_ACCEPT = Member("Accept", 1024), Member(f"{_X}Accept", 1024)
 _SESSION = Member(f"{_X}Session-Id", 256, _NAME)
 
+_TARGETS = (f"{_X}Inference-Component", f"{_X}Target-Model", f"{_X}Target-Container-Hostname")
+
 # Each table maps a header on the far side to the member that fills it.
 Table = Mapping[str, Member]
 
@@ -71,6 +73,9 @@ ASYNC_REQUEST = _same(ATTRIBUTES, INFERENCE_ID) | {"Content-Type": _WRAPPED_TYPE
 
 
 def for_container(table: Table, headers: Mapping[str, str]) -> dict[str, str]:
+    for target in _TARGETS:
+        if target in headers:  # if it were ignored, a caller who names an adapter would get the base model
+            raise ValidationError(f"{target} cannot be used: this endpoint has one container and no components.")
     return _select(table, headers, ValidationError)
 
 

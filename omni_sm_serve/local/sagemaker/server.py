@@ -1,8 +1,10 @@
 """Serves the app on two loopback ports: plain HTTP for boto3, and TLS with HTTP/2 for the bidirectional client."""
 
+import asyncio
 import contextlib
 import os
 import socket
+import ssl
 import tempfile
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from hypercorn.config import Config
 
 from omni_sm_serve.errors import StartupError
 from omni_sm_serve.local.sagemaker.certificates import write_certificates
+from omni_sm_serve.local.sagemaker.http2 import patch_hypercorn
 from omni_sm_serve.logs import log
 
 _HOST = "127.0.0.1"
@@ -36,7 +39,9 @@ class Server:
         }
 
     async def serve(self, app: Any, until: Callable[[], Awaitable[object]] | None = None) -> None:
-        """Without `until`, serves until SIGINT or SIGTERM."""
+        """Without `until`, serves until SIGINT or SIGTERM. Run it on uvloop: asyncio's loop waits for open streams."""
+        patch_hypercorn()
+        asyncio.get_running_loop().set_exception_handler(_report_unless_hang_up)
         config = Config()
         # Hypercorn closes the descriptors that it is given.
         config.insecure_bind = [f"fd://{os.dup(self.plain.fileno())}"]
@@ -45,6 +50,7 @@ class Server:
         config.backlog = 1024
         config.keep_alive_timeout = 620  # so that a connection is not closed just as a client reuses it
         config.graceful_timeout = 0
+        config.max_app_queue_size = 0  # no bound: a stream that has ended with a full queue would block its connection
         config.include_server_header = False
         config.errorlog = log.getChild("hypercorn")
         config.errorlog.setLevel("WARNING")
@@ -60,6 +66,12 @@ def listening(port: int, bidi_port: int) -> Iterator[Server]:
         tempfile.TemporaryDirectory(prefix="omni-sm-local-") as folder,
     ):
         yield Server(plain, secure, *write_certificates(Path(folder)))
+
+
+def _report_unless_hang_up(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A connection that is cut at shutdown, or closed without TLS's farewell, is not worth a traceback."""
+    if not isinstance(context.get("exception"), asyncio.CancelledError | ssl.SSLError | ConnectionError):
+        loop.default_exception_handler(context)
 
 
 def _listen(port: int, option: str) -> socket.socket:
