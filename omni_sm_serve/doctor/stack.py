@@ -21,6 +21,8 @@ DEEPEP_MIN_NCCL = Version("2.30.4")
 _ENGINE = ("vllm", "vllm-omni")
 _WATCHED = ("torch", "transformers", "diffusers", "flashinfer-python")
 _MOONCAKE = "mooncake-transfer-engine"
+# It dropped ReplicateConfig.with_soft_pin, which vLLM-Omni sets up to 0.30 at least.
+_MOONCAKE_TOO_NEW = Version("0.3.13")
 
 
 def check_stack(engine_version: str, build: TorchBuild) -> Iterator[Finding]:
@@ -32,7 +34,7 @@ def check_stack(engine_version: str, build: TorchBuild) -> Iterator[Finding]:
     toolkit = f"CUDA {build.cuda}" if build.cuda else f"ROCm {build.rocm}" if build.rocm else "the CPU only"
     yield Finding("ok", "toolkit", f"torch is built for {toolkit}")
     yield from _deepep(release, build)
-    yield _mooncake(build)
+    yield _mooncake(release, build)
     if version := version_of("s3tokenizer"):
         yield Finding("ok", "s3tokenizer", version)
     else:
@@ -96,14 +98,17 @@ def _deepep(release: tuple[int, ...], build: TorchBuild) -> Iterator[Finding]:
         yield Finding("ok", "NCCL", nccl)
 
 
-def _mooncake(build: TorchBuild) -> Finding:
+def _mooncake(release: tuple[int, ...], build: TorchBuild) -> Finding:
     default, cuda13 = version_of(_MOONCAKE), version_of(f"{_MOONCAKE}-cuda13")
     if default and cuda13:
         return Finding("fail", "Mooncake", "two builds overwrite each other's files. Uninstall both and install one.")
-    if not (default or cuda13):
+    if not (version := default or cuda13):
         return Finding("ok", "Mooncake", "not installed. Only its connectors need it.")
-    name, version, linked = (_MOONCAKE, default, 12) if default else (f"{_MOONCAKE}-cuda13", cuda13, 13)
+    name, linked = (_MOONCAKE, 12) if default else (f"{_MOONCAKE}-cuda13", 13)
     if {linked, build.cuda_major} == {12, 13}:
         other = f"{_MOONCAKE}-cuda13" if default else _MOONCAKE
         return Finding("fail", "Mooncake", f"{name} links CUDA {linked}. Replace it by {other}=={version}.")
+    if release <= (0, 30) and Version(version) >= _MOONCAKE_TOO_NEW:
+        limit = f"the engine's MooncakeStoreConnector needs one before {_MOONCAKE_TOO_NEW}"
+        return Finding("warn", "Mooncake", f"{name} {version}, but {limit}.")
     return Finding("ok", "Mooncake", f"{name} {version}")

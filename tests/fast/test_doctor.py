@@ -98,6 +98,7 @@ def test_a_healthy_machine(machine, model_dir):
         ({"nvidia-nccl-cu13": "2.29.7"}, "NCCL", "warn", "2.30.4"),
         (CUDA12_MOONCAKE, "Mooncake", "fail", "mooncake-transfer-engine-cuda13==0.3.11"),
         ({"mooncake-transfer-engine": "0.3.11"}, "Mooncake", "fail", "two builds"),
+        ({"mooncake-transfer-engine-cuda13": "0.3.13.post1"}, "Mooncake", "warn", "before 0.3.13"),
         ({"s3tokenizer": None}, "s3tokenizer", "warn", "CosyVoice3"),
     ],
 )
