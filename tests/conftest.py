@@ -1,11 +1,14 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+_OWN_AWS_VARIABLES = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
 
 # Tests and their children see none of the developer's own settings, and reach nothing beyond loopback.
 for name in list(os.environ):
@@ -20,3 +23,21 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     VLLM_NO_USAGE_STATS="1",
 )
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("aws", "aiming tests/real/test_sagemaker.py at your own AWS account")
+    group.addoption("--aws-endpoint", metavar="NAME", help="an endpoint in service; choose its cases with -k")
+    group.addoption("--aws-bucket", metavar="NAME", help="for async requests; the endpoint must be able to read it")
+    group.addoption("--aws-adapter", metavar="NAME", help="an adapter of the endpoint's image model")
+
+
+@pytest.fixture
+def own_aws_account(request, monkeypatch):
+    """Gives one test the developer's AWS variables in place of the dummies, and only under --aws-endpoint."""
+    assert request.config.getoption("--aws-endpoint")
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in _OWN_AWS_VARIABLES.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("boto3.DEFAULT_SESSION", None)  # it keeps the first credentials that it finds

@@ -24,6 +24,7 @@ from botocore.config import Config
 from omni_sm_serve.local.sagemaker.app import create_app
 from omni_sm_serve.local.sagemaker.limits import Limits
 from omni_sm_serve.local.sagemaker.server import listening
+from tests.support.media import data_url, wav
 from tests.support.servers import wait_until
 
 BUCKET = "media"
@@ -36,10 +37,12 @@ def runtime_client():
 
 def outcome(s3, accepted, seconds=10):
     """Waits for an async invocation. Returns "output" or "failure", and that S3 object."""
+    names = {"output": "OutputLocation", "failure": "FailureLocation"}
+    locations = {kind: accepted[name] for kind, name in names.items() if name in accepted}
 
     def look():
-        for kind in ("output", "failure"):
-            bucket, key = accepted[f"{kind.title()}Location"].removeprefix("s3://").split("/", 1)
+        for kind, location in locations.items():
+            bucket, key = location.removeprefix("s3://").split("/", 1)
             with contextlib.suppress(s3.exceptions.NoSuchKey):
                 return kind, s3.get_object(Bucket=bucket, Key=key)
         time.sleep(seconds / 1000)
@@ -48,17 +51,26 @@ def outcome(s3, accepted, seconds=10):
     return wait_until(look, seconds)
 
 
+def add_voice(client, name):
+    """The tiny speech model has no voices of its own. `client` is what `served("speech")` gives."""
+    if name not in client.get("/v1/audio/voices").json()["voices"]:
+        upload = {"name": name, "consent": "yes", "ref_text": "Hi.", "audio_sample": data_url(wav(), "audio/wav")}
+        client.invoke("/v1/audio/voices", upload).raise_for_status()
+
+
 class Duplex:
     """AWS's bidirectional client (Python 3.12), as plain calls with a deadline. Use it in `with`."""
 
-    def __init__(self, seconds=20, **config):
+    def __init__(self, seconds=20):
         from aws_sdk_sagemaker_runtime_http2 import client, models
         from aws_sdk_sagemaker_runtime_http2.config import AsyncSageMakerRuntimeHTTP2Config
         from smithy_http.aio.crt import AWSCRTHTTPClient
 
         self.models, self._seconds, self._runner = models, seconds, asyncio.Runner()
+        # When a stream ends before its input does, a task of awscrt's fails, and nothing can await it.
+        self._runner.get_loop().set_exception_handler(lambda *_: None)
         self._transport = AWSCRTHTTPClient()
-        resolved = self._run(AsyncSageMakerRuntimeHTTP2Config.resolve(transport=self._transport, **config))
+        resolved = self._run(AsyncSageMakerRuntimeHTTP2Config.resolve(transport=self._transport, **_as_boto3_does()))
         self._client = client.AsyncSageMakerRuntimeHTTP2Client(resolved)
 
     def open(self, path=None, query=None, endpoint="any"):
@@ -91,6 +103,20 @@ class Duplex:
     def __exit__(self, *_):
         with self._runner:
             self._run(self._transport.close())
+
+
+def _as_boto3_does():
+    """The bidirectional client knows fewer sources of credentials than boto3, and leaves out AWS's port."""
+    session = boto3.Session()
+    keys, region = session.get_credentials().get_frozen_credentials(), session.region_name
+    real = f"https://runtime.sagemaker.{region}.amazonaws.com:8443"
+    return {
+        "endpoint_uri": os.environ.get("AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME_HTTP2", real),
+        "region": region,
+        "aws_access_key_id": keys.access_key,
+        "aws_secret_access_key": keys.secret_key,
+        "aws_session_token": keys.token,
+    }
 
 
 @contextlib.contextmanager

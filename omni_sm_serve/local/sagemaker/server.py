@@ -49,7 +49,7 @@ class Server:
         config.certfile = config.keyfile = str(self.certificate)
         config.backlog = 1024
         config.keep_alive_timeout = 620  # so that a connection is not closed just as a client reuses it
-        config.graceful_timeout = 0
+        config.graceful_timeout = 0.2
         config.max_app_queue_size = 0  # no bound: a stream that has ended with a full queue would block its connection
         config.include_server_header = False
         config.errorlog = log.getChild("hypercorn")
