@@ -3,7 +3,11 @@
 OmniError
 ├── StartupError             the server cannot, or can no longer, do its job
 │   └── SettingsError
-└── RequestError             one request is refused; each subclass has its HTTP status
+├── RequestError             one request is refused; each subclass has its HTTP status
+├── InvocationError          the caller's side: a call gave no result
+│   └── InvocationTimeoutError
+└── DeploymentError          an endpoint could not be created or removed
+    └── CapacityError
 """
 
 
@@ -80,6 +84,26 @@ class UnavailableError(RequestError):
 
 class DeadlineError(RequestError):
     status = 504
+
+
+class InvocationError(OmniError):
+    """`status` is the container's HTTP status or WebSocket close code, or None if the container gave none."""
+
+    def __init__(self, message: str, *, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class InvocationTimeoutError(InvocationError):
+    """The request was not sent again, and the engine may still be working on it."""
+
+
+class DeploymentError(OmniError):
+    pass
+
+
+class CapacityError(DeploymentError):
+    """AWS has none of the instance types free. The same deployment may work later."""
 
 
 def quoted(text: object, limit: int = 80) -> str:

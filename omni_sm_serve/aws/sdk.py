@@ -1,0 +1,39 @@
+"""Getting at boto3, which is an optional dependency."""
+
+import re
+from typing import TYPE_CHECKING
+
+from omni_sm_serve.errors import OmniError, quoted
+
+if TYPE_CHECKING:
+    from boto3.session import Session
+
+INSTALL_HINT = 'Install this package with its extra `aws`: pip install ".[aws]"'
+
+
+def open_session(region: str | None) -> "Session":
+    try:
+        from boto3.session import Session
+        from botocore.exceptions import BotoCoreError
+    except ImportError:
+        raise OmniError(f"Calling AWS needs boto3. {INSTALL_HINT}") from None
+    try:
+        session = Session(region_name=region)
+    except BotoCoreError as error:
+        raise OmniError(f"The AWS configuration cannot be used: {error}") from error
+    if not session.region_name:
+        raise OmniError("No AWS region is configured. Pass --region, or set AWS_DEFAULT_REGION.")
+    if not re.fullmatch(r"[a-z]+(-[a-z0-9]+)+", session.region_name):
+        raise OmniError(f"{quoted(session.region_name)} is not an AWS region, such as us-west-2.")
+    return session
+
+
+def is_endpoint_name(name: str) -> bool:
+    return len(name) <= 63 and bool(re.fullmatch(r"[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?", name))
+
+
+def split_s3(uri: str) -> tuple[str, str]:
+    """The bucket and the key, which may be empty."""
+    if not (match := re.fullmatch(r"s3://([^/\s]+)/?(.*)", uri)):
+        raise OmniError(f"{quoted(uri)} is not an S3 location, such as s3://my-bucket/prefix.")
+    return match[1], match[2]
