@@ -92,6 +92,13 @@ def test_partial_parts_are_fragments_of_one_message(aws):
     assert [(part.bytes_, part.data_type) for part in parts if part.bytes_] == [(b"one", "UTF8"), (b"two", "UTF8")]
 
 
+def test_input_that_ends_in_mid_message_is_an_error(aws):
+    stream = aws.open("echo")
+    aws.send(stream, b"one", completion_state="PARTIAL")
+    aws.end_input(stream)
+    assert "PARTIAL" in stream_error(aws, stream)[1]
+
+
 def test_close_code_and_reason_become_a_model_stream_error_after_the_last_data(aws):
     stream = aws.open("echo")
     aws.send(stream, b"close 1008 Not this path.", data_type="UTF8")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import uuid
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from botocore.eventstream import ParserError
@@ -15,7 +16,7 @@ from websockets.frames import CloseCode
 from omni_sm_serve.local.sagemaker import eventstream, members
 from omni_sm_serve.local.sagemaker.container import Container
 from omni_sm_serve.local.sagemaker.faults import InputValidationError, ModelError, ModelStreamError
-from omni_sm_serve.local.sagemaker.frames import Part, receive_parts, send_parts
+from omni_sm_serve.local.sagemaker.frames import Part, read_parts, receive_parts, send_parts
 from omni_sm_serve.local.sagemaker.limits import MISSED_PONGS, PING_SECONDS, Limits
 
 _DEFAULT_PATH = "invocations-bidirectional-stream"
@@ -64,30 +65,40 @@ class Bidirectional:
 
     async def _relay(self, request: Request, socket: ClientConnection, send: Send) -> ModelStreamError | None:
         """Returns the error that the stream ends with, if any."""
-        ending = None
+        inbound = _Inbound(request)
         try:
             async with asyncio.timeout(self.limits.bidi_timeout), asyncio.TaskGroup() as tasks:
-                inbound = tasks.create_task(_to_container(request, socket))
+                sending = tasks.create_task(inbound.forward(socket))
                 ending = await _to_caller(socket, send)
-                inbound.cancel()
-        except* TimeoutError:
+                sending.cancel()
+        except TimeoutError:
             message = f"The stream reached its limit of {self.limits.bidi_timeout:g} s."
-            ending = ModelStreamError("ModelInvocationTimeExceeded", message)
-        except* ModelStreamError as errors:
-            ending = next(error for error in errors.exceptions if isinstance(error, ModelStreamError))
-        return ending
+            return ModelStreamError("ModelInvocationTimeExceeded", message)
+        return inbound.fault or ending
 
 
-async def _to_container(request: Request, socket: ClientConnection) -> None:
-    parts = (Part.from_event(event) async for event in eventstream.signed_events(request.stream()))
-    try:
-        with contextlib.suppress(ConnectionClosed):  # the other direction reports it
-            await send_parts(socket, parts)
-    except ClientDisconnect:
-        await socket.close(CloseCode.GOING_AWAY)
-    except ParserError as error:
-        raise ModelStreamError("InputValidationError", f"The input is not a signed event stream: {error}") from None
-    await socket.close()
+@dataclass
+class _Inbound:
+    """The caller's half. Bad input closes the socket, and `fault` keeps that from being blamed on the container."""
+
+    request: Request
+    fault: ModelStreamError | None = None
+
+    async def forward(self, socket: ClientConnection) -> None:
+        try:
+            await send_parts(socket, self._parts())
+        except (ClientDisconnect, ConnectionClosed, ParserError):
+            await socket.close(CloseCode.GOING_AWAY)
+        else:
+            await socket.close()
+
+    async def _parts(self) -> AsyncIterator[Part]:
+        try:
+            async for part in read_parts(self.request.stream()):
+                yield part
+        except ParserError as error:
+            self.fault = ModelStreamError("InputValidationError", f"The input stream is malformed: {error}")
+            raise
 
 
 async def _to_caller(socket: ClientConnection, send: Send) -> ModelStreamError | None:

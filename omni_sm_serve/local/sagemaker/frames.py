@@ -1,15 +1,14 @@
 """Payload parts to WebSocket frames and back: one part a frame, text or binary, whole or a fragment."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass
 from typing import Self, cast
 
-from botocore.eventstream import EventStreamMessage
+from botocore.eventstream import EventStreamMessage, ParserError
 from websockets.asyncio.client import ClientConnection
 
 from omni_sm_serve.errors import quoted
 from omni_sm_serve.local.sagemaker import eventstream
-from omni_sm_serve.local.sagemaker.faults import ModelStreamError
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,15 @@ class Part:
         )
 
 
+async def read_parts(body: AsyncIterable[bytes]) -> AsyncIterator[Part]:
+    """The parts in a caller's request. Raises ParserError where it is malformed."""
+    part = None
+    async for event in eventstream.signed_events(body):
+        yield (part := Part.from_event(event))
+    if part and not part.complete:
+        raise ParserError("It ended after a PARTIAL part.")
+
+
 async def send_parts(socket: ClientConnection, parts: AsyncIterator[Part]) -> None:
     async for part in parts:
         await socket.send(part.data if part.complete else _fragments(part, parts), text=part.text)
@@ -58,11 +66,10 @@ async def _fragments(first: Part, rest: AsyncIterator[Part]) -> AsyncIterator[by
         yield part.data
         if part.complete:
             return
-    raise ModelStreamError("InputValidationError", "The input ended after a PARTIAL part.")
 
 
 def _choice(event: EventStreamMessage, name: str, default: str, other: str) -> str:
     value = cast("dict[str, object]", event.headers).get(name, default)  # the stubs have its type wrong
     if value not in (default, other):
-        raise ModelStreamError("InputValidationError", f"{name} must be {default} or {other}, not {quoted(value)}.")
+        raise ParserError(f"{name} must be {default} or {other}, not {quoted(value)}.")
     return str(value)
