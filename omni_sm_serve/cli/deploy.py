@@ -1,0 +1,86 @@
+import json
+import os
+import re
+import signal
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from omni_sm_serve.errors import CapacityError, DeploymentError, quoted
+
+_NO_CAPACITY = 75  # EX_TEMPFAIL
+_SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)($|_)", re.IGNORECASE)
+
+
+def deploy(
+    name: Annotated[str, typer.Argument(help="For the endpoint, its configuration and its model.")],
+    image: Annotated[str, typer.Option(metavar="URI", help="The image, in ECR.")],
+    role: Annotated[str, typer.Option(metavar="ARN", help="The endpoint's execution role.")],
+    instance_type: Annotated[list[str], typer.Option(help="Up to five, best first. Repeat it, or use commas.")],
+    model: Annotated[str | None, typer.Option(help="A hub id.")] = None,
+    model_data: Annotated[
+        str | None,
+        typer.Option(metavar="S3_URI", help="A prefix or .tar.gz: the base model at the root, and adapters/."),
+    ] = None,
+    async_output: Annotated[
+        str | None, typer.Option(metavar="S3_URI", help="Makes an async endpoint, whose results go here.")
+    ] = None,
+    concurrency: Annotated[
+        int | None, typer.Option(help="Async requests at once on an instance. By default, what the queue can hold.")
+    ] = None,
+    instance_count: Annotated[int, typer.Option(help="Instances to start with.")] = 1,
+    startup_timeout: Annotated[int, typer.Option(help="Seconds for the download, and again for loading.")] = 3600,
+    env: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="A setting for the container. NAME alone takes this shell's value."),
+    ] = None,
+    region: Annotated[str | None, typer.Option(help="By default, AWS's configured one.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the API calls, and make none.")] = False,
+) -> None:
+    """Create a realtime or async endpoint and wait for it. Exits with 75 if AWS has no capacity."""
+    from omni_sm_serve import aws
+    from omni_sm_serve.aws import progress
+
+    deployment = aws.Deployment(
+        name=name,
+        image=image,
+        role=role,
+        instance_types=re.findall(r"[^,\s]+", ",".join(instance_type)),
+        model=model,
+        model_data=model_data,
+        async_output=async_output,
+        concurrency=concurrency,
+        instance_count=instance_count,
+        startup_timeout=startup_timeout,
+        environment=dict(map(_variable, env or [])),
+    )
+    for warning in deployment.warnings():
+        print(f"Warning: {warning}", file=sys.stderr)
+    if dry_run:
+        print(json.dumps(_masked(deployment.requests()), indent=2))
+        return
+    # A cancelled CI job and a closed terminal clean up as Ctrl-C does. Under nohup, a hang-up stays ignored.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        with progress.shown() as report:
+            aws.deploy(deployment, region=region, on_progress=report)
+    except CapacityError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise typer.Exit(_NO_CAPACITY) from None
+    print(f"{name} is in service. It costs money until you run: omni-sm-serve delete {name}")
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, sign, value = text.partition("=")
+    if not sign and name not in os.environ:
+        raise DeploymentError(f"--env {quoted(name)} has no value, and this shell has no such variable.")
+    return name, value if sign else os.environ[name]
+
+
+def _masked(requests: dict[str, Any]) -> dict[str, Any]:
+    variables = requests["CreateModel"]["PrimaryContainer"]["Environment"]
+    variables.update({name: "***" for name in variables if _SECRET.search(name)})
+    return requests
