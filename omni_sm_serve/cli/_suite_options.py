@@ -1,0 +1,94 @@
+"""What `smoke` and `bench` share: their options, and the way from those to an exit status."""
+
+import contextlib
+import json
+import signal
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from omni_sm_serve.errors import OmniError
+
+if TYPE_CHECKING:
+    from omni_sm_serve.suite.file import E
+    from omni_sm_serve.suite.runner import Perform
+    from omni_sm_serve.suite.targets import Target
+
+DEFAULT_TIMEOUT = 900.0
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="The suite, in YAML.", show_default=False)]
+Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="Send every entry to this running container.")]
+Endpoint = Annotated[str | None, typer.Option(metavar="NAME", help="Send every entry to this SageMaker endpoint.")]
+Models = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", exists=True, file_okay=False, help="Start `serve` on each entry's model in DIR."),
+]
+Only = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this entry. May be repeated.")]
+ListOnly = Annotated[bool, typer.Option("--list", help="Check the file and list its entries. Nothing is sent.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON. The table then goes to standard error.")]
+Region = Annotated[str | None, typer.Option(metavar="NAME", help="The AWS region, if not the configured one.")]
+Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="The longest wait for a reply or a video job.")]
+
+
+def require_extra() -> None:
+    if not all(find_spec(name) for name in ("av", "PIL", "yaml")):
+        raise OmniError('Suites need av, pillow and pyyaml. Install the extra `suite`: pip install ".[suite]"')
+
+
+@dataclass(frozen=True)
+class Options:
+    file: Path
+    url: str | None
+    endpoint: str | None
+    models: Path | None
+    only: list[str] | None
+    list_only: bool
+    as_json: bool
+    region: str | None
+    timeout: float
+
+    def execute(self, kind: "type[E]", perform: "Perform[E]") -> None:
+        from rich.console import Console
+
+        from omni_sm_serve.suite import file, report, results, runner
+
+        listed = file.load(self.file, kind, self.only or ())
+        console = Console(stderr=self.as_json, highlight=False)
+        if self.list_only:
+            rows = report.listing(listed)
+            report.print_list(console, rows)
+            self._print_json({"entries": rows})
+            return
+        # So that a server that was started is stopped either way.
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            with contextlib.closing(self._target()) as target:
+                plan = runner.Plan(target, self.file.parent, self.region, self.timeout)
+                outcome = runner.run(listed, perform, plan, Console(stderr=True, highlight=False))
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+        report.print_results(console, outcome)
+        self._print_json(report.as_json(outcome))
+        raise typer.Exit(results.exit_status(outcome))
+
+    def _target(self) -> "Target":
+        from omni_sm_serve.suite import targets
+
+        if sum(map(bool, (self.url, self.endpoint, self.models))) != 1:
+            raise typer.BadParameter("Give exactly one of --url, --endpoint and --models.")
+        if not 0 < self.timeout < 1e9:
+            raise typer.BadParameter("It must be a number of seconds above 0.", param_hint="--timeout")
+        if self.models:
+            return targets.Models(self.models, self.timeout)
+        if self.url and "://" not in self.url:  # the client would take it for an endpoint's name
+            raise typer.BadParameter("It must be a URL, such as http://127.0.0.1:8080.", param_hint="--url")
+        if self.endpoint and "://" in self.endpoint:
+            raise typer.BadParameter("It must be an endpoint's name. A URL goes in --url.", param_hint="--endpoint")
+        return targets.Running(self.url or self.endpoint or "", self.region, self.timeout)
+
+    def _print_json(self, document: object) -> None:
+        if self.as_json:
+            typer.echo(json.dumps(document, indent=2))

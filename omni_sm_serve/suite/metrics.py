@@ -1,0 +1,65 @@
+"""The figures of a benchmark, and the thresholds on them."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from omni_sm_serve.suite.results import Check
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One request that succeeded. Times are in seconds. None stands for what its reply does not tell."""
+
+    started: float
+    ended: float
+    first_token: float | None = None
+    tokens: int | None = None
+    images: int = 0
+    videos: int = 0
+    audio_seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A floor is on a sum per second of the whole run. A ceiling is on the 95th percentile, in milliseconds."""
+
+    name: str
+    value_of: Callable[[Sample], float | None]
+    is_floor: bool = True
+
+    @property
+    def threshold_key(self) -> str:
+        return f"{'min' if self.is_floor else 'max'}_{self.name}"
+
+    def measure(self, samples: Sequence[Sample]) -> float | None:
+        values = [value for sample in samples if (value := self.value_of(sample)) is not None]
+        if not values or len(values) < len(samples):
+            return None
+        if self.is_floor:
+            return sum(values) / (max(sample.ended for sample in samples) - min(sample.started for sample in samples))
+        return 1000 * _p95(values)
+
+    def check(self, measured: float | None, thresholds: Mapping[str, float]) -> Check:
+        """What could not be measured misses its threshold."""
+        if (limit := thresholds.get(self.threshold_key)) is None:
+            return Check(self.name, measured)
+        passed = measured is not None and (measured >= limit if self.is_floor else measured <= limit)
+        return Check(self.name, measured, f"{'>=' if self.is_floor else '<='} {limit:.12g}", passed)
+
+
+def _p95(values: Sequence[float]) -> float:
+    return statistics.quantiles(values, n=20, method="inclusive")[-1] if len(values) > 1 else values[0]
+
+
+def _time_to_first_token(sample: Sample) -> float | None:
+    return None if sample.first_token is None else sample.first_token - sample.started
+
+
+REQUESTS = Metric("rps", lambda _: 1)
+IMAGES = Metric("images_per_s", lambda sample: sample.images)
+VIDEOS = Metric("videos_per_s", lambda sample: sample.videos)
+AUDIO = Metric("audio_rtf_mult", lambda sample: sample.audio_seconds)
+TOKENS = Metric("output_tps", lambda sample: sample.tokens)
+LATENCY = Metric("p95_e2e_ms", lambda sample: sample.ended - sample.started, is_floor=False)
+FIRST_TOKEN = Metric("p95_ttft_ms", _time_to_first_token, is_floor=False)

@@ -1,0 +1,57 @@
+"""Runs entries one after another. No entry's failure stops the next."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from omni_sm_serve.aws.wire import Progress
+from omni_sm_serve.errors import OmniError
+from omni_sm_serve.suite.calls import Caller
+from omni_sm_serve.suite.file import E, Listed
+from omni_sm_serve.suite.payloads import with_fixtures
+from omni_sm_serve.suite.progress import progress
+from omni_sm_serve.suite.report import STYLES
+from omni_sm_serve.suite.results import Findings, Result, SkipError, Status
+from omni_sm_serve.suite.targets import Target
+
+Perform = Callable[[E, dict[str, Any], Caller, Progress], Findings]
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Target
+    folder: Path  # where the path of a fixture begins
+    region: str | None
+    timeout: float
+
+
+def run(listed: Sequence[Listed[E]], perform: Perform[E], plan: Plan, console: Console) -> list[Result]:
+    """After Ctrl-C, the entries that had not ended count as skipped."""
+    results: list[Result] = []
+    with contextlib.suppress(KeyboardInterrupt):
+        for number, item in enumerate(listed, 1):
+            title = f"[{number}/{len(listed)}] {item.entry.name}"
+            with progress(console, title) as report:
+                results.append(result := _run_entry(item, perform, plan, report))
+            console.print(Text.assemble(f"{title}: ", (result.status, STYLES[result.status])), soft_wrap=True)
+    unfinished = listed[len(results) :]
+    return results + [Result(item.entry.name, item.group, Status.SKIPPED, (), ["Interrupted."]) for item in unfinished]
+
+
+def _run_entry(item: Listed[E], perform: Perform[E], plan: Plan, report: Progress) -> Result:
+    entry = item.entry
+    try:
+        # What may be missing comes first, as starting a server takes minutes.
+        plan.target.check(entry)
+        fields = with_fixtures(entry.request, plan.folder, plan.region)
+        with Caller(plan.target.client_for(entry, report), plan.timeout) as caller:
+            found = perform(entry, fields, caller, report)
+    except OmniError as error:
+        status = Status.SKIPPED if isinstance(error, SkipError) else Status.FAILED
+        return Result(entry.name, item.group, status, messages=[str(error)])
+    return Result(entry.name, item.group, found.status, found.checks, found.problems)

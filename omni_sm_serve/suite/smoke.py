@@ -1,0 +1,23 @@
+"""A smoke entry: one request, whose reply must meet the entry's rule and hold media that decodes."""
+
+from typing import Any
+
+from omni_sm_serve.aws.wire import Progress
+from omni_sm_serve.errors import OmniError
+from omni_sm_serve.suite.calls import Caller
+from omni_sm_serve.suite.entries import SmokeEntry
+from omni_sm_serve.suite.payloads import to_request
+from omni_sm_serve.suite.replies import inspect
+from omni_sm_serve.suite.results import Check, Findings
+
+
+def run_smoke(entry: SmokeEntry, fields: dict[str, Any], caller: Caller, report: Progress) -> Findings:
+    report(f"Calling {entry.route}")
+    streamed = fields.get("stream") in (True, "true") or "stream_format" in fields
+    exchange = caller.call(to_request(entry.route, fields, entry.content_type), streamed=streamed)
+    rule = entry.rule.check(exchange.reply.body)
+    try:
+        media = inspect(entry.route, exchange.result).media
+    except OmniError as error:
+        return Findings([rule], [str(error)])
+    return Findings([rule, *(Check(item.kind, item.description, "decodes", True) for item in media)])

@@ -1,0 +1,68 @@
+"""suites/tiny.yml against the real engine."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from omni_sm_serve.suite.entries import BenchEntry, SmokeEntry
+from omni_sm_serve.suite.file import load
+
+SUITE = Path(__file__).parents[2] / "suites/tiny.yml"
+SMOKE, BENCH = ([item.entry for item in load(SUITE, kind)] for kind in (SmokeEntry, BenchEntry))
+DECODED = {
+    "image": "96x64 PNG",
+    "video": "96x64, 9 frames",
+    "image-to-video": "96x64, 9 frames",
+    "speech": "s at 24000 Hz",
+    "audio": "1.00 s at 44100 Hz",
+}
+
+
+def run(command, *options, **variables):
+    arguments = [sys.executable, "-m", "omni_sm_serve", command, SUITE, "--json", *options]
+    done = subprocess.run(arguments, env=os.environ | variables, capture_output=True, text=True, check=False)
+    assert done.stdout, done.stderr
+    return done, json.loads(done.stdout)["entries"]
+
+
+def passed_entries(command, entries, model, served):
+    names = [entry.name for entry in entries if entry.model == model]
+    done, results = run(command, "--url", served(model).url, *(f"--only={name}" for name in names))
+    assert done.returncode == 0, done.stderr
+    assert [(result["name"], result["status"]) for result in results] == [(name, "passed") for name in names]
+    return results
+
+
+@pytest.mark.parametrize("model", dict.fromkeys(entry.model for entry in SMOKE))
+def test_smoke(served, model):
+    for result in passed_entries("smoke", SMOKE, model, served):
+        assert result["checks"][-1]["measured"].endswith(DECODED[model])
+
+
+@pytest.mark.parametrize("model", dict.fromkeys(entry.model for entry in BENCH))
+def test_bench(served, model):
+    """The thresholds of this suite are there to be read and compared. No machine is slow enough to miss them."""
+    for result in passed_entries("bench", BENCH, model, served):
+        measured = {check["name"]: check["measured"] for check in result["checks"]}
+        assert measured["failed_requests"] == 0
+        assert measured["rps"] > 0
+        if model == "audio":  # each request asks for one second
+            assert measured["audio_rtf_mult"] == pytest.approx(measured["rps"])
+
+
+def test_models_starts_serve_with_extra_args_and_leaves_nothing(models, tmp_path_factory):
+    """The speech model starts only with its --deploy-config. The other models are absent here, and skipped."""
+    folder, scratch, voices = (tmp_path_factory.mktemp(name) for name in ("some", "tmp", "voices"))
+    (folder / "speech").symlink_to(models / "speech")
+    variables = {"OMNI_SM_CPU": "true", "TMPDIR": str(scratch), "SPEAKER_SAMPLES_DIR": str(voices)}
+    done, results = run("smoke", "--models", folder, **variables)
+    assert done.returncode == 3, done.stderr
+    assert [result["name"] for result in results if result["status"] == "passed"] == ["speech", "speech-cloned"]
+    assert done.stderr.count("Starting serve") == 1
+    assert not list(scratch.glob("omni-sm-*"))
+    assert not [p for p in psutil.process_iter(["cmdline"]) if str(folder) in " ".join(p.info["cmdline"] or [])]
