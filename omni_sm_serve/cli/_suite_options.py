@@ -1,8 +1,10 @@
 """What `smoke` and `bench` share: their options, and the way from those to an exit status."""
 
 import contextlib
+import io
 import json
 import signal
+import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -56,6 +58,8 @@ class Options:
         from omni_sm_serve.suite import file, report, results, runner
 
         listed = file.load(self.file, kind, self.only or ())
+        if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not cost a long run its report
+            sys.stdout.reconfigure(errors="backslashreplace")
         console = Console(stderr=self.as_json, highlight=False)
         if self.list_only:
             rows = report.listing(listed)

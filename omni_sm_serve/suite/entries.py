@@ -171,7 +171,7 @@ class SmokeEntry(Entry):
 
 
 class BenchConfig(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True)
+    model_config = ConfigDict(frozen=True)
 
     concurrency: int = Field(1, ge=1, le=1024)
     num_prompts: int = Field(8, ge=1)

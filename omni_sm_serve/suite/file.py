@@ -49,13 +49,16 @@ def load(path: Path, kind: type[E], only: Sequence[str] = ()) -> list[Listed[E]]
 
 def _read(path: Path) -> Any:
     try:
-        return yaml.load(path.read_bytes(), _Loader)
+        data = path.read_bytes()
+        return yaml.load(data, _Loader)
     except OSError as error:
         raise ValueError(error.strerror) from None
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-        raise ValueError(where + ", ".join(filter(None, [error.context, error.problem]))) from None
+        # Text from a web page has these, and nobody can see them.
+        hint = ". The file has no-break spaces: use plain ones" if "\N{NO-BREAK SPACE}".encode() in data else ""
+        raise ValueError(where + ", ".join(filter(None, [error.context, error.problem])) + hint) from None
     except yaml.reader.ReaderError as error:
         raise ValueError(f"{error.reason} at position {error.position}. Save the file as plain UTF-8 text") from None
 

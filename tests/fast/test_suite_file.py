@@ -78,7 +78,7 @@ def test_only_selects_entries_and_refuses_an_unknown_name(write):
 
 
 def test_config_is_sorted_into_load_thresholds_and_request():
-    config = '{"concurrency": 3, "max_tokens": 7, "model": "/mnt/m", "max_p95_ttft_ms": 20, "extra_body": {"top_k": 2}}'
+    config = '{"concurrency": "3", "max_tokens": 7, "model": "/m", "max_p95_ttft_ms": 20, "extra_body": {"top_k": 2}}'
     read = BenchEntry.model_validate(BENCH | {"benchmark_type": "chat", "benchmark_config": config}).benchmark_config
     assert (read.concurrency, read.num_prompts) == (3, 8)
     assert read.thresholds == {"max_p95_ttft_ms": 20}
@@ -148,6 +148,7 @@ def test_malformed_benchmark_entry_is_named_with_its_key(write, kind, config, ex
         (GROUPS.replace("  large:\n    - name", "  large:\n    - name: lost\n      name"), "name is given twice"),
         (GROUPS.replace("  idle:\n  large:\n", "").replace("film", "reader"), "an earlier entry of the group"),
         ("# Grüße".encode("cp1252"), "UTF-8"),
+        (GROUPS.replace("name: reader", "name:\xa0reader"), "no-break spaces"),
     ],
 )
 def test_malformed_file_gets_a_message(write, content, expected):
