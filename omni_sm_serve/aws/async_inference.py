@@ -48,8 +48,9 @@ class AsyncInference:
             job = self._runtime.invoke_endpoint_async(
                 **parameters, **source, InvocationTimeoutSeconds=wire.LONGEST_CALL_SECONDS
             )
-        except ClientError:
-            self._discard(staged)
+        except ClientError as error:
+            if error.response["ResponseMetadata"]["HTTPStatusCode"] < 500:
+                self._discard(staged)
             raise
         succeeded, reply = self._wait(job["OutputLocation"], job.get("FailureLocation"), on_progress)
         self._discard(staged)

@@ -19,6 +19,7 @@ from smithy_http.aio.crt import AWSCRTHTTPClient
 from omni_sm_serve.aws import wire
 from omni_sm_serve.aws.wire import Socket
 from omni_sm_serve.errors import InvocationError
+from omni_sm_serve.logs import log
 
 _Duplex = DuplexEventStream[Any, Any, Any]
 _BROKEN = (SmithyError, AwsCrtError, OSError)
@@ -43,6 +44,8 @@ def open_socket(name: str, route: str, region: str, keys: ReadOnlyCredentials, t
 async def _open(
     call: models.InvokeEndpointWithBidirectionalStreamInput, region: str, keys: ReadOnlyCredentials, seconds: float
 ) -> AsyncIterator[_Duplex]:
+    # When a stream ends before its input does, a task of awscrt's fails, and nothing can await it. The loop is ours.
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: log.debug("%s", context))
     config = await AsyncSageMakerRuntimeHTTP2Config.resolve(
         region=region,
         transport=AWSCRTHTTPClient(),
@@ -80,6 +83,7 @@ class _EventSocket:
         self._portal = portal
         self._stream = stream
         self._timeout = timeout
+        self._reading: asyncio.Future[Any] | None = None
 
     def send(self, frame: str | bytes) -> None:
         self._portal.call(self._send, frame)
@@ -109,10 +113,14 @@ class _EventSocket:
 
     async def _next_event(self) -> Any:
         assert self._stream.output_stream
+        # A read outlives a time-out, as awscrt cannot cancel one cleanly.
+        reading = self._reading = self._reading or asyncio.ensure_future(self._stream.output_stream.receive())
+        await asyncio.wait([reading], timeout=self._timeout)
+        if not reading.done():
+            raise wire.silence(self._timeout)
+        self._reading = None
         try:
-            return await asyncio.wait_for(self._stream.output_stream.receive(), self._timeout)
-        except TimeoutError:
-            raise wire.silence(self._timeout) from None
+            return reading.result()
         except models.ModelStreamError as error:
             code = int(error.error_code) if error.error_code and error.error_code.isdecimal() else None
             if code == 1000:  # AWS does not say whether a normal close is reported

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from omni_sm_serve.aws.endpoint import Endpoint
 
 _STREAMING_ROUTES = (CHAT.path, SPEECH.path, "/v1/completions", "/v1/responses", "/v1/messages")
+_SESSION_ROUTES = ("/v1/audio/speech/stream", "/v1/realtime/video", "/v1/video/chat/stream")
 
 
 class Client:
@@ -102,6 +103,9 @@ class Client:
                     assembly.add_piece(answer)
                 elif assembly.add_event(answer) in last_words:
                     awaited -= 1
+        # AWS's client reports a lost connection as a normal end, so only the last word shows that nothing is missing.
+        if awaited and path in _SESSION_ROUTES:
+            raise wire.closure(None, "it ended before session.done.")
         return assembly.result()
 
     def send(self, request: Request) -> Reply:

@@ -1,0 +1,225 @@
+"""The client and the command, to a container and through the local SageMaker, in front of the fake engine."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from typer.testing import CliRunner
+
+from omni_sm_serve import aws
+from omni_sm_serve.aws import sdk
+from omni_sm_serve.cli import app
+from omni_sm_serve.errors import InvocationError, InvocationTimeoutError
+from tests.support.fake_engine import opened
+from tests.support.media import b64, data_url, png, sound_of, wav
+from tests.support.sagemaker import BUCKET, local_s3, local_sagemaker
+
+SPEECH, SOCKET, CHAT = "/v1/audio/speech", "/v1/audio/speech/stream", "/v1/chat/completions"
+HTTP_MODES = ("invoke", "invoke_stream", "invoke_async")
+SOUND = wav(0.1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def s3():
+    # One session for all tests: each new one reads botocore's models again.
+    session = sdk.open_session(None)
+    with local_s3() as client, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sdk, "open_session", lambda _: session)
+        yield client
+
+
+@pytest.fixture
+def endpoint(client):
+    with local_sagemaker(client.url):
+        yield "any"
+
+
+@pytest.fixture(params=["container", "endpoint"])
+def target(request, client):
+    return request.getfixturevalue("endpoint") if request.param == "endpoint" else client.url
+
+
+@pytest.fixture
+def invoke(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments, **options: CliRunner().invoke(app, ["invoke", *arguments], **options)
+
+
+def skip_without_bidirectional_client(target):
+    if "://" not in target:
+        pytest.importorskip("aws_sdk_sagemaker_runtime_http2")
+
+
+def test_each_http_mode_gives_the_file_or_the_containers_message(engine, target):
+    caller = aws.Client(target)
+    for mode in HTTP_MODES:
+        engine.reply(SPEECH, Response(SOUND, media_type="audio/wav"))
+        assert getattr(caller, mode)(SPEECH, {"input": "Hi"}).media == (aws.Media("audio/wav", SOUND),)
+        assert engine.last.fields.get("stream", False) == (mode == "invoke_stream")
+        engine.reply(SPEECH, JSONResponse({"detail": "No such voice."}, 422))
+        with pytest.raises(InvocationError, match=r"^The container answered 422: No such voice\.$") as caught:
+            getattr(caller, mode)(SPEECH, {"input": "Hi"})
+        assert caught.value.status == 422
+
+
+def test_nothing_is_sent_again_after_a_time_out(engine, target, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "5")
+    engine.gate.clear()
+    caller = aws.Client(target, timeout=0.1)
+    for mode in ("invoke", "invoke_stream"):
+        with pytest.raises(InvocationTimeoutError, match="not sent again"):
+            getattr(caller, mode)(CHAT, {"messages": [], "user": mode})
+    engine.gate.set()
+    aws.Client(target).invoke(CHAT, {"messages": [], "user": "last"})
+    users = [seen.fields["user"] for seen in engine.seen]
+    assert len(users) == len(set(users))
+
+
+def test_sagemakers_own_time_out_is_one_too(engine, client):
+    engine.gate.clear()
+    with local_sagemaker(client.url, timeout=0.05), pytest.raises(InvocationTimeoutError, match="asynchronous"):
+        aws.Client("any").invoke(SPEECH, {"input": "Hi"})
+
+
+def test_chunks_arrive_as_they_come_and_a_break_raises(engine, target):
+    async def chunks():
+        engine.gate.clear()
+        yield b"first"
+        await opened(engine.gate)
+        raise ConnectionError
+
+    engine.reply(SPEECH, StreamingResponse(chunks(), media_type="audio/pcm"))
+    with aws.Client(target).open_stream(aws.Request(SPEECH, b'{"input": "Hi"}')) as stream:
+        assert (stream.content_type, next(iter(stream))) == ("audio/pcm", b"first")
+        engine.gate.set()
+        with pytest.raises(InvocationError):
+            list(stream)
+
+
+def test_large_async_request_goes_through_s3_and_is_removed(engine, endpoint, s3):
+    caller, image = aws.Client(endpoint), png(256, 256)
+    body = {"prompt": "waves", "input_reference": image}
+    with pytest.raises(InvocationError, match="--s3-input"):
+        caller.invoke_async("/v1/videos/sync", body)
+    progress = []
+    result = caller.invoke_async("/v1/videos/sync", body, s3_input=f"s3://{BUCKET}/in", on_progress=progress.append)
+    assert (result.media[0].suffix, engine.last.fields["input_reference"].data) == (".mp4", image)
+    assert progress[0].startswith(f"Waiting for s3://{BUCKET}/async/")
+    assert s3.list_objects_v2(Bucket=BUCKET, Prefix="in/")["KeyCount"] == 0
+
+
+def test_async_time_out_says_where_the_result_will_be_and_keeps_the_request(engine, endpoint, s3):
+    engine.gate.clear()
+    with pytest.raises(InvocationTimeoutError, match=f"will be at s3://{BUCKET}/async/"):
+        aws.Client(endpoint, timeout=0.5).invoke_async(SPEECH, {"input": "Hi"}, s3_input=f"s3://{BUCKET}/kept")
+    assert s3.list_objects_v2(Bucket=BUCKET, Prefix="kept/")["KeyCount"] == 1
+
+
+def test_conversation_gives_one_wav_and_a_refusal_gives_its_reason(engine, target):
+    async def speak(websocket):
+        engine.frames += [await websocket.receive_json() for _ in range(3)]
+        for _ in range(2):
+            await websocket.send_json({"type": "audio.start", "format": "wav"})
+            await websocket.send_bytes(long)
+        await websocket.send_json({"type": "session.done"})
+        await websocket.receive()
+
+    skip_without_bidirectional_client(target)
+    long, engine.handlers[SOCKET], caller = wav(3), speak, aws.Client(target, timeout=20)
+    (sound,) = caller.converse(f"{SOCKET}?a=b", {"input": "Hi", "voice": "ana"}).media
+    assert sound_of(sound.data)[1].tobytes() == long[44:] * 2
+    assert engine.last.query == "a=b"
+    assert engine.frames == [
+        {"type": "session.config", "voice": "ana"},
+        {"type": "input.text", "text": "Hi"},
+        {"type": "input.done"},
+    ]
+    with pytest.raises(InvocationError, match="not an allowed socket path") as caught:
+        caller.converse("/v1/other", [{"type": "hello"}])
+    assert caught.value.status == 1008
+
+
+def test_conversation_that_is_cut_short_is_no_result(engine, client):
+    async def leave_early(websocket):
+        await websocket.send_bytes(SOUND)
+        await websocket.close()
+
+    engine.handlers[SOCKET] = leave_early
+    with pytest.raises(InvocationError, match=r"before session\.done"):
+        aws.Client(client.url).converse(SOCKET, {"input": "Hi"})
+
+
+def test_socket_keeps_frame_kinds_and_times_out(target):
+    skip_without_bidirectional_client(target)
+    with aws.Client(target, timeout=0.7).connect("/v1/realtime/robot/openpi") as socket:
+        for frame in ("grüß", b"\x00\xff"):
+            socket.send(frame)
+            assert socket.receive() == frame
+        with pytest.raises(InvocationTimeoutError):
+            socket.receive()
+
+
+def test_command_attaches_files_and_overwrites_nothing(engine, client, invoke, tmp_path):
+    for name, data in {"a.png": png(4, 4), "b": png(5, 5), "prompt.txt": b"a cat\n", "output.png": b"old"}.items():
+        (tmp_path / name).write_bytes(data)
+    engine.reply("/v1/images/edits", JSONResponse({"data": [{"b64_json": b64(png())}]}))
+    fields = ["prompt=@prompt.txt", "image=@a.png", "image=@b", "n:=1", "--attributes", "method=POST"]
+    assert invoke(client.url, "/v1/images/edits", *fields).exit_code == 0
+    assert [part.data for name, part in engine.last.parts if name == "image"] == [png(4, 4), png(5, 5)]
+    assert engine.last.fields["prompt"] == "a cat"
+    assert [(tmp_path / name).read_bytes() for name in ("output.png", "output2.png")] == [b"old", png()]
+
+
+def test_command_attaches_inside_json_and_prints_streamed_text(engine, endpoint, invoke, tmp_path):
+    (tmp_path / "a.png").write_bytes(png(4, 4))
+    (tmp_path / "a.wav").write_bytes(SOUND)
+    events = [f"data: {json.dumps({'choices': [{'delta': {'content': word}}]})}\n\n" for word in ("A ", "cat.")]
+    engine.reply(CHAT, StreamingResponse(iter(events), media_type="text/event-stream"))
+    parts = [{"text": "@ana"}, {"image_url": {"url": "@a.png"}}, {"input_audio": {"data": "@a.wav"}}]
+    done = invoke(
+        endpoint, CHAT, "--mode", "stream", "--body", "-", input=json.dumps({"messages": [{"content": parts}]})
+    )
+    assert done.stdout == "A cat.\n"
+    assert engine.last.fields["messages"][0]["content"] == [
+        {"text": "@ana"},
+        {"image_url": {"url": data_url(png(4, 4))}},
+        {"input_audio": {"data": b64(SOUND)}},
+    ]
+
+
+def test_command_saves_what_a_batch_made_and_fails_for_the_rest(engine, client, invoke, tmp_path):
+    results = [{"index": 0, "audio_data": b64(SOUND)}, {"index": 1, "status": "error", "error": "too long"}]
+    engine.reply(f"{SPEECH}/batch", JSONResponse({"results": results}))
+    assert str(invoke(client.url, f"{SPEECH}/batch", "items:=[]").exception) == "Item 1 failed: too long"
+    assert (tmp_path / "output.wav").read_bytes() == SOUND
+
+
+def test_command_prints_plain_json_and_sends_the_api_key(start, invoke):
+    done = invoke(start(SM_VLLM_API_KEY="k").url, "/v1/models", "--api-key", "k")
+    assert json.loads(done.stdout)["data"][0]["id"] == "base"
+
+
+def test_command_refuses_bad_input_before_calling(engine, invoke):
+    for arguments, message in [
+        (["input=Hi"], "route comes before"),
+        ([SPEECH, "hello"], "not a field"),
+        ([SPEECH, "seed:=x"], "seed is not valid JSON"),
+        ([SPEECH, "ref_audio=@missing.wav"], "Could not read missing.wav"),
+        ([SPEECH, "--body", "[{}]"], "needs --mode bidi"),
+        ([SPEECH, "--out", "missing/a.wav"], "cannot be written"),
+        ([SPEECH, "--attributes", "adapter=é"], "printable ASCII"),
+        ([SPEECH, "--timeout", "0"], "positive number"),
+        ([SOCKET, "--attributes", "adapter=ink"], "no custom attributes"),
+        ([SOCKET, "voice=ana"], "field `input`"),
+    ]:
+        assert message in str(invoke(engine.url, *arguments).exception)
+    assert "neither" in str(invoke("localhost:8080", SPEECH).exception)
+    assert engine.seen == []
+
+
+def test_only_an_endpoint_needs_boto3():
+    code = "import sys; sys.modules['boto3'] = None; from omni_sm_serve.aws import Client as C; C('http://a'); C('a')"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert "OmniError: Calling AWS needs boto3. Install" in done.stderr

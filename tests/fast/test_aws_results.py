@@ -1,0 +1,109 @@
+"""Replies in each of the engine's shapes become playable files and text."""
+
+import itertools
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from omni_sm_serve.aws.assembly import Assembly, read_reply
+from omni_sm_serve.errors import InvocationError
+from tests.support.media import b64, data_url, png, sound_of, wav
+
+SOUND, IMAGE = wav(0.01), png(2, 2)
+SAMPLES = SOUND[44:]
+OPEN_HEADER = SOUND[:4] + b"\xff" * 4 + SOUND[8:40] + b"\xff" * 4
+SSE = "text/event-stream"
+
+
+def sse(*events, end="\n"):
+    return "".join(f"data: {json.dumps(event, ensure_ascii=False)}{end}{end}" for event in events).encode()
+
+
+def delta(content, modality):
+    return {"modality": modality, "choices": [{"delta": {"content": content}}]}
+
+
+def files(result):
+    return [item.data for item in result.media]
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(0, 1200)), st.sampled_from(["\n", "\r\n"]))
+def test_stream_is_the_same_however_it_is_cut(cuts, end):
+    events = [delta("Grüße, ", "text"), delta(b64(SOUND), "audio"), delta("世界\u2028", "text")]
+    body = sse(*events, end=end) + b": a comment\n\ndata: [DONE]\n\n"
+    edges = [0, *sorted(cuts), len(body)]
+    result = read_reply(SSE, [body[a:b] for a, b in itertools.pairwise(edges)], None)
+    assert (result.text, files(result)) == ("Grüße, 世界\u2028", [SOUND])
+
+
+@pytest.mark.parametrize(
+    ("content_type", "body", "asked"),
+    [
+        ("audio/wav", SOUND, None),
+        ("audio/wav", OPEN_HEADER + SAMPLES, None),
+        ("audio/pcm", SAMPLES, None),
+        ("binary/octet-stream", SAMPLES, "pcm"),
+        (
+            "",
+            sse(
+                *(
+                    {"type": "speech.audio.delta", "audio": b64(p), "response_format": "wav"}
+                    for p in (OPEN_HEADER, SAMPLES)
+                )
+            ),
+            None,
+        ),
+        ("", json.dumps({"choices": [{"message": {"audio": {"data": b64(SOUND)}}}]}).encode(), None),
+    ],
+    ids=["whole", "no-sizes", "pcm", "pcm-from-s3", "events", "chat"],
+)
+def test_speech_becomes_the_same_wav(content_type, body, asked):
+    assert files(read_reply(content_type, [bytes([byte]) for byte in body], asked)) == [SOUND]
+
+
+def test_whole_wavs_in_a_stream_are_joined():
+    (joined,) = files(read_reply(SSE, [sse(*[delta(b64(SOUND), "audio")] * 2)], None))
+    assert sound_of(joined)[1].tobytes() == SAMPLES * 2
+
+
+def test_socket_pcm_gets_the_announced_rate_and_compressed_sentences_stay_apart():
+    assembly = Assembly()
+    for form, piece in [("pcm", b"\xff\xfb"), ("pcm", b"\x01\x00"), ("flac", b"fLaC1"), ("flac", b"fLaC2")]:
+        assembly.add_event(json.dumps({"type": "audio.start", "format": form, "sample_rate": 16000}))
+        assembly.add_piece(piece)
+    plain, *compressed = files(assembly.result())
+    rate, samples = sound_of(plain)
+    assert (rate, samples.tobytes(), compressed) == (16000, b"\xff\xfb\x01\x00", [b"fLaC1", b"fLaC2"])
+
+
+def test_each_image_is_saved(tmp_path):
+    other = png(2, 2, seed=1)
+    reply = {"data": [{"b64_json": b64(IMAGE)}, {"b64_json": b64(other), "url": None}]}
+    saved = read_reply("application/json", [json.dumps(reply).encode()], None).save(tmp_path / "cat")
+    assert {file.name: file.read_bytes() for file in saved} == {"cat-0.png": IMAGE, "cat-1.png": other}
+
+
+def test_chat_with_an_image():
+    content = [{"type": "text", "text": "Here."}, {"type": "image_url", "image_url": {"url": data_url(IMAGE)}}]
+    result = read_reply(
+        "application/json", [json.dumps({"choices": [{"message": {"content": content}}]}).encode()], None
+    )
+    assert (result.text, files(result)) == ("Here.", [IMAGE])
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (sse({"type": "speech.audio.error", "error": {"message": "out of memory"}}), "out of memory"),
+        (sse({"error": {"message": "bad prompt"}}), "bad prompt"),
+        (sse(delta("a", "text"))[:-1], "middle of an event"),
+        (sse(delta("a", "text"))[:-5], "middle of an event"),
+        (sse(delta("*", "audio")), "not base64"),
+    ],
+)
+def test_broken_stream_is_never_a_result(body, message):
+    with pytest.raises(InvocationError, match=message):
+        read_reply(SSE, [body], None)
