@@ -69,16 +69,17 @@ class Target:
         results = await asyncio.gather(*(after(*pair) for pair in enumerate(adapters)))
         return time.perf_counter() - started, results
 
-    async def loop(self, clients: int, adapters: Sequence[str | None]) -> tuple[float, list[Result]]:
+    async def loop(self, clients: int, adapters: Sequence[str | None], gap: float = 0) -> tuple[float, list[Result]]:
         """Each client sends the next request of the list as soon as its last one is answered."""
         todo, results = iter(adapters), []
 
-        async def client() -> None:
+        async def client(index: int) -> None:
+            await asyncio.sleep(index * gap)
             for adapter in todo:
                 results.append(await self.image(adapter))
 
         started = time.perf_counter()
-        await asyncio.gather(*(client() for _ in range(clients)))
+        await asyncio.gather(*(client(index) for index in range(clients)))
         return time.perf_counter() - started, results
 
 
@@ -125,16 +126,17 @@ async def measure(gateway: Target, bare: Target, names: list[str], options: argp
         )
         check_own_adapter(results, solo)
 
-    for clients in (1, 8):
-        plain = [None] * (options.plain_requests * min(clients, 4))
-        await bare.loop(clients, plain[: 2 * clients])
+    # Eight clients settle into batches of 8, or of 1 and 7, by whether their first requests arrive together.
+    for label, clients, gap, requests, rounds in [
+        ("1 client", 1, 0, 1, 12 * options.rounds),
+        ("8 clients starting 50 ms apart", 8, 0.05, 32, options.rounds),
+        ("8 clients starting together", 8, 0, 32, options.rounds),
+    ]:
         took = {gateway.url: 0.0, bare.url: 0.0}
-        for target in (gateway, bare, bare, gateway) * options.rounds:  # this order cancels drift
-            took[target.url] += (await target.loop(clients, plain))[0]
-        rates = [2 * options.rounds * len(plain) / seconds for seconds in took.values()]
-        print(
-            f"No adapters, {clients} clients: gateway {rates[0]:.2f}/s, bare {rates[1]:.2f}/s: {rates[0] / rates[1]:.3f}"
-        )
+        for target in (gateway, bare, bare, gateway) * rounds:  # this order cancels drift
+            took[target.url] += (await target.loop(clients, [None] * requests, gap))[0]
+        ours, theirs = (2 * rounds * requests / seconds for seconds in took.values())
+        print(f"No adapters, {label}: gateway {ours:.2f}/s, bare {theirs:.2f}/s: {ours / theirs:.3f}")
 
 
 async def connect_and_measure(server: LaunchedServer, options: argparse.Namespace) -> None:
@@ -142,7 +144,7 @@ async def connect_and_measure(server: LaunchedServer, options: argparse.Namespac
     engine_port = re.findall(r"Starting: vllm .* --port (\d+)", log)[0]
     print(*re.findall(r"Warm-up took [\d.]+ s", log))
     names = sorted(path.name for path in (options.model / "adapters").iterdir())
-    connector = aiohttp.TCPConnector(limit=0)
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=600)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
         gateway = Target(session, f"{server.url}/invocations", options)
         await measure(gateway, Target(session, f"http://127.0.0.1:{engine_port}{ROUTE}", options), names, options)
@@ -155,8 +157,7 @@ def main() -> None:
     parser.add_argument("--first-size", default="640x512", help="of the first request; one that warm-up does not use")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--loop-requests", type=int, default=96)
-    parser.add_argument("--plain-requests", type=int, default=8, help="in a round of one client")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=2, help="of the comparisons without adapters")
     parser.add_argument("--log", type=Path, default=Path(tempfile.gettempdir(), "omni-sm-benchmark.log"))
     options = parser.parse_args()
     settings = {"SM_VLLM_MODEL": str(options.model), "SM_VLLM_ENABLE_LORA": "true", "SM_VLLM_MAX_NUM_SEQS": "8"}

@@ -12,7 +12,7 @@ from typing import Any
 import uvicorn
 import uvloop
 
-from omni_sm_serve.engine.command import TLS_FLAGS, engine_command
+from omni_sm_serve.engine.command import KEEP_ALIVE_SECONDS, TLS_FLAGS, engine_command
 from omni_sm_serve.engine.headless import HeadlessStage
 from omni_sm_serve.engine.process import EngineProcess, free_port
 from omni_sm_serve.engine.relay import Relay
@@ -27,7 +27,7 @@ from omni_sm_serve.settings import Settings
 DRAIN_SECONDS = 25.0
 _ENGINE_STOP_SECONDS = 2.5
 # Longer than a client keeps an idle connection, so that we never close one that it is about to use.
-_KEEP_ALIVE_SECONDS = 620
+_CALLER_KEEP_ALIVE_SECONDS = 620
 
 
 class _Server(uvicorn.Server):
@@ -46,7 +46,7 @@ def serve(settings: Settings) -> None:
                 'vLLM-Omni is not installed. Install this package with its extra `engine`: pip install ".[engine]". '
                 "To use an engine that runs elsewhere: OMNI_SM_UPSTREAM=URL uvicorn omni_sm_serve.app:app"
             )
-        relay = (HeadlessStage if settings.headless else Relay)(f"http://127.0.0.1:{port}")
+        relay = (HeadlessStage if settings.headless else Relay)(f"http://127.0.0.1:{port}", KEEP_ALIVE_SECONDS)
         gateway = SupervisedGateway(relay, settings, busy=lambda: engine.busy())
         server = _Server(_config(gateway, settings))
         with _listen(settings) as listener:
@@ -110,7 +110,7 @@ def _config(gateway: SupervisedGateway, settings: Settings) -> uvicorn.Config:
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=_CALLER_KEEP_ALIVE_SECONDS,
         ws_max_size=limits.SOCKET_MESSAGE_BYTES,
         ws_per_message_deflate=False,
         ws_ping_timeout=None,  # SageMaker pings by itself, and a pong cannot pass a message that waits for the engine

@@ -6,13 +6,20 @@ from typing import Annotated
 import typer
 
 from omni_sm_serve import __version__
+from omni_sm_serve.cli.bench import bench
+from omni_sm_serve.cli.delete import delete
 from omni_sm_serve.cli.demo import demo
+from omni_sm_serve.cli.deploy import deploy
+from omni_sm_serve.cli.doctor import doctor
+from omni_sm_serve.cli.invoke import invoke
+from omni_sm_serve.cli.local import local
 from omni_sm_serve.cli.serve import serve
+from omni_sm_serve.cli.smoke import smoke
 from omni_sm_serve.errors import OmniError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(serve)
-app.command()(demo)
+for command in (serve, demo, doctor, local, invoke, deploy, delete, smoke, bench):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:

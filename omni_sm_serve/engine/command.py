@@ -30,6 +30,7 @@ _GATEWAYS = ("omni_sagemaker_serve.", "omni_sm_serve.SageMakerMiddleware")
 _SPARE_ADAPTERS = 4  # room for POST /adapters
 _MAX_CACHED_ADAPTERS = 64
 _VIDEO_FILE_SECONDS = 3600
+KEEP_ALIVE_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,6 @@ def _environment(settings: Settings, version: str, scratch: str, environ: Mappin
         "PYTHONUNBUFFERED": "1",
         "VLLM_LOGGING_COLOR": "0",
         "VLLM_RPC_BASE_PATH": scratch,  # its socket files go when the scratch directory does
-        "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",  # the relay ends idle connections itself
         **(CPU_ENVIRONMENT if settings.cpu else {}),
     }
     if not environ.keys() & {"DO_NOT_TRACK", "VLLM_DO_NOT_TRACK"}:
@@ -132,7 +132,8 @@ def _environment(settings: Settings, version: str, scratch: str, environ: Mappin
         defaults["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] = "0"  # the engine does not check where a redirect leads
     if settings.enable_lora and _takes_lora_flags(version):
         defaults["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"  # for POST /adapters; callers cannot reach those routes
-    environment = defaults | dict(environ)
+    # The relay is the engine's only client, and has to know this one.
+    environment = {**defaults, **environ, "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_SECONDS)}
     for name in ("SM_VLLM_API_KEY", "SM_VLLM_HF_TOKEN"):
         environment.pop(name, None)
     if settings.api_keys:

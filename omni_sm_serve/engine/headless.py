@@ -14,5 +14,5 @@ class HeadlessStage(Relay):
         if scope["type"] == "lifespan":
             return await super().__call__(scope, receive, send)
         if scope["type"] != "http" or scope["method"] != "GET":
-            raise BadGatewayError("This container runs a headless stage. Send requests to the one that runs stage 0.")
+            raise BadGatewayError("This container runs a headless stage. Send requests to its head.")
         return await Response(status_code=200 if scope["path"] == "/health" else 404)(scope, receive, send)

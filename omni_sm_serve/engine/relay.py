@@ -13,8 +13,7 @@ from omni_sm_serve.engine.headers import end_to_end, target_of
 from omni_sm_serve.engine.socket_relay import relay_socket
 from omni_sm_serve.errors import BadGatewayError
 
-# The engine closes a connection that has been idle for 5 s. One that is used again must be well short of that.
-_IDLE_SECONDS = 2.0
+_ENGINE_KEEP_ALIVE_SECONDS = 5.0  # its default
 _CONNECT_SECONDS = 30.0
 
 
@@ -31,8 +30,10 @@ class _Response(aiohttp.ClientResponse):
 
 
 class Relay:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, engine_keep_alive: float = _ENGINE_KEEP_ALIVE_SECONDS) -> None:
         self._url = url
+        # A connection that is used again must be well short of the age at which the engine closes it.
+        self._idle_seconds = 0.4 * engine_keep_alive
         self._session: aiohttp.ClientSession | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -51,7 +52,7 @@ class Relay:
     def _open(self) -> aiohttp.ClientSession:
         # aiohttp sends a request again only if its method is idempotent, so never a generation.
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=self._idle_seconds),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,

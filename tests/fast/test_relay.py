@@ -122,10 +122,10 @@ class RawEngine:
         writer.close()
 
 
-def through_relay(engine, pauses):
+def through_relay(engine, pauses, keep_alive=5):
     async def run():
         async with await asyncio.start_server(engine, "127.0.0.1", 0) as server:
-            relay = Relay(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+            relay = Relay(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", keep_alive)
             async with httpx.AsyncClient(transport=httpx.ASGITransport(relay), base_url="http://x") as client:
                 outcomes = []
                 for pause in pauses:
@@ -147,10 +147,9 @@ def test_connection_is_not_used_again_after_an_error():
     assert through_relay(engine, [0, 0, 0]) == [500, 500, 500]
 
 
-def test_idle_connection_is_given_up_before_the_engine_closes_it(monkeypatch):
-    monkeypatch.setattr("omni_sm_serve.engine.relay._IDLE_SECONDS", 0.05)
+def test_idle_connection_is_given_up_before_the_engine_closes_it():
     engine = RawEngine(lambda count: 200 if count == 1 else None)
-    assert through_relay(engine, [0, 0.1]) == [200, 200]
+    assert through_relay(engine, [0, 0.1], keep_alive=0.1) == [200, 200]
 
 
 def test_generation_is_never_sent_twice():
