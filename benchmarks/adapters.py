@@ -93,9 +93,7 @@ def check_own_adapter(results: list[Result], solo: dict[str | None, np.ndarray])
         others.append(min(distances.values()))
         if own[-1] >= others[-1]:
             raise SystemExit(f"A reply for {result.adapter} is closer to another: {own[-1]} against {distances}")
-    print(
-        f"  all {len(results)} closest to their own solo image (at most {max(own):.2f} of 255; others {min(others):.2f} or more)"
-    )
+    print(f"  each closest to its own solo image (at most {max(own):.2f} of 255; others from {min(others):.2f})")
 
 
 async def measure(gateway: Target, bare: Target, names: list[str], options: argparse.Namespace) -> None:
@@ -111,9 +109,7 @@ async def measure(gateway: Target, bare: Target, names: list[str], options: argp
     ours, results = await gateway.burst(interleaved)
     presorted, _ = await bare.burst(sorted(interleaved))
     theirs, _ = await bare.burst(interleaved)
-    print(
-        f"Burst of {BURST}: gateway {ours:.1f} s (its first {cold:.1f} s), bare {theirs:.1f} s, bare pre-sorted {presorted:.1f} s"
-    )
+    print(f"Burst of {BURST}: gateway {ours:.1f} s (first {cold:.1f}), bare {theirs:.1f}, pre-sorted {presorted:.1f} s")
     print(f"  {theirs / ours:.2f}x the bare engine's throughput, {presorted / ours:.2f} of the pre-sorted burst's")
     check_own_adapter(results, solo)
 
@@ -121,9 +117,7 @@ async def measure(gateway: Target, bare: Target, names: list[str], options: argp
     for label, target in (("gateway", gateway), ("bare", bare)):
         seconds, results = await target.loop(32, chosen)
         p50, p99 = np.percentile([result.seconds for result in results], [50, 99])
-        print(
-            f"32 clients, {len(chosen)} requests, {label}: {len(chosen) / seconds:.2f}/s, p50 {p50:.1f} s, p99 {p99:.1f} s"
-        )
+        print(f"32 clients, {label}: {len(chosen) / seconds:.2f}/s, p50 {p50:.1f} s, p99 {p99:.1f} s")
         check_own_adapter(results, solo)
 
     # Eight clients settle into batches of 8, or of 1 and 7, by whether their first requests arrive together.

@@ -20,6 +20,7 @@ from omni_sm_serve.errors import SettingsError, StartupError
 from omni_sm_serve.gateway import limits
 from omni_sm_serve.gateway.middleware import SupervisedGateway
 from omni_sm_serve.logs import log
+from omni_sm_serve.process_tuning import tune_process
 from omni_sm_serve.profile import engine_version
 from omni_sm_serve.settings import Settings
 
@@ -53,6 +54,7 @@ def serve(settings: Settings) -> None:
             log.info("Listening on port %d. Starting: vllm %s", settings.port, shlex.join(command.arguments))
             engine = EngineProcess(command, scratch)
             try:
+                tune_process()
                 cause = uvloop.run(_supervise(server, listener, gateway, engine))
             finally:
                 for number in (signal.SIGTERM, signal.SIGINT):

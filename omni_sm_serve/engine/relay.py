@@ -11,7 +11,8 @@ from yarl import URL
 
 from omni_sm_serve.engine.headers import end_to_end, target_of
 from omni_sm_serve.engine.socket_relay import relay_socket
-from omni_sm_serve.errors import BadGatewayError
+from omni_sm_serve.errors import BadGatewayError, CallerLeftError
+from omni_sm_serve.interrupt import Interruptible
 
 _ENGINE_KEEP_ALIVE_SECONDS = 5.0  # its default
 _CONNECT_SECONDS = 30.0
@@ -56,53 +57,48 @@ class Relay:
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
-            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
             response_class=_Response,
             max_field_size=2**16,
         )
         return self._session
 
 
-class _Exchange:
+class _Exchange(Interruptible):
     def __init__(self, receive: Receive, send: Send) -> None:
         self._receive = receive
         self._send = send
-        self._until_disconnect = asyncio.timeout(None)
         self._watcher: asyncio.Task[None] | None = None
 
     async def run(self, session: aiohttp.ClientSession, base: str, scope: Scope) -> None:
         first = await self._receive()
         if first["type"] != "http.request":
             return
+        # Unless told otherwise, aiohttp would ask for a compression that the caller has not.
+        headers = {"accept-encoding": "identity"}
+        headers |= {name.decode(): value.decode(errors="replace") for name, value in end_to_end(scope["headers"])}
         try:
-            async with self._until_disconnect:
+            with self:
                 if not first.get("more_body"):
-                    self._watch()
+                    self._watcher = self.watch(self._receive)
                 async with session.request(
                     scope["method"],
                     URL(base + target_of(scope), encoded=True),
-                    headers=[
-                        (name.decode(), value.decode(errors="replace")) for name, value in end_to_end(scope["headers"])
-                    ],
+                    headers=headers,
                     data=self._upload(first) if first.get("more_body") else first.get("body") or None,
                     allow_redirects=False,
                 ) as response:
                     await self._download(response)
+        except CallerLeftError:
+            pass  # leaving the block has closed the connection, which tells the engine
+        except aiohttp.ClientConnectorError as error:
+            raise BadGatewayError(f"The engine cannot be reached ({error.os_error}).") from error
         except (aiohttp.ClientError, OSError) as error:
-            if not self._until_disconnect.expired():  # leaving the block has closed the connection, to tell the engine
-                unreachable = isinstance(error, aiohttp.ClientConnectorError)
-                what = "cannot be reached" if unreachable else "dropped the connection; the request was not sent again"
-                raise BadGatewayError(f"The engine {what} ({type(error).__name__}).") from error
+            raise BadGatewayError(
+                f"The engine dropped the connection ({type(error).__name__}). The request was not sent again."
+            ) from error
         finally:
             if self._watcher:
                 self._watcher.cancel()
-
-    def _watch(self) -> None:
-        async def wait_for_disconnect() -> None:
-            await self._receive()
-            self._until_disconnect.reschedule(0)
-
-        self._watcher = asyncio.create_task(wait_for_disconnect())
 
     async def _upload(self, message: Message) -> AsyncIterator[bytes]:
         yield message["body"]
@@ -112,11 +108,11 @@ class _Exchange:
             if message["type"] != "http.request":
                 raise ConnectionAbortedError
             if not message.get("more_body"):
-                self._watch()
+                self._watcher = self.watch(self._receive)
             yield message.get("body", b"")
 
     async def _download(self, response: aiohttp.ClientResponse) -> None:
-        headers = end_to_end((name.lower(), value) for name, value in response.raw_headers)
+        headers = end_to_end([(name.lower(), value) for name, value in response.raw_headers])
         await self._send({"type": "http.response.start", "status": response.status, "headers": headers})
         more = True
         while more:

@@ -7,7 +7,7 @@ from typing import Any
 
 from omni_sm_serve.errors import RequestError
 from omni_sm_serve.gateway.call import Call
-from omni_sm_serve.logs import log
+from omni_sm_serve.logs import log_often
 
 _ID_HEADERS = (b"x-amzn-sagemaker-inference-id", b"x-amzn-sagemaker-request-id", b"x-request-id")
 
@@ -32,5 +32,4 @@ def log_call(call: Call, status: int, started: float, sent_bytes: int, error: Re
     if call.ignored_fields:
         fields["ignored_fields"] = call.ignored_fields
     level = logging.ERROR if 500 <= status < 600 or status == 1011 else logging.INFO
-    if log.isEnabledFor(level):  # made by hand, to spare each request the search for its caller's line number
-        log.handle(log.makeRecord(log.name, level, "", 0, "request", (), None, extra={"fields": fields}))
+    log_often(level, "request", fields)

@@ -1,6 +1,7 @@
 """Holding diffusion requests in the gateway until the policy lets them in."""
 
 import asyncio
+import re
 import time
 from collections.abc import Hashable
 from typing import Any
@@ -16,6 +17,7 @@ from omni_sm_serve.settings import Settings
 _PER_REQUEST = frozenset(
     {"input", "messages", "seed", "user", "model", "lora", "request_id", "response_format", "output_format"}
 )
+_NUMBER = re.compile(r"-?\d{1,20}(\.\d{0,20})?", re.ASCII)
 
 
 def settings_key(fields: Fields) -> Hashable:
@@ -28,14 +30,13 @@ def settings_key(fields: Fields) -> Hashable:
 
 
 def _hashable(value: Any) -> Hashable:
+    if isinstance(value, str):  # a form writes 8 as "8"
+        return float(value) if _NUMBER.fullmatch(value) else value
     if isinstance(value, dict):
         return settings_key(value)
     if isinstance(value, list):
         return tuple(map(_hashable, value))
-    try:
-        return float(value) if not isinstance(value, str) or len(value) < 32 else value  # a form writes 8 as "8"
-    except (TypeError, ValueError, OverflowError):
-        return str(value)
+    return value if isinstance(value, (int, float)) else str(value)
 
 
 class Admission:
@@ -76,5 +77,5 @@ class Admission:
 
     def _wake(self, admitted: list[Ticket]) -> None:
         for ticket in admitted:
-            if turn := self._turns.pop(ticket, None):
+            if (turn := self._turns.pop(ticket, None)) and not turn.cancelled():
                 turn.set_result(None)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, fields
+from functools import lru_cache
 
 from omni_sm_serve.errors import BadRequestError, quoted
 from omni_sm_serve.gateway import limits
@@ -25,6 +26,7 @@ class Attributes:
 _KEYS = frozenset(field.name for field in fields(Attributes))
 
 
+@lru_cache(maxsize=256)
 def parse_attributes(header: str) -> Attributes:
     """Keys that are not ours belong to the caller, and are ignored."""
     if len(header) > limits.ATTRIBUTE_CHARS:

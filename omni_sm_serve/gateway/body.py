@@ -1,44 +1,38 @@
 """Receiving a request's body, recognising its format, and playing one back to the engine."""
 
-import asyncio
+import time
 from collections.abc import Iterable, Iterator
 
 from python_multipart.multipart import parse_options_header
 from starlette.types import Receive
 
-from omni_sm_serve.errors import BadRequestError, CallerLeftError, TooLargeError, UploadTimeoutError, quoted
+from omni_sm_serve.errors import BadRequestError, CallerLeftError, TooLargeError, quoted
 from omni_sm_serve.gateway import forms, jsoncodec, limits, multipart
 from omni_sm_serve.gateway.routes import Route
 from omni_sm_serve.gateway.values import SLICE, Chunk, Fields, slices
+from omni_sm_serve.gateway.work import Work
 
 _FORM_TYPES = (b"multipart/form-data", b"application/x-www-form-urlencoded")
 
 
-async def receive_body(receive: Receive, declared: bytes | None, limit: int) -> list[bytes]:
+async def receive_body(receive: Receive, declared: bytes | None, limit: int, work: Work) -> list[bytes]:
     if declared and declared.isdigit() and int(declared) > limit:
         raise _too_large(limit)
-    loop = asyncio.get_running_loop()
     chunks: list[bytes] = []
-    size, started = 0, loop.time()
-    try:
-        async with asyncio.timeout(limits.UPLOAD_PAUSE_SECONDS) as patience:
-            while True:
-                message = await receive()
-                if message["type"] != "http.request":
-                    raise CallerLeftError
-                chunks.append(message.get("body", b""))
-                size += len(chunks[-1])
-                if size > limit:
-                    raise _too_large(limit)
-                if not message.get("more_body"):
-                    return chunks
-                on_pace_until = started + size / limits.UPLOAD_BYTES_PER_SECOND
-                patience.reschedule(min(loop.time(), on_pace_until) + limits.UPLOAD_PAUSE_SECONDS)
-    except TimeoutError:
-        raise UploadTimeoutError(
-            f"The body paused for {limits.UPLOAD_PAUSE_SECONDS:g} s or came slower than "
-            f"{limits.UPLOAD_BYTES_PER_SECOND // limits.KIB} KiB/s."
-        ) from None
+    size, started = 0, time.monotonic()
+    while True:
+        on_pace_until = started + size / limits.UPLOAD_BYTES_PER_SECOND
+        work.upload_due = min(time.monotonic(), on_pace_until) + limits.UPLOAD_PAUSE_SECONDS
+        message = await receive()
+        work.upload_due = None
+        if message["type"] != "http.request":
+            raise CallerLeftError
+        chunks.append(message.get("body", b""))
+        size += len(chunks[-1])
+        if size > limit:
+            raise _too_large(limit)
+        if not message.get("more_body"):
+            return chunks
 
 
 def _too_large(limit: int) -> TooLargeError:

@@ -1,6 +1,7 @@
 """One HTTP request on its way through the gateway, and where it is going."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Self
 from urllib.parse import quote, unquote
 
@@ -14,6 +15,12 @@ from omni_sm_serve.gateway.values import Chunk
 
 _NO_ATTRIBUTES = custom.Attributes()
 UNROUTED = Route("unknown")
+
+
+@lru_cache(maxsize=256)
+def _split_target(target: str) -> tuple[str, bytes]:
+    path, _, query = target.partition("?")
+    return canonical(unquote(path)), quote(query, safe="=&%+").encode()
 
 
 @dataclass(slots=True)
@@ -66,9 +73,8 @@ class Call:
 
     def follow(self, target: str, table: RouteTable) -> None:
         """Points the call at the value of `route=`."""
-        path, _, query = target.partition("?")
-        self.path = canonical(unquote(path))
-        self.query = quote(query, safe="=&%+").encode() or self.query
+        self.path, query = _split_target(target)
+        self.query = query or self.query
         self.route = table.find(self.path)
         if self.route in (ADAPTERS, ADAPTER):
             raise ForbiddenError("/adapters is for SageMaker itself. Add an adapter as an inference component.")
@@ -81,10 +87,10 @@ class Call:
         """The scope that the engine sees."""
         return {
             **scope,
-            **({"method": self.method} if scope["type"] == "http" else {}),
+            "method": self.method,
             "root_path": "",
             "path": self.path,
-            "raw_path": quote(self.path).encode(),
+            "raw_path": (self.path if self.path == self.route.path else quote(self.path)).encode(),
             "query_string": self.query,
             "headers": list(self.headers.items()),
         }

@@ -10,7 +10,7 @@ from omni_sm_serve.gateway.body import playback
 from omni_sm_serve.gateway.call import Call
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.replies import Reply
-from omni_sm_serve.gateway.work import Work, unless_caller_leaves
+from omni_sm_serve.gateway.work import Work
 
 # These describe the body as it came, not as it goes on.
 _STALE_HEADERS = (b"content-length", b"transfer-encoding", b"expect", b"accept-encoding")
@@ -18,7 +18,7 @@ _STALE_HEADERS = (b"content-length", b"transfer-encoding", b"expect", b"accept-e
 
 async def forward(core: Core, call: Call, scope: Scope, receive: Receive, reply: Reply, work: Work) -> None:
     if call.choice and (proof := core.warmup.proof(call.choice.adapter, call.route)):
-        await unless_caller_leaves(proof, receive)
+        await work.wait_for(asyncio.shield(proof), receive)
     admission = core.admission if call.route.renders and call.method == "POST" else None
     if admission is None:
         return await _send(core, call, scope, receive, reply, work)
@@ -27,7 +27,7 @@ async def forward(core: Core, call: Call, scope: Scope, receive: Receive, reply:
     try:
         if turn:
             try:
-                await unless_caller_leaves(turn, receive)
+                await work.wait_for(turn, receive)
             finally:
                 call.queue_seconds = time.monotonic() - ticket.arrived
         core.metrics.queue_wait.observe(call.queue_seconds)
@@ -36,7 +36,7 @@ async def forward(core: Core, call: Call, scope: Scope, receive: Receive, reply:
         # The GPU stays busy whatever the caller does, so the slot stays taken until the engine answers.
         # Freeing it sooner would let each of a client's retries join the engine's queue.
         rendering = core.workload.detach(_send(core, call, scope, _never, reply, work))
-        await unless_caller_leaves(rendering, receive)
+        await work.wait_for(asyncio.shield(rendering), receive)
     finally:
         if rendering:
             rendering.add_done_callback(lambda _: admission.leave(ticket))

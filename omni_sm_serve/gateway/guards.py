@@ -141,7 +141,7 @@ def _could_be_path(value: str | Blob) -> bool:
 
 def _sources(fields: Fields) -> Iterator[tuple[Kind, Slot]]:
     for key, value in fields.items():
-        if key not in _NOT_READ and (isinstance(value, dict | list) or kind_of(key)):
+        if key not in _NOT_READ and (isinstance(value, (dict, list)) or kind_of(key) not in (None, Kind.PROMPT)):
             yield from _walk(fields, key, key, None, key in _CONVERSATION)
 
 
@@ -156,9 +156,9 @@ def _walk(holder: Any, index: Any, name: str, outer: Kind | None, in_chat: bool)
                 yield from _walk(value, key, key, inherited, in_chat)
     elif isinstance(value, list):
         for position, item in enumerate(value):
-            if kind or isinstance(item, dict | list):
+            if kind or isinstance(item, (dict, list)):
                 yield from _walk(value, position, name, outer, in_chat)
-    elif kind and kind is not Kind.PROMPT and isinstance(value, str | Blob) and value:
+    elif kind and kind is not Kind.PROMPT and isinstance(value, (str, Blob)) and value:
         yield kind, Slot(holder, index, name)
 
 
@@ -170,7 +170,7 @@ def check_prompt_length(fields: Fields) -> None:
                 raise TooLargeError(
                     f"{quoted(name)} has {length:,} characters; the limit is {limits.PROMPT_CHARS:,}.", param=name
                 )
-        elif isinstance(value, dict | list):
+        elif isinstance(value, (dict, list)):
             for item in each(value):
                 if isinstance(item, dict):
                     check_prompt_length(item)
@@ -181,4 +181,4 @@ def _text_length(value: Any) -> int:
         return sum(map(_text_length, value))
     if isinstance(value, dict):
         return sum(_text_length(value.get(key)) for key in ("content", "text", "prompt"))
-    return len(value) if isinstance(value, str | Blob) else 0
+    return len(value) if isinstance(value, (str, Blob)) else 0

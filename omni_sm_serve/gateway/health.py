@@ -44,7 +44,7 @@ class Health:
         self.on_failure: Callable[[str], None] = lambda cause: None
 
     def start(self) -> None:
-        if self._task is None:
+        if self.phase == "loading":  # a signal may have come first
             self._task = asyncio.create_task(self._run())
 
     def stop(self) -> None:

@@ -17,7 +17,7 @@ from omni_sm_serve.gateway.forward import forward
 from omni_sm_serve.gateway.lora import admin
 from omni_sm_serve.gateway.offload import offload
 from omni_sm_serve.gateway.replies import Reply, error_body, read_engine_error
-from omni_sm_serve.gateway.work import Work, unless_caller_leaves
+from omni_sm_serve.gateway.work import Work
 from omni_sm_serve.logs import log
 
 # What the engine's own /invocations says when it has no handler for a body, by kind of model.
@@ -58,14 +58,14 @@ class HttpDoor:
         if call.route is routes.METRICS:
             return await self._metrics(reply)
         await core.admit_caller()
-        async with core.workload.begin(settings.request_timeout) as work:
+        with core.workload.begin(settings.request_timeout) as work:
             reply.on_start = work.lift_deadline  # a stream that has begun may run on
             if call.attributes.output:
                 core.store.check_output(call.attributes.output, call.route)
-            call.body += await receive_body(receive, call.headers.get(b"content-length"), settings.max_body_bytes)
+            call.body += await receive_body(receive, call.headers.get(b"content-length"), settings.max_body_bytes, work)
             call.received_bytes = call.size
             if call.route in (routes.ADAPTERS, routes.ADAPTER) and call.method != "OPTIONS":
-                return await self._adapters(call, receive, reply)
+                return await self._adapters(call, receive, reply, work)
             if call.method == "POST":
                 await core.pipeline.prepare(call)
             else:
@@ -78,11 +78,14 @@ class HttpDoor:
         new_job = route is routes.VIDEO_JOBS and call.method == "POST"
         if output or new_job or route is routes.MODELS:
             reply.hold(core.settings.max_body_bytes if output else _JSON_REPLY_BYTES)
-        async with core.jobs.reserve() if new_job else contextlib.nullcontext():
+        if new_job:
+            async with core.jobs.reserve():
+                await forward(core, call, scope, receive, reply, work)
+        else:
             await forward(core, call, scope, receive, reply, work)
-            body = reply.take_held()
-            if new_job and body:
-                core.jobs.note(body)
+        body = reply.take_held()
+        if new_job and body:
+            core.jobs.note(body)
         if route is routes.VIDEO_JOB and call.method == "DELETE" and reply.status == 200:
             core.jobs.forget(call.path.rpartition("/")[2])
         if body is None:
@@ -108,7 +111,7 @@ class HttpDoor:
             )
         return error_body(status, message, kind, param)
 
-    async def _adapters(self, call: Call, receive: Receive, reply: Reply) -> None:
+    async def _adapters(self, call: Call, receive: Receive, reply: Reply, work: Work) -> None:
         core = self._core
         if call.route is routes.ADAPTER:
             text = await admin.unregister(call.path.rpartition("/")[2], core.selector, core.inner)
@@ -116,7 +119,7 @@ class HttpDoor:
             fields = await offload(call.size, parse_body, b"".join(call.body), b"", call.route) or {}
             # It goes on if SageMaker gives up during a compilation, so that the next try finds it done.
             task = core.workload.detach(admin.register(fields, call.query, core.selector, core.warmup, core.inner))
-            text = await unless_caller_leaves(task, receive)
+            text = await work.wait_for(asyncio.shield(task), receive)
         await reply.whole(200, text.encode(), b"text/plain; charset=utf-8")
 
     async def _ping(self, reply: Reply) -> None:

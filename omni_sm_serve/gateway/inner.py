@@ -27,7 +27,7 @@ class Inner:
 
     def mount_in(self, host: Any) -> None:
         """In the engine's own process, `host` is its FastAPI app, and the gateway sits in the middle of its stack."""
-        if self._state is not None or not hasattr(host, "exception_handlers"):
+        if not hasattr(host, "exception_handlers"):
             return
         self._state = host.state
         if keys := getattr(getattr(host.state, "args", None), "api_key", None):

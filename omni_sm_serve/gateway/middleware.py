@@ -18,14 +18,17 @@ class Gateway:
         self._core = Core(app, settings, busy)
         self._doors: dict[str, ASGIApp] = {"http": HttpDoor(self._core), "websocket": SocketDoor(self._core)}
         self._health = self._core.health
+        self._started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._lifespan(scope, receive, send)
-        self._start(scope)  # not every server sends lifespan events
+        if not self._started:  # not every server sends lifespan events
+            self._start(scope)
         return await self._doors.get(scope["type"], self._app)(scope, receive, send)
 
     def _start(self, scope: Scope) -> None:
+        self._started = True
         self._core.inner.mount_in(scope.get("app"))
         self._health.start()
 

@@ -1,5 +1,6 @@
 """What the caller gets: the engine's reply as it comes, or an error in the one shape."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -63,7 +64,7 @@ def _describe(problem: Any) -> str:
 def _fit(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     """Drops the largest headers until the rest fit."""
     kept = list(headers)
-    while sum(len(name) + len(value) + 4 for name, value in kept) > limits.RESPONSE_HEADER_BYTES:
+    while sum(map(len, itertools.chain(*kept))) + 4 * len(kept) > limits.RESPONSE_HEADER_BYTES:
         kept.remove(max(kept, key=lambda header: len(header[0]) + len(header[1])))
     return kept
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import lru_cache
 
 from omni_sm_serve.errors import ForbiddenError, MethodNotAllowedError, NotFoundError, quoted
 
@@ -31,7 +32,7 @@ class Form:
         return name in self.text or name in self.files or name in self.json
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Route:
     path: str
     methods: tuple[str, ...] = ("POST",)
@@ -148,6 +149,7 @@ _ADMIN = re.compile(
 )
 
 
+@lru_cache(maxsize=64)
 def canonical(path: str) -> str:
     """The one spelling of a decoded path: it is both what is looked up and what the engine gets."""
     return posixpath.normpath("/" + path.lstrip("/"))

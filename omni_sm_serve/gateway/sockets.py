@@ -44,7 +44,7 @@ class SocketDoor:
         core.metrics.open_sockets += 1
         try:
             await self._check(call)
-            async with core.workload.begin() as session.work:
+            with core.workload.begin() as session.work:
                 call.sent_at = time.monotonic()
                 await core.inner.app(call.scope_from(scope), session.receive, session.send)
         except RequestError as error:

@@ -1,71 +1,88 @@
 """The requests and sockets in progress, and how each is ended from outside: deadline, shutdown, a lost engine."""
 
 import asyncio
-from collections.abc import Coroutine
-from types import TracebackType
+import copy
+import time
+from collections.abc import Awaitable, Coroutine
 from typing import Any, Self, TypeVar
 
 from starlette.types import Receive
 
-from omni_sm_serve.errors import CallerLeftError, DeadlineError, RequestError
+from omni_sm_serve.errors import DeadlineError, RequestError, UploadTimeoutError
+from omni_sm_serve.gateway import limits
+from omni_sm_serve.interrupt import Interruptible
 
 T = TypeVar("T")
 
 
-class Work:
-    """A block of code that can be made to raise a RequestError."""
-
+class Work(Interruptible):
     def __init__(self, active: set["Work"], deadline: float | None) -> None:
         self._active = active
         self._deadline = deadline
-        self._scope = asyncio.timeout(deadline)
-        self._error: RequestError | None = None
+        self._timer = asyncio.get_running_loop().call_later(deadline, self._expire) if deadline else None
         # In the engine, and so allowed to finish during a shutdown.
         self.running = False
+        # While the body arrives: when its next piece is due, by `time.monotonic`.
+        self.upload_due: float | None = None
 
-    def interrupt(self, error: RequestError) -> None:
-        if self._error is None and not self._scope.expired():
-            self._error = error
-            self._scope.reschedule(0)
+    async def wait_for(self, result: Awaitable[T], receive: Receive) -> T:
+        """Gives up if the caller leaves. That cancels `result`, so shield what has to go on."""
+        watcher = self.watch(receive)
+        try:
+            return await result
+        finally:
+            watcher.cancel()
 
     def lift_deadline(self) -> None:
-        if self._deadline and self in self._active and self._error is None and not self._scope.expired():
-            self._scope.reschedule(None)
+        if self._timer:
+            self._timer.cancel()
 
-    def check(self) -> None:
-        """Raises now what is already on its way."""
-        when = self._scope.when()
-        if when is not None and when <= asyncio.get_running_loop().time():
-            raise self._reason()
-
-    def _reason(self) -> RequestError:
-        return self._error or DeadlineError(
-            f"No result within {self._deadline:g} s (OMNI_SM_REQUEST_TIMEOUT). Ask for less, or use SageMaker "
-            "asynchronous inference, which allows up to an hour."
+    def _expire(self) -> None:
+        self.interrupt(
+            DeadlineError(
+                f"No result within {self._deadline:g} s (OMNI_SM_REQUEST_TIMEOUT). Ask for less, or use SageMaker "
+                "asynchronous inference, which allows up to an hour."
+            )
         )
 
-    async def __aenter__(self) -> Self:
-        await self._scope.__aenter__()
+    def __enter__(self) -> Self:
         self._active.add(self)
-        return self
+        return super().__enter__()
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *details: Any) -> None:
         self._active.discard(self)
-        try:
-            await self._scope.__aexit__(kind, error, traceback)
-        except TimeoutError:
-            raise self._reason() from None
+        self.lift_deadline()
+        super().__exit__(*details)
 
 
 class Workload:
     def __init__(self) -> None:
         self._active: set[Work] = set()
         self._detached: set[asyncio.Task[Any]] = set()
+        self._sweep: asyncio.TimerHandle | None = None
 
     def begin(self, deadline: float | None = None) -> Work:
+        self._sweep_soon()
         return Work(self._active, deadline)
+
+    def _sweep_soon(self) -> None:
+        """One timer watches all uploads. A timer for each would cost more than most uploads do."""
+        if self._sweep is None:
+            self._sweep = asyncio.get_running_loop().call_later(
+                limits.UPLOAD_PAUSE_SECONDS / 15, self._end_slow_uploads
+            )
+
+    def _end_slow_uploads(self) -> None:
+        self._sweep, now = None, time.monotonic()
+        for work in self._active:
+            if work.upload_due and work.upload_due < now:
+                work.interrupt(
+                    UploadTimeoutError(
+                        f"The body paused for {limits.UPLOAD_PAUSE_SECONDS:g} s or came slower than "
+                        f"{limits.UPLOAD_BYTES_PER_SECOND // limits.KIB} KiB/s."
+                    )
+                )
+            self._sweep_soon()
 
     def detach(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Runs something that goes on when the request that began it has been answered."""
@@ -85,9 +102,9 @@ class Workload:
 
     def abort(self, error: RequestError) -> None:
         for work in self._active:
-            work.interrupt(error)
+            work.interrupt(copy.copy(error))
         for task in self._detached:
-            task.get_loop().call_soon(task.cancel)  # after the interrupts, so that those give the reason
+            task.cancel()
 
     async def drain(self, seconds: float, error: RequestError) -> None:
         loop = asyncio.get_running_loop()
@@ -95,18 +112,6 @@ class Workload:
         while self._active and loop.time() < deadline:
             for work in self._active:
                 if not work.running:
-                    work.interrupt(error)
+                    work.interrupt(copy.copy(error))
             await asyncio.sleep(0.02)
         self.abort(error)
-
-
-async def unless_caller_leaves(future: asyncio.Future[T], receive: Receive) -> T:
-    """Waits for the future without ever cancelling it. The request's body must have been read."""
-    leaving = asyncio.ensure_future(receive())
-    try:
-        await asyncio.wait((future, leaving), return_when=asyncio.FIRST_COMPLETED)
-        if leaving.done():
-            raise CallerLeftError
-    finally:
-        leaving.cancel()
-    return future.result()

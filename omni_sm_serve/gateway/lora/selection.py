@@ -23,6 +23,7 @@ _PATH_KEYS = ("local_path", "path", "lora_path", "lora_local_path")
 _SCALE_KEYS = ("scale", "lora_scale")
 # The engine reads `lora` in some of these and ignores it in the rest. A caller means the same by all.
 _CONTAINERS = ("extra_body", "sampling_params", "extra_params", "extra_args", "session", "items")
+_MENTIONING = frozenset({"lora", "model", *_CONTAINERS})
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,9 @@ class Selector:
 
     def choose(self, route: Route, fields: Fields, attributes: Attributes, header: str | None) -> Choice | None:
         """Takes every mention of an adapter out of the fields."""
-        mentions = [*_take_lora(fields), *self._take_model(route, fields)]
-        mentions += [name for name in (attributes.adapter, header) if name]
+        mentions: list[Any] = list(filter(None, (attributes.adapter, header)))
+        if not _MENTIONING.isdisjoint(fields):
+            mentions += [*_take_lora(fields), *self._take_model(route, fields)]
         scales = {_scale(attributes.adapter_scale)} if attributes.adapter_scale else set()
         default = self.registry.default
         if not mentions and not scales and (default is None or self.obstacle(route)):
