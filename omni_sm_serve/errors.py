@@ -1,4 +1,4 @@
-"""Every error that this package raises on purpose.
+"""The errors that cross module boundaries. A few more, used inside one folder, derive from these there.
 
 OmniError
 ├── StartupError             the server cannot, or can no longer, do its job

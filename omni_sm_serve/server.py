@@ -26,7 +26,7 @@ from omni_sm_serve.settings import Settings
 
 # SageMaker sends SIGKILL 30 s after SIGTERM.
 DRAIN_SECONDS = 25.0
-_ENGINE_STOP_SECONDS = 2.5
+_ENGINE_STOP_SECONDS = 2.0
 # Longer than a client keeps an idle connection, so that we never close one that it is about to use.
 _CALLER_KEEP_ALIVE_SECONDS = 620
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Literal
 
-from omni_sm_serve.errors import BadGatewayError, RequestError, StartupError, UnavailableError
+from omni_sm_serve.errors import BadGatewayError, OmniError, RequestError, UnavailableError
 from omni_sm_serve.gateway.inner import Inner
 from omni_sm_serve.gateway.work import Workload
 from omni_sm_serve.logs import log
@@ -107,7 +107,7 @@ class Health:
             except BadGatewayError:  # the watch decides whether the engine is gone
                 await asyncio.sleep(PROBE_SECONDS)
             except Exception as error:
-                if not isinstance(error, StartupError):
+                if not isinstance(error, OmniError):
                     log.exception("Start-up failed unexpectedly.")
                 self.fail(f"Start-up failed. {error}")
                 self.on_failure(self._reason)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import httpx
 
-from omni_sm_serve.errors import BadGatewayError, BadRequestError, RequestError, StartupError, quoted
+from omni_sm_serve.errors import BadRequestError, RequestError, StartupError, quoted
 from omni_sm_serve.gateway import forms, jsoncodec
 from omni_sm_serve.gateway.call import Call
 from omni_sm_serve.gateway.inner import Inner, failure_of
@@ -171,6 +171,8 @@ class Warmup:
     async def _compile(self, probe: _Probe, adapter: Adapter | None) -> None:
         """A batch compiles apart from a single request. Of four at once, one runs alone and the rest together."""
         profile = self._selector.profile
+        if profile.kind == "autoregressive":
+            return
         count = 4 if profile.kind == "diffusion" and profile.batch_size > 1 else int(len(self._compiled_for) > 1)
         async with self._one_at_a_time:
             await asyncio.gather(*(self._render(probe, adapter) for _ in range(count)))
@@ -191,7 +193,7 @@ class Warmup:
         # The base runs second, as loading an adapter can change the low bits of the base model's output.
         adapted, base = [await self._render(probe, chosen) for chosen in (adapter, None)]
         if failure := failure_of(base):
-            raise BadGatewayError(f"The engine failed while an adapter was checked: {failure}")
+            raise RequestError(f"The base model failed after the adapter {quoted(adapter.name)} had run: {failure}")
         if failure := failure_of(adapted):
             raise BadRequestError(
                 f"The engine cannot run the adapter {quoted(adapter.name)} in {adapter.path}: {failure}", param="lora"

@@ -107,3 +107,11 @@ def test_failed_warm_up_is_fatal_only_if_it_was_configured(start, engine, logged
 def test_default_adapter_that_the_engine_would_ignore_stops_start_up(start, engine, model_dir, profile):
     engine.profile = profile
     assert "SM_VLLM_LORA_PATH" in failure_of(start(ready=False, SM_VLLM_LORA_PATH=str(model_dir / "adapters/ink")))
+
+
+def test_adapter_that_breaks_the_base_model_stops_start_up(start, engine):
+    async def broken_by_adapter(request, seen):
+        return JSONResponse({"detail": "out of memory"}, 500 if any(adapters_run(engine)) else 200)
+
+    engine.handlers[IMAGES] = broken_by_adapter
+    assert "out of memory" in failure_of(start(ready=False, **WITH_LORA))
