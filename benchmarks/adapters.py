@@ -96,7 +96,8 @@ def check_own_adapter(results: list[Result], solo: dict[str | None, np.ndarray])
     print(f"  each closest to its own solo image (at most {max(own):.2f} of 255; others from {min(others):.2f})")
 
 
-async def measure(gateway: Target, bare: Target, names: list[str], options: argparse.Namespace) -> None:
+async def with_adapters(gateway: Target, bare: Target, options: argparse.Namespace) -> None:
+    names = sorted(path.name for path in (options.model / "adapters").iterdir())
     first, *later = [(await gateway.image(names[0], options.first_size)).seconds for _ in range(4)]
     typical = statistics.median(later)
     print(
@@ -120,6 +121,10 @@ async def measure(gateway: Target, bare: Target, names: list[str], options: argp
         print(f"32 clients, {label}: {len(chosen) / seconds:.2f}/s, p50 {p50:.1f} s, p99 {p99:.1f} s")
         check_own_adapter(results, solo)
 
+
+async def without_adapters(gateway: Target, bare: Target, options: argparse.Namespace) -> None:
+    for target in (gateway, bare):
+        await target.loop(8, [None] * 16)  # opens the connections
     # Eight clients settle into batches of 8, or of 1 and 7, by whether their first requests arrive together.
     for label, clients, gap, requests, rounds in [
         ("1 client", 1, 0, 1, 12 * options.rounds),
@@ -137,16 +142,19 @@ async def connect_and_measure(server: LaunchedServer, options: argparse.Namespac
     log = server.log.read_text()
     engine_port = re.findall(r"Starting: vllm .* --port (\d+)", log)[0]
     print(*re.findall(r"Warm-up took [\d.]+ s", log))
-    names = sorted(path.name for path in (options.model / "adapters").iterdir())
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=600)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
         gateway = Target(session, f"{server.url}/invocations", options)
-        await measure(gateway, Target(session, f"http://127.0.0.1:{engine_port}{ROUTE}", options), names, options)
+        bare = Target(session, f"http://127.0.0.1:{engine_port}{ROUTE}", options)
+        for part, measure in (("adapters", with_adapters), ("plain", without_adapters)):
+            if options.only in (None, part):
+                await measure(gateway, bare, options)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=lambda path: Path(path).resolve())
+    parser.add_argument("--only", choices=["adapters", "plain"])
     parser.add_argument("--size", default="512x512")
     parser.add_argument("--first-size", default="640x512", help="of the first request; one that warm-up does not use")
     parser.add_argument("--steps", type=int, default=8)
