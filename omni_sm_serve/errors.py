@@ -70,8 +70,8 @@ class CallerLeftError(RequestError):
 
     status = 499
 
-    def __init__(self) -> None:
-        super().__init__("The caller disconnected before the reply was complete.")
+    def __init__(self, message: str = "The caller disconnected before the reply was complete.") -> None:
+        super().__init__(message)
 
 
 class BadGatewayError(RequestError):

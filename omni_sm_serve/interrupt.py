@@ -1,6 +1,7 @@
 """Ending a block of async code from outside. It costs a request less than `asyncio.timeout` would."""
 
 import asyncio
+import copy
 from types import TracebackType
 from typing import Self
 
@@ -31,7 +32,7 @@ class Interruptible:
     def check(self) -> None:
         """Raises now what is already on its way."""
         if self._error:
-            raise self._error
+            raise copy.copy(self._error)
 
     def __enter__(self) -> Self:
         self._task = asyncio.current_task()
@@ -43,4 +44,4 @@ class Interruptible:
         task, self._task = self._task, None
         # If someone else has cancelled the task as well, that cancellation goes on.
         if task and self._error and task.uncancel() == 0 and kind is asyncio.CancelledError:
-            raise self._error from None
+            raise copy.copy(self._error) from None  # a copy, so that no traceback is kept

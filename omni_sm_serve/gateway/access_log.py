@@ -5,14 +5,13 @@ import random
 import time
 from typing import Any
 
-from omni_sm_serve.errors import RequestError
 from omni_sm_serve.gateway.call import Call
 from omni_sm_serve.logs import log_often
 
 _ID_HEADERS = (b"x-amzn-sagemaker-inference-id", b"x-amzn-sagemaker-request-id", b"x-request-id")
 
 
-def log_call(call: Call, status: int, started: float, sent_bytes: int, error: RequestError | None) -> None:
+def log_call(call: Call, status: int, started: float, sent_bytes: int, error: str | None) -> None:
     now = time.monotonic()
     known_id = next(filter(None, map(call.headers.get, _ID_HEADERS)), None)
     fields: dict[str, Any] = {
@@ -28,7 +27,7 @@ def log_call(call: Call, status: int, started: float, sent_bytes: int, error: Re
         "bytes_out": sent_bytes,
     }
     if error:  # only ours: the engine's messages quote the request
-        fields["error"] = str(error)[:300].encode(errors="replace").decode()
+        fields["error"] = error[:300].encode(errors="replace").decode()
     if call.ignored_fields:
         fields["ignored_fields"] = call.ignored_fields
     level = logging.ERROR if 500 <= status < 600 or status == 1011 else logging.INFO

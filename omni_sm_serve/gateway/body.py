@@ -49,7 +49,7 @@ def parse_body(body: bytes, content_type: bytes, route: Route) -> Fields | None:
     kind = kind.lower()
     options = {key.lower(): value for key, value in options.items()}
     charset = options.get(b"charset", b"").decode("latin-1") or None
-    if jsoncodec.looks_like_object(body) or kind.endswith(b"json"):
+    if kind.endswith(b"json") or jsoncodec.looks_like_object(body):
         fields = jsoncodec.decode(body, charset=charset)
         if isinstance(fields, dict):
             return fields

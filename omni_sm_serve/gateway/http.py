@@ -41,7 +41,8 @@ class HttpDoor:
             log.exception("Unexpected error on %s.", call.route.path)
             await reply.fail(RequestError("The gateway failed unexpectedly. Its log has the traceback."))
         finally:
-            reply.abandon(CallerLeftError())
+            if not reply.finished:
+                reply.abandon(CallerLeftError())
             if not call.route.probe:
                 core.metrics.requests[call.route.path, reply.status].observe(time.monotonic() - started)
                 log_call(call, reply.status, started, reply.sent_bytes, reply.error)
@@ -57,7 +58,8 @@ class HttpDoor:
             return await self._ping(reply)
         if call.route is routes.METRICS:
             return await self._metrics(reply)
-        await core.admit_caller()
+        if core.health.phase != "ready":
+            await core.admit_caller()
         with core.workload.begin(settings.request_timeout) as work:
             reply.on_start = work.lift_deadline  # a stream that has begun may run on
             if call.attributes.output:

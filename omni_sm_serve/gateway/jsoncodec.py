@@ -28,8 +28,9 @@ def looks_like_object(data: bytes) -> bool:
 
 
 def decode(data: bytes, what: str = "The body", charset: str | None = None) -> Any:
-    data = _as_utf8(data, what, charset)
-    spans = _blob_spans(data)
+    if charset or not data.startswith(b'{"'):
+        data = _as_utf8(data, what, charset)
+    spans = _blob_spans(data) if len(data) >= SLICE else []
     if not spans:
         return _parse(data, what, data, spans)
     edges = [0, *itertools.chain.from_iterable(spans), len(data)]

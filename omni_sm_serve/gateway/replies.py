@@ -84,7 +84,8 @@ class Reply:
         self.started = False
         self.finished = False
         self.sent_bytes = 0
-        self.error: RequestError | None = None
+        # Only the message: an exception kept here would form a cycle that holds the body until the next collection.
+        self.error: str | None = None
 
     def hold(self, limit: int) -> None:
         self._hold_limit = limit
@@ -137,12 +138,12 @@ class Reply:
         if self.started or isinstance(error, CallerLeftError):
             self.abandon(error)
         else:
-            self.error = error
+            self.error = str(error)
             await self.whole(error.status, error_body(error.status, str(error), param=error.param))
 
     def abandon(self, error: RequestError) -> None:
         if not self.finished:
-            self.status, self.error, self.finished = error.status, error, True
+            self.status, self.error, self.finished = error.status, str(error), True
 
     async def _start(self) -> None:
         self.started = True

@@ -91,7 +91,7 @@ class _Session:
         self._reading: asyncio.Task[Message] | None = None
         self._conclusion: Fields = {}
         self.code: int | None = None
-        self.error: RequestError | None = None
+        self.error: str | None = None
         self.sent_bytes = 0
 
     async def receive(self) -> Message:
@@ -164,7 +164,7 @@ class _Session:
         return await self._transmit(message)
 
     async def fail(self, error: RequestError) -> None:
-        self.error = self.error or error
+        self.error = self.error or str(error)
         if self._core.health.phase == "draining":
             code = 1001
         else:

@@ -1,7 +1,6 @@
 """The requests and sockets in progress, and how each is ended from outside: deadline, shutdown, a lost engine."""
 
 import asyncio
-import copy
 import time
 from collections.abc import Awaitable, Coroutine
 from typing import Any, Self, TypeVar
@@ -102,7 +101,7 @@ class Workload:
 
     def abort(self, error: RequestError) -> None:
         for work in self._active:
-            work.interrupt(copy.copy(error))
+            work.interrupt(error)
         for task in self._detached:
             task.cancel()
 
@@ -112,6 +111,6 @@ class Workload:
         while self._active and loop.time() < deadline:
             for work in self._active:
                 if not work.running:
-                    work.interrupt(copy.copy(error))
+                    work.interrupt(error)
             await asyncio.sleep(0.02)
         self.abort(error)

@@ -1,3 +1,4 @@
+import gc
 import json
 import socket
 
@@ -7,8 +8,9 @@ from hypothesis import strategies as st
 
 from omni_sm_serve.errors import TooLargeError
 from omni_sm_serve.gateway import jsoncodec, limits
+from omni_sm_serve.gateway.call import Call
 from tests.support.media import b64, data_url, png
-from tests.support.servers import closing_of, error_of
+from tests.support.servers import closing_of, error_of, wait_until
 
 SYNC, EDITS, IMAGES = "/v1/videos/sync", "/v1/images/edits", "/v1/images/generations"
 CHAT, SPEECH = "/v1/chat/completions", "/v1/audio/speech"
@@ -161,3 +163,16 @@ def test_stalled_upload_is_refused(client, monkeypatch):
     with socket.create_connection((client.base_url.host, client.base_url.port), timeout=10) as caller:
         caller.sendall(b"POST /invocations HTTP/1.1\r\nHost: x\r\nContent-Length: 100\r\n\r\n{")
         assert caller.makefile("rb").read().startswith(b"HTTP/1.1 408")
+
+
+def test_refused_request_lets_go_of_its_body_without_the_garbage_collector(start, engine):
+    client = start(OMNI_SM_REQUEST_TIMEOUT="0.1")
+    gc.collect()
+    gc.disable()
+    try:
+        error_of(client.invoke(IMAGES, {"lora": "ink"}), 400)
+        engine.gate.clear()
+        error_of(client.invoke(IMAGES, {}), 504)
+        wait_until(lambda: not any(type(item) is Call and item.route.path == IMAGES for item in gc.get_objects()))
+    finally:
+        gc.enable()
