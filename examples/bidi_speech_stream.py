@@ -35,7 +35,7 @@ async def speak():
         part = models.RequestPayloadPart(bytes_=json.dumps(message).encode(), data_type="UTF8")
         await stream.input_stream.send(models.RequestStreamEventPayloadPart(part))
 
-    audio = bytearray()
+    audio, last = bytearray(), None
     _, output = await stream.await_output()
     async for event in output:
         if event.value.data_type != "UTF8":
@@ -43,15 +43,15 @@ async def speak():
             continue
         message = json.loads(event.value.bytes_)
         print(message)
-        if message["type"] in ("session.done", "error"):
+        if (last := message["type"]) in ("session.done", "error"):
             break
     await stream.close()
-    return audio
+    return audio if last == "session.done" else None
 
 
 # With a wrong address or certificate the client waits for ever, so always set a deadline.
 audio = asyncio.run(asyncio.wait_for(speak(), 120))
 if not audio:
-    sys.exit("No audio came.")
+    sys.exit("The speech did not arrive whole.")
 Path("speech.pcm").write_bytes(audio)
 print("Saved speech.pcm")

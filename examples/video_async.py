@@ -24,6 +24,7 @@ accepted = boto3.client("sagemaker-runtime").invoke_endpoint_async(
     InputLocation=f"s3://{args.bucket}/{key}",
     ContentType="application/json",
     CustomAttributes="route=/v1/videos/sync",  # /v1/videos would leave a job's description in S3, not the video
+    InvocationTimeoutSeconds=3600,  # AWS's default is 900
 )
 print("Waiting for", accepted["OutputLocation"])
 

@@ -19,6 +19,8 @@ _JOINABLE = ("wav", *_PCM)
 _AUDIO_EVENTS = ("speech.audio.delta", "audio.chunk", "response.audio.delta", "response.output_audio.delta")
 _AUDIO_KEYS = ("audio", "audio_b64", "data", "delta")
 _TEXT_EVENTS = ("response.text.delta", "response.output_text.delta", "transcription.delta", "ar_delta")
+# How the type of a stream's last event ends, on the routes that send no [DONE].
+_LAST_EVENTS = (".done", ".completed", ".incomplete", "_stop")
 
 
 def read_reply(content_type: str, chunks: Iterable[bytes], asked_format: Any, on_text: OnText | None = None) -> Result:
@@ -31,9 +33,11 @@ def read_reply(content_type: str, chunks: Iterable[bytes], asked_format: Any, on
             assembly.add_body(kind, body, asked_format)
             return assembly.result()
         chunks = [body]
+    complete = False
     for data in sse.event_data(chunks):
-        if data != b"[DONE]":
-            assembly.add_event(data)
+        complete = data == b"[DONE]" or assembly.add_event(data).endswith(_LAST_EVENTS)
+    if not complete:
+        raise InvocationError("The stream ended before its last event.")
     return assembly.result()
 
 
@@ -71,7 +75,9 @@ class Assembly:
         if not body:
             return
         if "json" in kind or (body.startswith(b"{") and body.rstrip().endswith(b"}") and kind not in _PCM):
-            self._add_document(_parse(body))
+            if isinstance(document := _parse(body), dict):
+                _raise_if_error("", document)
+            self._add_document(document)
         elif kind.startswith("text/"):
             self._add_text(body.decode(errors="replace"))
         else:
@@ -177,6 +183,6 @@ def _raise_if_error(kind: str, event: dict[str, Any]) -> None:
     details = error if isinstance(error, dict) else {"message": error if isinstance(error, str) else event}
     status = details.get("code")
     raise InvocationError(
-        f"The container reported an error in the stream: {details.get('message', error)}",
+        f"The container reported an error: {details.get('message', error)}",
         status=status if isinstance(status, int) else None,
     )

@@ -5,6 +5,7 @@ import posixpath
 import re
 import time
 import uuid
+from functools import cached_property
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from omni_sm_serve.aws import wire
-from omni_sm_serve.aws.sdk import split_s3
+from omni_sm_serve.aws.sdk import configuring, split_s3
 from omni_sm_serve.aws.wire import Progress, Reply
 from omni_sm_serve.errors import InvocationError, InvocationTimeoutError
 from omni_sm_serve.gateway.replies import read_engine_error
@@ -32,16 +33,15 @@ class AsyncInference:
         self._runtime = runtime
         self._timeout = timeout
         self._lock = Lock()
-        self._client: S3Client | None = None
 
-    @property
+    @cached_property
     def _s3(self) -> "S3Client":
-        with self._lock:  # a session must not make clients in two threads at once
-            self._client = self._client or self._session.client("s3", config=Config(retries={"mode": "standard"}))
-            return self._client
+        with self._lock, configuring():  # a session must not make clients in two threads at once
+            return self._session.client("s3", config=Config(retries={"mode": "standard"}))
 
     def call(self, parameters: dict[str, Any], body: bytes, s3_input: str | None, on_progress: Progress) -> Reply:
         """An uploaded request is removed once SageMaker is known to be done with it, and not before."""
+        _ = self._s3  # so that nothing is generated for a caller who could not collect it
         staged = self._stage(body, s3_input)
         source: dict[str, Any] = {"InputLocation": staged} if staged else {"Body": body or b"{}"}
         try:

@@ -20,8 +20,11 @@ class Container:
             address = httpx.URL(url)
         except httpx.InvalidURL:
             address = httpx.URL()
-        if address.scheme not in ("http", "https") or not address.host or address.query:
+        # The system would take a larger port modulo 65,536.
+        if address.scheme not in ("http", "https") or not address.host or address.query or (address.port or 0) >= 2**16:
             raise InvocationError(f"{quoted(url)} is not a container's URL, such as http://127.0.0.1:8080.")
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise InvocationError("The API key must be printable ASCII.")
         self._url = str(address).rstrip("/").removesuffix("/invocations")
         self._timeout = timeout
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}

@@ -36,5 +36,6 @@ def _resources(name: str, region: str | None, on_progress: Progress | None) -> "
     from omni_sm_serve.aws.lifecycle import Resources
 
     # One throttled or lost poll must not undo a deployment.
-    client = session.client("sagemaker", config=Config(retries={"mode": "standard", "total_max_attempts": 10}))
+    with sdk.configuring():
+        client = session.client("sagemaker", config=Config(retries={"mode": "standard", "total_max_attempts": 10}))
     return Resources(client, name, on_progress or (lambda _: None))

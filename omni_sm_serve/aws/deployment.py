@@ -5,14 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from starlette.responses import Response
+
 from omni_sm_serve.aws import sdk
 from omni_sm_serve.aws.wire import LONGEST_CALL_SECONDS
+from omni_sm_serve.engine.command import translate
 from omni_sm_serve.errors import DeploymentError, quoted
 from omni_sm_serve.gateway import limits
 from omni_sm_serve.settings import Settings
 
 _CUDA_13_AMI = "al2023-ami-sagemaker-inference-gpu-4-1"
 _VARIANT = "AllTraffic"
+_PORT = 8080
 _CAPACITY_SEARCH_SECONDS = 1800
 _MAX_POOLS = 5
 _MAX_CONCURRENCY = 1000
@@ -73,6 +77,8 @@ class Deployment:
                 f"AWS's vLLM-Omni 0.28 image, and any built on it, needs a GPU of sm_89 or newer (g6, g6e, p5 and "
                 f"later). It will not run on {', '.join(old)}."
             )
+        if settings.port != _PORT:
+            found.append(f"SageMaker calls port {_PORT}, so a container on port {settings.port} never becomes healthy.")
         if settings.api_keys:
             found.append("SageMaker strips the Authorization header, so with an API key set every call gets a 401.")
         if self.concurrency and self.concurrency > _LARGEST_BODIES + 1:
@@ -173,11 +179,25 @@ class Deployment:
         for name, value in variables.items():
             if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*", name):
                 raise DeploymentError(f"{quoted(name)} cannot be the name of a variable.")
+            if re.search(r"[\ud800-\udfff]", value):
+                raise DeploymentError(f"The value of {name} is not UTF-8 text.")
             if len(value.encode()) > 1024:
                 raise DeploymentError(f"{name} is over SageMaker's limit of 1,024 bytes for a variable.")
         if len(variables) > 100:
             raise DeploymentError(f"SageMaker takes 100 variables, and these come to {len(variables)}.")
-        self._settings()  # a bad one would otherwise show only after minutes on a GPU
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        """A bad one would otherwise show only after minutes on a GPU."""
+        from omni_sm_serve.gateway.core import Core  # slow to import, and only `deploy` needs it
+
+        settings = self._settings()
+        for flag, value in settings.engine_options.items():
+            if value.startswith("["):
+                translate(flag, value)
+        # Only the routes: the gateway's other checks are of the container's files and packages.
+        routes = {name: getattr(settings, name) for name in ("default_route", "extra_routes", "warmup")}
+        Core(Response(), Settings.from_env({}).model_copy(update=routes), None)
 
     def _check_numbers(self) -> None:
         if self.instance_count < 1:

@@ -37,7 +37,7 @@ class Endpoint:
             max_pool_connections=_POOL_SIZE,
             tcp_keepalive=True,
         )
-        with self._errors():
+        with sdk.configuring():
             self._runtime = session.client("sagemaker-runtime", config=config)
         self._async = AsyncInference(session, self._runtime, timeout)
 

@@ -25,6 +25,11 @@ _POLL_SECONDS = 10.0
 _PATIENCE_SECONDS = 4 * 3600.0
 
 
+def delete_command(name: str, region: str) -> str:
+    """Without the region, it would miss this endpoint, or remove another of the same name."""
+    return f"omni-sm-serve delete {name} --region {region}"
+
+
 class Resources:
     """The endpoint, configuration and model that have one name."""
 
@@ -60,8 +65,11 @@ class Resources:
 
     @property
     def _leftovers(self) -> str:
-        region = self._client.meta.region_name
-        return f"An endpoint that is left costs money. Run: omni-sm-serve delete {self._name} --region {region}"
+        return f"An endpoint that is left costs money. Run: {self._delete_command}"
+
+    @property
+    def _delete_command(self) -> str:
+        return delete_command(self._name, self._client.meta.region_name)
 
     def _check_name_is_free(self) -> None:
         """So that cleaning up can never remove what was there before."""
@@ -72,8 +80,7 @@ class Resources:
                 raise DeploymentError(f"Could not deploy {self._name}: {error}") from error
             if taken:
                 raise DeploymentError(
-                    f"The {label} {self._name} already exists. Choose another name, or run: "
-                    f"omni-sm-serve delete {self._name}"
+                    f"The {label} {self._name} already exists. Choose another name, or run: {self._delete_command}"
                 )
 
     def _create(self, kind: str, parameters: dict[str, Any], ours: list[str]) -> None:

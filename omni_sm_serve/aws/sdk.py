@@ -1,6 +1,8 @@
 """Getting at boto3, which is an optional dependency."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from omni_sm_serve.errors import OmniError, quoted
@@ -14,18 +16,26 @@ INSTALL_HINT = 'Install this package with its extra `aws`: pip install ".[aws]"'
 def open_session(region: str | None) -> "Session":
     try:
         from boto3.session import Session
-        from botocore.exceptions import BotoCoreError
     except ImportError:
         raise OmniError(f"Calling AWS needs boto3. {INSTALL_HINT}") from None
-    try:
+    with configuring():
         session = Session(region_name=region)
-    except BotoCoreError as error:
-        raise OmniError(f"The AWS configuration cannot be used: {error}") from error
     if not session.region_name:
         raise OmniError("No AWS region is configured. Pass --region, or set AWS_DEFAULT_REGION.")
     if not re.fullmatch(r"[a-z]+(-[a-z0-9]+)+", session.region_name):
         raise OmniError(f"{quoted(session.region_name)} is not an AWS region, such as us-west-2.")
     return session
+
+
+@contextlib.contextmanager
+def configuring() -> Iterator[None]:
+    """Goes around the making of a session or a client, which is when boto3 reads profiles, keys and addresses."""
+    from botocore.exceptions import BotoCoreError
+
+    try:
+        yield
+    except (BotoCoreError, ValueError) as error:  # ValueError: a malformed AWS_ENDPOINT_URL
+        raise OmniError(f"The AWS configuration cannot be used: {error}") from error
 
 
 def is_endpoint_name(name: str) -> bool:

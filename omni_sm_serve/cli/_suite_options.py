@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import signal
 import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from omni_sm_serve.cli._signals import ending_as_by_ctrl_c
 from omni_sm_serve.errors import OmniError
 
 if TYPE_CHECKING:
@@ -66,14 +66,9 @@ class Options:
             report.print_list(console, rows)
             self._print_json({"entries": rows})
             return
-        # So that a server that was started is stopped either way.
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        try:
-            with contextlib.closing(self._target()) as target:
-                plan = runner.Plan(target, self.file.parent, self.region, self.timeout)
-                outcome = runner.run(listed, perform, plan, Console(stderr=True, highlight=False))
-        finally:
-            signal.signal(signal.SIGTERM, previous)
+        with ending_as_by_ctrl_c(), contextlib.closing(self._target()) as target:
+            plan = runner.Plan(target, self.file.parent, self.region, self.timeout)
+            outcome = runner.run(listed, perform, plan, Console(stderr=True, highlight=False))
         report.print_results(console, outcome)
         self._print_json(report.as_json(outcome))
         raise typer.Exit(results.exit_status(outcome))

@@ -1,12 +1,12 @@
 import json
 import os
 import re
-import signal
 import sys
 from typing import Annotated, Any
 
 import typer
 
+from omni_sm_serve.cli._signals import ending_as_by_ctrl_c
 from omni_sm_serve.errors import CapacityError, DeploymentError, quoted
 
 _NO_CAPACITY = 75  # EX_TEMPFAIL
@@ -40,7 +40,7 @@ def deploy(
 ) -> None:
     """Create a realtime or async endpoint and wait for it. Exits with 75 if AWS has no capacity."""
     from omni_sm_serve import aws
-    from omni_sm_serve.aws import progress
+    from omni_sm_serve.aws import progress, sdk
 
     deployment = aws.Deployment(
         name=name,
@@ -60,17 +60,16 @@ def deploy(
     if dry_run:
         print(json.dumps(_masked(deployment.requests()), indent=2))
         return
-    # A cancelled CI job and a closed terminal clean up as Ctrl-C does. Under nohup, a hang-up stays ignored.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
+    region = sdk.open_session(region).region_name
+    from omni_sm_serve.aws.lifecycle import delete_command  # needs boto3
+
     try:
-        with progress.shown() as report:
+        with ending_as_by_ctrl_c(), progress.shown() as report:
             aws.deploy(deployment, region=region, on_progress=report)
     except CapacityError as error:
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(_NO_CAPACITY) from None
-    print(f"{name} is in service. It costs money until you run: omni-sm-serve delete {name}")
+    print(f"{name} is in service. It costs money until you run: {delete_command(name, region)}")
 
 
 def _variable(text: str) -> tuple[str, str]:

@@ -83,9 +83,13 @@ def _print_piece(text: str) -> None:
 
 def _check_writable(out: Path) -> None:
     """Before the GPU is used."""
-    if out.is_dir():
-        raise InvocationError(f"--out {out} is a directory. Name a file in it.")
-    if not (out.parent.is_dir() and os.access(out if out.exists() else out.parent, os.W_OK)):
+    try:
+        if out.is_dir():
+            raise InvocationError(f"--out {out} is a directory. Name a file in it.")
+        writable = out.parent.is_dir() and os.access(out if out.exists() else out.parent, os.W_OK)
+    except OSError as error:
+        raise InvocationError(f"--out {out} cannot be written: {error.strerror}.") from None
+    if not writable:
         raise InvocationError(f"--out {out} cannot be written. Check that its directory exists and is writable.")
 
 

@@ -50,6 +50,8 @@ def local(
 
     app = create_app(container, Limits(payload_limit, timeout, stream_timeout, bidi_timeout), async_output)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until the server has its own handler
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # or a closed terminal would leave the certificate's key
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     with listening(port, bidi_port) as server:
         typer.echo(f"# SageMaker's runtime API for {container}, under any endpoint name. In the client's shell:")
         for name, value in server.environment.items():

@@ -4,9 +4,12 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping
 
+from starlette.responses import Response
+
 from omni_sm_serve.doctor.finding import Finding
 from omni_sm_serve.engine.command import engine_command
 from omni_sm_serve.errors import BadRequestError, SettingsError
+from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.lora.files import inspect_adapter, read_model_blocks
 from omni_sm_serve.settings import Settings
 
@@ -16,6 +19,8 @@ def check_configuration(environ: Mapping[str, str], engine_version: str) -> Iter
         settings = Settings.from_env(environ)
         yield from _command(settings, environ, engine_version)
         yield from _adapters(settings)
+        # The gateway's own checks at start-up, but for those of adapters, which stop at the first.
+        Core(Response(), settings.model_copy(update={"enable_lora": False, "lora_modules": {}, "lora_paths": ()}), None)
     except (SettingsError, OSError) as error:
         yield Finding("fail", "settings", str(error))
 
@@ -24,6 +29,8 @@ def _command(settings: Settings, environ: Mapping[str, str], engine_version: str
     if not settings.model:  # as in an image build
         yield Finding("warn", "model", f"none. Set SM_VLLM_MODEL or HF_MODEL_ID, or put one in {settings.model_dir}.")
         return
+    if os.path.isabs(settings.model) and not os.path.exists(settings.model):
+        yield Finding("fail", "model", f"{settings.model} does not exist.")
     command = engine_command(settings, port=0, version=engine_version, scratch="SCRATCH", environ=environ)
 
     def masked(word: str) -> str:

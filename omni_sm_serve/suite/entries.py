@@ -75,9 +75,11 @@ def _form(text: str) -> dict[str, list[str] | str]:
 
 
 def _check_fixtures(fields: dict[str, Any]) -> dict[str, Any]:
+    if re.search(r"[\ud800-\udfff]", json.dumps(fields, ensure_ascii=False)):
+        raise ValueError("it holds half of a surrogate pair. Write the character itself")
     check_known("file key", (key for key in fields if key.endswith("_s3")), FIXTURES)
     for key in FIXTURES.keys() & fields.keys():
-        if not isinstance(fields[key], str) or not re.fullmatch(r"s3://[^/]+/.+|(?!\w+:).+", fields[key]):
+        if not isinstance(fields[key], str) or not re.fullmatch(r"s3://[^/]+/.+|(?!\w+:)[^\n\0]+", fields[key]):
             raise ValueError(f"{key} must be s3://BUCKET/KEY or a file's path, not {quoted(fields[key])}")
         if FIXTURES[key] in fields:
             raise ValueError(f"give {key} or {FIXTURES[key]}, not both")

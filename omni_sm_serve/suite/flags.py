@@ -14,6 +14,8 @@ _LIKE_A_FLAG = re.compile(r"-[^\d.]")  # and unlike a negative number
 
 def parse_flags(text: str) -> dict[str, list[str]]:
     """Each flag's values, by the name of its variable."""
+    if "\0" in text:
+        raise ValueError("a flag cannot hold a NUL character")
     flags: dict[str, list[str]] = {}
     values: list[str] | None = None
     for word in shlex.split(text):

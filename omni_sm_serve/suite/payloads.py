@@ -42,8 +42,10 @@ def _download(key: str, location: str, region: str | None) -> bytes:
     session, (bucket, name) = sdk.open_session(region), sdk.split_s3(location)
     from botocore.exceptions import BotoCoreError, ClientError
 
+    with sdk.configuring():
+        s3 = session.client("s3")
     try:
-        with contextlib.closing(session.client("s3")) as s3:
+        with contextlib.closing(s3):
             return s3.get_object(Bucket=bucket, Key=name)["Body"].read()
     except (BotoCoreError, ClientError) as error:
         raise OmniError(f"{key}: cannot read {location}: {error}") from None

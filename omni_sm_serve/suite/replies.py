@@ -36,7 +36,7 @@ def inspect(route: str, reply: Reply) -> Contents:
     """Raises unless the reply is complete, all its media decodes, and it has the kind that the route is for."""
     try:
         result = read_reply(reply.content_type, [reply.body], None)
-        _check_complete(reply, result)
+        _check_complete(result)
         tokens = max(filter(None, map(_tokens, result.documents)), default=None)
         media = [decode(data) for data in _files(result)]
     except (*MISSHAPEN, zipfile.BadZipFile) as error:
@@ -63,18 +63,12 @@ def await_token(chunks: Iterable[bytes]) -> bool:
     return False
 
 
-def _check_complete(reply: Reply, result: Result) -> None:
+def _check_complete(result: Result) -> None:
     """The engine reports each of these failures with status 200."""
     if result.failures:
         raise OmniError(result.failures[0])
     if None in result.documents or not (result.media or result.text or result.documents):
         raise OmniError("The reply is empty.")
-    last = result.documents[-1] if result.documents else {}
-    if error := last.get("error"):
-        raise OmniError(f"The reply reports an error: {error}")
-    closed = reply.body.rstrip().endswith(b"[DONE]") or last.get("type", "").endswith((".done", ".completed", "_stop"))
-    if is_event_stream(reply.content_type) and not closed:
-        raise OmniError("The stream ended before its last event.")
 
 
 def _files(result: Result) -> Iterator[bytes]:

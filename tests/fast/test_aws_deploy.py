@@ -141,7 +141,11 @@ def test_gateway_queue_holds_the_default_concurrency_of_the_largest_requests(var
         ({"concurrency": 2}, "only to an async"),
         ({"async_output": "s3://b", "concurrency": 258}, "1 to 257"),
         ({"environment": {"OMNI_SM_MAX_QUEUE": "many"}}, "OMNI_SM_MAX_QUEUE='many'"),
+        ({"environment": {"OMNI_SM_DEFAULT_ROUTE": "/v1/audio/speach"}}, "OMNI_SM_DEFAULT_ROUTE"),
+        ({"environment": {"OMNI_SM_WARMUP": '{"route": "/v1/image", "body": {}}'}}, "OMNI_SM_WARMUP"),
+        ({"environment": {"SM_VLLM_SERVED_MODEL_NAME": "[a"}}, "SM_VLLM_SERVED_MODEL_NAME"),
         ({"environment": {"A": "x" * 1025}}, "1,024 bytes"),
+        ({"environment": {"A": "\udcff"}}, "not UTF-8"),
     ],
 )
 def test_bad_deployment_is_refused_before_any_call(changes, message):
@@ -151,6 +155,8 @@ def test_bad_deployment_is_refused_before_any_call(changes, message):
 
 def test_warnings():
     assert deployment(environment={"OMNI_SM_WARMUP": "/opt/ml/model/warmup.json"}).warnings() == []
+    assert deployment(environment={"OMNI_SM_DEFAULT_ROUTE": "/own", "OMNI_SM_EXTRA_ROUTES": "/own"}).warnings() == []
+    assert "port 8080" in deployment(environment={"SM_VLLM_PORT": "8000"}).warnings()[0]
     assert "429" in deployment(async_output="s3://b", concurrency=9).warnings()[0]
     assert "401" in deployment(environment={"SM_VLLM_API_KEY": "k"}).warnings()[0]
 
@@ -211,7 +217,7 @@ def test_failed_clean_up_is_never_a_reason_to_skip(script):
 
 def test_existing_endpoint_is_left_alone(script):
     script.statuses("InService")
-    with pytest.raises(DeploymentError, match="already exists"):
+    with pytest.raises(DeploymentError, match=r"already exists.*delete tts --region us-east-1"):
         aws.deploy(deployment())
 
 
@@ -239,3 +245,18 @@ def test_delete_leaves_a_configuration_of_another_name_and_says_so(script):
     messages = []
     assert aws.delete("tts", on_progress=messages.append) == ["endpoint"]
     assert "Leaving the configuration shared" in messages[-1]
+
+
+def test_delete_command_that_deploy_prints_names_the_region(script):
+    script.created()
+    script.statuses("InService")
+    done = CliRunner().invoke(app, [*COMMAND, "--region", "eu-west-1"])
+    assert done.stdout.endswith("omni-sm-serve delete tts --region eu-west-1\n")
+
+
+@pytest.mark.parametrize(("name", "value"), [("AWS_ENDPOINT_URL", "127.0.0.1:1"), ("AWS_SECRET_ACCESS_KEY", "")])
+def test_broken_aws_configuration_gets_a_message(monkeypatch, name, value):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    monkeypatch.setenv(name, value)
+    with pytest.raises(OmniError, match="AWS configuration cannot be used"):
+        aws.delete("tts")

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from omni_sm_serve import aws
 from omni_sm_serve.aws import sdk
 from omni_sm_serve.cli import app
-from omni_sm_serve.errors import InvocationError, InvocationTimeoutError
+from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, OmniError
 from tests.support.fake_engine import opened
 from tests.support.media import b64, data_url, png, sound_of, wav
 from tests.support.sagemaker import BUCKET, local_s3, local_sagemaker
@@ -176,7 +176,7 @@ def test_command_attaches_inside_json_and_prints_streamed_text(engine, endpoint,
     (tmp_path / "a.png").write_bytes(png(4, 4))
     (tmp_path / "a.wav").write_bytes(SOUND)
     events = [f"data: {json.dumps({'choices': [{'delta': {'content': word}}]})}\n\n" for word in ("A ", "cat.")]
-    engine.reply(CHAT, StreamingResponse(iter(events), media_type="text/event-stream"))
+    engine.reply(CHAT, StreamingResponse(iter([*events, "data: [DONE]\n\n"]), media_type="text/event-stream"))
     parts = [{"text": "@ana"}, {"image_url": {"url": "@a.png"}}, {"input_audio": {"data": "@a.wav"}}]
     done = invoke(
         endpoint, CHAT, "--mode", "stream", "--body", "-", input=json.dumps({"messages": [{"content": parts}]})
@@ -209,6 +209,8 @@ def test_command_refuses_bad_input_before_calling(engine, invoke):
         ([SPEECH, "ref_audio=@missing.wav"], "Could not read missing.wav"),
         ([SPEECH, "--body", "[{}]"], "needs --mode bidi"),
         ([SPEECH, "--out", "missing/a.wav"], "cannot be written"),
+        ([SPEECH, "--out", "a" * 300], "cannot be written"),
+        ([SPEECH, "--api-key", "é"], "API key"),
         ([SPEECH, "--attributes", "adapter=é"], "printable ASCII"),
         ([SPEECH, "--timeout", "0"], "positive number"),
         ([SOCKET, "--attributes", "adapter=ink"], "no custom attributes"),
@@ -216,7 +218,17 @@ def test_command_refuses_bad_input_before_calling(engine, invoke):
     ]:
         assert message in str(invoke(engine.url, *arguments).exception)
     assert "neither" in str(invoke("localhost:8080", SPEECH).exception)
+    host, _, port = engine.url.rpartition(":")
+    assert "not a container's URL" in str(invoke(f"{host}:{int(port) + 2**16}", SPEECH).exception)
     assert engine.seen == []
+
+
+def test_async_request_is_not_sent_when_s3_cannot_be_called(engine, endpoint, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", "127.0.0.1:1")
+    with pytest.raises(OmniError, match="AWS configuration"):
+        aws.Client(endpoint).invoke_async(SPEECH, {"input": "Hi"})
+    aws.Client(endpoint).invoke(SPEECH, {"input": "last"})
+    assert [seen.fields["input"] for seen in engine.seen] == ["last"]
 
 
 def test_only_an_endpoint_needs_boto3():

@@ -17,8 +17,8 @@ OPEN_HEADER = SOUND[:4] + b"\xff" * 4 + SOUND[8:40] + b"\xff" * 4
 SSE = "text/event-stream"
 
 
-def sse(*events, end="\n"):
-    return "".join(f"data: {json.dumps(event, ensure_ascii=False)}{end}{end}" for event in events).encode()
+def sse(*events, end="\n", last=b"data: [DONE]\n\n"):
+    return "".join(f"data: {json.dumps(event, ensure_ascii=False)}{end}{end}" for event in events).encode() + last
 
 
 def delta(content, modality):
@@ -33,7 +33,7 @@ def files(result):
 @given(st.lists(st.integers(0, 1200)), st.sampled_from(["\n", "\r\n"]))
 def test_stream_is_the_same_however_it_is_cut(cuts, end):
     events = [delta("Grüße, ", "text"), delta(b64(SOUND), "audio"), delta("世界\u2028", "text")]
-    body = sse(*events, end=end) + b": a comment\n\ndata: [DONE]\n\n"
+    body = sse(*events, end=end, last=b": a comment\n\ndata: [DONE]\n\n")
     edges = [0, *sorted(cuts), len(body)]
     result = read_reply(SSE, [body[a:b] for a, b in itertools.pairwise(edges)], None)
     assert (result.text, files(result)) == ("Grüße, 世界\u2028", [SOUND])
@@ -102,8 +102,22 @@ def test_chat_with_an_image():
         (sse(delta("a", "text"))[:-1], "middle of an event"),
         (sse(delta("a", "text"))[:-5], "middle of an event"),
         (sse(delta("*", "audio")), "not base64"),
+        (sse(delta(b64(SOUND), "audio"), last=b""), "before its last event"),
+        (sse({"type": "response.output_text.done"}, {"type": "response.failed"}, last=b""), "before its last event"),
+        (b"", "before its last event"),
     ],
 )
 def test_broken_stream_is_never_a_result(body, message):
     with pytest.raises(InvocationError, match=message):
         read_reply(SSE, [body], None)
+
+
+@pytest.mark.parametrize("last", ["speech.audio.done", "response.completed", "response.incomplete", "message_stop"])
+def test_stream_may_end_with_an_event_of_its_own(last):
+    assert read_reply(SSE, [sse(delta("a", "text"), {"type": last}, last=b"")], None).text == "a"
+
+
+def test_error_with_status_200_is_never_a_result():
+    with pytest.raises(InvocationError, match="no memory"):
+        read_reply("application/json", [b'{"error": {"message": "no memory"}}'], None)
+    assert read_reply("application/json", [b'{"id": "job", "error": null}'], None).documents[0]["id"] == "job"

@@ -149,12 +149,24 @@ def test_the_cpu_needs_no_gpu(machine):
 
 
 @pytest.mark.parametrize(
-    "variables", [{"SM_VLLM_PORT": "http"}, {"SM_VLLM_UDS": "/s"}, {"SM_VLLM_SERVED_MODEL_NAME": "[a"}]
+    "variables",
+    [
+        {"SM_VLLM_PORT": "http"},
+        {"SM_VLLM_UDS": "/s"},
+        {"SM_VLLM_SERVED_MODEL_NAME": "[a"},
+        {"OMNI_SM_DEFAULT_ROUTE": "/v1/audio/speach"},
+    ],
 )
 def test_a_setting_that_cannot_be_used_is_named(machine, variables):
     findings = machine(**variables)
     assert troubles(findings) == {"settings": "fail"}
     assert next(iter(variables)) in findings["settings"].text
+
+
+def test_a_model_path_must_exist_and_a_hub_id_need_not(machine, tmp_path, monkeypatch):
+    assert troubles(machine(SM_VLLM_MODEL="org/name")) == {}
+    monkeypatch.setenv("SM_VLLM_MODEL", str(tmp_path / "gone"))
+    assert [finding.subject for finding in examine() if finding.level == "fail"] == ["model"]
 
 
 def test_each_broken_adapter_is_reported(machine, model_dir, tmp_path):

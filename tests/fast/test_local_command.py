@@ -17,7 +17,18 @@ from tests.support.fake_engine import opened
 from tests.support.sagemaker import runtime_client
 
 
-def test_printed_exports_lead_to_both_ports_and_ctrl_c_ends_it_in_mid_stream(engine, monkeypatch):
+@pytest.fixture
+def at_a_terminal():
+    """Even if the tests run under nohup."""
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, previous)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_printed_exports_lead_to_both_ports_and_a_signal_ends_it_in_mid_stream(
+    engine, monkeypatch, at_a_terminal, number
+):
     async def endless():
         yield b"first"
         engine.gate.clear()
@@ -42,7 +53,7 @@ def test_printed_exports_lead_to_both_ports_and_ctrl_c_ends_it_in_mid_stream(eng
             engine.reply("/invocations", StreamingResponse(endless()))
             events = iter(runtime_client().invoke_endpoint_with_response_stream(EndpointName="e", Body=b"{}")["Body"])
             assert next(events)["PayloadPart"]["Bytes"] == b"first"
-            process.send_signal(signal.SIGINT)
+            process.send_signal(number)
             assert process.communicate(timeout=20) == ("", "")
         finally:
             process.kill()
@@ -51,9 +62,10 @@ def test_printed_exports_lead_to_both_ports_and_ctrl_c_ends_it_in_mid_stream(eng
 
 
 def complaint(*arguments):
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     error = CliRunner().invoke(app, ["local", *arguments]).exception
-    signal.signal(signal.SIGTERM, handler)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
     assert isinstance(error, OmniError)
     return str(error)
 

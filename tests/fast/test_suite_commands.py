@@ -149,6 +149,13 @@ def test_fixture_that_cannot_be_had_sends_nothing(run, url, engine, s3):
     assert not engine.seen
 
 
+def test_broken_aws_configuration_fails_only_the_entry_that_needs_it(run, url, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", "127.0.0.1:1")
+    clone = SAY | {"name": "clone", "test_request": {"ref_audio_s3": "s3://b/k"}}
+    report = run("smoke", [clone, SAY], "--url", url, "--json").report
+    assert [entry["status"] for entry in report["entries"]] == ["failed", "passed"]
+
+
 def test_skip_is_no_pass(run, url):
     absent = SAY | {"name": "clone", "test_request": {"ref_audio_s3": "absent.wav"}}
     result = run("smoke", [SAY, absent], "--url", url, "--json")

@@ -155,6 +155,15 @@ def test_malformed_file_gets_a_message(write, content, expected):
     assert expected in refusal(write(content), SmokeEntry)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [{"test_request": '{"input": "\\ud800"}'}, {"test_request": {"ref_audio_s3": "a\0"}}, {"extra_args": "--a \0"}],
+)
+def test_text_that_cannot_be_passed_on_is_refused(write, change):
+    message = refusal(write(yaml.safe_dump({"smoke-test": {"cpu": [SMOKE | change]}})), SmokeEntry)
+    assert f"entry 'owl' in cpu: {next(iter(change))}: " in message
+
+
 def test_missing_file_gets_a_message(tmp_path):
     assert "No such file" in refusal(tmp_path / "none.yml", SmokeEntry)
 
