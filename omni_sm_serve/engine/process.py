@@ -87,14 +87,18 @@ class EngineProcess:
 
     def stop(self, seconds: float) -> None:
         """Asks first, and then kills the whole group. Blocks."""
+        if self._keeper.returncode is not None:
+            return
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGTERM)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
+        # The leader goes first, so that Python's resource tracker can remove its semaphores. It then closes the log.
+        self._process.kill()
+        self._reader.join(0.5)
         self._keeper.communicate()
         with contextlib.suppress(subprocess.TimeoutExpired):  # a process inside a GPU driver can be slow to die
-            self._process.wait(0.5)
-        self._reader.join(0.5)
+            self._process.wait(0.3)
 
     def _reap_orphans(self) -> None:
         """As a container's PID 1 we inherit the engine's orphans, and SageMaker allows no init process."""

@@ -36,7 +36,7 @@ def _hashable(value: Any) -> Hashable:
         return settings_key(value)
     if isinstance(value, list):
         return tuple(map(_hashable, value))
-    return value if isinstance(value, (int, float)) else str(value)
+    return value if isinstance(value, (int, float)) else None  # a file, by whatever name
 
 
 class Admission:
@@ -72,6 +72,10 @@ class Admission:
         return ticket, self._turns.get(ticket)
 
     def leave(self, ticket: Ticket) -> None:
+        """May be called again."""
+        if ticket.left:
+            return
+        ticket.left = True
         self._turns.pop(ticket, None)
         self._wake(self.policy.leave(ticket))
 

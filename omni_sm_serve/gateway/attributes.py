@@ -12,6 +12,7 @@ HEADER = b"x-amzn-sagemaker-custom-attributes"
 # Spaces may surround the "=", unless what follows them is the next pair.
 _PAIR = re.compile(r"(?<![^\s,;])([^\s,;=]++)\s*=(?:\s++(?![\w.-]++\s*=))?([^\s,;]*)")
 _MISSPELLED_ROUTE = re.compile(r"""(?:^|[\s,;{"'])route["']?\s*:|^\s*/v1/[^\s,;=]*\s*$""", re.IGNORECASE)
+_MISSPELLED_ADAPTER = re.compile(r"(?:^|[\s,;])adapter\s*:", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,4 +45,6 @@ def parse_attributes(header: str) -> Attributes:
             )
     if "route" not in found and _MISSPELLED_ROUTE.search(header):
         raise BadRequestError("Custom attributes are key=value pairs, such as route=/v1/audio/speech.", param="route")
+    if _MISSPELLED_ADAPTER.search(header):
+        raise BadRequestError("Custom attributes are key=value pairs, such as adapter=ink.", param="adapter")
     return Attributes(**found)

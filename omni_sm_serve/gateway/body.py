@@ -1,5 +1,6 @@
 """Receiving a request's body, recognising its format, and playing one back to the engine."""
 
+import re
 import time
 from collections.abc import Iterable, Iterator
 
@@ -12,6 +13,12 @@ from omni_sm_serve.gateway.routes import Route
 from omni_sm_serve.gateway.values import SLICE, Chunk, Fields, slices
 from omni_sm_serve.gateway.work import Work
 
+# Python knows many more codecs, of which some are no charsets and some take quadratic time.
+_CHARSETS = re.compile(
+    rb"utf-?(8|16|32)(-?[lb]e)?|(us-)?ascii|latin-?1|iso-?8859-\d\d?|(windows|cp)-?\d{3,4}|shift[_-]jis|euc-(jp|kr)"
+    rb"|gbk|gb2312|gb18030|big5|koi8-[ru]",
+    re.IGNORECASE,
+)
 _FORM_TYPES = (b"multipart/form-data", b"application/x-www-form-urlencoded")
 
 
@@ -48,7 +55,7 @@ def parse_body(body: bytes, content_type: bytes, route: Route) -> Fields | None:
     kind, options = (content_type, {}) if content_type == b"application/json" else parse_options_header(content_type)
     kind = kind.lower()
     options = {key.lower(): value for key, value in options.items()}
-    charset = options.get(b"charset", b"").decode("latin-1") or None
+    charset = known[0].decode() if (known := _CHARSETS.fullmatch(options.get(b"charset", b""))) else None
     if kind.endswith(b"json") or jsoncodec.looks_like_object(body):
         fields = jsoncodec.decode(body, charset=charset)
         if isinstance(fields, dict):
@@ -58,7 +65,7 @@ def parse_body(body: bytes, content_type: bytes, route: Route) -> Fields | None:
     if route.any_body:
         return None
     if route.form and (b"boundary" in options or body.startswith(b"--")):
-        boundary = options.get(b"boundary") or body[2:256].splitlines()[0]
+        boundary = options.get(b"boundary") or body[:256].splitlines()[0][2:]
         return forms.collect(multipart.read_multipart(body, boundary, charset), route.form)
     if route.form and kind in _FORM_TYPES:
         return forms.collect(multipart.read_urlencoded(body), route.form)

@@ -11,6 +11,7 @@ from omni_sm_serve.gateway.routes import Form
 from omni_sm_serve.gateway.values import Blob, Fields, Repeated, Upload, each
 
 _NESTED_NAME = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\]){1,16})")
+_EXTRA_BODY = re.compile(r"^extra_body\[(\w+)\]")
 _JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9]\d{0,18})(\.\d{1,20})?([eE][+-]?\d{1,2})?", re.ASCII)
 _REFERENCES = {"image_reference": "image_url", "video_reference": "video_url", "audio_reference": "audio_url"}
 _FILE_OR_URL = ("mask_image", "reference_image")
@@ -20,6 +21,7 @@ def collect(parts: Iterable[Part], form: Form) -> Fields:
     """Turns parts into fields, reading `lora[name]` and `input_references[]` as OpenAI's SDK means them."""
     fields: Fields = {}
     for name, value in parts:
+        name = _EXTRA_BODY.sub(r"\1", name)
         nested = None if form.knows(name) else _NESTED_NAME.fullmatch(name)
         if not nested or not form.knows(nested[1]):
             _add(fields, name, value)
@@ -62,8 +64,10 @@ def _nest(target: Any, keys: list[str], value: Any, name: str) -> None:
 
 def normalise(fields: Fields, form: Form) -> None:
     """Gives every value the engine's name and its real structure, so that each later rule needs one spelling."""
-    if isinstance(extra := fields.get("extra_body"), dict):  # an SDK's argument, copied into a JSON body
-        del fields["extra_body"]
+    for extra in each(fields.pop("extra_body", None)):  # an SDK's argument, copied into the body
+        extra = jsoncodec.decode(extra.encode(), "extra_body") if isinstance(extra, str) else extra
+        if not isinstance(extra, dict):
+            raise BadRequestError("extra_body must be a JSON object.", param="extra_body")
         for name, value in extra.items():
             if fields.setdefault(name, value) != value:
                 raise BadRequestError(f"{quoted(name)} is given both in extra_body and beside it.")
@@ -78,6 +82,9 @@ def normalise(fields: Fields, form: Form) -> None:
     for name in form.json.intersection(fields):
         value = fields[name]
         fields[name] = Repeated(_parse(name, v) for v in value) if isinstance(value, Repeated) else _parse(name, value)
+    for name in form.text.intersection(fields) - form.repeated:  # so that the guards see what the engine will
+        if not isinstance(fields[name], (str, Blob, Upload, Repeated)):
+            fields[name] = _text(name, fields[name])
     for name in form.repeated:
         if name in fields and f"{name}[]" in fields:  # the engine would read only one of the two
             fields[name] = Repeated(each(fields[name]) + each(fields.pop(f"{name}[]")))
@@ -145,7 +152,7 @@ def _text(name: str, value: Any) -> str:
             param=name,
         )
     if isinstance(value, Blob):
-        return bytes(value.text).decode()
+        return b"".join(value.pieces()).decode()
     return value if isinstance(value, str) else b"".join(jsoncodec.encode(value)).decode()
 
 

@@ -1,6 +1,7 @@
 """Taking a prepared call to the engine: through the queue, if it renders, and with the caller's disconnect."""
 
 import asyncio
+import functools
 import time
 
 from starlette.types import Message, Receive, Scope
@@ -24,6 +25,8 @@ async def forward(core: Core, call: Call, scope: Scope, receive: Receive, reply:
         return await _send(core, call, scope, receive, reply, work)
     ticket, turn = admission.arrive(call.batch_key, call.size)
     rendering = None
+    if core.selector.profile.kind == "diffusion":  # it has finished when it answers, however slowly the caller reads
+        reply.on_stream.append(functools.partial(admission.leave, ticket))
     try:
         if turn:
             try:

@@ -28,14 +28,17 @@ class Kind(Enum):
 # Each pipeline invents its own keys, so they are recognised by their form and not from a list.
 _KINDS = (
     (Kind.MODEL, re.compile(r"(^|_)(model_(path|dir|id)|checkpoint|ckpt|repo(_id)?)$")),
-    (Kind.PATH, re.compile(r"(^|_)(path|dir|file)s?$")),
+    (Kind.PATH, re.compile(r"(^|_)((path|dir|file)s?|input_json)$")),
     (Kind.MEDIA, re.compile(r"(^|_)(ur[li]|image|video|audio|audio_sample|reference|mask|wav)s?(_\d+)?$")),
     (Kind.PROMPT, re.compile(r"(^|_)prompt(_\d+)?$")),
 )
 # Schemas and labels. A tool may well have an argument called file_path, and the engine never opens it.
-_NOT_READ = frozenset({"tools", "functions", "tool_choice", "response_format", "structured_outputs", "metadata"})
+_SCHEMAS = frozenset({"tools", "schema"})  # at any depth
+_NOT_READ = _SCHEMAS | frozenset({"functions", "tool_choice", "response_format", "structured_outputs", "metadata"})
 _CONVERSATION = frozenset({"messages", "input"})
 _BASE64_OR_WORD = re.compile(r"[A-Za-z0-9+/=_\s-]*|[^/:]*")
+_BASE64 = re.compile(r"([A-Za-z0-9+/=]{4})+")
+_FILE_URL_START = re.compile(r"^\s*file:(//(localhost)?)?", re.IGNORECASE)
 _PATH_MAX = 4096
 
 
@@ -95,7 +98,8 @@ class Guards:
             elif head.startswith(("http://", "https://")):
                 self._check_host(value, slot.name)
             elif head.startswith("file:"):
-                slot.replace(Path(self._local(unquote(urlsplit(value).path), slot.name)).as_uri())
+                path = unquote(_FILE_URL_START.sub("", value))
+                slot.replace(Path(self._local(path, slot.name)).as_uri())
             elif kind is Kind.PATH or _could_be_path(value):
                 slot.replace(self._local(value, slot.name))
         return in_s3
@@ -134,9 +138,11 @@ def _could_be_path(value: str | Blob) -> bool:
         return False
     if not _BASE64_OR_WORD.fullmatch(value[:_PATH_MAX]):
         return True
-    if len(value) < 256 and value.startswith("/") and not value.startswith("/9j/"):  # how a JPEG begins
+    if len(value) > _PATH_MAX:
+        return False
+    if value.startswith("/") and len(value) < 256 and not _BASE64.fullmatch(value):
         return True
-    return len(value) <= _PATH_MAX and os.path.lexists(value)
+    return bool(value.strip("/")) and os.path.lexists(value)  # silence in mu-law is nothing but slashes
 
 
 def _sources(fields: Fields) -> Iterator[tuple[Kind, Slot]]:
@@ -152,7 +158,7 @@ def _walk(holder: Any, index: Any, name: str, outer: Kind | None, in_chat: bool)
         # Everything below a path key is a path, as in {"audio_path": {"person1": ...}}.
         inherited = kind if kind in (Kind.MODEL, Kind.PATH) and not in_chat else None
         for key in value:
-            if not (in_chat and key in ("input", "tool_calls")):  # the arguments of a tool call
+            if key not in _SCHEMAS and not (in_chat and key in ("input", "tool_calls")):  # a tool call's arguments
                 yield from _walk(value, key, key, inherited, in_chat)
     elif isinstance(value, list):
         for position, item in enumerate(value):

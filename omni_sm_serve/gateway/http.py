@@ -61,7 +61,7 @@ class HttpDoor:
         if core.health.phase != "ready":
             await core.admit_caller()
         with core.workload.begin(settings.request_timeout) as work:
-            reply.on_start = work.lift_deadline  # a stream that has begun may run on
+            reply.on_stream.append(work.lift_deadline)  # a stream that has begun may run on
             if call.attributes.output:
                 core.store.check_output(call.attributes.output, call.route)
             call.body += await receive_body(receive, call.headers.get(b"content-length"), settings.max_body_bytes, work)

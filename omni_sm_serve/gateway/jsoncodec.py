@@ -15,8 +15,8 @@ from omni_sm_serve.gateway import limits
 from omni_sm_serve.gateway.values import SLICE, Blob, Chunk, slices
 
 _OPENS_AS_OBJECT = re.compile(rb"(?:\xef\xbb\xbf|\x00{0,2}\xfe\xff|\xff\xfe)?[\s\x00]*+\{")
-_DATA_URL_PREFIX = re.compile(rb"data:[\w/+.;=-]{0,200};base64,")
-_BASE64 = (string.ascii_letters + string.digits + "+/=").encode()
+_DATA_URL_PREFIX = re.compile(rb"data:(?:[\w/+.;=-]|\\/){0,100};base64,")
+_BASE64 = (string.ascii_letters + string.digits + "+/=\r\n").encode()
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1, ord(","): 0}
 # Stands in for a Blob while the rest is parsed or written. No caller can know it.
@@ -66,7 +66,6 @@ def _as_utf8(data: bytes, what: str, charset: str | None) -> bytes:
         return data
     for candidate in candidates:
         try:
-            b"{}".decode(candidate, "ignore")  # refuses codecs such as zlib
             pieces = [text.encode() for text in codecs.iterdecode(slices(data), candidate)]
         except (LookupError, ValueError):
             continue
@@ -94,9 +93,9 @@ def _blob_spans(data: bytes) -> list[tuple[int, int]]:
         if end < 0:
             break
         prefix = _DATA_URL_PREFIX.match(data, start)
-        payload = memoryview(data)[prefix.end() if prefix else start : end]
+        payload = Blob(memoryview(data)[prefix.end() if prefix else start : end])
         whole_string = start > 1 and data[start - 2] != ord("\\")
-        if whole_string and not any(piece.translate(None, _BASE64) for piece in slices(payload)):
+        if whole_string and not any(piece.translate(None, _BASE64) for piece in payload.pieces()):
             spans.append((start, end))
         position = end
     return spans

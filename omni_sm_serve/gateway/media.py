@@ -1,6 +1,7 @@
 """Media written as text (a data URL or bare base64) and as bytes."""
 
 import binascii
+import itertools
 import mimetypes
 import re
 from collections.abc import Iterable, Iterator
@@ -8,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from omni_sm_serve.errors import BadRequestError
-from omni_sm_serve.gateway.values import SLICE, Blob, Chunk, Upload, slices
+from omni_sm_serve.gateway.values import SLICE, Blob, Chunk, Upload
 
 UNKNOWN_TYPE = "application/octet-stream"
 
@@ -46,7 +47,7 @@ def suffix_for(content_type: str) -> str:
 
 
 def head_of(value: str | Blob) -> str:
-    return value[:256] if isinstance(value, str) else bytes(value.text[:256]).decode()
+    return value[:256] if isinstance(value, str) else next(Blob(value.text[:256]).pieces()).decode()
 
 
 def is_web_url(value: Any) -> bool:
@@ -66,7 +67,8 @@ def to_upload(name: str, value: str | Blob) -> Upload:
         if url and isinstance(value, str) and not url[2].lower().endswith(";base64"):
             chunks = [unquote_to_bytes(value[start:])]
         elif isinstance(value, Blob):
-            chunks = list(_decode_base64(slices(value.text[start:])))
+            pieces = value.pieces()
+            chunks = list(_decode_base64(itertools.chain([next(pieces)[start:]], pieces)))
         else:
             chunks = list(_decode_base64(value[i : i + SLICE].encode() for i in range(start, len(value), SLICE)))
     except binascii.Error:

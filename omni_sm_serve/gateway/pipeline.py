@@ -1,5 +1,7 @@
 """From the body that a caller sent to the body that the engine gets: parse, adapter, guard, media, encode."""
 
+import re
+
 from omni_sm_serve.errors import BadRequestError
 from omni_sm_serve.gateway import forms, jsoncodec
 from omni_sm_serve.gateway.admission import settings_key
@@ -12,6 +14,9 @@ from omni_sm_serve.gateway.offload import offload
 from omni_sm_serve.gateway.routes import CHAT, INVOCATIONS, Lora
 from omni_sm_serve.gateway.s3 import Store
 from omni_sm_serve.gateway.values import Fields
+
+# Plain text that is sent as a form parses to one long name, and that must not be logged.
+_FIELD_NAME = re.compile(r"[\w\[\]-]{1,40}", re.ASCII)
 
 
 class Pipeline:
@@ -46,6 +51,8 @@ class Pipeline:
 
     def inspect(self, call: Call, fields: Fields) -> list[Slot]:
         """The rules that hold by every door. Returns the media that has to be fetched."""
+        if call.query:
+            self._selector.check_query(call.query)
         call.choice = self._selector.choose(call.route, fields, call.attributes, call.adapter_header)
         if call.route.lora is Lora.FIELD or (call.route.renders and self._selector.profile.kind == "diffusion"):
             check_prompt_length(fields)
@@ -60,7 +67,9 @@ class Pipeline:
         if choice and choice.by_name:  # the engine's own /invocations overwrites `model` with this header
             call.headers[ADAPTER_HEADER] = choice.adapter.name.encode()
         if form:
-            call.ignored_fields = [name[:40] for name in fields if not form.knows(name)][:10]
+            call.ignored_fields = [
+                n for n in fields if not form.knows(n) and fields[n] != "" and _FIELD_NAME.fullmatch(n)
+            ][:10]
             parts = forms.to_parts(fields, form, mixed_references=self._selector.profile.mixed_references)
             call.headers[b"content-type"], call.body = write_multipart(parts)
         else:

@@ -27,6 +27,7 @@ class Ticket:
     size: int
     arrived: float
     group: _Group | None = None
+    left: bool = False
 
 
 class Policy:

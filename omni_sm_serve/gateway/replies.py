@@ -78,7 +78,8 @@ class Reply:
         self._held: list[bytes] | None = None
         self._held_bytes = 0
         self._complete = False
-        self.on_start: Callable[[], None] | None = None
+        # Called when the engine's reply begins to go to the caller.
+        self.on_stream: list[Callable[[], None]] = []
         self.status = 0
         self.headers: Headers = []
         self.started = False
@@ -95,6 +96,8 @@ class Reply:
             return
         if message["type"] == "http.response.start":
             self.status, self.headers = message["status"], _fit(message.get("headers", ()))
+            while self.on_stream and self.status < 400 and self._hold_limit is None:
+                self.on_stream.pop()()
             if self.status >= 400:
                 self._hold_limit = _ERROR_READ_BYTES
             if self._hold_limit is None:
@@ -147,6 +150,4 @@ class Reply:
 
     async def _start(self) -> None:
         self.started = True
-        if self.on_start:
-            self.on_start()
         await self._send({"type": "http.response.start", "status": self.status, "headers": self.headers})

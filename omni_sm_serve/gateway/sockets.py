@@ -5,7 +5,6 @@ import contextlib
 import re
 import time
 from typing import Any
-from urllib.parse import parse_qsl
 
 import msgspec
 from starlette.types import Message, Receive, Scope, Send
@@ -70,9 +69,6 @@ class SocketDoor:
         call.route = self._routes[call.path]
         call.read_attributes()
         await core.admit_caller()
-        for name, value in parse_qsl(call.query.decode("latin-1")):
-            if name in ("lora", "adapter") or (name == "model" and core.selector.registry.knows(value)):
-                raise BadRequestError("The engine ignores an adapter in the query string. Name it in session.start.")
         core.pipeline.inspect(call, {})
 
 

@@ -22,6 +22,15 @@ class Blob:
     def __len__(self) -> int:
         return len(self.text)
 
+    def pieces(self) -> Iterator[bytes]:
+        """The string's value, in slices. JSON writers escape its slashes and line breaks, and nothing else."""
+        carry = b""
+        for piece in slices(self.text):
+            piece = (carry + piece).replace(b"\\/", b"/").replace(b"\\n", b"\n").replace(b"\\r", b"\r")
+            carry = b"\\" if piece.endswith(b"\\") else b""
+            yield piece.removesuffix(carry)
+        yield carry
+
 
 @dataclass(frozen=True, eq=False)
 class Upload:

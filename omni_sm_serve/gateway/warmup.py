@@ -26,6 +26,7 @@ from omni_sm_serve.settings import Settings
 # No further adapter run starts after this long. Those left are proved when they are first asked for.
 ADAPTER_SECONDS = 240.0
 REQUEST_SECONDS = 900.0
+_RETRY_SECONDS = 30.0
 
 _BASE64_RUN = re.compile(rb"[A-Za-z0-9+/]{64,}")
 
@@ -57,6 +58,8 @@ class Warmup:
         self._probe: _Probe | None = None
         self._tried_routes: set[Route] = set()
         self._has_effect: dict[int, bool] = {}
+        self._proofs: dict[int, asyncio.Task[None]] = {}
+        self._control_has_run = False
         self._compiled_for: dict[frozenset[str], Adapter] = {}
         self._one_at_a_time = asyncio.Lock()
 
@@ -85,7 +88,12 @@ class Warmup:
         """Something to wait for before the adapter is used, unless it is known to work."""
         if self._has_effect.get(adapter.id) or self._settings.warmup == ():
             return None
-        return self._workload.detach(self._prove(adapter, route))
+        # Callers share one proof, and for a while its failure, so that their retries cost the GPU nothing.
+        if adapter.id not in self._proofs:
+            self._proofs[adapter.id] = task = self._workload.detach(self._prove(adapter, route))
+            loop = task.get_loop()
+            task.add_done_callback(lambda _: loop.call_later(_RETRY_SECONDS, self._proofs.pop, adapter.id))
+        return self._proofs[adapter.id]
 
     async def add(self, adapter: Adapter) -> None:
         if self._settings.warmup != ():
@@ -121,7 +129,7 @@ class Warmup:
             if call.route.form:
                 forms.normalise(fields, call.route.form)
             if not self._pipeline.inspect(call, fields):  # which takes the body's own choice of adapter out
-                self._probe = _Probe(call.route, {"seed": 1, **fields})
+                self._probe = _Probe(call.route, fields if _has_seed(fields) else {**fields, "seed": 1})
 
     async def _find_probe(self, route: Route) -> None:
         if route.lora is Lora.FIELD and route not in (IMAGES, EDITS):
@@ -201,6 +209,12 @@ class Warmup:
         result = _media_digest(adapted)
         if self._selector.profile.kind == "autoregressive" or result is None:
             return True  # a few tokens may well be the same
+        if not self._control_has_run:
+            self._control_has_run = True
+            if _media_digest(await self._render(probe, None)) != _media_digest(base):
+                log.warning(
+                    "One seed gives this model different results, so no adapter can be proved to have an effect."
+                )
         return result != _media_digest(base)
 
     async def _render(self, probe: _Probe, adapter: Adapter | None) -> httpx.Response:
@@ -214,6 +228,11 @@ class Warmup:
                 return await self._inner.send(call)
         except TimeoutError:
             return httpx.Response(504, text=f"No reply within {REQUEST_SECONDS:g} s.")
+
+
+def _has_seed(fields: Fields) -> bool:
+    holders = (fields, fields.get("extra_body"))
+    return any(isinstance(holder, dict) and holder.get("seed") is not None for holder in holders)
 
 
 def _media_digest(response: httpx.Response) -> bytes | None:

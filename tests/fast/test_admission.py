@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 
 from tests.support.fake_engine import AUTOREGRESSIVE, DIFFUSION
 from tests.support.servers import error_of, wait_until
@@ -87,6 +87,15 @@ def test_deadline_gives_504_and_the_waiting_request_never_runs(start, engine):
     engine.gate.set()
     wait_until(lambda: held(client) == (0, 0))
     assert [seen.fields["prompt"] for seen in engine.seen] == ["running"]
+
+
+@pytest.mark.parametrize("route", [IMAGES, SYNC])
+def test_caller_who_stops_reading_holds_no_slot(start, engine, route):
+    client = start(OMNI_SM_MAX_CONCURRENCY="1")
+    engine.reply(route, Response(bytes(40_000_000)))
+    with raw_request(client, route, {"prompt": "x"}) as caller:
+        assert caller.recv(12) == b"HTTP/1.1 200"
+        assert held(client) == (0, 0)
 
 
 def test_slot_comes_back_after_an_engine_error(start, engine):

@@ -12,6 +12,7 @@ from starlette.formparsers import MultiPartParser
 from omni_sm_serve.errors import BadRequestError
 from omni_sm_serve.gateway import forms, jsoncodec, media, multipart
 from omni_sm_serve.gateway.routes import VIDEO
+from omni_sm_serve.gateway.values import Blob
 from omni_sm_serve.profile import EngineProfile
 from tests.support.fake_engine import File
 from tests.support.media import b64, data_url, png, wav
@@ -58,6 +59,25 @@ def test_base64_as_other_tools_write_it(data, encode):
 def test_what_is_not_base64_is_refused(text):
     with pytest.raises(BadRequestError, match="data URL or base64"):
         media.to_upload("image", text)
+
+
+@pytest.mark.parametrize("shift", range(3))
+def test_large_base64_with_json_escapes_is_not_copied_and_reads_the_same(shift):
+    data = bytes(3 * shift) + b"\xff" * 400_000 + LARGE
+    text = "data:image/png;base64," + base64.encodebytes(data).decode().replace("\n", "\r\n")
+    value = jsoncodec.decode(json.dumps({"a": text}).replace("/", "\\/").encode())["a"]
+    upload = media.to_upload("a", value)
+    assert (type(value), upload.content_type, b"".join(upload.chunks)) == (Blob, "image/png", data)
+    assert json.loads(b"".join(jsoncodec.encode(value))) == text
+
+
+def test_codec_that_is_no_charset_is_not_used(client, engine):
+    body = b'--b\r\nContent-Disposition: form-data; name="prompt"\r\n\r\n+2AA-\r\n--b--\r\n'
+    for charset in ("utf-7", "punycode"):
+        client.invoke(
+            SYNC, content=body, headers={"Content-Type": f"multipart/form-data; boundary=b; charset={charset}"}
+        )
+        assert engine.seen.pop().fields == {"prompt": "+2AA-"}
 
 
 def test_large_references_move_to_a_file_field(client, engine):
@@ -132,6 +152,7 @@ def test_broken_forms_are_refused(client, engine):
     part = b'--b\r\nContent-Disposition: form-data; name="prompt"\r\n\r\nx\r\n'
     assert "closing boundary" in error_of(send(part), 400)
     error_of(send(part + b"--b--\r\n", "multipart/form-data; boundary=other"), 400)
+    error_of(send(b"--", "text/plain"), 400)
     assert "no name" in error_of(send(b"--b\r\nA: b\r\n\r\nx\r\n--b--\r\n"), 400)
     assert "1,000" in error_of(send(part * 1001 + b"--b--\r\n"), 413)
     assert "1,000" in error_of(client.invoke(EDITS, {"url": ["https://media.example/a"] * 1001}), 413)

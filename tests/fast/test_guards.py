@@ -36,11 +36,15 @@ def test_paths_and_hub_ids_outside_the_roots_are_refused_by_every_door(client, e
             {"body": {"extra_params": {"edge": {"control_path": path}}}},
             {"body": {"extra_params": json.dumps({"audio_path": {"person1": path}})}},
             {"body": {"extra_body": {RIFE: path}}},
+            {"body": {"extra_params": {"input_json": path}}},
             {"data": {RIFE: [path, str(model_dir)]}},
             {"data": {"extra_params[image_path]": path}},
             {"files": {RIFE: (None, path)}},
         ):
             error_of(client.invoke(SYNC, **request), 403)
+    for value in (12345, {"a": 1}, ["x"]):  # a form would turn these into text
+        error_of(client.invoke(SYNC, {RIFE: value}), 403)
+    error_of(client.invoke(SYNC, {"image_reference": "file://[x"}), 403)
     for path in paths:
         error_of(client.post(IMAGES, json={"extra_params": {"image_path": [path]}}), 403)
         error_of(client.post(CHAT, json={"extra_body": {"extra_args": {"video_path": path}}}), 403)
@@ -64,6 +68,8 @@ def test_what_only_looks_like_a_path_passes(client, engine):
     tool = {"type": "function", "function": {"parameters": {"properties": {"file_path": {"default": "/etc/hosts"}}}}}
     bodies = [
         {"messages": [{"role": "user", "content": "/etc/hosts"}], "tools": [tool], "audio": {"format": "audio/pcm"}},
+        {"text": {"format": {"schema": tool["function"]["parameters"]}}, "session": {"tools": [tool]}},
+        {"audio": b64(b"\xff" * 480), "ref_audio": b64(b"\xff" * 160), "audios": b64(b"\xfe\xff" * 30)},
         chat({"type": "tool_use", "input": {"file_path": "/etc/hosts"}}),
         chat({"image": b64(b"\xff\xd8\xff\xe0 a JPEG")}),
         chat({"type": "image_url", "image_url": {"url": data_url(png()), "detail": "high"}}),
@@ -138,6 +144,7 @@ def test_json_depth_elements_and_prompt_length_are_limited(client, engine):
     for route, body in [
         (IMAGES, {"prompt": long}),
         (SYNC, {"prompt": "a", "negative_prompt": "a" * 1_000_000}),
+        (SYNC, {"prompt": {"a": long}}),
         (CHAT, chat({"type": "text", "text": long})),
         ("/v1/audio/generate", {"input": long}),
     ]:

@@ -28,6 +28,7 @@ def test_every_spelling_on_every_route_gives_the_engine_its_own_form(client, eng
         ({"body": {"lora": {"adapter": "ink", "local_path": path, "int_id": 5, "lora_int_id": 5}}}, 1),
         ({"body": {"model": "ink"}}, 1),
         ({"body": {"extra_body": {"lora": "ink"}}}, 1),
+        ({"body": {"extra_body": {"model": "ink"}}}, 1),
         ({"body": {}, "attributes": "adapter=ink;adapter_scale=0.5"}, 0.5),
         ({"body": {"model": "ink", "lora": "ink"}, "headers": {HEADER: "ink"}}, 1),
     ]
@@ -63,10 +64,20 @@ def test_bad_choices_never_reach_the_engine(client, engine, model_dir, tmp_path)
     for body, status, hint in cases:
         assert hint in error_of(client.invoke(CHAT, body), status)
     assert "two adapters" in error_of(client.invoke(SYNC, data={"lora": ["ink", "oil"]}), 400)
+    assert "query string" in error_of(client.invoke(f"{IMAGES}?adapter=ink", {}), 400)
+    assert "adapter=ink" in error_of(client.invoke(IMAGES, {}, attributes="adapter:ink"), 400)
+    assert "JSON text" in error_of(client.invoke(IMAGES, {"extra_body": '{"lora": "ink"}'}), 400)
+    assert "route=" in error_of(client.invoke(None, {"prompt": "x"}, attributes="adapter=ink"), 400)
     for route in ("/v1/audio/speech", "/v1/audio/speech/batch", "/v1/audio/generate", "/v1/completions", None):
         for request in ({"body": {"model": "ink"}}, {"body": {"lora": "ink"}}, {"headers": {HEADER: "ink"}}):
             assert "ignore an adapter" in error_of(client.invoke(route, **request), 400)
     assert engine.seen == []
+
+
+def test_extra_body_in_a_form_counts(client, engine):
+    for data in ({"extra_body": '{"lora": "ink"}'}, {"extra_body[lora]": "ink"}, {"extra_body[lora][name]": "ink"}):
+        client.invoke(SYNC, data=data)
+        assert engine.seen.pop().lora["name"] == "ink"
 
 
 def test_polling_a_job_through_an_adapters_component_is_no_choice(client):

@@ -20,11 +20,12 @@ def test_one_line_a_request_with_nothing_private(start, engine, logged):
     engine.reply(SYNC, JSONResponse({"detail": "cannot draw PRIVATE"}, 400))
     client.invoke(SYNC, body)
     client.invoke(SYNC, body | {"input_reference": "/PRIVATE.png"})
+    client.invoke(SYNC, content="PRIVATE words", headers={"Content-Type": "application/x-www-form-urlencoded"})
 
     def lines():
         return [record.fields for record in logged.records if record.message == "request"]
 
-    wait_until(lambda: len(lines()) == 3)
+    wait_until(lambda: len(lines()) == 4)
     first = lines()[0]
     assert {name: value for name, value in first.items() if not name.endswith("_ms")} == {
         "id": "job-1",
@@ -37,7 +38,7 @@ def test_one_line_a_request_with_nothing_private(start, engine, logged):
         "ignored_fields": ["num_frame"],
     }
     assert first["total_ms"] >= max(first["queue_ms"], first["engine_ms"])
-    assert [line["status"] for line in lines()] == [200, 400, 403]
+    assert [line["status"] for line in lines()] == [200, 400, 403, 400]
     assert "PRIVATE" not in json.dumps(lines()) + logged.text
 
 

@@ -2,7 +2,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 
 from omni_sm_serve.gateway import warmup
 from tests.support.adapters import write_adapter
@@ -38,7 +38,7 @@ def test_adapters_run_highest_rank_first_and_in_a_batch(start, engine, model_dir
     write_adapter(model_dir / "adapters/oil", rank=16)
     engine.profile = replace(DIFFUSION, batch_size=8)
     start(**WITH_LORA)
-    assert adapters_run(engine) == [None, "oil", None, *["oil"] * 4, *[None] * 4, "ink", None]
+    assert adapters_run(engine) == [None, "oil", None, None, *["oil"] * 4, *[None] * 4, "ink", None]
 
 
 def test_new_target_layers_warm_everything_up_again(start, engine, model_dir):
@@ -73,7 +73,7 @@ def test_adapters_beyond_the_time_bound_are_proved_at_their_first_request(start,
     assert adapters_run(engine) == [None]
     for _ in range(2):
         assert client.invoke(IMAGES, {"lora": "ink"}).status_code == 200
-    assert adapters_run(engine) == [None, "ink", None, "ink", "ink"]
+    assert adapters_run(engine) == [None, "ink", None, None, "ink", "ink"]
     assert "no effect" in error_of(client.invoke(IMAGES, {"lora": "oil"}), 400)
 
 
@@ -90,7 +90,7 @@ def test_configured_warm_up_replaces_the_automatic_one(start, engine, tmp_path):
     (tmp_path / "warmup.json").write_text(json.dumps([{"route": SYNC, "body": {"prompt": "mine", "lora": "oil"}}]))
     start(**WITH_LORA | {"OMNI_SM_WARMUP": str(tmp_path / "warmup.json")})
     assert {(seen.path, seen.fields["prompt"]) for seen in engine.seen} == {(SYNC, "mine")}
-    assert adapters_run(engine) == ["oil", "ink", None, "oil", None]
+    assert adapters_run(engine) == ["oil", "ink", None, None, "oil", None]
 
 
 def test_failed_warm_up_is_fatal_only_if_it_was_configured(start, engine, logged):
@@ -115,3 +115,31 @@ def test_adapter_that_breaks_the_base_model_stops_start_up(start, engine):
 
     engine.handlers[IMAGES] = broken_by_adapter
     assert "out of memory" in failure_of(start(ready=False, **WITH_LORA))
+
+
+def test_retries_of_a_broken_adapter_share_one_proof(start, engine, model_dir):
+    async def refuse_adapters(request, seen):
+        return JSONResponse({"detail": "cannot load"}, 500 if seen.lora else 200)
+
+    client = start(**WITH_LORA)
+    engine.handlers[IMAGES] = refuse_adapters
+    engine.seen.clear()
+    lora = {"name": "bad", "path": str(write_adapter(model_dir / "bad"))}
+    for _ in range(5):
+        assert "cannot load" in error_of(client.invoke(IMAGES, {"lora": lora}), 400)
+    assert adapters_run(engine) == ["bad", None]
+
+
+def test_model_that_does_not_repeat_itself_gets_a_warning(start, engine, logged):
+    async def never_the_same(request, seen):
+        return Response(b"%d" % len(engine.seen), media_type="image/png")
+
+    engine.handlers[IMAGES] = never_the_same
+    start(**WITH_LORA)
+    assert "no adapter can be proved" in logged.text
+
+
+def test_configured_seed_is_not_given_twice(start, engine):
+    request = {"route": "/v1/chat/completions", "body": {"messages": [], "extra_body": {"seed": 42}}}
+    start(**WITH_LORA | {"OMNI_SM_WARMUP": json.dumps([request])})
+    assert ["seed" in seen.fields for seen in engine.seen] == [False] * 6

@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import parse_qsl
 
 from omni_sm_serve.errors import BadRequestError, NotFoundError, quoted
 from omni_sm_serve.gateway import jsoncodec
 from omni_sm_serve.gateway.attributes import Attributes
 from omni_sm_serve.gateway.lora.files import Adapter
 from omni_sm_serve.gateway.lora.registry import Registry
-from omni_sm_serve.gateway.routes import Lora, Route
+from omni_sm_serve.gateway.routes import INVOCATIONS, Lora, Route
 from omni_sm_serve.gateway.values import Fields, Repeated, each
 from omni_sm_serve.profile import EngineProfile
 from omni_sm_serve.settings import Settings
@@ -60,7 +61,8 @@ class Selector:
         if not mentions and not scales and (default is None or self.obstacle(route)):
             return None
         if obstacle := self.obstacle(route):
-            raise BadRequestError(f"{obstacle} Send the request without an adapter.", param="lora")
+            cure = "Add route= to the custom attributes." if route is INVOCATIONS else "Send the request without one."
+            raise BadRequestError(f"{obstacle} {cure}", param="lora")
         adapters = [adapter for mention in mentions for adapter in self._read(mention, scales)]
         if not adapters:
             if default is None:
@@ -77,6 +79,11 @@ class Selector:
             raise BadRequestError(f"The request gives the adapter several scales: {sorted(scales)}.", param="lora")
         is_default = default is not None and adapter.path == default.path
         return self.choice(adapter, scales.pop() if scales else self.registry.default_scale if is_default else 1.0)
+
+    def check_query(self, query: bytes) -> None:
+        for name, value in parse_qsl(query.decode("latin-1")):
+            if name in ("lora", "adapter") or (name == "model" and self.registry.knows(value)):
+                raise BadRequestError("The engine ignores an adapter in the query string. Name it in the body.")
 
     def default_choice(self) -> Choice | None:
         default = self.registry.default
@@ -113,7 +120,7 @@ class Selector:
         return None if route.lora in takes else f"The engine would ignore an adapter on {route.path} with this model."
 
     def _take_model(self, route: Route, fields: Fields) -> Iterator[str]:
-        for holder in (fields, fields.get("session"), fields.get("sampling_params")):
+        for holder in (fields, *map(fields.get, ("extra_body", "session", "sampling_params"))):
             if not isinstance(holder, dict) or "model" not in holder:
                 continue
             for name in each(holder["model"]):
@@ -159,6 +166,8 @@ def _take_lora(fields: Fields) -> Iterator[Any]:
             for inner in each(fields[name]):
                 if isinstance(inner, dict):
                     yield from _take_lora(inner)
+                elif isinstance(inner, str) and '"lora"' in inner:
+                    raise BadRequestError(f"{name} must be an object, not JSON text.", param=name)
 
 
 def _scale(value: Any) -> float:
