@@ -56,9 +56,7 @@ def _attachment(data: bytes, key: str, type_by_name: str | None) -> str:
     if key in BARE_BASE64_KEYS:
         return encoded
     content_type = media.sniff_type(data) or type_by_name or media.UNKNOWN_TYPE
-    if "audio" in key:  # MP4 and WebM hold either, and the engine goes by the type
-        content_type = content_type.replace("video/", "audio/")
-    return f"data:{content_type};base64,{encoded}"
+    return f"data:{media.type_in_field(key, content_type)};base64,{encoded}"
 
 
 def read_file(path: Path) -> bytes:

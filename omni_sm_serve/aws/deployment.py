@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from starlette.responses import Response
-
 from omni_sm_serve.aws import sdk
 from omni_sm_serve.aws.wire import LONGEST_CALL_SECONDS
 from omni_sm_serve.engine.command import translate
@@ -189,15 +187,13 @@ class Deployment:
 
     def _check_settings(self) -> None:
         """A bad one would otherwise show only after minutes on a GPU."""
-        from omni_sm_serve.gateway.core import Core  # slow to import, and only `deploy` needs it
+        from omni_sm_serve.gateway.routes import route_table  # slow to import, and only `deploy` needs it
 
         settings = self._settings()
         for flag, value in settings.engine_options.items():
             if value.startswith("["):
                 translate(flag, value)
-        # Only the routes: the gateway's other checks are of the container's files and packages.
-        routes = {name: getattr(settings, name) for name in ("default_route", "extra_routes", "warmup")}
-        Core(Response(), Settings.from_env({}).model_copy(update=routes), None)
+        route_table(settings)
 
     def _check_numbers(self) -> None:
         if self.instance_count < 1:

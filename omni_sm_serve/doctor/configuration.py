@@ -4,13 +4,12 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping
 
-from starlette.responses import Response
-
 from omni_sm_serve.doctor.finding import Finding
 from omni_sm_serve.engine.command import engine_command
 from omni_sm_serve.errors import BadRequestError, SettingsError
-from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.lora.files import inspect_adapter, read_model_blocks
+from omni_sm_serve.gateway.routes import route_table
+from omni_sm_serve.gateway.s3 import Store
 from omni_sm_serve.settings import Settings
 
 
@@ -19,8 +18,8 @@ def check_configuration(environ: Mapping[str, str], engine_version: str) -> Iter
         settings = Settings.from_env(environ)
         yield from _command(settings, environ, engine_version)
         yield from _adapters(settings)
-        # The gateway's own checks at start-up, but for those of adapters, which stop at the first.
-        Core(Response(), settings.model_copy(update={"enable_lora": False, "lora_modules": {}, "lora_paths": ()}), None)
+        route_table(settings)
+        Store(settings)  # raises without boto3
     except (SettingsError, OSError) as error:
         yield Finding("fail", "settings", str(error))
 

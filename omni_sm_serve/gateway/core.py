@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from starlette.types import ASGIApp
 
-from omni_sm_serve.errors import RequestError, SettingsError
 from omni_sm_serve.gateway.admission import Admission
 from omni_sm_serve.gateway.auth import ApiKeys
 from omni_sm_serve.gateway.guards import Guards
@@ -15,7 +14,7 @@ from omni_sm_serve.gateway.lora.registry import Registry
 from omni_sm_serve.gateway.lora.selection import Selector
 from omni_sm_serve.gateway.metrics import Metrics
 from omni_sm_serve.gateway.pipeline import Pipeline
-from omni_sm_serve.gateway.routes import RouteTable
+from omni_sm_serve.gateway.routes import route_table
 from omni_sm_serve.gateway.s3 import Store
 from omni_sm_serve.gateway.warmup import Warmup
 from omni_sm_serve.gateway.work import Workload
@@ -26,8 +25,7 @@ from omni_sm_serve.settings import Settings
 class Core:
     def __init__(self, app: ASGIApp, settings: Settings, busy: Callable[[], bool] | None) -> None:
         self.settings = settings
-        self.table = RouteTable(settings.extra_routes)
-        self._check_routes()
+        self.table = route_table(settings)
         self.inner = Inner(app, ApiKeys(settings.api_keys))
         self.selector = Selector(Registry(settings), settings)
         self.store = Store(settings)
@@ -44,14 +42,6 @@ class Core:
             await self.health.settle(1.0)
         if self.health.phase != "ready":
             raise self.health.refusal()
-
-    def _check_routes(self) -> None:
-        named = [("OMNI_SM_WARMUP", request.route) for request in self.settings.warmup or ()]
-        for variable, path in [("OMNI_SM_DEFAULT_ROUTE", self.settings.default_route), *named]:
-            try:
-                self.table.find(path or "/invocations")
-            except RequestError as error:
-                raise SettingsError(f"{variable} cannot be used: {error}") from None
 
     def _new_warmup(self) -> Warmup:
         return Warmup(self.settings, self.table, self.selector, self.pipeline, self.inner, self.workload)

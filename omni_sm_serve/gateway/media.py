@@ -41,6 +41,11 @@ def sniff_type(head: Chunk) -> str | None:
     return next((kind for magic, kind, _ in _FORMATS if re.match(magic, head[:16], re.DOTALL)), None)
 
 
+def type_in_field(name: str, content_type: str) -> str:
+    """MP4 and WebM hold audio or video, and the engine goes by the type."""
+    return content_type.replace("video/", "audio/") if "audio" in name else content_type
+
+
 def suffix_for(content_type: str) -> str:
     known = (suffix for _, kind, suffix in _FORMATS if kind == content_type)
     return next(known, None) or mimetypes.guess_extension(content_type) or ".bin"

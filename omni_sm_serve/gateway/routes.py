@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 
-from omni_sm_serve.errors import ForbiddenError, MethodNotAllowedError, NotFoundError, quoted
+from omni_sm_serve.errors import ForbiddenError, MethodNotAllowedError, NotFoundError, SettingsError, quoted
+from omni_sm_serve.settings import Settings
 
 
 class Lora(Enum):
@@ -180,6 +181,18 @@ class RouteTable:
             raise NotFoundError(f"{path} is a WebSocket. Call it with InvokeEndpointWithBidirectionalStream.")
         known = ", ".join(route.path for route in ROUTES if route not in (INVOCATIONS, ADAPTERS, ADAPTER))
         raise NotFoundError(f"Unknown route {quoted(path)}. OMNI_SM_EXTRA_ROUTES can add one. Known routes: {known}")
+
+
+def route_table(settings: Settings) -> RouteTable:
+    """Raises if a setting names a route that is not in it."""
+    table = RouteTable(settings.extra_routes)
+    named = [("OMNI_SM_WARMUP", request.route) for request in settings.warmup or ()]
+    for variable, path in [("OMNI_SM_DEFAULT_ROUTE", settings.default_route), *named]:
+        try:
+            table.find(path or INVOCATIONS.path)
+        except (ForbiddenError, NotFoundError) as error:
+            raise SettingsError(f"{variable} cannot be used: {error}") from None
+    return table
 
 
 def check_method(route: Route, method: str) -> None:

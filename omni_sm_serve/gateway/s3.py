@@ -89,9 +89,7 @@ class Store:
         stored_type = reply.get("ContentType", "").partition(";")[0].strip()
         is_media = stored_type.startswith(("image/", "audio/", "video/")) and stored_type.isascii()
         content_type = media.sniff_type(data) or (stored_type if is_media else media.UNKNOWN_TYPE)
-        if "audio" in name:  # MP4 and WebM hold either, and the engine goes by the type
-            content_type = content_type.replace("video/", "audio/")
-        return media.to_data_url(data, content_type), len(data)
+        return media.to_data_url(data, media.type_in_field(name, content_type)), len(data)
 
     def _put_result(self, location: str, content_type: str, body: bytes) -> bytes:
         bucket, key = self._locate(location, "output")
@@ -134,7 +132,7 @@ class Store:
             raise (NotFoundError if status == 404 else BadGatewayError)(f"{failed} ({code}).", param=name) from None
         except ParamValidationError:
             raise BadRequestError(f"{failed}: that names no object.", param=name) from None
-        except BotoCoreError as error:
+        except (BotoCoreError, ValueError) as error:  # ValueError: a malformed endpoint URL
             raise BadGatewayError(f"{failed}: {error}", param=name) from None
 
 

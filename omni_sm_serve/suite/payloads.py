@@ -23,8 +23,7 @@ def with_fixtures(fields: Mapping[str, Any], folder: Path, region: str | None) -
         data = _download(key, source, region) if source.startswith("s3://") else _read(key, folder / source)
         if (kind := media.sniff_type(data)) is None:
             raise OmniError(f"{key}: {source} is not an image, audio or video file.")
-        if name == "ref_audio":  # MP4 and WebM hold either, and the engine goes by the type
-            kind = kind.replace("video/", "audio/")
+        kind = media.type_in_field(name, kind)
         fetched[name] = Upload(name + media.suffix_for(kind), kind, [data])
     return fetched
 
