@@ -9,13 +9,15 @@ from omni_sm_serve.gateway.values import Fields
 
 # Not square, and no power of two: torch.compile takes sizes that happen to be equal for sizes that always are.
 _WIDTH, _HEIGHT = 448, 320
+_CPU_SIZE = "128x96"  # nothing is compiled there, and a video of the other size takes many seconds
 _PROMPT = "a red kite over a green field"
-_RENDER = {"size": f"{_WIDTH}x{_HEIGHT}", "num_inference_steps": 2, "seed": 1}
+_RENDER = {"num_inference_steps": 2, "seed": 1}
 
 
-def probes_for(route: Route, *, needs_image: bool) -> list[Fields]:
+def probes_for(route: Route, *, needs_image: bool, cpu: bool) -> list[Fields]:
     """Bodies to try in turn, as the engine does not say for certain whether its model needs an image."""
-    text = {"prompt": _PROMPT, **_RENDER}
+    render = {"size": _CPU_SIZE if cpu else f"{_WIDTH}x{_HEIGHT}", **_RENDER}
+    text = {"prompt": _PROMPT, **render}
     if route is IMAGES:
         return [text]
     if route is EDITS:
@@ -29,7 +31,7 @@ def probes_for(route: Route, *, needs_image: bool) -> list[Fields]:
     if route is AUDIO:
         return [{"input": _PROMPT, "audio_length": 1.0, "num_inference_steps": 2, "seed": 1}]
     if route is CHAT:
-        return [{"messages": [{"role": "user", "content": _PROMPT}], "max_tokens": 8, **_RENDER}]
+        return [{"messages": [{"role": "user", "content": _PROMPT}], "max_tokens": 8, **render}]
     return []
 
 

@@ -137,7 +137,7 @@ class Warmup:
         if self._probe or route in self._tried_routes:
             return
         failures = []
-        for fields in probes_for(route, needs_image=self._selector.profile.needs_image):
+        for fields in probes_for(route, needs_image=self._selector.profile.needs_image, cpu=self._settings.cpu):
             failures.append(failure_of(await self._render(_Probe(route, fields), None)))
             if failures[-1] is None:
                 self._probe = _Probe(route, fields)
