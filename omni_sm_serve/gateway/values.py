@@ -26,7 +26,8 @@ class Blob:
         """The string's value, in slices. JSON writers escape its slashes and line breaks, and nothing else."""
         carry = b""
         for piece in slices(self.text):
-            piece = (carry + piece).replace(b"\\/", b"/").replace(b"\\n", b"\n").replace(b"\\r", b"\r")
+            if carry or b"\\" in piece:
+                piece = (carry + piece).replace(b"\\/", b"/").replace(b"\\n", b"\n").replace(b"\\r", b"\r")
             carry = b"\\" if piece.endswith(b"\\") else b""
             yield piece.removesuffix(carry)
         yield carry
