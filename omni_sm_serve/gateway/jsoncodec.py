@@ -19,6 +19,7 @@ _DATA_URL_PREFIX = re.compile(rb"data:(?:[\w/+.;=-]|\\/){0,100};base64,")
 _BASE64 = (string.ascii_letters + string.digits + "+/=\r\n").encode()
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1, ord(","): 0}
+_BLOB_BYTES = 32 * limits.KIB  # a string of twice this is always found
 # Stands in for a Blob while the rest is parsed or written. No caller can know it.
 _MARK = secrets.token_hex(16)
 
@@ -30,7 +31,7 @@ def looks_like_object(data: bytes) -> bool:
 def decode(data: bytes, what: str = "The body", charset: str | None = None) -> Any:
     if charset or not data.startswith(b'{"'):
         data = _as_utf8(data, what, charset)
-    spans = _blob_spans(data) if len(data) >= SLICE else []
+    spans = _blob_spans(data) if len(data) >= _BLOB_BYTES else []
     if not spans:
         return _parse(data, what, data, spans)
     edges = [0, *itertools.chain.from_iterable(spans), len(data)]
@@ -85,9 +86,9 @@ def _blob_spans(data: bytes) -> list[tuple[int, int]]:
     """Finds long strings of plain base64. The parser would copy each in one call, holding the GIL throughout."""
     spans = []
     position = 0
-    while position + SLICE <= len(data):
-        if data.find(b'"', position, position + SLICE) >= 0:
-            position += SLICE
+    while position + _BLOB_BYTES <= len(data):
+        if data.find(b'"', position, position + _BLOB_BYTES) >= 0:
+            position += _BLOB_BYTES
             continue
         start, end = data.rfind(b'"', 0, position) + 1, data.find(b'"', position)
         if end < 0:
@@ -104,7 +105,7 @@ def _blob_spans(data: bytes) -> list[tuple[int, int]]:
 def _restore(value: Any, blobs: dict[str, Blob]) -> Any:
     if isinstance(value, dict):
         if any(key in blobs for key in value):
-            raise TooLargeError(f"A JSON key is longer than {SLICE // limits.KIB} KiB.")
+            raise TooLargeError(f"A JSON key is longer than {_BLOB_BYTES // limits.KIB} KiB.")
         return {key: _restore(item, blobs) for key, item in value.items()}
     if isinstance(value, list):
         return [_restore(item, blobs) for item in value]
@@ -134,6 +135,11 @@ def _check_structure(data: bytes, what: str) -> None:
     """Counts brackets and commas outside strings, before the parser builds anything."""
     if len(data) < limits.JSON_ELEMENTS and data.count(b"[") + data.count(b"{") <= limits.JSON_DEPTH:
         return
+    if len(data) > limits.JSON_TEXT_BYTES:
+        raise TooLargeError(
+            f"{what} has more than the limit of {limits.JSON_TEXT_BYTES // limits.MIB} MiB of JSON besides its "
+            "large base64 media."
+        )
     elements = depth = 0
     in_string = False
     carry = b""

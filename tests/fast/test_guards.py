@@ -139,7 +139,7 @@ def test_body_size_is_limited_declared_or_chunked(start, engine):
 def test_json_depth_elements_and_prompt_length_are_limited(client, engine):
     assert "64 levels" in error_of(client.invoke(IMAGES, content=b'{"a":' + b"[" * 100_000), 413)
     assert "64 levels" in error_of(client.invoke(SYNC, data={"extra_params": '{"a":' + "[" * 100}), 413)
-    assert "250,000" in error_of(client.invoke(IMAGES, {"a": [0] * 250_001}), 413)
+    assert "150,000" in error_of(client.invoke(IMAGES, {"a": [0] * 150_001}), 413)
     long = "a" * 32_001
     for route, body in [
         (IMAGES, {"prompt": long}),
@@ -183,3 +183,10 @@ def test_refused_request_lets_go_of_its_body_without_the_garbage_collector(start
         wait_until(lambda: not any(type(item) is Call and item.route.path == IMAGES for item in gc.get_objects()))
     finally:
         gc.enable()
+
+
+def test_text_is_limited_apart_from_inline_media():
+    with pytest.raises(TooLargeError, match="12 MiB"):
+        jsoncodec.decode(json.dumps({"note": "word " * 2_600_000}).encode())
+    frames = {"frames": [data_url(bytes([index % 256]) * 50_000) for index in range(210)]}  # 14 MB
+    assert json.loads(b"".join(jsoncodec.encode(jsoncodec.decode(json.dumps(frames).encode())))) == frames

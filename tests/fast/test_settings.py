@@ -164,6 +164,7 @@ def test_docs_list_each_route_and_limit():
     stated = [
         f"{limits.JSON_DEPTH} levels",
         f"{limits.JSON_ELEMENTS:,}",
+        f"{limits.JSON_TEXT_BYTES // limits.MIB} MiB",
         f"{limits.PROMPT_CHARS:,} characters",
         f"{limits.FORM_PARTS:,}",
         f"{limits.SOCKET_MESSAGE_BYTES // limits.MIB} MiB",
