@@ -158,7 +158,8 @@ def _walk(holder: Any, index: Any, name: str, outer: Kind | None, in_chat: bool)
         # Everything below a path key is a path, as in {"audio_path": {"person1": ...}}.
         inherited = kind if kind in (Kind.MODEL, Kind.PATH) and not in_chat else None
         for key in value:
-            if key not in _SCHEMAS and not (in_chat and key in ("input", "tool_calls")):  # a tool call's arguments
+            unread = key in _SCHEMAS or (in_chat and key in ("input", "tool_calls"))  # a tool call's arguments
+            if inherited or not unread:
                 yield from _walk(value, key, key, inherited, in_chat)
     elif isinstance(value, list):
         for position, item in enumerate(value):

@@ -36,6 +36,7 @@ def test_paths_and_hub_ids_outside_the_roots_are_refused_by_every_door(client, e
             {"body": {"extra_params": {"edge": {"control_path": path}}}},
             {"body": {"extra_params": json.dumps({"audio_path": {"person1": path}})}},
             {"body": {"extra_body": {RIFE: path}}},
+            {"body": {"extra_params": {"audio_path": {"tools": path}}}},
             {"body": {"extra_params": {"input_json": path}}},
             {"data": {RIFE: [path, str(model_dir)]}},
             {"data": {"extra_params[image_path]": path}},
