@@ -58,8 +58,7 @@ class HttpDoor:
             return await self._ping(reply)
         if call.route is routes.METRICS:
             return await self._metrics(reply)
-        if core.health.phase != "ready":
-            await core.admit_caller()
+        await core.admit_caller()
         with core.workload.begin(settings.request_timeout) as work:
             reply.on_stream.append(work.lift_deadline)  # a stream that has begun may run on
             if call.attributes.output:

@@ -31,7 +31,7 @@ def looks_like_object(data: bytes) -> bool:
 def decode(data: bytes, what: str = "The body", charset: str | None = None) -> Any:
     if charset or not data.startswith(b'{"'):
         data = _as_utf8(data, what, charset)
-    spans = _blob_spans(data) if len(data) >= _BLOB_BYTES else []
+    spans = _blob_spans(data)
     if not spans:
         return _parse(data, what, data, spans)
     edges = [0, *itertools.chain.from_iterable(spans), len(data)]

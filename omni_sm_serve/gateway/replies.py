@@ -96,11 +96,11 @@ class Reply:
             return
         if message["type"] == "http.response.start":
             self.status, self.headers = message["status"], _fit(message.get("headers", ()))
-            while self.on_stream and self.status < 400 and self._hold_limit is None:
-                self.on_stream.pop()()
             if self.status >= 400:
                 self._hold_limit = _ERROR_READ_BYTES
             if self._hold_limit is None:
+                for callback in self.on_stream:
+                    callback()
                 await self._start()
             else:
                 self._held = []
