@@ -14,7 +14,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import aiohttp
@@ -41,17 +41,14 @@ class Result:
 class Target:
     session: aiohttp.ClientSession
     url: str
-    options: argparse.Namespace
+    model: Path
+    size: str
+    steps: int
 
     async def image(self, adapter: str | None, size: str | None = None) -> Result:
-        body = {
-            "prompt": "a fox",
-            "size": size or self.options.size,
-            "num_inference_steps": self.options.steps,
-            "seed": 7,
-        }
+        body = {"prompt": "a fox", "size": size or self.size, "num_inference_steps": self.steps, "seed": 7}
         if adapter:  # the engine's own form, which both sides take
-            body["lora"] = {"name": adapter, "path": str(self.options.model / "adapters" / adapter)}
+            body["lora"] = {"name": adapter, "path": str(self.model / "adapters" / adapter)}
         started = time.perf_counter()
         headers = {"X-Amzn-SageMaker-Custom-Attributes": f"route={ROUTE}"}
         async with self.session.post(self.url, json=body, headers=headers) as response:
@@ -69,17 +66,16 @@ class Target:
         results = await asyncio.gather(*(after(*pair) for pair in enumerate(adapters)))
         return time.perf_counter() - started, results
 
-    async def loop(self, clients: int, adapters: Sequence[str | None], gap: float = 0) -> tuple[float, list[Result]]:
+    async def loop(self, clients: int, adapters: Sequence[str | None]) -> tuple[float, list[Result]]:
         """Each client sends the next request of the list as soon as its last one is answered."""
         todo, results = iter(adapters), []
 
-        async def client(index: int) -> None:
-            await asyncio.sleep(index * gap)
+        async def client() -> None:
             for adapter in todo:
                 results.append(await self.image(adapter))
 
         started = time.perf_counter()
-        await asyncio.gather(*(client(index) for index in range(clients)))
+        await asyncio.gather(*(client() for _ in range(clients)))
         return time.perf_counter() - started, results
 
 
@@ -123,19 +119,24 @@ async def with_adapters(gateway: Target, bare: Target, options: argparse.Namespa
 
 
 async def without_adapters(gateway: Target, bare: Target, options: argparse.Namespace) -> None:
+    """How 8 clients split into batches is a race inside the engine, so only many short rounds give a ratio."""
+    gateway, bare = (replace(target, steps=options.plain_steps) for target in (gateway, bare))
     for target in (gateway, bare):
         await target.loop(8, [None] * 16)  # opens the connections
-    # Eight clients settle into batches of 8, or of 1 and 7, by whether their first requests arrive together.
-    for label, clients, gap, requests, rounds in [
-        ("1 client", 1, 0, 1, 12 * options.rounds),
-        ("8 clients starting 50 ms apart", 8, 0.05, 32, options.rounds),
-        ("8 clients starting together", 8, 0, 32, options.rounds),
-    ]:
-        took = {gateway.url: 0.0, bare.url: 0.0}
-        for target in (gateway, bare, bare, gateway) * rounds:  # this order cancels drift
-            took[target.url] += (await target.loop(clients, [None] * requests, gap))[0]
-        ours, theirs = (2 * rounds * requests / seconds for seconds in took.values())
-        print(f"No adapters, {label}: gateway {ours:.2f}/s, bare {theirs:.2f}/s: {ours / theirs:.3f}")
+    for clients, requests, seconds in [(1, 1, options.plain_seconds / 3), (8, 24, options.plain_seconds * 2 / 3)]:
+        rounds: list[tuple[float, float]] = []
+        end = time.monotonic() + seconds
+        while len(rounds) < 2 or time.monotonic() < end:
+            # This order cancels drift.
+            took = [(await target.loop(clients, [None] * requests))[0] for target in (gateway, bare, bare, gateway)]
+            rounds.append((took[0] + took[3], took[1] + took[2]))
+        ours, theirs = np.transpose(rounds)
+        ratio, sent = theirs.sum() / ours.sum(), 2 * requests * len(rounds)
+        error = np.std(theirs - ratio * ours, ddof=1) / np.sqrt(len(rounds)) / ours.mean()
+        print(
+            f"No adapters, {clients} at a time, {sent} requests a side: gateway {sent / ours.sum():.2f}/s, "
+            f"bare {sent / theirs.sum():.2f}/s: {ratio:.3f}, standard error {error:.3f}"
+        )
 
 
 async def connect_and_measure(server: LaunchedServer, options: argparse.Namespace) -> None:
@@ -144,8 +145,8 @@ async def connect_and_measure(server: LaunchedServer, options: argparse.Namespac
     print(*re.findall(r"Warm-up took [\d.]+ s", log))
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=600)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
-        gateway = Target(session, f"{server.url}/invocations", options)
-        bare = Target(session, f"http://127.0.0.1:{engine_port}{ROUTE}", options)
+        gateway = Target(session, f"{server.url}/invocations", options.model, options.size, options.steps)
+        bare = replace(gateway, url=f"http://127.0.0.1:{engine_port}{ROUTE}")
         for part, measure in (("adapters", with_adapters), ("plain", without_adapters)):
             if options.only in (None, part):
                 await measure(gateway, bare, options)
@@ -159,7 +160,8 @@ def main() -> None:
     parser.add_argument("--first-size", default="640x512", help="of the first request; one that warm-up does not use")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--loop-requests", type=int, default=96)
-    parser.add_argument("--rounds", type=int, default=2, help="of the comparisons without adapters")
+    parser.add_argument("--plain-steps", type=int, default=2, help="without adapters; few, so that overhead shows")
+    parser.add_argument("--plain-seconds", type=float, default=600, help="for the comparisons without adapters")
     parser.add_argument("--log", type=Path, default=Path(tempfile.gettempdir(), "omni-sm-benchmark.log"))
     options = parser.parse_args()
     settings = {"SM_VLLM_MODEL": str(options.model), "SM_VLLM_ENABLE_LORA": "true", "SM_VLLM_MAX_NUM_SEQS": "8"}
