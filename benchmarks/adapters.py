@@ -126,7 +126,7 @@ async def without_adapters(gateway: Target, bare: Target, options: argparse.Name
     for clients, requests, seconds in [(1, 1, options.plain_seconds / 3), (8, 24, options.plain_seconds * 2 / 3)]:
         rounds: list[tuple[float, float]] = []
         end = time.monotonic() + seconds
-        while len(rounds) < 2 or time.monotonic() < end:
+        while len(rounds) < 10 or time.monotonic() < end:
             # This order cancels drift.
             took = [(await target.loop(clients, [None] * requests))[0] for target in (gateway, bare, bare, gateway)]
             rounds.append((took[0] + took[3], took[1] + took[2]))

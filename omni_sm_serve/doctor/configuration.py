@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from omni_sm_serve.doctor.finding import Finding
 from omni_sm_serve.engine.command import engine_command
 from omni_sm_serve.errors import BadRequestError, SettingsError
-from omni_sm_serve.gateway.lora.files import inspect_adapter, read_model_blocks
+from omni_sm_serve.gateway.lora.files import inspect_adapter
+from omni_sm_serve.gateway.lora.layers import ModelLayers
 from omni_sm_serve.gateway.routes import route_table
 from omni_sm_serve.gateway.s3 import Store
 from omni_sm_serve.settings import Settings
@@ -54,12 +55,14 @@ def _adapters(settings: Settings) -> Iterator[Finding]:
         sources += [] if os.path.isfile(default) else [("default adapter", default)]
     if not sources and not settings.adapter_sources:
         yield Finding("ok", "adapters", "none")
-    blocks = read_model_blocks(settings.model) if sources else frozenset()
+    layers = ModelLayers.read(settings.model if sources else None)
     for subject, path in sources:
         try:
-            adapter = inspect_adapter(subject.removeprefix("adapter "), path, blocks)
+            adapter = inspect_adapter(subject.removeprefix("adapter "), path, layers)
         except BadRequestError as error:
             yield Finding("fail", subject, str(error))
         else:
-            detail = f"rank {adapter.rank}" if adapter.rank else "a hub id, not checked"
+            detail = (
+                "no such directory, so taken for a hub id; not checked" if adapter.on_hub else f"rank {adapter.rank}"
+            )
             yield Finding("ok", subject, f"{adapter.path} ({detail})")

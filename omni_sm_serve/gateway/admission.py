@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from omni_sm_serve.gateway import limits
+from omni_sm_serve.gateway.backlog import Backlog
 from omni_sm_serve.gateway.guards import Kind, kind_of
 from omni_sm_serve.gateway.policy import Policy, Ticket
 from omni_sm_serve.gateway.values import Fields
@@ -45,7 +46,7 @@ class Admission:
         self._turns: dict[Ticket, asyncio.Future[None]] = {}
 
     @classmethod
-    def for_engine(cls, profile: EngineProfile, settings: Settings) -> "Admission | None":
+    def for_engine(cls, profile: EngineProfile, settings: Settings, backlog: Backlog) -> "Admission | None":
         """Only pure diffusion is queued. An unknown engine is, if OMNI_SM_MAX_CONCURRENCY vouches for it."""
         if profile.kind == "diffusion":
             batch_size = profile.batch_size
@@ -54,11 +55,10 @@ class Admission:
         else:
             return None
         policy = Policy(
+            backlog,
             batch_size=batch_size,
             replicas=profile.replicas,
             capacity=settings.max_concurrency or 2 * batch_size * profile.replicas,
-            max_waiting=settings.max_queue,
-            max_bytes=limits.QUEUE_BODIES * settings.max_body_bytes,
             window=limits.OVERTAKE_SECONDS,
         )
         return cls(policy)

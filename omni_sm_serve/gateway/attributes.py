@@ -22,6 +22,8 @@ class Attributes:
     adapter: str | None = None
     adapter_scale: str | None = None
     output: str | None = None
+    # Chooses nothing. It is read so that a caller who meant `adapter` can be told.
+    lora: str | None = None
 
 
 _KEYS = frozenset(field.name for field in fields(Attributes))

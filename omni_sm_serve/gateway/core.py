@@ -6,6 +6,7 @@ from starlette.types import ASGIApp
 
 from omni_sm_serve.gateway.admission import Admission
 from omni_sm_serve.gateway.auth import ApiKeys
+from omni_sm_serve.gateway.backlog import Backlog
 from omni_sm_serve.gateway.guards import Guards
 from omni_sm_serve.gateway.health import Health
 from omni_sm_serve.gateway.inner import Inner
@@ -34,6 +35,7 @@ class Core:
         self.health = Health(self.inner, self.workload, self._meet_engine, busy)
         self.jobs = VideoJobs(self.inner, settings.max_queue)
         self.metrics = Metrics()
+        self.backlog = Backlog.for_settings(settings)
         self.admission: Admission | None = None
         self.warmup = self._new_warmup()
 
@@ -54,7 +56,7 @@ class Core:
         selector.engine_adapters = {card["id"] for card in cards if card.get("parent")}
         if profile.lora_path and profile.lora_backend == "peft" and not registry.default:
             registry.set_default(profile.lora_path, profile.lora_scale)
-        self.admission = Admission.for_engine(profile, self.settings)
+        self.admission = Admission.for_engine(profile, self.settings, self.backlog)
         log.info("The engine is up.", extra={"fields": {"engine": profile, "adapters": sorted(registry.named)}})
         self.warmup = self._new_warmup()
         await self.warmup.run()

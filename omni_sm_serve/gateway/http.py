@@ -138,12 +138,10 @@ class HttpDoor:
                 response = await core.inner.get("/metrics")
             if response.status_code == 200 and response.headers.get("content-type", "").startswith("text/plain"):
                 engine = response.content
-        gauges: dict[str, float] = {"ready": core.health.verdict()[0] == "ready"}
-        if core.admission:
-            policy = core.admission.policy
-            gauges |= {
-                "queue_depth": policy.waiting,
-                "queue_bytes": policy.waiting_bytes,
-                "admitted_requests": policy.inside,
-            }
+        gauges = {
+            "ready": core.health.verdict()[0] == "ready",
+            "queue_depth": core.backlog.count,
+            "queue_bytes": core.backlog.bytes,
+            "admitted_requests": core.admission.policy.inside if core.admission else 0,
+        }
         await reply.whole(200, core.metrics.render(gauges, core.health.restarts) + engine, metrics.CONTENT_TYPE)

@@ -12,6 +12,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from omni_sm_serve.errors import QueueFullError
+from omni_sm_serve.gateway.backlog import Backlog
 
 
 @dataclass(eq=False, slots=True)
@@ -31,38 +32,30 @@ class Ticket:
 
 
 class Policy:
-    def __init__(
-        self, *, batch_size: int, replicas: int, capacity: int, max_waiting: int, max_bytes: int, window: float
-    ) -> None:
+    def __init__(self, backlog: Backlog, *, batch_size: int, replicas: int, capacity: int, window: float) -> None:
+        self._backlog = backlog
         self._batch_size = batch_size
         self._replicas = replicas
         self._capacity = capacity
-        self._max_waiting = max_waiting
-        self._max_bytes = max_bytes
         self._window = window
         self._groups: list[_Group] = []
         # Dictionaries as ordered sets.
         self._waiting: dict[Ticket, None] = {}
         self._by_key: dict[Hashable, dict[Ticket, None]] = {}
-        self.waiting_bytes = 0
         self.inside = 0
-
-    @property
-    def waiting(self) -> int:
-        return len(self._waiting)
 
     def arrive(self, ticket: Ticket) -> list[Ticket]:
         """Returns the tickets that may go in now, in order. Unless this raises, `leave` must follow."""
         self._waiting[ticket] = None
         self._by_key.setdefault(ticket.key, {})[ticket] = None
-        self.waiting_bytes += ticket.size
+        self._backlog.add(ticket.size)
         admitted = list(iter(self._admit_next, None))
-        if not admitted and (self.waiting > self._max_waiting or self.waiting_bytes > self._max_bytes):
-            self._stop_waiting(ticket)
-            raise QueueFullError(
-                f"The queue is full: {self.waiting} requests with {self.waiting_bytes // 2**20} MB are waiting. "
-                "Retry in a few seconds, add instances, or raise OMNI_SM_MAX_QUEUE."
-            )
+        if not admitted:
+            try:
+                self._backlog.check()
+            except QueueFullError:
+                self._stop_waiting(ticket)
+                raise
         return admitted
 
     def leave(self, ticket: Ticket) -> list[Ticket]:
@@ -101,4 +94,4 @@ class Policy:
         del self._waiting[ticket], self._by_key[ticket.key][ticket]
         if not self._by_key[ticket.key]:
             del self._by_key[ticket.key]
-        self.waiting_bytes -= ticket.size
+        self._backlog.remove(ticket.size)

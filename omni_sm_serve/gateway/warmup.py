@@ -14,10 +14,10 @@ from omni_sm_serve.gateway import forms, jsoncodec
 from omni_sm_serve.gateway.call import Call
 from omni_sm_serve.gateway.inner import Inner, failure_of
 from omni_sm_serve.gateway.lora.files import Adapter
-from omni_sm_serve.gateway.lora.selection import Selector
+from omni_sm_serve.gateway.lora.selection import Choice, Selector
 from omni_sm_serve.gateway.pipeline import Pipeline
 from omni_sm_serve.gateway.probes import probes_for
-from omni_sm_serve.gateway.routes import CHAT, EDITS, IMAGES, VIDEO, Lora, Route, RouteTable
+from omni_sm_serve.gateway.routes import CHAT, EDITS, IMAGES, VIDEO, VIDEO_JOBS, Lora, Route, RouteTable
 from omni_sm_serve.gateway.values import Fields
 from omni_sm_serve.gateway.work import Workload
 from omni_sm_serve.logs import log
@@ -29,6 +29,8 @@ REQUEST_SECONDS = 900.0
 _RETRY_SECONDS = 30.0
 
 _BASE64_RUN = re.compile(rb"[A-Za-z0-9+/]{64,}")
+# A stream, and a batch of speech, fail inside a 200.
+_LATE_ERROR = re.compile(rb'"error": ?(?:\{[^{}]*?"message": ?)?"((?:[^"\\]|\\.){1,1000})')
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,15 @@ class Warmup:
         return self._proofs[adapter.id]
 
     async def add(self, adapter: Adapter) -> None:
-        if self._settings.warmup != ():
+        if self._settings.warmup == ():
+            return
+        first_try = adapter.id not in self._has_effect
+        try:
             await self._warm([adapter])
+        except BadRequestError:
+            if first_try and _is_new_kind(adapter, self._compiled_for):  # the engine keeps its layers
+                await self._compile_all(time.monotonic() + ADAPTER_SECONDS)
+            raise
 
     def _usable_adapters(self) -> list[Adapter]:
         registry, selector = self._selector.registry, self._selector
@@ -118,8 +127,12 @@ class Warmup:
         call = Call(path, body=jsoncodec.encode(body))
         try:
             call.follow(path, self._table)
+            if call.route is VIDEO_JOBS:  # which would answer before anything has run
+                call.follow(VIDEO.path, self._table)
             await self._pipeline.prepare(call)
-            failure = failure_of(await self._send(call))
+            response = await self._send(call)
+            late = _LATE_ERROR.search(response.content)
+            failure = failure_of(response) or (late[1].decode(errors="replace") if late else None)
         except RequestError as error:
             failure = str(error)
         if failure:
@@ -160,30 +173,30 @@ class Warmup:
             return
         kinds = dict(self._compiled_for)
         for adapter in adapters:
-            if adapter.targets not in kinds or kinds[adapter.targets].rank < adapter.rank:
+            if _is_new_kind(adapter, kinds):
                 kinds[adapter.targets] = adapter
                 if time.monotonic() < deadline:
                     await self._prove(adapter, self._probe.route)
-        # New target layers change the model, which voids what was compiled for the base and for other adapters.
         if kinds != self._compiled_for or not adapters:
             self._compiled_for = kinds
-            for adapter_or_base in [*kinds.values(), None]:
-                if time.monotonic() < deadline:
-                    await self._compile(self._probe, adapter_or_base)
+            await self._compile_all(deadline)
         for adapter in adapters:
             if time.monotonic() < deadline:
                 await self._prove(adapter, self._probe.route)
         if left := [adapter.name for adapter in adapters if adapter.id not in self._has_effect]:
             log.warning("No time was left to warm up %s. Each is proved at its first request.", ", ".join(left))
 
-    async def _compile(self, probe: _Probe, adapter: Adapter | None) -> None:
-        """A batch compiles apart from a single request. Of four at once, one runs alone and the rest together."""
-        profile = self._selector.profile
-        if profile.kind == "autoregressive":
+    async def _compile_all(self, deadline: float) -> None:
+        """New target layers change the model, which voids what was compiled for the base and for other adapters."""
+        profile, probe = self._selector.profile, self._probe
+        if probe is None or profile.kind == "autoregressive":
             return
-        count = 4 if profile.kind == "diffusion" and profile.batch_size > 1 else int(len(self._compiled_for) > 1)
-        async with self._one_at_a_time:
-            await asyncio.gather(*(self._render(probe, adapter) for _ in range(count)))
+        # A batch compiles apart from a single request. Of four at once, one runs alone and the rest together.
+        count = 4 if profile.kind == "diffusion" and profile.batch_size > 1 else int(len(self._has_effect) > 1)
+        for choice in [*map(Choice, self._compiled_for.values()), None]:
+            if time.monotonic() < deadline:
+                async with self._one_at_a_time:
+                    await asyncio.gather(*(self._render(probe, choice) for _ in range(count)))
 
     async def _prove(self, adapter: Adapter, route: Route) -> None:
         async with self._one_at_a_time:
@@ -198,27 +211,31 @@ class Warmup:
             )
 
     async def _changes(self, probe: _Probe, adapter: Adapter) -> bool:
-        # The base runs second, as loading an adapter can change the low bits of the base model's output.
-        adapted, base = [await self._render(probe, chosen) for chosen in (adapter, None)]
+        # The low bits of a result change once an adapter has been loaded, and in a batch. So the base model runs
+        # second, and as this adapter at scale 0: until the proof is over, no caller can share a batch with that.
+        on = self._selector.choice(adapter)
+        off = None if on.by_name else Choice(adapter, scale=0)
+        adapted, base = [await self._render(probe, choice) for choice in (on, off)]
         if failure := failure_of(base):
             raise RequestError(f"The base model failed after the adapter {quoted(adapter.name)} had run: {failure}")
         if failure := failure_of(adapted):
+            source = f"{adapter.path} (no such directory, so taken for a hub id)" if adapter.on_hub else adapter.path
             raise BadRequestError(
-                f"The engine cannot run the adapter {quoted(adapter.name)} in {adapter.path}: {failure}", param="lora"
+                f"The engine cannot run the adapter {quoted(adapter.name)} in {source}: {failure}", param="lora"
             )
         result = _media_digest(adapted)
-        if self._selector.profile.kind == "autoregressive" or result is None:
+        if on.by_name or result is None:
             return True  # a few tokens may well be the same
         if not self._control_has_run:
             self._control_has_run = True
-            if _media_digest(await self._render(probe, None)) != _media_digest(base):
+            if _media_digest(await self._render(probe, off)) != _media_digest(base):
                 log.warning(
                     "One seed gives this model different results, so no adapter can be proved to have an effect."
                 )
         return result != _media_digest(base)
 
-    async def _render(self, probe: _Probe, adapter: Adapter | None) -> httpx.Response:
-        call = Call(probe.route.path, route=probe.route, choice=self._selector.choice(adapter) if adapter else None)
+    async def _render(self, probe: _Probe, choice: Choice | None) -> httpx.Response:
+        call = Call(probe.route.path, route=probe.route, choice=choice)
         self._pipeline.encode(call, dict(probe.fields))
         return await self._send(call)
 
@@ -228,6 +245,10 @@ class Warmup:
                 return await self._inner.send(call)
         except TimeoutError:
             return httpx.Response(504, text=f"No reply within {REQUEST_SECONDS:g} s.")
+
+
+def _is_new_kind(adapter: Adapter, kinds: dict[frozenset[str], Adapter]) -> bool:
+    return adapter.targets not in kinds or kinds[adapter.targets].rank < adapter.rank
 
 
 def _has_seed(fields: Fields) -> bool:

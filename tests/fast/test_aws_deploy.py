@@ -14,6 +14,7 @@ from omni_sm_serve.aws import lifecycle
 from omni_sm_serve.cli import app
 from omni_sm_serve.errors import CapacityError, DeploymentError, OmniError
 from omni_sm_serve.gateway.admission import Admission
+from omni_sm_serve.gateway.backlog import Backlog
 from omni_sm_serve.gateway.policy import Ticket
 from omni_sm_serve.settings import Settings
 from tests.support.fake_engine import DIFFUSION
@@ -121,10 +122,11 @@ def test_gateway_queue_holds_the_default_concurrency_of_the_largest_requests(var
     config = deployment(async_output="s3://b", environment=variables).requests()["CreateEndpointConfig"]
     assert config["AsyncInferenceConfig"]["ClientConfig"]["MaxConcurrentInvocationsPerInstance"] == expected
     settings = Settings.from_env(variables)
-    policy = Admission.for_engine(DIFFUSION, settings).policy
+    backlog = Backlog.for_settings(settings)
+    policy = Admission.for_engine(DIFFUSION, settings, backlog).policy
     for key in range(expected):
         policy.arrive(Ticket(key, settings.max_body_bytes * 4 // 3, 0))
-    assert policy.inside + policy.waiting == expected
+    assert policy.inside + backlog.count == expected
 
 
 @pytest.mark.parametrize(

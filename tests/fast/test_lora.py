@@ -55,6 +55,10 @@ def test_bad_choices_never_reach_the_engine(client, engine, model_dir, tmp_path)
         ({"lora": {"name": "ink", "scale": "nan"}}, 400, "number"),
         ({"lora": {"scale": 0.5}}, 400, "no adapter"),
         *(({"lora": value}, 400, "must name") for value in (["ink"], 7, {}, {"nmae": "ink"}, {"name": 7})),
+        *(({key: "ink"}, 400, f"ignore '{key}'") for key in ("adapter", "lora_name", "lora_path")),
+        ({"extra_body": {"loras": ["ink"]}}, 400, "ignore 'loras'"),
+        ({"lora": "ink", "lora_scale": 0}, 400, "ignore 'lora_scale'"),
+        ({"lora": {"name": "ink", "weight": 0.3}}, 400, "ignore 'weight'"),
         ({"lora": {"name": "x", "path": str(outside)}}, 403, "OMNI_SM_LORA_DIRS"),
         ({"lora": {"name": "x", "path": str(model_dir / "link")}}, 403, "OMNI_SM_LORA_DIRS"),
         ({"lora": {"name": "x", "path": ink, "local_path": str(outside)}}, 403, "OMNI_SM_LORA_DIRS"),
@@ -66,12 +70,20 @@ def test_bad_choices_never_reach_the_engine(client, engine, model_dir, tmp_path)
     assert "two adapters" in error_of(client.invoke(SYNC, data={"lora": ["ink", "oil"]}), 400)
     assert "query string" in error_of(client.invoke(f"{IMAGES}?adapter=ink", {}), 400)
     assert "adapter=ink" in error_of(client.invoke(IMAGES, {}, attributes="adapter:ink"), 400)
+    assert "not lora=" in error_of(client.invoke(IMAGES, {}, attributes="lora=ink"), 400)
     assert "JSON text" in error_of(client.invoke(IMAGES, {"extra_body": '{"lora": "ink"}'}), 400)
     assert "route=" in error_of(client.invoke(None, {"prompt": "x"}, attributes="adapter=ink"), 400)
     for route in ("/v1/audio/speech", "/v1/audio/speech/batch", "/v1/audio/generate", "/v1/completions", None):
         for request in ({"body": {"model": "ink"}}, {"body": {"lora": "ink"}}, {"headers": {HEADER: "ink"}}):
             assert "ignore an adapter" in error_of(client.invoke(route, **request), 400)
     assert engine.seen == []
+
+
+def test_stray_keys_pass_where_ignoring_them_changes_nothing(client, engine):
+    body = {"lora": {"name": "ink", "scale": 0.3, "weight": 0.3}, "lora_name": "ink", "lora_scale": 0.3}
+    assert client.invoke(IMAGES, body, attributes="lora=ink").status_code == 200
+    assert (engine.last.lora["name"], engine.last.lora["scale"]) == ("ink", 0.3)
+    assert client.invoke(IMAGES, {"adapter": None, "loras": [], "lora_scale": 1}).status_code == 200
 
 
 def test_extra_body_in_a_form_counts(client, engine):
@@ -125,9 +137,13 @@ BREAKAGES = {
     "lacks lora_alpha": lambda folder: (folder / "adapter_config.json").write_text('{"r": 4}'),
     "1 to 512": lambda folder: write_adapter(folder, r=1024),
     "use_dora": lambda folder: write_adapter(folder, use_dora=True),
+    "to_q a strength of its own": lambda folder: write_adapter(folder, alpha_pattern={"to_q": 64}),
+    "to_k a strength of its own": lambda folder: write_adapter(folder, rank_pattern={"to_k": 2}),
+    "positive numbers": lambda folder: write_adapter(folder, rank_pattern=["to_q"]),
+    "4x4 there and 8x8 here": lambda folder: write_adapter(folder, width=4),
     "no adapter_model.safetensors": lambda folder: (folder / "adapter_model.safetensors").unlink(),
     "Git LFS": lambda folder: (folder / "adapter_model.safetensors").write_text("version 1\noid sha256:0"),
-    "PEFT's format": lambda folder: write_safetensors(
+    "'a.lora_up.weight'": lambda folder: write_safetensors(
         folder / "adapter_model.safetensors", {"a.lora_up.weight": [2, 2]}
     ),
     "same rank": lambda folder: write_safetensors(folder / "adapter_model.safetensors", {"a.lora_A.weight": [2, 2]}),
@@ -142,6 +158,19 @@ def test_broken_adapter_stops_start_up_and_fails_registration(start, client, mod
         with pytest.raises(StartupError, match=f"'broken'.*{reason}"):
             start(SM_VLLM_ENABLE_LORA="true")
         assert reason in error_of(client.post("/adapters", json={"name": "new", "src": str(folder)}), 400)
+
+
+def test_sound_adapters_that_look_odd_are_taken(start, model_dir):
+    write_adapter(model_dir / "adapters/ink", rank_pattern={"to_k": 2}, alpha_pattern={"to_k": 2})
+    for dtype, shape in [("U8", [8, 4]), ("BF16", [16, 1])]:  # the model's weights are packed
+        file = model_dir / "transformer/diffusion_pytorch_model.safetensors"
+        write_safetensors(file, {"transformer_blocks.0.attn.to_q.weight": shape}, dtype)
+        assert start(SM_VLLM_ENABLE_LORA="true").invoke(IMAGES, {"lora": "ink"}).status_code == 200
+
+
+def test_default_adapter_cannot_be_removed(start, model_dir):
+    client = start(SM_VLLM_ENABLE_LORA="true", SM_VLLM_LORA_PATH=str(model_dir / "adapters/oil"))
+    assert "SM_VLLM_LORA_PATH" in error_of(client.delete("/adapters/oil"), 400)
 
 
 def test_registering_and_removing(client, engine, model_dir, tmp_path):

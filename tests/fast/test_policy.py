@@ -9,19 +9,21 @@ from hypothesis import strategies as st
 
 from omni_sm_serve.errors import QueueFullError
 from omni_sm_serve.gateway.admission import settings_key
+from omni_sm_serve.gateway.backlog import Backlog
 from omni_sm_serve.gateway.policy import Policy, Ticket
 
 WINDOW = 30
 
 
-def policy(batch_size=8, **changes):
-    options = {"replicas": 1, "capacity": 2 * batch_size, "max_waiting": 10_000, "max_bytes": 10_000, "window": WINDOW}
-    return Policy(batch_size=batch_size, **options | changes)
+def policy(batch_size=8, max_count=10_000, max_bytes=10_000, **changes):
+    backlog = Backlog(max_count, max_bytes)
+    options = {"replicas": 1, "capacity": 2 * batch_size, "window": WINDOW}
+    return Policy(backlog, batch_size=batch_size, **options | changes), backlog
 
 
 def simulate(arrivals, batch_size=8, batch_seconds=2.0):
     """The engine takes the longest run of equal keys from the front of its queue. Returns its batches."""
-    rules, now = policy(batch_size), 0.0
+    (rules, backlog), now = policy(batch_size), 0.0
     coming, queue, batches = deque(Ticket(key, 1, time) for time, key in arrivals), deque(), []
     while coming or queue:
         if not queue:
@@ -36,7 +38,7 @@ def simulate(arrivals, batch_size=8, batch_seconds=2.0):
         for ticket in batch:
             queue.extend(rules.leave(ticket))
         assert rules.inside == len(queue) <= 2 * batch_size
-    assert rules.waiting == 0
+    assert backlog.count == 0
     return batches
 
 
@@ -68,7 +70,7 @@ def test_everyone_is_served_and_overtaken_only_within_the_window(steps, batch_si
     st.integers(1, 2),
 )
 def test_slots_come_back_whoever_leaves_whenever(steps, batch_size, capacity, replicas):
-    rules, present = policy(batch_size, capacity=capacity, replicas=replicas), []
+    (rules, backlog), present = policy(batch_size, capacity=capacity, replicas=replicas), []
     for time, step in enumerate(steps):
         if isinstance(step, str):
             present.append(Ticket(step, 3, time))
@@ -78,17 +80,17 @@ def test_slots_come_back_whoever_leaves_whenever(steps, batch_size, capacity, re
             admitted = rules.leave(present.pop(step % len(present)))
             assert set(admitted) == {ticket for ticket in waiting if ticket.group}
         inside = sum(ticket.group is not None for ticket in present)
-        assert (rules.inside, rules.waiting, rules.waiting_bytes) == (inside, len(present) - inside, 3 * rules.waiting)
+        assert (rules.inside, backlog.count, backlog.bytes) == (inside, len(present) - inside, 3 * backlog.count)
         assert min(len(present), capacity, 2) <= inside <= capacity
 
 
-@pytest.mark.parametrize("limit", [{"max_waiting": 2}, {"max_bytes": 25}])
+@pytest.mark.parametrize("limit", [{"max_count": 2}, {"max_bytes": 25}])
 def test_queue_is_bounded_by_count_and_by_bytes(limit):
-    rules = policy(1, **limit)
+    rules, backlog = policy(1, **limit)
     assert [len(rules.arrive(Ticket("a", 10, 0))) for _ in range(4)] == [1, 1, 0, 0]
     with pytest.raises(QueueFullError):
         rules.arrive(Ticket("a", 10, 0))
-    assert (rules.waiting, rules.waiting_bytes) == (2, 20)
+    assert (backlog.count, backlog.bytes) == (2, 20)
 
 
 def test_key_is_everything_but_prompts_seed_and_media():

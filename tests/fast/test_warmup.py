@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -15,7 +16,8 @@ WITH_LORA = AUTOMATIC | {"SM_VLLM_ENABLE_LORA": "true"}
 
 
 def adapters_run(engine):
-    return [seen.lora and seen.lora["name"] for seen in engine.seen]
+    """None is the base model."""
+    return [seen.lora["name"] if seen.lora and seen.lora["scale"] else None for seen in engine.seen]
 
 
 def failure_of(client):
@@ -50,6 +52,46 @@ def test_new_target_layers_warm_everything_up_again(start, engine, model_dir):
         engine.seen.clear()
         client.post("/adapters", json={"name": name, "src": str(write_adapter(model_dir / name, layer=layer))})
         assert adapters_run(engine) == expected
+
+
+def test_layers_that_only_the_config_names_are_new_layers_too(start, engine, model_dir):
+    client = start(**WITH_LORA)
+    engine.seen.clear()
+    source = write_adapter(model_dir / "wide", target_modules=["to_q", "to_v"])
+    client.post("/adapters", json={"name": "wide", "src": str(source)})
+    assert adapters_run(engine) == ["wide", None, "ink", "wide", None]
+
+
+def test_refused_adapter_with_new_layers_leaves_the_others_warm(start, engine, model_dir):
+    client = start(**WITH_LORA)
+    engine.seen.clear()
+    engine.ignored_adapters.add("dud")
+    source = write_adapter(model_dir / "dud", layer="transformer_blocks.1.attn.to_v")
+    for _ in range(2):
+        error_of(client.post("/adapters", json={"name": "dud", "src": str(source)}), 400)
+    assert adapters_run(engine) == ["dud", None, "ink", None]
+
+
+def test_callers_waiting_for_a_proof_count_against_the_queue(start, engine, model_dir):
+    client = start(**WITH_LORA, OMNI_SM_MAX_QUEUE="1")
+    body = {"lora": {"name": "new", "path": str(write_adapter(model_dir / "new"))}}
+    engine.gate.clear()
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(client.invoke, IMAGES, body)
+        wait_until(lambda: client.metric("omni_sm_queue_depth") == 1)
+        second = client.invoke(IMAGES, body)
+        engine.gate.set()
+    assert "OMNI_SM_MAX_QUEUE" in error_of(second, 429)
+    assert first.result().status_code == 200
+    assert (client.metric("omni_sm_queue_depth"), client.metric("omni_sm_queue_bytes")) == (0, 0)
+
+
+def test_mistyped_relative_path_is_named_as_such(start, engine):
+    async def no_hub(request, seen):
+        return JSONResponse({"detail": "offline"}, 500 if adapters_run(engine)[-1] == "a" else 200)
+
+    engine.handlers[IMAGES] = no_hub
+    assert "no such directory" in failure_of(start(ready=False, **WITH_LORA, SM_VLLM_LORA_MODULES="a=adapters/inkk"))
 
 
 def test_adapter_without_effect_stops_start_up(start, engine):
@@ -103,6 +145,28 @@ def test_failed_warm_up_is_fatal_only_if_it_was_configured(start, engine, logged
     assert [record.levelname for record in logged.records if "size must be square" in record.message] == ["WARNING"]
 
 
+def test_configured_video_job_is_waited_for(start, engine):
+    engine.reply(SYNC, JSONResponse({"detail": "no such solver"}, 500))
+    client = start(ready=False, OMNI_SM_WARMUP=json.dumps([{"route": "/v1/videos", "body": {"prompt": "x"}}]))
+    assert "no such solver" in failure_of(client)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        'data: {"error": {"message": "no voice", "code": 400}}\n\ndata: [DONE]\n\n',
+        'event: speech.audio.error\ndata: {"error":{"type":"x","message":"no voice"}}\n\n',
+        '{"results":[{"status":"success","error":null},{"status":"error","error":"no voice"}]}',
+    ],
+)
+def test_configured_warm_up_that_fails_inside_a_200_stops_start_up(start, engine, reply):
+    configured = {"OMNI_SM_WARMUP": json.dumps([{"route": "/v1/audio/speech", "body": {}}])}
+    engine.reply("/v1/audio/speech", Response(reply))
+    assert "failed: no voice" in failure_of(start(ready=False, **configured))
+    engine.reply("/v1/audio/speech", JSONResponse({"error": None, "content": reply}))
+    assert start(**configured).get("/ping").status_code == 200
+
+
 @pytest.mark.parametrize("profile", [AUTOREGRESSIVE, replace(DIFFUSION, main_route="/v1/audio/generate")])
 def test_default_adapter_that_the_engine_would_ignore_stops_start_up(start, engine, model_dir, profile):
     engine.profile = profile
@@ -119,7 +183,7 @@ def test_adapter_that_breaks_the_base_model_stops_start_up(start, engine):
 
 def test_retries_of_a_broken_adapter_share_one_proof(start, engine, model_dir):
     async def refuse_adapters(request, seen):
-        return JSONResponse({"detail": "cannot load"}, 500 if seen.lora else 200)
+        return JSONResponse({"detail": "cannot load"}, 500 if adapters_run(engine)[-1] else 200)
 
     client = start(**WITH_LORA)
     engine.handlers[IMAGES] = refuse_adapters

@@ -1,6 +1,8 @@
 import json
+import random
 import shutil
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +11,8 @@ from openai import OpenAI
 from safetensors.numpy import load_file, save_file
 
 from omni_sm_serve.engine.process import free_port
+from omni_sm_serve.gateway import routes
+from omni_sm_serve.gateway.probes import probes_for
 from tests.support.media import b64, data_url, distance, image_of, pixels, png
 from tests.support.servers import Client, error_of
 
@@ -101,6 +105,31 @@ def test_adapter_whose_layers_the_engine_does_not_find_is_refused(client, models
         message = error_of(response, 400)
         assert "has no effect" in message or "cannot run" in message
     check_image_with_adapter(client)
+
+
+def test_adapter_without_effect_is_refused_while_callers_fill_batches_of_the_probes_size(client, models):
+    """A batch changes the low bits of a result, which must not pass for the adapter's effect."""
+    (probe,) = probes_for(routes.IMAGES, needs_image=False, cpu=True)
+    done = threading.Event()
+
+    def call():
+        while not done.wait(random.random() / 10):
+            image_of(client.invoke(IMAGES, probe | {"prompt": "a cat"}))
+
+    with ThreadPoolExecutor(6) as pool:
+        callers = [pool.submit(call) for _ in range(6)]
+        try:
+            for name in ("zero1", "zero2", "zero3"):
+                folder = shutil.copytree(models / "image/adapters/ink", models / "image/uploads" / name)
+                file = folder / "adapter_model.safetensors"
+                save_file({key: value * 0 for key, value in load_file(file).items()}, file)
+                assert "has no effect" in error_of(
+                    client.post("/adapters", json={"name": name, "src": str(folder)}), 400
+                )
+        finally:
+            done.set()
+    for caller in callers:
+        caller.result()
 
 
 def test_burst_over_four_adapters_is_batched_and_each_reply_is_its_own(client):

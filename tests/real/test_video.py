@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.support.media import data_url, distance, frames_of, png
 from tests.support.servers import closing_of, error_of, wait_until
@@ -44,6 +45,13 @@ def test_image_adapter_on_a_video_model_is_refused(client, models):
     folder = shutil.copytree(models / "image/adapters/ink", models / "video/uploads/ink")
     response = client.invoke(SYNC, BODY | {"lora": {"name": "ink", "path": str(folder)}})
     assert "made for another model" in error_of(response, 400)
+
+
+def test_adapter_without_effect_is_refused(client, models):
+    folder = shutil.copytree(models / "video/adapters/film", models / "video/uploads/zero")
+    file = folder / "adapter_model.safetensors"
+    save_file({key: value * 0 for key, value in load_file(file).items()}, file)
+    assert "has no effect" in error_of(client.post("/adapters", json={"name": "zero", "src": str(folder)}), 400)
 
 
 def test_job_is_created_polled_downloaded_and_deleted(client):

@@ -123,7 +123,7 @@ class FakeEngine:
     async def _render(self, request, seen):
         """Its "media" depends on the adapter and on nothing else."""
         lora = seen.lora if "json" in seen.headers.get("content-type", "") or seen.parts else None
-        name = lora["name"] if lora and lora["name"] not in self.ignored_adapters else ""
+        name = lora["name"] if lora and lora["scale"] and lora["name"] not in self.ignored_adapters else ""
         media = hashlib.sha512(name.encode()).digest()
         if seen.path == "/v1/videos/sync":
             return Response(media, media_type="video/mp4")

@@ -47,6 +47,8 @@ async def register(fields: Fields, query: bytes, selector: Selector, warmup: War
 
 async def unregister(name: str, selector: Selector, inner: Inner) -> str:
     selector.registry.check_enabled()
+    if (default := selector.registry.default) and name == default.name:
+        raise BadRequestError(f"{quoted(name)} is the default adapter (SM_VLLM_LORA_PATH), and cannot be removed.")
     if selector.registry.named.pop(name, None) is None:
         known = ", ".join(sorted(selector.registry.named)) or "none"
         raise NotFoundError(f"Unknown adapter {quoted(name)}. Known adapters: {known}")

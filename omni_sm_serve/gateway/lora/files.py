@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -9,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from omni_sm_serve.errors import BadRequestError, quoted
+from omni_sm_serve.gateway.lora.layers import CONFIG, ModelLayers, Size, read_tensors
+from omni_sm_serve.gateway.values import each
 
-CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")  # in the engine's order
 _MAX_RANK = 512
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _MATRIX = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
-_BLOCK = re.compile(r"(?:^|\.)(\w+\.\d+)\.")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -28,6 +28,10 @@ class Adapter:
     rank: int = 0
     # The engine recompiles for each new set of these.
     targets: frozenset[str] = frozenset()
+
+    @property
+    def on_hub(self) -> bool:
+        return not os.path.isabs(self.path)
 
 
 def cache_id(path: str) -> int:
@@ -43,30 +47,30 @@ def cache_id(path: str) -> int:
     return int.from_bytes(hashlib.sha256(repr(identity).encode()).digest()[:8]) >> 1 or 1  # a positive int64
 
 
-def inspect_adapter(name: str, path: str, model_blocks: frozenset[str]) -> Adapter:
+def inspect_adapter(name: str, path: str, model: ModelLayers) -> Adapter:
     """Checks a PEFT directory. A hub id has no files to check, and is left to the warm-up."""
     if _HUB_ID.fullmatch(path):
-        return Adapter(name, path, cache_id(path))
+        return Adapter(name, path, cache_id(path), targets=frozenset([path]))
     path = os.path.realpath(path)
     identity = cache_id(path)
     try:
-        rank = _check_config(Path(path))
-        modules = _check_weights(Path(path))
-        blocks = {block[1] for module in modules if (block := _BLOCK.search(module))}
-        if model_blocks and (foreign := sorted(blocks - model_blocks)):
-            raise ValueError(f"it was made for another model: this one has no block {', '.join(foreign[:3])}")
+        config = _check_config(Path(path))
+        layers = _check_weights(Path(path))
+        model.check_fit(layers)
     except (OSError, ValueError) as error:
         raise BadRequestError(f"The adapter {quoted(name)} in {path} cannot be used: {error}.", param="lora") from None
-    return Adapter(name, path, identity, rank, frozenset(modules))
+    # The engine wraps the layers that the config names, and fills those that have tensors.
+    wrapped = map(str, each(config["target_modules"]))
+    return Adapter(name, path, identity, config["r"], frozenset([*wrapped, *layers]))
 
 
-def _check_config(folder: Path) -> int:
+def _check_config(folder: Path) -> dict[str, Any]:
     if not folder.is_dir():
         raise ValueError("that is not a directory")
     if not (folder / CONFIG).is_file():
         raise ValueError(f"there is no {CONFIG}, and the engine takes only PEFT directories")
     try:
-        config = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
+        config: dict[str, Any] = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
     except ValueError as error:
         raise ValueError(f"{CONFIG} is not JSON in plain UTF-8 ({error})") from None
     if missing := [
@@ -80,55 +84,47 @@ def _check_config(folder: Path) -> int:
         raise ValueError(f"its peft_type is {config['peft_type']!r}, not LORA")
     if config.get("use_dora") or config.get("modules_to_save") or config.get("bias") not in (None, "none"):
         raise ValueError("the engine supports none of use_dora, modules_to_save and bias")
-    return rank
+    _check_one_strength(config)
+    return config
 
 
-def _check_weights(folder: Path) -> set[str]:
+def _check_one_strength(config: dict[str, Any]) -> None:
+    """The engine scales every layer by lora_alpha over r, whatever the config says for single layers."""
+    alphas, ranks = (config.get(key) or {} for key in ("alpha_pattern", "rank_pattern"))
+    power = 0.5 if config.get("use_rslora") else 1
+    try:
+        strengths = {
+            layer: alphas.get(layer, config["lora_alpha"]) / ranks.get(layer, config["r"]) ** power
+            for layer in (None, *alphas, *ranks)
+        }
+        odd = [layer for layer, strength in strengths.items() if not math.isclose(strength, strengths[None])]
+    except (TypeError, AttributeError, ArithmeticError):
+        raise ValueError("lora_alpha, alpha_pattern and rank_pattern must hold positive numbers") from None
+    if odd:
+        raise ValueError(
+            f"alpha_pattern or rank_pattern gives {odd[0]} a strength of its own, which the engine would ignore; "
+            "multiply that into the layer's lora_B and remove the patterns"
+        )
+
+
+def _check_weights(folder: Path) -> dict[str, Size]:
     """Returns the layers that the adapter changes."""
     weights = next((folder / name for name in _WEIGHTS if (folder / name).is_file()), None)
     if weights is None:
         raise ValueError(f"there is no {_WEIGHTS[0]}")
     if weights.suffix != ".safetensors":
-        return set()  # only torch can read it
-    ranks: dict[str, dict[str, int]] = {}
-    for key, shape in read_shapes(weights).items():
+        return {}  # only torch can read it
+    tensors = read_tensors(weights)
+    pairs: dict[str, dict[str, list[int]]] = {}
+    for key, (_, shape) in tensors.items():
         if (matrix := _MATRIX.fullmatch(key)) and len(shape) >= 2:
-            ranks.setdefault(matrix[1], {})[matrix[2]] = shape[0 if matrix[2] == "A" else 1]
-    if not ranks:
-        raise ValueError(f"{weights.name} has no tensors named lora_A and lora_B; convert it to PEFT's format")
-    for module, pair in ranks.items():
-        if pair.get("A") != pair.get("B"):
-            raise ValueError(f"{module} needs a lora_A and a lora_B of the same rank")
-    return set(ranks)
-
-
-def read_shapes(file: Path) -> dict[str, list[int]]:
-    """Reads a safetensors header: eight bytes of length, then JSON."""
-    size = file.stat().st_size
-    with file.open("rb") as stream:
-        length = int.from_bytes(stream.read(8), "little")
-        try:
-            header: dict[str, Any] = json.loads(stream.read(length) if length <= min(size, _MAX_HEADER_BYTES) else b"")
-            header.pop("__metadata__", None)
-            shapes = {key: [int(side) for side in tensor["shape"]] for key, tensor in header.items()}
-            end = 8 + length + max((tensor["data_offsets"][1] for tensor in header.values()), default=0)
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise ValueError(f"{file.name} is not a safetensors file (is it a Git LFS pointer?)") from None
-    if end != size:
-        raise ValueError(f"{file.name} has {size:,} bytes where its header says {end:,}; copy it again")
-    return shapes
-
-
-def read_model_blocks(model: str | None) -> frozenset[str]:
-    """Names such as `transformer_blocks.3`. Empty where the denoiser's weights are not local safetensors."""
-    if not model or not os.path.isdir(model):
-        return frozenset()
-    root = Path(model)
-    files = [*root.glob("*.safetensors"), *root.glob("*/*.safetensors")]
-    files = [file for file in files if not (file.parent / CONFIG).exists()]
-    if not any(file.parent == root or file.parent.name.startswith(("transformer", "unet", "dit")) for file in files):
-        return frozenset()
-    try:
-        return frozenset(block[1] for file in files for key in read_shapes(file) if (block := _BLOCK.search(key)))
-    except (OSError, ValueError):
-        return frozenset()  # the engine reports a broken model better than we could
+            pairs.setdefault(matrix[1], {})[matrix[2]] = shape
+    if not pairs:
+        raise ValueError(
+            f"{weights.name} has tensors such as {quoted(next(iter(tensors), ''))}, and none that ends in "
+            "lora_A.weight or lora_B.weight; convert it to PEFT's format"
+        )
+    for layer, pair in pairs.items():
+        if len(pair) < 2 or pair["A"][0] != pair["B"][1]:
+            raise ValueError(f"{layer} needs a lora_A and a lora_B of the same rank")
+    return {layer: (pair["B"][0], pair["A"][1]) for layer, pair in pairs.items()}

@@ -6,7 +6,8 @@ from functools import cached_property
 
 from omni_sm_serve.errors import BadRequestError, ForbiddenError, NotFoundError, StartupError, quoted
 from omni_sm_serve.gateway.guards import inside
-from omni_sm_serve.gateway.lora.files import Adapter, cache_id, inspect_adapter, read_model_blocks
+from omni_sm_serve.gateway.lora.files import Adapter, cache_id, inspect_adapter
+from omni_sm_serve.gateway.lora.layers import ModelLayers
 from omni_sm_serve.logs import log
 from omni_sm_serve.settings import Settings
 
@@ -62,8 +63,8 @@ class Registry:
             self.check_enabled()
             if not inside(path or "\0", self._roots):
                 raise ForbiddenError(
-                    "An adapter's path must lie inside the model directory, SageMaker's other model mounts or "
-                    "OMNI_SM_LORA_DIRS.",
+                    "An adapter's path must name a directory that exists inside the model directory, SageMaker's other "
+                    "model mounts or OMNI_SM_LORA_DIRS.",
                     param="lora",
                 )
         return self._load(name, path)
@@ -79,7 +80,7 @@ class Registry:
     def _load(self, name: str, path: str) -> Adapter:
         adapter = self._by_path.get(path)
         if adapter is None or adapter.id != cache_id(path):
-            adapter = inspect_adapter(name, path, self._model_blocks)
+            adapter = inspect_adapter(name, path, self._model_layers)
             self._by_path[adapter.path] = adapter
         return adapter if adapter.name == name else replace(adapter, name=name)
 
@@ -90,5 +91,5 @@ class Registry:
             raise StartupError(str(error)) from None
 
     @cached_property
-    def _model_blocks(self) -> frozenset[str]:
-        return read_model_blocks(self._settings.model)
+    def _model_layers(self) -> ModelLayers:
+        return ModelLayers.read(self._settings.model)

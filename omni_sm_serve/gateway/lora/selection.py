@@ -24,7 +24,12 @@ _PATH_KEYS = ("local_path", "path", "lora_path", "lora_local_path")
 _SCALE_KEYS = ("scale", "lora_scale")
 # The engine reads `lora` in some of these and ignores it in the rest. A caller means the same by all.
 _CONTAINERS = ("extra_body", "sampling_params", "extra_params", "extra_args", "session", "items")
-_MENTIONING = frozenset({"lora", "model", *_CONTAINERS})
+# Nothing reads these. They are refused where the caller would not get what they say, and are mere labels elsewhere.
+_STRAY_NAMES = ("adapter", "adapter_name", "loras", "lora_name", "lora_path")
+_STRAY_SCALES = ("adapter_scale", "lora_scale", "lora_weight")
+_STRAY_INNER_SCALES = ("weight", "strength", "multiplier", "adapter_scale")
+_MENTIONING = frozenset({"lora", "model", *_CONTAINERS, *_STRAY_NAMES, *_STRAY_SCALES})
+_EXAMPLE = '"lora": "ink", or "lora": {"name": "ink", "scale": 0.7}'
 
 
 @dataclass(frozen=True)
@@ -54,8 +59,14 @@ class Selector:
     def choose(self, route: Route, fields: Fields, attributes: Attributes, header: str | None) -> Choice | None:
         """Takes every mention of an adapter out of the fields."""
         mentions: list[Any] = list(filter(None, (attributes.adapter, header)))
+        holders: list[Any] = []
         if not _MENTIONING.isdisjoint(fields):
             mentions += [*_take_lora(fields), *self._take_model(route, fields)]
+            holders = [fields, fields.get("extra_body")] if route.lora is not Lora.NEVER else []
+        if not mentions and attributes.lora:
+            raise BadRequestError("The custom attribute for an adapter is adapter=, not lora=.", param="lora")
+        if not mentions and holders:
+            _refuse_strays(holders, _STRAY_NAMES)
         scales = {_scale(attributes.adapter_scale)} if attributes.adapter_scale else set()
         default = self.registry.default
         if not mentions and not scales and (default is None or self.obstacle(route)):
@@ -75,6 +86,8 @@ class Selector:
                 f"{quoted(other.name)} in {other.path}. Choose one.",
                 param="lora",
             )
+        if not scales:
+            _refuse_strays(holders, _STRAY_SCALES)
         if len(scales) > 1:
             raise BadRequestError(f"The request gives the adapter several scales: {sorted(scales)}.", param="lora")
         is_default = default is not None and adapter.path == default.path
@@ -150,6 +163,8 @@ class Selector:
         only_scale = given and mention.keys() <= set(_SCALE_KEYS)
         if not (names or paths or only_scale) or not all(isinstance(text, str) for text in names + paths):
             raise _malformed()
+        if not given:
+            _refuse_strays([mention], _STRAY_INNER_SCALES)
         scales.update(given)
         for path in paths:
             yield self.registry.by_path(names[0][:128] if names else "unnamed", path)
@@ -170,6 +185,12 @@ def _take_lora(fields: Fields) -> Iterator[Any]:
                     raise BadRequestError(f"{name} must be an object, not JSON text.", param=name)
 
 
+def _refuse_strays(holders: list[Any], keys: tuple[str, ...]) -> None:
+    for holder in holders:
+        if isinstance(holder, dict) and (key := next((k for k in keys if holder.get(k) not in (None, "", [])), None)):
+            raise BadRequestError(f"The engine would ignore {quoted(key)}. Write {_EXAMPLE}.", param=key)
+
+
 def _scale(value: Any) -> float:
     try:
         scale = float(value)
@@ -181,4 +202,4 @@ def _scale(value: Any) -> float:
 
 
 def _malformed() -> BadRequestError:
-    return BadRequestError('lora must name one adapter: "ink", or {"name": "ink", "scale": 0.7}.', param="lora")
+    return BadRequestError(f"lora must name one adapter: {_EXAMPLE}.", param="lora")
