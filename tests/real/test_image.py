@@ -116,8 +116,8 @@ def test_adapter_without_effect_is_refused_while_callers_fill_batches_of_the_pro
         while not done.wait(random.random() / 10):
             image_of(client.invoke(IMAGES, probe | {"prompt": "a cat"}))
 
-    with ThreadPoolExecutor(6) as pool:
-        callers = [pool.submit(call) for _ in range(6)]
+    with ThreadPoolExecutor(12) as pool:  # more than a batch, so that some always wait inside the engine
+        callers = [pool.submit(call) for _ in range(12)]
         try:
             for name in ("zero1", "zero2", "zero3"):
                 folder = shutil.copytree(models / "image/adapters/ink", models / "image/uploads" / name)
