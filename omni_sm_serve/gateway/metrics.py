@@ -13,7 +13,7 @@ CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 _BOUNDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 30.0, 60.0, 120.0, 300.0, 900.0)
 _GAUGES = {
     "ready": "1 while /ping answers 200.",
-    "queue_depth": "Diffusion requests waiting in the gateway.",
+    "queue_depth": "Requests waiting in the gateway.",
     "queue_bytes": "Size of the bodies waiting in the gateway.",
     "admitted_requests": "Diffusion requests inside the engine.",
 }
