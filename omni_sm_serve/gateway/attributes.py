@@ -1,7 +1,7 @@
 """The X-Amzn-SageMaker-Custom-Attributes header."""
 
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import lru_cache
 
 from omni_sm_serve.errors import BadRequestError, quoted
@@ -22,22 +22,23 @@ class Attributes:
     adapter: str | None = None
     adapter_scale: str | None = None
     output: str | None = None
-    # Chooses nothing. It is read so that a caller who meant `adapter` can be told.
-    lora: str | None = None
+    # The caller's own pairs. They choose nothing, but a caller who meant `adapter` by one can be told.
+    others: tuple[tuple[str, str], ...] = field(default=(), compare=False)
 
 
-_KEYS = frozenset(field.name for field in fields(Attributes))
+_KEYS = frozenset(key.name for key in fields(Attributes)) - {"others"}
 
 
 @lru_cache(maxsize=256)
 def parse_attributes(header: str) -> Attributes:
-    """Keys that are not ours belong to the caller, and are ignored."""
     if len(header) > limits.ATTRIBUTE_CHARS:
         raise BadRequestError(f"Custom attributes are limited to {limits.ATTRIBUTE_CHARS} characters.")
     found: dict[str, str] = {}
+    others = []
     for key, value in _PAIR.findall(header):
         key, value = key.lower(), value.strip("\"'")
         if key not in _KEYS:
+            others.append((key, value))
             continue
         if not value:
             raise BadRequestError(f"The custom attribute {key}= has no value.", param=key)
@@ -49,4 +50,4 @@ def parse_attributes(header: str) -> Attributes:
         raise BadRequestError("Custom attributes are key=value pairs, such as route=/v1/audio/speech.", param="route")
     if _MISSPELLED_ADAPTER.search(header):
         raise BadRequestError("Custom attributes are key=value pairs, such as adapter=ink.", param="adapter")
-    return Attributes(**found)
+    return Attributes(**found, others=tuple(others))

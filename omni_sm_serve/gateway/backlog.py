@@ -1,5 +1,7 @@
 """The bound on the requests that wait in the gateway, for their turn or for an adapter's proof."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -26,6 +28,17 @@ class Backlog:
     def remove(self, size: int) -> None:
         self.count -= 1
         self.bytes -= size
+
+    @contextlib.contextmanager
+    def waiting(self, size: int) -> Iterator[None]:
+        """For the wait for a proof. A lone caller is never refused, as an idle server must take a request."""
+        self.add(size)
+        try:
+            if self.count > 1:
+                self.check()
+            yield
+        finally:
+            self.remove(size)
 
     def check(self) -> None:
         if self.count > self.max_count or self.bytes > self.max_bytes:

@@ -19,12 +19,8 @@ _STALE_HEADERS = (b"content-length", b"transfer-encoding", b"expect", b"accept-e
 
 async def forward(core: Core, call: Call, scope: Scope, receive: Receive, reply: Reply, work: Work) -> None:
     if call.choice and (proof := core.warmup.proof(call.choice.adapter, call.route)):
-        core.backlog.add(size := call.size)
-        try:
-            core.backlog.check()
+        with core.backlog.waiting(call.size):
             await work.wait_for(asyncio.shield(proof), receive)
-        finally:
-            core.backlog.remove(size)
     admission = core.admission if call.route.renders and call.method == "POST" else None
     if admission is None:
         return await _send(core, call, scope, receive, reply, work)

@@ -11,7 +11,8 @@ from omni_sm_serve.gateway.values import Fields
 _WIDTH, _HEIGHT = 448, 320
 _CPU_SIZE = "128x96"  # nothing is compiled there, and a video of the other size takes many seconds
 _PROMPT = "a red kite over a green field"
-_RENDER = {"num_inference_steps": 2, "seed": 1}
+_STEPS = {"num_inference_steps": 2}
+_RENDER = {**_STEPS, "seed": 1}
 
 
 def probes_for(route: Route, *, needs_image: bool, cpu: bool) -> list[Fields]:
@@ -29,10 +30,18 @@ def probes_for(route: Route, *, needs_image: bool, cpu: bool) -> list[Fields]:
     if route is SPEECH:
         return [{"input": "Warming up."}]
     if route is AUDIO:
-        return [{"input": _PROMPT, "audio_length": 1.0, "num_inference_steps": 2, "seed": 1}]
+        return [{"input": _PROMPT, "audio_length": 1.0, **_RENDER}]
     if route is CHAT:
         return [{"messages": [{"role": "user", "content": _PROMPT}], "max_tokens": 8, **render}]
     return []
+
+
+def shortened(fields: Fields) -> Fields:
+    """A configured body with few steps. Its sizes stay, as they are what the engine compiles for."""
+    extra = fields.get("extra_body")
+    if isinstance(extra, dict) and _STEPS.keys() <= extra.keys():  # the engine refuses a key in both places
+        return fields | {"extra_body": extra | _STEPS}
+    return fields | _STEPS
 
 
 def _gradient() -> bytes:

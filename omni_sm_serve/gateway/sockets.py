@@ -139,7 +139,8 @@ class _Session:
             await core.store.fetch(in_s3, len(data))
         if call.choice and fields.get("type") == "session.start":
             if proof := core.warmup.proof(call.choice.adapter, call.route):
-                await asyncio.shield(proof)
+                with core.backlog.waiting(len(data)):
+                    await asyncio.shield(proof)
             call.choice.write(fields)
         elif call.choice not in (None, chosen, core.selector.default_choice()):
             raise BadRequestError("An adapter can be chosen only in session.start.")
@@ -164,7 +165,7 @@ class _Session:
         if self._core.health.phase == "draining":
             code = 1001
         else:
-            code = {413: 1009, 503: 1013}.get(error.status, 1011 if error.status >= 500 else 1008)
+            code = {413: 1009, 429: 1013, 503: 1013}.get(error.status, 1011 if error.status >= 500 else 1008)
         await self._close(code, str(error))
 
     async def finish(self) -> None:

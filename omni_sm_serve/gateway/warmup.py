@@ -16,7 +16,7 @@ from omni_sm_serve.gateway.inner import Inner, failure_of
 from omni_sm_serve.gateway.lora.files import Adapter
 from omni_sm_serve.gateway.lora.selection import Choice, Selector
 from omni_sm_serve.gateway.pipeline import Pipeline
-from omni_sm_serve.gateway.probes import probes_for
+from omni_sm_serve.gateway.probes import probes_for, shortened
 from omni_sm_serve.gateway.routes import CHAT, EDITS, IMAGES, VIDEO, VIDEO_JOBS, Lora, Route, RouteTable
 from omni_sm_serve.gateway.values import Fields
 from omni_sm_serve.gateway.work import Workload
@@ -60,6 +60,7 @@ class Warmup:
         self._probe: _Probe | None = None
         self._tried_routes: set[Route] = set()
         self._has_effect: dict[int, bool] = {}
+        self._has_run: set[int] = set()
         self._proofs: dict[int, asyncio.Task[None]] = {}
         self._control_has_run = False
         self._compiled_for: dict[frozenset[str], Adapter] = {}
@@ -100,7 +101,7 @@ class Warmup:
     async def add(self, adapter: Adapter) -> None:
         if self._settings.warmup == ():
             return
-        first_try = adapter.id not in self._has_effect
+        first_try = adapter.id not in self._has_run
         try:
             await self._warm([adapter])
         except BadRequestError:
@@ -142,7 +143,13 @@ class Warmup:
             if call.route.form:
                 forms.normalise(fields, call.route.form)
             if not self._pipeline.inspect(call, fields):  # which takes the body's own choice of adapter out
-                self._probe = _Probe(call.route, fields if _has_seed(fields) else {**fields, "seed": 1})
+                await self._adopt(_Probe(call.route, fields if _has_seed(fields) else {**fields, "seed": 1}))
+
+    async def _adopt(self, probe: _Probe) -> None:
+        """A probe runs many times, so it takes few steps where the model allows that."""
+        short = _Probe(probe.route, shortened(probe.fields))
+        works = self._selector.profile.kind != "autoregressive" and not failure_of(await self._render(short, None))
+        self._probe = short if works else probe
 
     async def _find_probe(self, route: Route) -> None:
         if route.lora is Lora.FIELD and route not in (IMAGES, EDITS):
@@ -214,6 +221,7 @@ class Warmup:
         # The low bits of a result change once an adapter has been loaded, and in a batch. So the base model runs
         # second, and as this adapter at scale 0: until the proof is over, no caller can share a batch with that.
         on = self._selector.choice(adapter)
+        self._has_run.add(adapter.id)
         off = None if on.by_name else Choice(adapter, scale=0)
         adapted, base = [await self._render(probe, choice) for choice in (on, off)]
         if failure := failure_of(base):

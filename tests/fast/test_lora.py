@@ -59,6 +59,11 @@ def test_bad_choices_never_reach_the_engine(client, engine, model_dir, tmp_path)
         ({"extra_body": {"loras": ["ink"]}}, 400, "ignore 'loras'"),
         ({"lora": "ink", "lora_scale": 0}, 400, "ignore 'lora_scale'"),
         ({"lora": {"name": "ink", "weight": 0.3}}, 400, "ignore 'weight'"),
+        ({"extra_params": {"lora_name": "ink"}}, 400, "ignore 'lora_name'"),
+        ({"lora": "ink", "loras": ["ink", "oil"]}, 400, "ignore 'loras'"),
+        ({"lora": "ink", "adapter": "oil"}, 400, "ignore 'adapter'"),
+        ({"lora": "ink", "extra_args": {"lora_scale": "half"}}, 400, "ignore 'lora_scale'"),
+        ({"lora": {"name": "ink", "scale": 1}, "lora_scale": 0.3}, 400, "ignore 'lora_scale'"),
         ({"lora": {"name": "x", "path": str(outside)}}, 403, "OMNI_SM_LORA_DIRS"),
         ({"lora": {"name": "x", "path": str(model_dir / "link")}}, 403, "OMNI_SM_LORA_DIRS"),
         ({"lora": {"name": "x", "path": ink, "local_path": str(outside)}}, 403, "OMNI_SM_LORA_DIRS"),
@@ -70,7 +75,9 @@ def test_bad_choices_never_reach_the_engine(client, engine, model_dir, tmp_path)
     assert "two adapters" in error_of(client.invoke(SYNC, data={"lora": ["ink", "oil"]}), 400)
     assert "query string" in error_of(client.invoke(f"{IMAGES}?adapter=ink", {}), 400)
     assert "adapter=ink" in error_of(client.invoke(IMAGES, {}, attributes="adapter:ink"), 400)
-    assert "not lora=" in error_of(client.invoke(IMAGES, {}, attributes="lora=ink"), 400)
+    for stray in ("lora=oil", "adapter_name=oil", "lora_scale=0.3"):
+        assert "adapter=ink" in error_of(client.invoke(IMAGES, {"lora": "ink"}, attributes=stray), 400)
+    assert "ignore 'adapter'" in error_of(client.invoke("/v1/audio/speech", {"adapter": "ink"}), 400)
     assert "JSON text" in error_of(client.invoke(IMAGES, {"extra_body": '{"lora": "ink"}'}), 400)
     assert "route=" in error_of(client.invoke(None, {"prompt": "x"}, attributes="adapter=ink"), 400)
     for route in ("/v1/audio/speech", "/v1/audio/speech/batch", "/v1/audio/generate", "/v1/completions", None):
@@ -84,6 +91,20 @@ def test_stray_keys_pass_where_ignoring_them_changes_nothing(client, engine):
     assert client.invoke(IMAGES, body, attributes="lora=ink").status_code == 200
     assert (engine.last.lora["name"], engine.last.lora["scale"]) == ("ink", 0.3)
     assert client.invoke(IMAGES, {"adapter": None, "loras": [], "lora_scale": 1}).status_code == 200
+    assert client.invoke(IMAGES, {"adapter": False, "loras": {}}).status_code == 200
+    assert client.invoke(IMAGES, {"lora": {"name": "ink", "weight": 1}, "lora_scale": "1.0"}).status_code == 200
+
+
+def test_stray_name_does_not_get_the_default_adapter(start, model_dir):
+    client = start(SM_VLLM_LORA_PATH=str(model_dir / "adapters/oil"))
+    assert "'lora_name'" in error_of(client.invoke(IMAGES, {"lora": {"scale": 0.5}, "lora_name": "ink"}), 400)
+
+
+def test_stray_keys_that_may_mean_something_else_reach_the_engine(start, engine):
+    client = start(OMNI_SM_EXTRA_ROUTES="/v1/load_lora_adapter")
+    for route, body in [(CHAT, {"adapter": "langchain"}), ("/v1/load_lora_adapter", {"lora_name": "a"})]:
+        client.invoke(route, body)
+        assert engine.last.fields == body
 
 
 def test_extra_body_in_a_form_counts(client, engine):
@@ -138,7 +159,12 @@ BREAKAGES = {
     "1 to 512": lambda folder: write_adapter(folder, r=1024),
     "use_dora": lambda folder: write_adapter(folder, use_dora=True),
     "to_q a strength of its own": lambda folder: write_adapter(folder, alpha_pattern={"to_q": 64}),
-    "to_k a strength of its own": lambda folder: write_adapter(folder, rank_pattern={"to_k": 2}),
+    "0.attn.to_q a strength": lambda folder: write_adapter(folder, rank_pattern={r"attn\.to_[qk]": 2}),
+    "map patterns": lambda folder: write_adapter(folder, rank_pattern={"(": 2}),
+    "ffn.net.0 to ffn.net_0": lambda folder: write_adapter(folder, layer="transformer_blocks.0.ffn.net.0.proj"),
+    "ff.net.0 to ff.geglu": lambda folder: write_adapter(
+        folder, layer="mid_block.attentions.x.transformer_blocks.0.ff.net.0.proj"
+    ),
     "positive numbers": lambda folder: write_adapter(folder, rank_pattern=["to_q"]),
     "4x4 there and 8x8 here": lambda folder: write_adapter(folder, width=4),
     "no adapter_model.safetensors": lambda folder: (folder / "adapter_model.safetensors").unlink(),
@@ -161,7 +187,8 @@ def test_broken_adapter_stops_start_up_and_fails_registration(start, client, mod
 
 
 def test_sound_adapters_that_look_odd_are_taken(start, model_dir):
-    write_adapter(model_dir / "adapters/ink", rank_pattern={"to_k": 2}, alpha_pattern={"to_k": 2})
+    write_adapter(model_dir / "adapters/ink", rank_pattern={"attn.to_q": 2, "unused": 1}, alpha_pattern={"to_q": 2})
+    write_adapter(model_dir / "adapters/oil", layer="transformer_blocks.0.ff.net.0.proj")
     for dtype, shape in [("U8", [8, 4]), ("BF16", [16, 1])]:  # the model's weights are packed
         file = model_dir / "transformer/diffusion_pytorch_model.safetensors"
         write_safetensors(file, {"transformer_blocks.0.attn.to_q.weight": shape}, dtype)

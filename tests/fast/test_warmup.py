@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse, Response
 from omni_sm_serve.gateway import warmup
 from tests.support.adapters import write_adapter
 from tests.support.fake_engine import AUTOREGRESSIVE, DIFFUSION
-from tests.support.servers import error_of, wait_until
+from tests.support.servers import closing_of, error_of, wait_until
 
 IMAGES, SYNC = "/v1/images/generations", "/v1/videos/sync"
 AUTOMATIC = {"OMNI_SM_WARMUP": ""}
@@ -72,14 +72,31 @@ def test_refused_adapter_with_new_layers_leaves_the_others_warm(start, engine, m
     assert adapters_run(engine) == ["dud", None, "ink", None]
 
 
-def test_callers_waiting_for_a_proof_count_against_the_queue(start, engine, model_dir):
-    client = start(**WITH_LORA, OMNI_SM_MAX_QUEUE="1")
+def test_retries_of_an_adapter_that_cannot_load_do_not_warm_the_others_again(start, engine, model_dir):
+    async def refuse_dud(request, seen):
+        return JSONResponse({"detail": "cannot load"}, 500 if adapters_run(engine)[-1] == "dud" else 200)
+
+    client = start(**WITH_LORA)
+    engine.seen.clear()
+    engine.handlers[IMAGES] = refuse_dud
+    source = write_adapter(model_dir / "dud", layer="transformer_blocks.1.attn.to_v")
+    for _ in range(2):
+        error_of(client.post("/adapters", json={"name": "dud", "src": str(source)}), 400)
+    assert adapters_run(engine) == ["dud", None, "ink", None, "dud", None]
+
+
+@pytest.mark.parametrize("max_queue", ["0", "1"])
+def test_callers_waiting_for_a_proof_count_against_the_queue(start, engine, model_dir, max_queue):
+    client = start(**WITH_LORA, OMNI_SM_MAX_QUEUE=max_queue)
     body = {"lora": {"name": "new", "path": str(write_adapter(model_dir / "new"))}}
     engine.gate.clear()
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(client.invoke, IMAGES, body)
         wait_until(lambda: client.metric("omni_sm_queue_depth") == 1)
         second = client.invoke(IMAGES, body)
+        with client.socket("/v1/realtime/video") as websocket:
+            websocket.send(json.dumps({"type": "session.start", **body}))
+            assert closing_of(websocket)[1] == 1013
         engine.gate.set()
     assert "OMNI_SM_MAX_QUEUE" in error_of(second, 429)
     assert first.result().status_code == 200
@@ -132,7 +149,21 @@ def test_configured_warm_up_replaces_the_automatic_one(start, engine, tmp_path):
     (tmp_path / "warmup.json").write_text(json.dumps([{"route": SYNC, "body": {"prompt": "mine", "lora": "oil"}}]))
     start(**WITH_LORA | {"OMNI_SM_WARMUP": str(tmp_path / "warmup.json")})
     assert {(seen.path, seen.fields["prompt"]) for seen in engine.seen} == {(SYNC, "mine")}
-    assert adapters_run(engine) == ["oil", "ink", None, None, "oil", None]
+    assert adapters_run(engine) == ["oil", None, "ink", None, None, "oil", None]
+
+
+@pytest.mark.parametrize(("fewest", "repeated"), [(1, 2), (50, 50)])
+def test_configured_warm_up_is_repeated_with_few_steps_if_the_model_takes_them(start, engine, fewest, repeated):
+    async def refuse_few_steps(request, seen):
+        if seen.fields["num_inference_steps"] < fewest:
+            return JSONResponse({"detail": "too few steps"}, 400)
+        return Response(str(adapters_run(engine)[-1]))
+
+    engine.handlers[IMAGES] = refuse_few_steps
+    body = {"size": "1024x1024", "num_inference_steps": 50}
+    start(**WITH_LORA | {"OMNI_SM_WARMUP": json.dumps([{"route": IMAGES, "body": body}])})
+    assert [seen.fields["num_inference_steps"] for seen in engine.seen] == [50, 2, *[repeated] * 5]
+    assert {seen.fields["size"] for seen in engine.seen} == {"1024x1024"}
 
 
 def test_failed_warm_up_is_fatal_only_if_it_was_configured(start, engine, logged):
@@ -203,7 +234,9 @@ def test_model_that_does_not_repeat_itself_gets_a_warning(start, engine, logged)
     assert "no adapter can be proved" in logged.text
 
 
-def test_configured_seed_is_not_given_twice(start, engine):
-    request = {"route": "/v1/chat/completions", "body": {"messages": [], "extra_body": {"seed": 42}}}
+def test_configured_seed_and_steps_are_not_given_twice(start, engine):
+    extra = {"seed": 42, "num_inference_steps": 9}
+    request = {"route": "/v1/chat/completions", "body": {"messages": [], "extra_body": extra}}
     start(**WITH_LORA | {"OMNI_SM_WARMUP": json.dumps([request])})
-    assert ["seed" in seen.fields for seen in engine.seen] == [False] * 6
+    assert [extra.keys() & seen.fields.keys() for seen in engine.seen] == [set()] * 7
+    assert engine.last.fields["extra_body"] == {"seed": 42, "num_inference_steps": 2}

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -52,6 +53,29 @@ def test_adapter_without_effect_is_refused(client, models):
     file = folder / "adapter_model.safetensors"
     save_file({key: value * 0 for key, value in load_file(file).items()}, file)
     assert "has no effect" in error_of(client.post("/adapters", json={"name": "zero", "src": str(folder)}), 400)
+
+
+def test_layers_that_the_engine_renames_are_refused_and_apply_once_renamed(client, models):
+    def register(name, layers):
+        folder = shutil.copytree(models / "video/adapters/film", models / "video/uploads" / name)
+        random, weights = np.random.default_rng(0), {}
+        for layer, (outputs, inputs) in layers.items():
+            key = f"base_model.model.blocks.0.{layer}"
+            weights[f"{key}.lora_A.weight"] = random.standard_normal((8, inputs), np.float32)
+            weights[f"{key}.lora_B.weight"] = random.standard_normal((outputs, 8), np.float32)
+        save_file(weights, folder / "adapter_model.safetensors")
+        config = json.loads((folder / "adapter_config.json").read_text()) | {"target_modules": list(layers)}
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+        return client.post("/adapters", json={"name": name, "src": str(folder)})
+
+    model = load_file(models / "video/transformer/diffusion_pytorch_model.safetensors")
+    renames = {"ffn.net.0.proj": "ffn.net_0.proj", "ffn.net.2": "ffn.net_2", "attn1.to_out.0": "attn1.to_out"}
+    sizes = {layer: model[f"blocks.0.{layer}.weight"].shape for layer in ("attn1.to_q", *renames)}
+    partial = {layer: sizes[layer] for layer in ("attn1.to_q", "ffn.net.0.proj")}
+    assert "ffn.net.0 to ffn.net_0" in error_of(register("partial", partial), 400)
+    for old, new in renames.items():  # each alone, so that the proof is of that layer
+        response = register(new, {new: sizes[old]})
+        assert response.status_code == 200, response.text
 
 
 def test_job_is_created_polled_downloaded_and_deleted(client):

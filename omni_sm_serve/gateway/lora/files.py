@@ -5,12 +5,13 @@ import json
 import math
 import os
 import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from omni_sm_serve.errors import BadRequestError, quoted
-from omni_sm_serve.gateway.lora.layers import CONFIG, ModelLayers, Size, read_tensors
+from omni_sm_serve.gateway.lora.layers import CONFIG, PEFT_PREFIX, ModelLayers, Size, check_names, read_tensors
 from omni_sm_serve.gateway.values import each
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")  # in the engine's order
@@ -57,6 +58,8 @@ def inspect_adapter(name: str, path: str, model: ModelLayers) -> Adapter:
         config = _check_config(Path(path))
         layers = _check_weights(Path(path))
         model.check_fit(layers)
+        check_names(layers)
+        _check_one_strength(config, layers)
     except (OSError, ValueError) as error:
         raise BadRequestError(f"The adapter {quoted(name)} in {path} cannot be used: {error}.", param="lora") from None
     # The engine wraps the layers that the config names, and fills those that have tensors.
@@ -84,27 +87,42 @@ def _check_config(folder: Path) -> dict[str, Any]:
         raise ValueError(f"its peft_type is {config['peft_type']!r}, not LORA")
     if config.get("use_dora") or config.get("modules_to_save") or config.get("bias") not in (None, "none"):
         raise ValueError("the engine supports none of use_dora, modules_to_save and bias")
-    _check_one_strength(config)
     return config
 
 
-def _check_one_strength(config: dict[str, Any]) -> None:
+def _check_one_strength(config: dict[str, Any], layers: Collection[str]) -> None:
     """The engine scales every layer by lora_alpha over r, whatever the config says for single layers."""
     alphas, ranks = (config.get(key) or {} for key in ("alpha_pattern", "rank_pattern"))
     power = 0.5 if config.get("use_rslora") else 1
     try:
-        strengths = {
-            layer: alphas.get(layer, config["lora_alpha"]) / ranks.get(layer, config["r"]) ** power
-            for layer in (None, *alphas, *ranks)
-        }
-        odd = [layer for layer, strength in strengths.items() if not math.isclose(strength, strengths[None])]
-    except (TypeError, AttributeError, ArithmeticError):
-        raise ValueError("lora_alpha, alpha_pattern and rank_pattern must hold positive numbers") from None
+        alpha_of, rank_of = _by_pattern(alphas, config["lora_alpha"]), _by_pattern(ranks, config["r"])
+        common = config["lora_alpha"] / config["r"] ** power
+        odd = [
+            layer
+            for layer in [name.removeprefix(PEFT_PREFIX) for name in layers] or [*alphas, *ranks]
+            if not math.isclose(alpha_of(layer) / rank_of(layer) ** power, common)
+        ]
+    except (TypeError, AttributeError, ArithmeticError, re.error):
+        raise ValueError(
+            "lora_alpha must be a number, and alpha_pattern and rank_pattern must map patterns to positive numbers"
+        ) from None
     if odd:
         raise ValueError(
             f"alpha_pattern or rank_pattern gives {odd[0]} a strength of its own, which the engine would ignore; "
             "multiply that into the layer's lora_B and remove the patterns"
         )
+
+
+def _by_pattern(values: dict[str, float], default: float) -> Callable[[str], float]:
+    """PEFT gives a layer the value of the first pattern that matches the end of its name."""
+    patterns = [(re.compile(rf"(?:^|\.)(?:{key})$"), value) for key, value in values.items()]
+
+    def value_of(layer: str) -> float:
+        if layer in values:  # hundreds of whole names are common, and slow to search
+            return values[layer]
+        return next((value for pattern, value in patterns if pattern.search(layer)), default)
+
+    return value_of
 
 
 def _check_weights(folder: Path) -> dict[str, Size]:

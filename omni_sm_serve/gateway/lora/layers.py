@@ -3,14 +3,22 @@
 import json
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 CONFIG = "adapter_config.json"
+PEFT_PREFIX = "base_model.model."
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _BLOCK = re.compile(r"(?:^|\.)(\w+\.\d+)\.")
 _DENOISERS = ("transformer", "unet", "dit")
+# Layers that the engine renames but for their last word, which is all that 0.28 checks. It would load an adapter for
+# them and leave them out. With each, all the renames of its models: Wan and Helios, then SDXL.
+_RENAMED = {
+    re.compile(r"\.ffn\.net\.0\.proj$"): "ffn.net.0 to ffn.net_0, ffn.net.2 to ffn.net_2 and to_out.0 to to_out",
+    re.compile(r"\.attentions\..+\.ff\.net\.0\.proj$"): "ff.net.0 to ff.geglu and ff.net.2 to ff.out_proj",
+}
 
 # A layer's outputs and inputs.
 Size = tuple[int, int]
@@ -36,6 +44,15 @@ def read_tensors(file: Path) -> dict[str, Tensor]:
     if end != size:
         raise ValueError(f"{file.name} has {size:,} bytes where its header says {end:,}; copy it again")
     return tensors
+
+
+def check_names(adapted: Collection[str]) -> None:
+    for pattern, renames in _RENAMED.items():
+        if name := next(filter(pattern.search, adapted), None):
+            raise ValueError(
+                f"the engine has another name for {name}, and would leave it out; "
+                f"in the tensors' names and in target_modules, change {renames}"
+            )
 
 
 @dataclass
@@ -77,7 +94,7 @@ class ModelLayers:
         if self.blocks and (foreign := sorted(blocks - self.blocks)):
             raise ValueError(f"it was made for another model: this one has no block {', '.join(foreign[:3])}")
         for name, size in adapted.items():  # the engine would pad a narrower adapter with zeros
-            own = self.sizes.get(name.removeprefix("base_model.model."), size)
+            own = self.sizes.get(name.removeprefix(PEFT_PREFIX), size)
             # Some layers are stored transposed, and an adapter may add tokens.
             if size not in (own, own[::-1]) and not name.endswith(("embed_tokens", "lm_head")):
                 raise ValueError(

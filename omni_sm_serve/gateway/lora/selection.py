@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl
 from omni_sm_serve.errors import BadRequestError, NotFoundError, quoted
 from omni_sm_serve.gateway import jsoncodec
 from omni_sm_serve.gateway.attributes import Attributes
+from omni_sm_serve.gateway.lora import strays
 from omni_sm_serve.gateway.lora.files import Adapter
 from omni_sm_serve.gateway.lora.registry import Registry
 from omni_sm_serve.gateway.routes import INVOCATIONS, Lora, Route
@@ -24,12 +25,7 @@ _PATH_KEYS = ("local_path", "path", "lora_path", "lora_local_path")
 _SCALE_KEYS = ("scale", "lora_scale")
 # The engine reads `lora` in some of these and ignores it in the rest. A caller means the same by all.
 _CONTAINERS = ("extra_body", "sampling_params", "extra_params", "extra_args", "session", "items")
-# Nothing reads these. They are refused where the caller would not get what they say, and are mere labels elsewhere.
-_STRAY_NAMES = ("adapter", "adapter_name", "loras", "lora_name", "lora_path")
-_STRAY_SCALES = ("adapter_scale", "lora_scale", "lora_weight")
-_STRAY_INNER_SCALES = ("weight", "strength", "multiplier", "adapter_scale")
-_MENTIONING = frozenset({"lora", "model", *_CONTAINERS, *_STRAY_NAMES, *_STRAY_SCALES})
-_EXAMPLE = '"lora": "ink", or "lora": {"name": "ink", "scale": 0.7}'
+_MENTIONING = frozenset({"lora", "model", *_CONTAINERS, *strays.KEYS})
 
 
 @dataclass(frozen=True)
@@ -59,22 +55,29 @@ class Selector:
     def choose(self, route: Route, fields: Fields, attributes: Attributes, header: str | None) -> Choice | None:
         """Takes every mention of an adapter out of the fields."""
         mentions: list[Any] = list(filter(None, (attributes.adapter, header)))
-        holders: list[Any] = []
+        unread = strays.find(dict(attributes.others)) if attributes.others else []
         if not _MENTIONING.isdisjoint(fields):
-            mentions += [*_take_lora(fields), *self._take_model(route, fields)]
-            holders = [fields, fields.get("extra_body")] if route.lora is not Lora.NEVER else []
-        if not mentions and attributes.lora:
-            raise BadRequestError("The custom attribute for an adapter is adapter=, not lora=.", param="lora")
-        if not mentions and holders:
-            _refuse_strays(holders, _STRAY_NAMES)
-        scales = {_scale(attributes.adapter_scale)} if attributes.adapter_scale else set()
+            for holder in _holders(fields):
+                mentions += _take_lora(holder)
+                unread += strays.find(holder)
+            mentions += self._take_model(route, fields)
+        choice = self._resolve(route, mentions, attributes.adapter_scale, unread)
+        if unread and (route.lora is not Lora.NEVER or not route.any_body):  # an added route may well read them
+            adapter, scale = (choice.adapter, choice.scale) if choice else (None, 0)
+            strays.check(unread, adapter, scale, lora_is_on=self.settings.enable_lora)
+        return choice
+
+    def _resolve(
+        self, route: Route, mentions: list[Any], scale: str | None, unread: list[strays.Stray]
+    ) -> Choice | None:
+        scales = {_scale(scale)} if scale else set()
         default = self.registry.default
         if not mentions and not scales and (default is None or self.obstacle(route)):
             return None
         if obstacle := self.obstacle(route):
             cure = "Add route= to the custom attributes." if route is INVOCATIONS else "Send the request without one."
             raise BadRequestError(f"{obstacle} {cure}", param="lora")
-        adapters = [adapter for mention in mentions for adapter in self._read(mention, scales)]
+        adapters = [adapter for mention in mentions for adapter in self._read(mention, scales, unread)]
         if not adapters:
             if default is None:
                 raise BadRequestError("A scale is given but no adapter. Name one.", param="lora")
@@ -86,8 +89,6 @@ class Selector:
                 f"{quoted(other.name)} in {other.path}. Choose one.",
                 param="lora",
             )
-        if not scales:
-            _refuse_strays(holders, _STRAY_SCALES)
         if len(scales) > 1:
             raise BadRequestError(f"The request gives the adapter several scales: {sorted(scales)}.", param="lora")
         is_default = default is not None and adapter.path == default.path
@@ -151,7 +152,7 @@ class Selector:
         selectable = self.settings.enable_lora and route.lora is not Lora.NEVER
         return selectable and bool(self.base_names) and name not in self.engine_adapters
 
-    def _read(self, mention: Any, scales: set[float]) -> Iterator[Adapter]:
+    def _read(self, mention: Any, scales: set[float], unread: list[strays.Stray]) -> Iterator[Adapter]:
         if isinstance(mention, str) and mention.lstrip().startswith("{"):
             mention = jsoncodec.decode(mention.encode(), "lora")
         if isinstance(mention, str):
@@ -163,8 +164,7 @@ class Selector:
         only_scale = given and mention.keys() <= set(_SCALE_KEYS)
         if not (names or paths or only_scale) or not all(isinstance(text, str) for text in names + paths):
             raise _malformed()
-        if not given:
-            _refuse_strays([mention], _STRAY_INNER_SCALES)
+        unread += strays.find(mention, strays.INNER_KEYS)
         scales.update(given)
         for path in paths:
             yield self.registry.by_path(names[0][:128] if names else "unnamed", path)
@@ -173,22 +173,21 @@ class Selector:
                 yield self.registry.by_name(name)
 
 
-def _take_lora(fields: Fields) -> Iterator[Any]:
-    value = fields.pop("lora", None)
-    yield from (item for item in (value if isinstance(value, Repeated) else [value]) if item not in (None, ""))
+def _holders(fields: Fields) -> Iterator[Fields]:
+    """The body, and each object in it where a caller might choose an adapter."""
+    yield fields
     for name in _CONTAINERS:
         if name in fields:
             for inner in each(fields[name]):
                 if isinstance(inner, dict):
-                    yield from _take_lora(inner)
+                    yield from _holders(inner)
                 elif isinstance(inner, str) and '"lora"' in inner:
                     raise BadRequestError(f"{name} must be an object, not JSON text.", param=name)
 
 
-def _refuse_strays(holders: list[Any], keys: tuple[str, ...]) -> None:
-    for holder in holders:
-        if isinstance(holder, dict) and (key := next((k for k in keys if holder.get(k) not in (None, "", [])), None)):
-            raise BadRequestError(f"The engine would ignore {quoted(key)}. Write {_EXAMPLE}.", param=key)
+def _take_lora(holder: Fields) -> list[Any]:
+    value = holder.pop("lora", None)
+    return [item for item in (value if isinstance(value, Repeated) else [value]) if item not in (None, "")]
 
 
 def _scale(value: Any) -> float:
@@ -202,4 +201,4 @@ def _scale(value: Any) -> float:
 
 
 def _malformed() -> BadRequestError:
-    return BadRequestError(f"lora must name one adapter: {_EXAMPLE}.", param="lora")
+    return BadRequestError(f"lora must name one adapter: {strays.EXAMPLE}.", param="lora")

@@ -1,0 +1,45 @@
+"""Keys that look like a choice of adapter, and that nothing reads. They pass if they say what happens anyway."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from omni_sm_serve.errors import BadRequestError, quoted
+from omni_sm_serve.gateway.lora.files import Adapter
+from omni_sm_serve.gateway.values import each
+
+EXAMPLE = '"lora": "ink", or "lora": {"name": "ink", "scale": 0.7}'
+
+_NAMES = ("adapter", "adapter_name", "lora", "loras", "lora_name", "lora_path")
+_SCALES = ("adapter_scale", "lora_scale", "lora_weight")
+KEYS = (*_NAMES, *_SCALES)
+# Inside a `lora` object.
+INNER_KEYS = ("weight", "strength", "multiplier", "adapter_scale", "lora_weight")
+
+Stray = tuple[str, Any]
+
+
+def find(holder: Mapping[str, Any], keys: Iterable[str] = KEYS) -> list[Stray]:
+    return [(key, holder[key]) for key in keys if holder.get(key) not in (None, "")]
+
+
+def check(strays: Iterable[Stray], adapter: Adapter | None, scale: float, *, lora_is_on: bool) -> None:
+    for key, value in strays:
+        if key in _NAMES:
+            named = (adapter.name, adapter.path) if adapter else ()
+            could_mean_lora = lora_is_on or "lora" in key
+            holds = not (value and could_mean_lora) or all(name in named for name in each(value))
+        else:
+            holds = adapter is None or _equals(value, scale)
+        if not holds:
+            raise BadRequestError(
+                f"The engine would ignore {quoted(key)}. In the body write {EXAMPLE}; "
+                "in the custom attributes, adapter=ink,adapter_scale=0.7.",
+                param=key,
+            )
+
+
+def _equals(value: Any, scale: float) -> bool:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        return float(value) == scale
+    return False
