@@ -53,7 +53,7 @@ class Pipeline:
         """The rules that hold by every door. Returns the media that has to be fetched."""
         if call.query:
             self._selector.check_query(call.query)
-        call.choice = self._selector.choose(call.route, fields, call.attributes, call.adapter_header)
+        call.choice = self._selector.choose(call.route, fields, call.attributes, call.adapter_header, call.choice)
         if call.route.lora is Lora.FIELD or (call.route.renders and self._selector.profile.kind == "diffusion"):
             check_prompt_length(fields)
         return self._guards.check(fields)

@@ -4,7 +4,7 @@ import struct
 import zlib
 
 from omni_sm_serve.gateway.media import to_data_url
-from omni_sm_serve.gateway.routes import AUDIO, CHAT, EDITS, IMAGES, SPEECH, VIDEO, Route
+from omni_sm_serve.gateway.routes import AUDIO, CHAT, EDITS, IMAGES, SPEECH, VIDEO, Lora, Route
 from omni_sm_serve.gateway.values import Fields
 
 # Not square, and no power of two: torch.compile takes sizes that happen to be equal for sizes that always are.
@@ -36,12 +36,22 @@ def probes_for(route: Route, *, needs_image: bool, cpu: bool) -> list[Fields]:
     return []
 
 
-def shortened(fields: Fields) -> Fields:
+def seeded(route: Route, fields: Fields) -> Fields:
+    """A configured body that gives the same result each time."""
+    has_seed = any(holder.get("seed") is not None for holder in (fields, _extra_body(route, fields)))
+    return fields if has_seed else fields | {"seed": 1}
+
+
+def shortened(route: Route, fields: Fields) -> Fields:
     """A configured body with few steps. Its sizes stay, as they are what the engine compiles for."""
+    extra = _extra_body(route, fields)
+    return fields | ({"extra_body": extra | _STEPS} if _STEPS.keys() <= extra.keys() else _STEPS)
+
+
+def _extra_body(route: Route, fields: Fields) -> Fields:
+    """Only chat reads it, and refuses a key that is also beside it."""
     extra = fields.get("extra_body")
-    if isinstance(extra, dict) and _STEPS.keys() <= extra.keys():  # the engine refuses a key in both places
-        return fields | {"extra_body": extra | _STEPS}
-    return fields | _STEPS
+    return extra if route.lora is Lora.EITHER and isinstance(extra, dict) else {}
 
 
 def _gradient() -> bytes:

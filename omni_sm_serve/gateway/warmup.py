@@ -16,7 +16,7 @@ from omni_sm_serve.gateway.inner import Inner, failure_of
 from omni_sm_serve.gateway.lora.files import Adapter
 from omni_sm_serve.gateway.lora.selection import Choice, Selector
 from omni_sm_serve.gateway.pipeline import Pipeline
-from omni_sm_serve.gateway.probes import probes_for, shortened
+from omni_sm_serve.gateway.probes import probes_for, seeded, shortened
 from omni_sm_serve.gateway.routes import CHAT, EDITS, IMAGES, VIDEO, VIDEO_JOBS, Lora, Route, RouteTable
 from omni_sm_serve.gateway.values import Fields
 from omni_sm_serve.gateway.work import Workload
@@ -143,11 +143,11 @@ class Warmup:
             if call.route.form:
                 forms.normalise(fields, call.route.form)
             if not self._pipeline.inspect(call, fields):  # which takes the body's own choice of adapter out
-                await self._adopt(_Probe(call.route, fields if _has_seed(fields) else {**fields, "seed": 1}))
+                await self._adopt(_Probe(call.route, seeded(call.route, fields)))
 
     async def _adopt(self, probe: _Probe) -> None:
         """A probe runs many times, so it takes few steps where the model allows that."""
-        short = _Probe(probe.route, shortened(probe.fields))
+        short = _Probe(probe.route, shortened(probe.route, probe.fields))
         works = self._selector.profile.kind != "autoregressive" and not failure_of(await self._render(short, None))
         self._probe = short if works else probe
 
@@ -257,11 +257,6 @@ class Warmup:
 
 def _is_new_kind(adapter: Adapter, kinds: dict[frozenset[str], Adapter]) -> bool:
     return adapter.targets not in kinds or kinds[adapter.targets].rank < adapter.rank
-
-
-def _has_seed(fields: Fields) -> bool:
-    holders = (fields, fields.get("extra_body"))
-    return any(isinstance(holder, dict) and holder.get("seed") is not None for holder in holders)
 
 
 def _media_digest(response: httpx.Response) -> bytes | None:

@@ -61,6 +61,8 @@ def test_bad_choices_never_reach_the_engine(client, engine, model_dir, tmp_path)
         ({"lora": {"name": "ink", "weight": 0.3}}, 400, "ignore 'weight'"),
         ({"extra_params": {"lora_name": "ink"}}, 400, "ignore 'lora_name'"),
         ({"lora": "ink", "loras": ["ink", "oil"]}, 400, "ignore 'loras'"),
+        ({"lora": {"name": "ink", "loras": ["oil"]}}, 400, "ignore 'loras'"),
+        ({"extra_body": '{"lora_name": "ink"}'}, 400, "JSON text"),
         ({"lora": "ink", "adapter": "oil"}, 400, "ignore 'adapter'"),
         ({"lora": "ink", "extra_args": {"lora_scale": "half"}}, 400, "ignore 'lora_scale'"),
         ({"lora": {"name": "ink", "scale": 1}, "lora_scale": 0.3}, 400, "ignore 'lora_scale'"),
@@ -75,7 +77,7 @@ def test_bad_choices_never_reach_the_engine(client, engine, model_dir, tmp_path)
     assert "two adapters" in error_of(client.invoke(SYNC, data={"lora": ["ink", "oil"]}), 400)
     assert "query string" in error_of(client.invoke(f"{IMAGES}?adapter=ink", {}), 400)
     assert "adapter=ink" in error_of(client.invoke(IMAGES, {}, attributes="adapter:ink"), 400)
-    for stray in ("lora=oil", "adapter_name=oil", "lora_scale=0.3"):
+    for stray in ("lora=oil,lora=ink", "lora=oil,lora=", "adapter_name=oil", "lora_scale=0.3"):
         assert "adapter=ink" in error_of(client.invoke(IMAGES, {"lora": "ink"}, attributes=stray), 400)
     assert "ignore 'adapter'" in error_of(client.invoke("/v1/audio/speech", {"adapter": "ink"}), 400)
     assert "JSON text" in error_of(client.invoke(IMAGES, {"extra_body": '{"lora": "ink"}'}), 400)
@@ -91,6 +93,7 @@ def test_stray_keys_pass_where_ignoring_them_changes_nothing(client, engine):
     assert client.invoke(IMAGES, body, attributes="lora=ink").status_code == 200
     assert (engine.last.lora["name"], engine.last.lora["scale"]) == ("ink", 0.3)
     assert client.invoke(IMAGES, {"adapter": None, "loras": [], "lora_scale": 1}).status_code == 200
+    assert client.invoke(IMAGES, {"lora": "ink", "loras": [{"name": "ink"}]}).status_code == 200
     assert client.invoke(IMAGES, {"adapter": False, "loras": {}}).status_code == 200
     assert client.invoke(IMAGES, {"lora": {"name": "ink", "weight": 1}, "lora_scale": "1.0"}).status_code == 200
 
@@ -160,6 +163,12 @@ BREAKAGES = {
     "use_dora": lambda folder: write_adapter(folder, use_dora=True),
     "to_q a strength of its own": lambda folder: write_adapter(folder, alpha_pattern={"to_q": 64}),
     "0.attn.to_q a strength": lambda folder: write_adapter(folder, rank_pattern={r"attn\.to_[qk]": 2}),
+    "attn.to_q a strength": lambda folder: write_adapter(
+        folder, alpha_pattern={"to_q": 16, "transformer.transformer_blocks.0.attn.to_q": 4}
+    ),
+    "to_out.0 a strength": lambda folder: write_adapter(
+        folder, layer="transformer_blocks.0.attn.to_out", alpha_pattern={"to_out.0": 32}
+    ),
     "map patterns": lambda folder: write_adapter(folder, rank_pattern={"(": 2}),
     "ffn.net.0 to ffn.net_0": lambda folder: write_adapter(folder, layer="transformer_blocks.0.ffn.net.0.proj"),
     "ff.net.0 to ff.geglu": lambda folder: write_adapter(

@@ -82,6 +82,15 @@ def test_adapter_in_the_first_message(start, model_dir):
         assert "model" not in start_message
 
 
+def test_stray_keys_in_later_messages_are_held_against_the_sessions_adapter(start):
+    with start(SM_VLLM_ENABLE_LORA="true").socket(VIDEO) as websocket:
+        for message in ({"type": "session.start", "lora": "ink"}, {"type": "session.ping", "lora_name": "ink"}):
+            websocket.send(json.dumps(message))
+            assert json.loads(websocket.recv(10))["type"] == message["type"]
+        websocket.send('{"type": "session.ping", "lora_scale": 0.2}')
+        assert "'lora_scale'" in closing_of(websocket)[2]
+
+
 def test_refused_messages_never_reach_the_engine(start, engine):
     client = start(SM_VLLM_ENABLE_LORA="true", SM_VLLM_ALLOWED_MEDIA_DOMAINS="media.example")
     start_with = '{"type": "session.start", %s}'

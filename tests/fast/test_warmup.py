@@ -234,6 +234,12 @@ def test_model_that_does_not_repeat_itself_gets_a_warning(start, engine, logged)
     assert "no adapter can be proved" in logged.text
 
 
+def test_seed_and_steps_in_an_extra_body_that_the_engine_ignores_do_not_count(start, engine):
+    request = {"route": IMAGES, "body": {"extra_body": {"seed": 42, "num_inference_steps": 9}}}
+    start(**WITH_LORA | {"OMNI_SM_WARMUP": json.dumps([request])})
+    assert (engine.last.fields["seed"], engine.last.fields["num_inference_steps"]) == (1, 2)
+
+
 def test_configured_seed_and_steps_are_not_given_twice(start, engine):
     extra = {"seed": 42, "num_inference_steps": 9}
     request = {"route": "/v1/chat/completions", "body": {"messages": [], "extra_body": extra}}

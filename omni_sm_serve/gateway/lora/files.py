@@ -17,6 +17,9 @@ from omni_sm_serve.gateway.values import each
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")  # in the engine's order
 _MAX_RANK = 512
 _MATRIX = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
+_PLAIN_NAME = re.compile(r"[\w.]+")
+# A pattern may still have diffusers' name for a layer whose tensors have been given the engine's.
+_FORMER_NAME = re.compile(r"to_out\.0|net\.\d")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -58,8 +61,8 @@ def inspect_adapter(name: str, path: str, model: ModelLayers) -> Adapter:
         config = _check_config(Path(path))
         layers = _check_weights(Path(path))
         model.check_fit(layers)
-        check_names(layers)
         _check_one_strength(config, layers)
+        check_names(layers)
     except (OSError, ValueError) as error:
         raise BadRequestError(f"The adapter {quoted(name)} in {path} cannot be used: {error}.", param="lora") from None
     # The engine wraps the layers that the config names, and fills those that have tensors.
@@ -97,12 +100,10 @@ def _check_one_strength(config: dict[str, Any], layers: Collection[str]) -> None
     try:
         alpha_of, rank_of = _by_pattern(alphas, config["lora_alpha"]), _by_pattern(ranks, config["r"])
         common = config["lora_alpha"] / config["r"] ** power
-        odd = [
-            layer
-            for layer in [name.removeprefix(PEFT_PREFIX) for name in layers] or [*alphas, *ranks]
-            if not math.isclose(alpha_of(layer) / rank_of(layer) ** power, common)
-        ]
-    except (TypeError, AttributeError, ArithmeticError, re.error):
+        names = [name.removeprefix(PEFT_PREFIX) for name in layers]
+        names += [key for key in (*alphas, *ranks) if not layers or _FORMER_NAME.search(key)]
+        odd = [name for name in names if not math.isclose(alpha_of(name) / rank_of(name) ** power, common)]
+    except (TypeError, AttributeError, ArithmeticError, RecursionError, re.error):
         raise ValueError(
             "lora_alpha must be a number, and alpha_pattern and rank_pattern must map patterns to positive numbers"
         ) from None
@@ -115,12 +116,14 @@ def _check_one_strength(config: dict[str, Any], layers: Collection[str]) -> None
 
 def _by_pattern(values: dict[str, float], default: float) -> Callable[[str], float]:
     """PEFT gives a layer the value of the first pattern that matches the end of its name."""
-    patterns = [(re.compile(rf"(?:^|\.)(?:{key})$"), value) for key, value in values.items()]
+    order = {key: place for place, key in enumerate(values.keys())}
+    # Hundreds of plain names are common, and too slow to search for one by one.
+    patterns = {key: re.compile(rf"(?:^|\.)(?:{key})$") for key in values if not _PLAIN_NAME.fullmatch(key)}
 
     def value_of(layer: str) -> float:
-        if layer in values:  # hundreds of whole names are common, and slow to search
-            return values[layer]
-        return next((value for pattern, value in patterns if pattern.search(layer)), default)
+        endings = (layer.split(".", cut)[-1] for cut in range(layer.count(".") + 1))
+        keys = [key for key in endings if key in values] + [key for key in patterns if patterns[key].search(layer)]
+        return values[min(keys, key=order.__getitem__)] if keys else default
 
     return value_of
 

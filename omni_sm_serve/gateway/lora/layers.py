@@ -51,7 +51,7 @@ def check_names(adapted: Collection[str]) -> None:
         if name := next(filter(pattern.search, adapted), None):
             raise ValueError(
                 f"the engine has another name for {name}, and would leave it out; "
-                f"in the tensors' names and in target_modules, change {renames}"
+                f"in the tensors' names and in {CONFIG}, change {renames}"
             )
 
 

@@ -52,10 +52,12 @@ class Selector:
     base_names: list[str] = field(default_factory=list)
     engine_adapters: set[str] = field(default_factory=set)
 
-    def choose(self, route: Route, fields: Fields, attributes: Attributes, header: str | None) -> Choice | None:
-        """Takes every mention of an adapter out of the fields."""
+    def choose(
+        self, route: Route, fields: Fields, attributes: Attributes, header: str | None, so_far: Choice | None
+    ) -> Choice | None:
+        """Takes every mention of an adapter out of the fields. `so_far` is what a socket's earlier messages chose."""
         mentions: list[Any] = list(filter(None, (attributes.adapter, header)))
-        unread = strays.find(dict(attributes.others)) if attributes.others else []
+        unread = strays.among(attributes.others) if attributes.others else []
         if not _MENTIONING.isdisjoint(fields):
             for holder in _holders(fields):
                 mentions += _take_lora(holder)
@@ -63,7 +65,8 @@ class Selector:
             mentions += self._take_model(route, fields)
         choice = self._resolve(route, mentions, attributes.adapter_scale, unread)
         if unread and (route.lora is not Lora.NEVER or not route.any_body):  # an added route may well read them
-            adapter, scale = (choice.adapter, choice.scale) if choice else (None, 0)
+            used = choice if mentions else so_far or choice
+            adapter, scale = (used.adapter, used.scale) if used else (None, 0)
             strays.check(unread, adapter, scale, lora_is_on=self.settings.enable_lora)
         return choice
 
@@ -181,7 +184,7 @@ def _holders(fields: Fields) -> Iterator[Fields]:
             for inner in each(fields[name]):
                 if isinstance(inner, dict):
                     yield from _holders(inner)
-                elif isinstance(inner, str) and '"lora"' in inner:
+                elif isinstance(inner, str) and any(f'"{key}"' in inner for key in strays.KEYS):
                     raise BadRequestError(f"{name} must be an object, not JSON text.", param=name)
 
 

@@ -14,7 +14,7 @@ _NAMES = ("adapter", "adapter_name", "lora", "loras", "lora_name", "lora_path")
 _SCALES = ("adapter_scale", "lora_scale", "lora_weight")
 KEYS = (*_NAMES, *_SCALES)
 # Inside a `lora` object.
-INNER_KEYS = ("weight", "strength", "multiplier", "adapter_scale", "lora_weight")
+INNER_KEYS = ("weight", "strength", "multiplier", "adapter_scale", "lora_weight", "adapter_name", "loras")
 
 Stray = tuple[str, Any]
 
@@ -23,12 +23,16 @@ def find(holder: Mapping[str, Any], keys: Iterable[str] = KEYS) -> list[Stray]:
     return [(key, holder[key]) for key in keys if holder.get(key) not in (None, "")]
 
 
+def among(pairs: Iterable[Stray]) -> list[Stray]:
+    return [(key, value) for key, value in pairs if key in KEYS and value]
+
+
 def check(strays: Iterable[Stray], adapter: Adapter | None, scale: float, *, lora_is_on: bool) -> None:
     for key, value in strays:
         if key in _NAMES:
             named = (adapter.name, adapter.path) if adapter else ()
             could_mean_lora = lora_is_on or "lora" in key
-            holds = not (value and could_mean_lora) or all(name in named for name in each(value))
+            holds = not (value and could_mean_lora) or all(_name_in(item) in named for item in each(value))
         else:
             holds = adapter is None or _equals(value, scale)
         if not holds:
@@ -37,6 +41,10 @@ def check(strays: Iterable[Stray], adapter: Adapter | None, scale: float, *, lor
                 "in the custom attributes, adapter=ink,adapter_scale=0.7.",
                 param=key,
             )
+
+
+def _name_in(item: Any) -> Any:
+    return item["name"] if isinstance(item, dict) and item.keys() == {"name"} else item
 
 
 def _equals(value: Any, scale: float) -> bool:
