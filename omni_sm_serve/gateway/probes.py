@@ -39,13 +39,17 @@ def probes_for(route: Route, *, needs_image: bool, cpu: bool) -> list[Fields]:
 def seeded(route: Route, fields: Fields) -> Fields:
     """A configured body that gives the same result each time."""
     has_seed = any(holder.get("seed") is not None for holder in (fields, _extra_body(route, fields)))
-    return fields if has_seed else fields | {"seed": 1}
+    return fields if has_seed else _updated(route, fields, {"seed": 1})
 
 
 def shortened(route: Route, fields: Fields) -> Fields:
     """A configured body with few steps. Its sizes stay, as they are what the engine compiles for."""
+    return _updated(route, fields, _STEPS)
+
+
+def _updated(route: Route, fields: Fields, setting: Fields) -> Fields:
     extra = _extra_body(route, fields)
-    return fields | ({"extra_body": extra | _STEPS} if _STEPS.keys() <= extra.keys() else _STEPS)
+    return fields | ({"extra_body": extra | setting} if setting.keys() <= extra.keys() else setting)
 
 
 def _extra_body(route: Route, fields: Fields) -> Fields:

@@ -88,6 +88,12 @@ def test_bad_choices_never_reach_the_engine(client, engine, model_dir, tmp_path)
     assert engine.seen == []
 
 
+def test_stray_name_beside_a_path_must_be_that_folders(client, model_dir):
+    path = str(model_dir / "adapters/ink")
+    assert client.invoke(IMAGES, {"lora": {"path": path, "adapter_name": "ink"}}).status_code == 200
+    assert "'adapter_name'" in error_of(client.invoke(IMAGES, {"lora": {"path": path, "adapter_name": "oil"}}), 400)
+
+
 def test_stray_keys_pass_where_ignoring_them_changes_nothing(client, engine):
     body = {"lora": {"name": "ink", "scale": 0.3, "weight": 0.3}, "lora_name": "ink", "lora_scale": 0.3}
     assert client.invoke(IMAGES, body, attributes="lora=ink").status_code == 200
@@ -105,9 +111,15 @@ def test_stray_name_does_not_get_the_default_adapter(start, model_dir):
 
 def test_stray_keys_that_may_mean_something_else_reach_the_engine(start, engine):
     client = start(OMNI_SM_EXTRA_ROUTES="/v1/load_lora_adapter")
-    for route, body in [(CHAT, {"adapter": "langchain"}), ("/v1/load_lora_adapter", {"lora_name": "a"})]:
+    for route, body in [
+        (CHAT, {"adapter": "langchain"}),
+        (CHAT, {"extra_body": '{"adapter": "langchain"}'}),
+        (CHAT, {"session": '{"client": "lora"}'}),
+        ("/v1/load_lora_adapter", {"lora_name": "a", "items": ['{"lora_name": "b"}']}),
+    ]:
         client.invoke(route, body)
         assert engine.last.fields == body
+    assert "JSON text" in error_of(client.invoke("/v1/load_lora_adapter", {"extra_body": '{"lora": "ink"}'}), 400)
 
 
 def test_extra_body_in_a_form_counts(client, engine):
@@ -166,8 +178,11 @@ BREAKAGES = {
     "attn.to_q a strength": lambda folder: write_adapter(
         folder, alpha_pattern={"to_q": 16, "transformer.transformer_blocks.0.attn.to_q": 4}
     ),
-    "to_out.0 a strength": lambda folder: write_adapter(
+    "to_out a strength": lambda folder: write_adapter(
         folder, layer="transformer_blocks.0.attn.to_out", alpha_pattern={"to_out.0": 32}
+    ),
+    "net_0.proj a strength": lambda folder: write_adapter(
+        folder, layer="transformer_blocks.0.ffn.net_0.proj", alpha_pattern={r"net\.0\.proj": 32}
     ),
     "map patterns": lambda folder: write_adapter(folder, rank_pattern={"(": 2}),
     "ffn.net.0 to ffn.net_0": lambda folder: write_adapter(folder, layer="transformer_blocks.0.ffn.net.0.proj"),
@@ -197,7 +212,9 @@ def test_broken_adapter_stops_start_up_and_fails_registration(start, client, mod
 
 def test_sound_adapters_that_look_odd_are_taken(start, model_dir):
     write_adapter(model_dir / "adapters/ink", rank_pattern={"attn.to_q": 2, "unused": 1}, alpha_pattern={"to_q": 2})
-    write_adapter(model_dir / "adapters/oil", layer="transformer_blocks.0.ff.net.0.proj")
+    write_adapter(model_dir / "adapters/oil", layer="transformer_blocks.0.ff.net.0.proj", alpha_pattern={"net.2": 32})
+    layer = "transformer_blocks.0.ff.net.2"
+    write_adapter(model_dir / "adapters/wax", layer=layer, rank_pattern={layer: 2}, alpha_pattern={"ff.net.2": 2})
     for dtype, shape in [("U8", [8, 4]), ("BF16", [16, 1])]:  # the model's weights are packed
         file = model_dir / "transformer/diffusion_pytorch_model.safetensors"
         write_safetensors(file, {"transformer_blocks.0.attn.to_q.weight": shape}, dtype)

@@ -240,9 +240,10 @@ def test_seed_and_steps_in_an_extra_body_that_the_engine_ignores_do_not_count(st
     assert (engine.last.fields["seed"], engine.last.fields["num_inference_steps"]) == (1, 2)
 
 
-def test_configured_seed_and_steps_are_not_given_twice(start, engine):
-    extra = {"seed": 42, "num_inference_steps": 9}
+@pytest.mark.parametrize(("given", "sent"), [(42, 42), (None, 1)])
+def test_configured_seed_and_steps_are_not_given_twice(start, engine, given, sent):
+    extra = {"seed": given, "num_inference_steps": 9}
     request = {"route": "/v1/chat/completions", "body": {"messages": [], "extra_body": extra}}
     start(**WITH_LORA | {"OMNI_SM_WARMUP": json.dumps([request])})
     assert [extra.keys() & seen.fields.keys() for seen in engine.seen] == [set()] * 7
-    assert engine.last.fields["extra_body"] == {"seed": 42, "num_inference_steps": 2}
+    assert engine.last.fields["extra_body"] == {"seed": sent, "num_inference_steps": 2}

@@ -11,15 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from omni_sm_serve.errors import BadRequestError, quoted
-from omni_sm_serve.gateway.lora.layers import CONFIG, PEFT_PREFIX, ModelLayers, Size, check_names, read_tensors
+from omni_sm_serve.gateway.lora.layers import (
+    CONFIG,
+    PEFT_PREFIX,
+    ModelLayers,
+    Size,
+    check_names,
+    former_name,
+    read_tensors,
+)
 from omni_sm_serve.gateway.values import each
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")  # in the engine's order
 _MAX_RANK = 512
 _MATRIX = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
 _PLAIN_NAME = re.compile(r"[\w.]+")
-# A pattern may still have diffusers' name for a layer whose tensors have been given the engine's.
-_FORMER_NAME = re.compile(r"to_out\.0|net\.\d")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -100,8 +106,7 @@ def _check_one_strength(config: dict[str, Any], layers: Collection[str]) -> None
     try:
         alpha_of, rank_of = _by_pattern(alphas, config["lora_alpha"]), _by_pattern(ranks, config["r"])
         common = config["lora_alpha"] / config["r"] ** power
-        names = [name.removeprefix(PEFT_PREFIX) for name in layers]
-        names += [key for key in (*alphas, *ranks) if not layers or _FORMER_NAME.search(key)]
+        names = [name.removeprefix(PEFT_PREFIX) for name in layers] or [*alphas, *ranks]
         odd = [name for name in names if not math.isclose(alpha_of(name) / rank_of(name) ** power, common)]
     except (TypeError, AttributeError, ArithmeticError, RecursionError, re.error):
         raise ValueError(
@@ -121,8 +126,10 @@ def _by_pattern(values: dict[str, float], default: float) -> Callable[[str], flo
     patterns = {key: re.compile(rf"(?:^|\.)(?:{key})$") for key in values if not _PLAIN_NAME.fullmatch(key)}
 
     def value_of(layer: str) -> float:
-        endings = (layer.split(".", cut)[-1] for cut in range(layer.count(".") + 1))
-        keys = [key for key in endings if key in values] + [key for key in patterns if patterns[key].search(layer)]
+        names = {layer, former_name(layer)}  # the tensors may have been renamed, and the patterns not
+        endings = (name.split(".", cut)[-1] for name in names for cut in range(name.count(".") + 1))
+        keys = [key for key in endings if key in values]
+        keys += [key for key, pattern in patterns.items() if any(map(pattern.search, names))]
         return values[min(keys, key=order.__getitem__)] if keys else default
 
     return value_of

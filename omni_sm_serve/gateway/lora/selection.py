@@ -58,17 +58,29 @@ class Selector:
         """Takes every mention of an adapter out of the fields. `so_far` is what a socket's earlier messages chose."""
         mentions: list[Any] = list(filter(None, (attributes.adapter, header)))
         unread = strays.among(attributes.others) if attributes.others else []
+        judged = route.lora is not Lora.NEVER or not route.any_body  # an added route may well read stray keys
         if not _MENTIONING.isdisjoint(fields):
             for holder in _holders(fields):
+                self._check_json_text(holder, refused=strays.KEYS if judged else ("lora",))
                 mentions += _take_lora(holder)
                 unread += strays.find(holder)
             mentions += self._take_model(route, fields)
         choice = self._resolve(route, mentions, attributes.adapter_scale, unread)
-        if unread and (route.lora is not Lora.NEVER or not route.any_body):  # an added route may well read them
+        if unread and judged:
             used = choice if mentions else so_far or choice
-            adapter, scale = (used.adapter, used.scale) if used else (None, 0)
-            strays.check(unread, adapter, scale, lora_is_on=self.settings.enable_lora)
+            names, scale = (self._names_of(used.adapter), used.scale) if used else ([], 0)
+            strays.check(unread, names, scale, lora_is_on=self.settings.enable_lora)
         return choice
+
+    def _names_of(self, adapter: Adapter) -> list[str]:
+        registered = (name for name, known in self.registry.named.items() if known.path == adapter.path)
+        return [adapter.name, adapter.path, *registered]
+
+    def _check_json_text(self, holder: Fields, refused: tuple[str, ...]) -> None:
+        for name in filter(holder.__contains__, _CONTAINERS):
+            for text in (inner for inner in each(holder[name]) if isinstance(inner, str)):
+                if strays.in_json_text(text, lora_is_on=self.settings.enable_lora).intersection(refused):
+                    raise BadRequestError(f"{name} must be an object, not JSON text.", param=name)
 
     def _resolve(
         self, route: Route, mentions: list[Any], scale: str | None, unread: list[strays.Stray]
@@ -184,8 +196,6 @@ def _holders(fields: Fields) -> Iterator[Fields]:
             for inner in each(fields[name]):
                 if isinstance(inner, dict):
                     yield from _holders(inner)
-                elif isinstance(inner, str) and any(f'"{key}"' in inner for key in strays.KEYS):
-                    raise BadRequestError(f"{name} must be an object, not JSON text.", param=name)
 
 
 def _take_lora(holder: Fields) -> list[Any]:
