@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from openai import OpenAI
-from safetensors.numpy import load_file, save_file
 
 from omni_sm_serve.engine.process import free_port
 from omni_sm_serve.gateway import routes
 from omni_sm_serve.gateway.probes import probes_for
 from tests.support.media import b64, data_url, distance, image_of, pixels, png
 from tests.support.servers import Client, error_of
+from tests.support.weights import altered_adapter, zeroed
 
 IMAGES = "/v1/images/generations"
 BODY = {"prompt": "a red fox", "size": "96x64", "num_inference_steps": 2, "seed": 7}
@@ -97,9 +97,11 @@ def test_registered_adapter_follows_its_files(client, models):
 
 def test_adapter_whose_layers_the_engine_does_not_find_is_refused(client, models):
     """Its blocks exist, so only running it shows the fault. The bare 0.28 engine answers 200 with the base model."""
-    folder = shutil.copytree(models / "image/adapters/ink", models / "image/uploads/misnamed")
-    file = folder / "adapter_model.safetensors"
-    save_file({key.replace(".attn.", ".attn9."): value for key, value in load_file(file).items()}, file)
+    folder = altered_adapter(
+        models / "image/adapters/ink",
+        models / "image/uploads/misnamed",
+        lambda weights: {key.replace(".attn.", ".attn9."): value for key, value in weights.items()},
+    )
     by_request = client.invoke(IMAGES, BODY | {"lora": {"name": "misnamed", "path": str(folder)}})
     for response in (client.post("/adapters", json={"name": "misnamed", "src": str(folder)}), by_request):
         message = error_of(response, 400)
@@ -120,9 +122,7 @@ def test_adapter_without_effect_is_refused_while_callers_fill_batches_of_the_pro
         callers = [pool.submit(call) for _ in range(12)]
         try:
             for name in ("zero1", "zero2", "zero3"):
-                folder = shutil.copytree(models / "image/adapters/ink", models / "image/uploads" / name)
-                file = folder / "adapter_model.safetensors"
-                save_file({key: value * 0 for key, value in load_file(file).items()}, file)
+                folder = altered_adapter(models / "image/adapters/ink", models / "image/uploads" / name, zeroed)
                 assert "has no effect" in error_of(
                     client.post("/adapters", json={"name": name, "src": str(folder)}), 400
                 )

@@ -3,10 +3,11 @@ import shutil
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from tests.support.media import data_url, distance, frames_of, png
 from tests.support.servers import closing_of, error_of, wait_until
+from tests.support.weights import altered_adapter, zeroed
 
 SYNC = "/v1/videos/sync"
 BODY = {"prompt": "waves, 海", "size": "96x64", "num_frames": 9, "num_inference_steps": 2, "seed": 0}
@@ -49,21 +50,18 @@ def test_image_adapter_on_a_video_model_is_refused(client, models):
 
 
 def test_adapter_without_effect_is_refused(client, models):
-    folder = shutil.copytree(models / "video/adapters/film", models / "video/uploads/zero")
-    file = folder / "adapter_model.safetensors"
-    save_file({key: value * 0 for key, value in load_file(file).items()}, file)
+    folder = altered_adapter(models / "video/adapters/film", models / "video/uploads/zero", zeroed)
     assert "has no effect" in error_of(client.post("/adapters", json={"name": "zero", "src": str(folder)}), 400)
 
 
 def test_layers_that_the_engine_renames_are_refused_and_apply_once_renamed(client, models):
     def register(name, layers):
-        folder = shutil.copytree(models / "video/adapters/film", models / "video/uploads" / name)
         random, weights = np.random.default_rng(0), {}
         for layer, (outputs, inputs) in layers.items():
             key = f"base_model.model.blocks.0.{layer}"
             weights[f"{key}.lora_A.weight"] = random.standard_normal((8, inputs), np.float32)
             weights[f"{key}.lora_B.weight"] = random.standard_normal((outputs, 8), np.float32)
-        save_file(weights, folder / "adapter_model.safetensors")
+        folder = altered_adapter(models / "video/adapters/film", models / "video/uploads" / name, lambda _: weights)
         config = json.loads((folder / "adapter_config.json").read_text()) | {"target_modules": list(layers)}
         (folder / "adapter_config.json").write_text(json.dumps(config))
         return client.post("/adapters", json={"name": name, "src": str(folder)})

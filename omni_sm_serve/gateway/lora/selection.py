@@ -77,10 +77,10 @@ class Selector:
         return [adapter.name, adapter.path, *registered]
 
     def _check_json_text(self, holder: Fields, refused: tuple[str, ...]) -> None:
-        for name in filter(holder.__contains__, _CONTAINERS):
-            for text in (inner for inner in each(holder[name]) if isinstance(inner, str)):
-                if strays.in_json_text(text, lora_is_on=self.settings.enable_lora).intersection(refused):
-                    raise BadRequestError(f"{name} must be an object, not JSON text.", param=name)
+        lora_is_on = self.settings.enable_lora
+        for name, inner in _contents(holder):
+            if isinstance(inner, str) and strays.in_json_text(inner, lora_is_on=lora_is_on).intersection(refused):
+                raise BadRequestError(f"{name} must be an object, not JSON text.", param=name)
 
     def _resolve(
         self, route: Route, mentions: list[Any], scale: str | None, unread: list[strays.Stray]
@@ -191,11 +191,14 @@ class Selector:
 def _holders(fields: Fields) -> Iterator[Fields]:
     """The body, and each object in it where a caller might choose an adapter."""
     yield fields
-    for name in _CONTAINERS:
-        if name in fields:
-            for inner in each(fields[name]):
-                if isinstance(inner, dict):
-                    yield from _holders(inner)
+    for _, inner in _contents(fields):
+        if isinstance(inner, dict):
+            yield from _holders(inner)
+
+
+def _contents(holder: Fields) -> Iterator[tuple[str, Any]]:
+    """Each value in the holder's containers, with its container's name."""
+    return ((name, inner) for name in _CONTAINERS if name in holder for inner in each(holder[name]))
 
 
 def _take_lora(holder: Fields) -> list[Any]:
