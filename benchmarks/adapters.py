@@ -21,7 +21,7 @@ import aiohttp
 import numpy as np
 from PIL import Image
 
-from omni_sm_serve.local.launch import LaunchedServer
+from omni_sm_serve.launch import LaunchedServer
 
 ROUTE = "/v1/images/generations"
 BURST, GAP_SECONDS = 32, 0.005

@@ -9,7 +9,7 @@ from pathlib import Path
 import diffusers
 import torch
 
-from omni_sm_serve.local import tiny_builders
+from omni_sm_serve.tiny import diffusion
 
 ATTENTION = ("to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj")
 
@@ -31,10 +31,10 @@ def main(out: Path) -> None:
             qk_norm="rms_norm",
             dual_attention_layers=tuple(range(13)),
         ).bfloat16()
-        vae = tiny_builders.image_vae(blocks=(128, 256, 512, 512), layers=2, groups=32, attention=True)
-        tiny_builders.sd3(transformer, vae, clip_widths=(768, 1280), t5_width=4096).save_pretrained(out)
+        vae = diffusion.image_vae(blocks=(128, 256, 512, 512), layers=2, groups=32, attention=True)
+        diffusion.sd3(transformer, vae, clip_widths=(768, 1280), t5_width=4096).save_pretrained(out)
     for name in ("ink", "oil", "neon", "chalk"):
-        tiny_builders.adapter(out / "adapters" / name, transformer, rank=64, std=0.05, targets=ATTENTION)
+        diffusion.adapter(out / "adapters" / name, transformer, rank=64, std=0.05, targets=ATTENTION)
 
 
 if __name__ == "__main__":

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from omni_sm_serve.gateway.middleware import SageMakerMiddleware
-    from omni_sm_serve.gateway.routes import FORM_DATA_ROUTES, WS_ALLOWED_PATHS
+    from omni_sm_serve.protocol.routes import FORM_DATA_ROUTES, WS_ALLOWED_PATHS
 
 __version__ = "0.1.0"
 __all__ = ["FORM_DATA_ROUTES", "WS_ALLOWED_PATHS", "SageMakerMiddleware"]
 
 # Loaded on first use: the command line and every engine process import this package.
 _HOMES = {
-    "FORM_DATA_ROUTES": "gateway.routes",
-    "WS_ALLOWED_PATHS": "gateway.routes",
+    "FORM_DATA_ROUTES": "protocol.routes",
+    "WS_ALLOWED_PATHS": "protocol.routes",
     "SageMakerMiddleware": "gateway.middleware",
 }
 

@@ -17,11 +17,11 @@ from omni_sm_serve.engine.headless import HeadlessStage
 from omni_sm_serve.engine.process import EngineProcess, free_port
 from omni_sm_serve.engine.relay import Relay
 from omni_sm_serve.errors import SettingsError, StartupError
-from omni_sm_serve.gateway import limits
 from omni_sm_serve.gateway.middleware import SupervisedGateway
 from omni_sm_serve.logs import log
 from omni_sm_serve.process_tuning import tune_process
 from omni_sm_serve.profile import engine_version
+from omni_sm_serve.protocol import limits
 from omni_sm_serve.settings import Settings
 
 # SageMaker sends SIGKILL 30 s after SIGTERM.

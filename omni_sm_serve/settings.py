@@ -29,6 +29,7 @@ _ENGINE = "SM_VLLM_"
 _SECRETS = ("SM_VLLM_API_KEY", "VLLM_API_KEY")
 # Where SageMaker mounts inference components and extra data channels.
 _MODEL_MOUNTS = (Path("/opt/ml/models"), Path("/opt/ml/additional-model-data-sources"))
+PATH_MAX = 4096
 # What OMNI_SM_CPU=true means to the engine.
 CPU_ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -208,6 +209,14 @@ class Settings(BaseModel):
             if os.path.exists(root / path):
                 return str(root / path)
         return path
+
+
+def inside(path: str, roots: tuple[Path, ...]) -> Path | None:
+    """The path with its links resolved, if that lies in one of the roots."""
+    if "\0" in path or len(path) > PATH_MAX:
+        return None
+    resolved = Path(os.path.realpath(path))
+    return resolved if any(resolved.is_relative_to(root) for root in roots) else None
 
 
 def cpu_requested() -> bool:

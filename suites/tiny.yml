@@ -1,6 +1,6 @@
 # The tiny models, on a CPU:
 #
-#   python -m omni_sm_serve.local.tiny models
+#   python -m omni_sm_serve.tiny models
 #   OMNI_SM_CPU=true omni-sm-serve smoke suites/tiny.yml --models models
 #
 # Their weights are random, so this shows that requests arrive and that media comes back, and nothing of quality.

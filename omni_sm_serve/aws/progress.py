@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import Progress as Bar
 from rich.progress import SpinnerColumn, TimeElapsedColumn
 
-from omni_sm_serve.aws.wire import Progress
+from omni_sm_serve.aws.sdk import Progress
 
 _REMINDER_SECONDS = 60
 

@@ -20,6 +20,6 @@ def demo(
     stay: Annotated[bool, typer.Option("--stay", help="Keep serving afterwards, until Ctrl-C.")] = False,
 ) -> None:
     """Serve a tiny model on the CPU, call it through /invocations and save what comes back."""
-    from omni_sm_serve.local.demo import run_demo
+    from omni_sm_serve.cli._demo import run_demo
 
     run_demo(modality.value, model=model, out=out, port=port, stay=stay)

@@ -61,7 +61,7 @@ def deploy(
         print(json.dumps(_masked(deployment.requests()), indent=2))
         return
     region = sdk.open_session(region).region_name
-    from omni_sm_serve.aws.lifecycle import delete_command  # needs boto3
+    from omni_sm_serve.aws.control.lifecycle import delete_command  # needs boto3
 
     try:
         with ending_as_by_ctrl_c(), progress.shown() as report:

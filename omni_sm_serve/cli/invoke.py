@@ -40,8 +40,8 @@ def invoke(
 ) -> None:
     """Make one call to an endpoint or a container, and save the result."""
     from omni_sm_serve.aws import Client, progress
-    from omni_sm_serve.aws.fields import read_body
-    from omni_sm_serve.gateway.routes import WS_ALLOWED_PATHS, canonical
+    from omni_sm_serve.cli._fields import read_body
+    from omni_sm_serve.protocol.routes import WS_ALLOWED_PATHS, canonical
 
     if "=" in route.partition("?")[0]:
         raise InvocationError("The route comes before the fields: invoke TARGET /v1/audio/speech input=Hello")

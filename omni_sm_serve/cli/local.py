@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from omni_sm_serve.errors import OmniError
-from omni_sm_serve.local.sagemaker.limits import Limits
+from omni_sm_serve.local.limits import Limits
 
 
 def _positive(seconds: float) -> float:
@@ -45,8 +45,8 @@ def local(
 
     import uvloop
 
-    from omni_sm_serve.local.sagemaker.app import create_app
-    from omni_sm_serve.local.sagemaker.server import listening
+    from omni_sm_serve.local.app import create_app
+    from omni_sm_serve.local.server import listening
 
     app = create_app(container, Limits(payload_limit, timeout, stream_timeout, bidi_timeout), async_output)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until the server has its own handler

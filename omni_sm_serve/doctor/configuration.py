@@ -4,13 +4,13 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping
 
+from omni_sm_serve.adapters.files import inspect_adapter
+from omni_sm_serve.adapters.layers import ModelLayers
 from omni_sm_serve.doctor.finding import Finding
 from omni_sm_serve.engine.command import engine_command
 from omni_sm_serve.errors import BadRequestError, SettingsError
-from omni_sm_serve.gateway.lora.files import inspect_adapter
-from omni_sm_serve.gateway.lora.layers import ModelLayers
-from omni_sm_serve.gateway.routes import route_table
-from omni_sm_serve.gateway.s3 import Store
+from omni_sm_serve.gateway.request.s3_media import Store
+from omni_sm_serve.protocol.routes import route_table
 from omni_sm_serve.settings import Settings
 
 

@@ -5,7 +5,7 @@ import random
 import time
 from typing import Any
 
-from omni_sm_serve.gateway.call import Call
+from omni_sm_serve.gateway.request.call import Call
 from omni_sm_serve.logs import log_often
 
 _ID_HEADERS = (b"x-amzn-sagemaker-inference-id", b"x-amzn-sagemaker-request-id", b"x-request-id")

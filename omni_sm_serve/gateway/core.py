@@ -4,22 +4,22 @@ from collections.abc import Callable
 
 from starlette.types import ASGIApp
 
-from omni_sm_serve.gateway.admission import Admission
-from omni_sm_serve.gateway.auth import ApiKeys
-from omni_sm_serve.gateway.backlog import Backlog
-from omni_sm_serve.gateway.guards import Guards
-from omni_sm_serve.gateway.health import Health
-from omni_sm_serve.gateway.inner import Inner
-from omni_sm_serve.gateway.jobs import VideoJobs
-from omni_sm_serve.gateway.lora.registry import Registry
-from omni_sm_serve.gateway.lora.selection import Selector
+from omni_sm_serve.adapters.registry import Registry
+from omni_sm_serve.gateway.handlers.videos import VideoJobs
 from omni_sm_serve.gateway.metrics import Metrics
-from omni_sm_serve.gateway.pipeline import Pipeline
-from omni_sm_serve.gateway.routes import route_table
-from omni_sm_serve.gateway.s3 import Store
-from omni_sm_serve.gateway.warmup import Warmup
-from omni_sm_serve.gateway.work import Workload
+from omni_sm_serve.gateway.queue.admission import Admission
+from omni_sm_serve.gateway.queue.backlog import Backlog
+from omni_sm_serve.gateway.queue.work import Workload
+from omni_sm_serve.gateway.request.guards import Guards
+from omni_sm_serve.gateway.request.pipeline import Pipeline
+from omni_sm_serve.gateway.request.s3_media import Store
+from omni_sm_serve.gateway.request.selection import Selector
+from omni_sm_serve.gateway.upstream.auth import ApiKeys
+from omni_sm_serve.gateway.upstream.health import Health
+from omni_sm_serve.gateway.upstream.inner import Inner
+from omni_sm_serve.gateway.upstream.warmup import Warmup
 from omni_sm_serve.logs import log
+from omni_sm_serve.protocol.routes import route_table
 from omni_sm_serve.settings import Settings
 
 

@@ -7,11 +7,11 @@ import time
 from starlette.types import Message, Receive, Scope
 
 from omni_sm_serve.errors import CallerLeftError
-from omni_sm_serve.gateway.body import playback
-from omni_sm_serve.gateway.call import Call
 from omni_sm_serve.gateway.core import Core
+from omni_sm_serve.gateway.queue.work import Work
 from omni_sm_serve.gateway.replies import Reply
-from omni_sm_serve.gateway.work import Work
+from omni_sm_serve.gateway.request.call import Call
+from omni_sm_serve.gateway.transfer import playback
 
 # These describe the body as it came, not as it goes on.
 _STALE_HEADERS = (b"content-length", b"transfer-encoding", b"expect", b"accept-encoding")

@@ -8,17 +8,20 @@ import msgspec
 from starlette.types import Receive, Scope, Send
 
 from omni_sm_serve.errors import BadGatewayError, BadRequestError, CallerLeftError, RequestError
-from omni_sm_serve.gateway import metrics, routes
+from omni_sm_serve.gateway import metrics
 from omni_sm_serve.gateway.access_log import log_call
-from omni_sm_serve.gateway.body import parse_body, receive_body
-from omni_sm_serve.gateway.call import Call
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.forward import forward
-from omni_sm_serve.gateway.lora import admin
-from omni_sm_serve.gateway.offload import offload
-from omni_sm_serve.gateway.replies import Reply, error_body, read_engine_error
-from omni_sm_serve.gateway.work import Work
+from omni_sm_serve.gateway.handlers import adapters
+from omni_sm_serve.gateway.queue.work import Work
+from omni_sm_serve.gateway.replies import Reply
+from omni_sm_serve.gateway.request.body import parse_body
+from omni_sm_serve.gateway.request.call import Call
+from omni_sm_serve.gateway.request.offload import offload
+from omni_sm_serve.gateway.transfer import receive_body
 from omni_sm_serve.logs import log
+from omni_sm_serve.protocol import routes
+from omni_sm_serve.protocol.error_shape import error_body, read_engine_error
 
 # What the engine's own /invocations says when it has no handler for a body, by kind of model.
 _NO_HANDLER = ("openai_serving_completion", "Cannot find suitable handler")
@@ -97,7 +100,7 @@ class HttpDoor:
             content_type = dict(reply.headers).get(b"content-type", b"").decode("latin-1")
             body = await core.store.put_result(output, content_type, body)
         elif route is routes.MODELS:
-            body = admin.list_models(body, core.selector)
+            body = adapters.list_models(body, core.selector)
         await reply.whole(reply.status, body)
 
     def _reshape(self, call: Call, status: int, body: bytes) -> bytes:
@@ -115,11 +118,11 @@ class HttpDoor:
     async def _adapters(self, call: Call, receive: Receive, reply: Reply, work: Work) -> None:
         core = self._core
         if call.route is routes.ADAPTER:
-            text = await admin.unregister(call.path.rpartition("/")[2], core.selector, core.inner)
+            text = await adapters.unregister(call.path.rpartition("/")[2], core.selector, core.inner)
         else:
             fields = await offload(call.size, parse_body, b"".join(call.body), b"", call.route) or {}
             # It goes on if SageMaker gives up during a compilation, so that the next try finds it done.
-            task = core.workload.detach(admin.register(fields, call.query, core.selector, core.warmup, core.inner))
+            task = core.workload.detach(adapters.register(fields, call.query, core.selector, core.warmup, core.inner))
             text = await work.wait_for(asyncio.shield(task), receive)
         await reply.whole(200, text.encode(), b"text/plain; charset=utf-8")
 

@@ -1,64 +1,18 @@
 """What the caller gets: the engine's reply as it comes, or an error in the one shape."""
 
 import itertools
-import json
-import re
 from collections.abc import Callable, Iterable
-from http import HTTPStatus
-from typing import Any
 
-import msgspec
 from starlette.types import Message, Send
 
 from omni_sm_serve.errors import BadGatewayError, CallerLeftError, RequestError, TooLargeError
-from omni_sm_serve.gateway import limits
+from omni_sm_serve.protocol import limits
+from omni_sm_serve.protocol.error_shape import error_body
 
 Headers = list[tuple[bytes, bytes]]
 
 _ERROR_READ_BYTES = 256 * limits.KIB  # some errors echo the whole request
-_MESSAGE_START = re.compile(r'"(?:message|detail|msg)"\s*:\s*"((?:[^"\\]|\\[^u]|\\u\w{4}){0,2048})')
-_INLINE_MEDIA = re.compile(r"[A-Za-z0-9+/]{200,}=*")
 _ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 408: [(b"connection", b"close")]}
-
-
-def error_body(status: int, message: str, kind: Any = None, param: Any = None) -> bytes:
-    if not isinstance(kind, str) or not kind:
-        phrase = next((known.phrase for known in HTTPStatus if known == status), "Server")
-        kind = re.sub(r"\W|Error$", "", phrase) + "Error"
-    error = {"message": "", "type": _clip(kind, 60), "param": _clip(param, 100) if isinstance(param, str) else None}
-    for length in range(limits.ERROR_BYTES, 0, -50):  # escapes make the length hard to predict
-        body = msgspec.json.encode({"error": {**error, "message": _clip(message, length), "code": status}})
-        if len(body) <= limits.ERROR_BYTES:
-            break
-    return body
-
-
-def _clip(text: str, length: int) -> str:
-    return (text if len(text) <= length else text[:length] + "...").encode(errors="replace").decode()
-
-
-def read_engine_error(status: int, body: bytes) -> tuple[str, Any, Any]:
-    """The message, type and param of an error in any of the engine's shapes."""
-    text = body.decode(errors="replace")
-    try:
-        error = json.loads(text)
-    except (ValueError, RecursionError):
-        start = _MESSAGE_START.search(text)  # JSON that was cut short
-        error = start[1].replace("\\n", "\n").replace('\\"', '"') if start else text
-    for wrapper in ("error", "detail"):
-        if isinstance(error, dict) and error.get(wrapper):
-            error = error[wrapper]
-    if isinstance(error, list):  # FastAPI's validation errors
-        error = "; ".join(_describe(item) for item in error)
-    details = error if isinstance(error, dict) else {}
-    message = _INLINE_MEDIA.sub("<data>", str(details.get("message") or error or "")).strip()
-    return message or f"The engine answered {status} and gave no reason.", details.get("type"), details.get("param")
-
-
-def _describe(problem: Any) -> str:
-    if isinstance(problem, dict) and isinstance(problem.get("loc"), list):
-        return f"{'.'.join(map(str, problem['loc']))}: {problem.get('msg')}"
-    return str(problem)
 
 
 def _fit(headers: Iterable[tuple[bytes, bytes]]) -> Headers:

@@ -10,15 +10,15 @@ import msgspec
 from starlette.types import Message, Receive, Scope, Send
 
 from omni_sm_serve.errors import BadRequestError, ForbiddenError, RequestError, TooLargeError, quoted
-from omni_sm_serve.gateway import jsoncodec, limits
 from omni_sm_serve.gateway.access_log import log_call
-from omni_sm_serve.gateway.call import Call
 from omni_sm_serve.gateway.core import Core
-from omni_sm_serve.gateway.offload import offload
-from omni_sm_serve.gateway.routes import SOCKETS, WS_ALLOWED_PATHS, Route
-from omni_sm_serve.gateway.values import Fields
-from omni_sm_serve.gateway.work import Work
+from omni_sm_serve.gateway.queue.work import Work
+from omni_sm_serve.gateway.request.call import Call
+from omni_sm_serve.gateway.request.offload import offload
 from omni_sm_serve.logs import log
+from omni_sm_serve.protocol import jsoncodec, limits
+from omni_sm_serve.protocol.routes import SOCKETS, WS_ALLOWED_PATHS, Route
+from omni_sm_serve.protocol.values import Fields
 
 _DEFAULT_PATH = "/invocations-bidirectional-stream"
 _REASON_BYTES = 123  # the protocol's limit

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from omni_sm_serve.aws.wire import Progress
+from omni_sm_serve.aws.sdk import Progress
 from omni_sm_serve.errors import OmniError
-from omni_sm_serve.gateway.routes import FORM_DATA_ROUTES
+from omni_sm_serve.protocol.routes import FORM_DATA_ROUTES
 from omni_sm_serve.suite.calls import Caller, Exchange
 from omni_sm_serve.suite.entries import JSON, MULTIPART, BenchConfig, BenchEntry
 from omni_sm_serve.suite.metrics import Sample

@@ -9,7 +9,7 @@ from typing import Any
 
 from omni_sm_serve.aws import Client, Reply, Request
 from omni_sm_serve.errors import InvocationError, OmniError
-from omni_sm_serve.gateway.routes import VIDEO_JOBS
+from omni_sm_serve.protocol.routes import VIDEO_JOBS
 from omni_sm_serve.suite.replies import MISSHAPEN, await_token, is_event_stream
 
 # Polling makes a job look longer by at most this share, or by the shortest pause.

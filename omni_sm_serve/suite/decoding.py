@@ -8,7 +8,7 @@ import av
 from PIL import Image
 
 from omni_sm_serve.errors import OmniError
-from omni_sm_serve.gateway.media import sniff_type
+from omni_sm_serve.protocol.media import sniff_type
 
 Kind = Literal["image", "audio", "video"]
 

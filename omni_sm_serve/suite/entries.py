@@ -22,7 +22,7 @@ from pydantic import (
 )
 
 from omni_sm_serve.errors import quoted
-from omni_sm_serve.gateway.routes import canonical
+from omni_sm_serve.protocol.routes import canonical
 from omni_sm_serve.suite.flags import parse_flags
 from omni_sm_serve.suite.rules import Rule, parse_rule
 from omni_sm_serve.suite.workloads import WORKLOADS, Workload

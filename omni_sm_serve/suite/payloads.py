@@ -8,9 +8,9 @@ from typing import Any
 
 from omni_sm_serve.aws import Request, sdk
 from omni_sm_serve.errors import OmniError
-from omni_sm_serve.gateway import jsoncodec, media
-from omni_sm_serve.gateway.multipart import Part, write_multipart
-from omni_sm_serve.gateway.values import Upload
+from omni_sm_serve.protocol import jsoncodec, media
+from omni_sm_serve.protocol.multipart import Part, write_multipart
+from omni_sm_serve.protocol.values import Upload
 from omni_sm_serve.suite.entries import FIXTURES, JSON
 from omni_sm_serve.suite.results import SkipError
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
-from omni_sm_serve.aws.wire import Progress
+from omni_sm_serve.aws.sdk import Progress
 
 _LINE_SECONDS = 15
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from omni_sm_serve.aws import Reply, Result
-from omni_sm_serve.aws.assembly import read_reply
-from omni_sm_serve.aws.sse import event_data
+from omni_sm_serve.aws.runtime.assembly import read_reply
+from omni_sm_serve.aws.runtime.sse import event_data
 from omni_sm_serve.errors import OmniError
-from omni_sm_serve.gateway import routes
+from omni_sm_serve.protocol import routes
 from omni_sm_serve.suite.decoding import Decoded, Kind, decode
 
 _PROMISED: dict[str, Kind] = {

@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from omni_sm_serve.aws.wire import Progress
+from omni_sm_serve.aws.sdk import Progress
 from omni_sm_serve.errors import OmniError
 from omni_sm_serve.suite.calls import Caller
 from omni_sm_serve.suite.file import E, Listed

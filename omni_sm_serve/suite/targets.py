@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from omni_sm_serve.aws import Client
-from omni_sm_serve.aws.wire import Progress
+from omni_sm_serve.aws.sdk import Progress
 from omni_sm_serve.errors import OmniError, StartupError
-from omni_sm_serve.local.launch import LaunchedServer
+from omni_sm_serve.launch import LaunchedServer
 from omni_sm_serve.settings import Settings
 from omni_sm_serve.suite.entries import Entry
 from omni_sm_serve.suite.flags import variables

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from omni_sm_serve.gateway import routes
+from omni_sm_serve.protocol import routes
 from omni_sm_serve.suite import metrics
 
 _SUBJECTS = ("ferry", "heron", "tram", "fox", "kite", "cyclist", "tractor", "glider", "pony", "canoe", "drummer")

@@ -10,12 +10,12 @@ from botocore.stub import Stubber
 from typer.testing import CliRunner
 
 from omni_sm_serve import aws
-from omni_sm_serve.aws import lifecycle
+from omni_sm_serve.aws.control import lifecycle
 from omni_sm_serve.cli import app
 from omni_sm_serve.errors import CapacityError, DeploymentError, OmniError
-from omni_sm_serve.gateway.admission import Admission
-from omni_sm_serve.gateway.backlog import Backlog
-from omni_sm_serve.gateway.policy import Ticket
+from omni_sm_serve.gateway.queue.admission import Admission
+from omni_sm_serve.gateway.queue.backlog import Backlog
+from omni_sm_serve.gateway.queue.policy import Ticket
 from omni_sm_serve.settings import Settings
 from tests.support.fake_engine import DIFFUSION
 

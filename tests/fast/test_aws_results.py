@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni_sm_serve.aws.assembly import Assembly, read_reply
+from omni_sm_serve.aws.runtime.assembly import Assembly, read_reply
 from omni_sm_serve.errors import InvocationError
 from tests.support.media import b64, data_url, png, sound_of, wav
 

@@ -10,10 +10,11 @@ from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartParser
 
 from omni_sm_serve.errors import BadRequestError
-from omni_sm_serve.gateway import forms, jsoncodec, media, multipart
-from omni_sm_serve.gateway.routes import VIDEO
-from omni_sm_serve.gateway.values import Blob
+from omni_sm_serve.gateway.request import forms
 from omni_sm_serve.profile import EngineProfile
+from omni_sm_serve.protocol import jsoncodec, media, multipart
+from omni_sm_serve.protocol.routes import VIDEO
+from omni_sm_serve.protocol.values import Blob
 from tests.support.fake_engine import File
 from tests.support.media import b64, data_url, png, wav
 from tests.support.servers import error_of

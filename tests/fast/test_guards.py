@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_sm_serve.errors import TooLargeError
-from omni_sm_serve.gateway import jsoncodec, limits
-from omni_sm_serve.gateway.call import Call
+from omni_sm_serve.gateway.request.call import Call
+from omni_sm_serve.protocol import jsoncodec, limits
 from tests.support.media import b64, data_url, png
 from tests.support.servers import closing_of, error_of, wait_until
 

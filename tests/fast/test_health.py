@@ -6,7 +6,7 @@ import pytest
 from starlette.responses import Response, StreamingResponse
 
 from omni_sm_serve.engine.process import free_port
-from omni_sm_serve.gateway import health
+from omni_sm_serve.gateway.upstream import health
 from tests.support.fake_engine import FakeEngine, opened
 from tests.support.servers import closing_of, error_of, run_app, wait_until
 

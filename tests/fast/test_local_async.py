@@ -3,7 +3,7 @@
 import pytest
 from starlette.responses import Response, StreamingResponse
 
-from omni_sm_serve.local.sagemaker import limits
+from omni_sm_serve.local import limits
 from tests.support.sagemaker import BUCKET, local_s3, local_sagemaker, outcome, runtime_client
 from tests.support.servers import wait_until
 

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_sm_serve.errors import QueueFullError
-from omni_sm_serve.gateway.admission import settings_key
-from omni_sm_serve.gateway.backlog import Backlog
-from omni_sm_serve.gateway.policy import Policy, Ticket
+from omni_sm_serve.gateway.queue.backlog import Backlog
+from omni_sm_serve.gateway.queue.policy import Policy, Ticket
+from omni_sm_serve.gateway.request.batch_key import settings_key
 
 WINDOW = 30
 

@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse
 
 import omni_sm_serve
 from omni_sm_serve.errors import BadRequestError, SettingsError
-from omni_sm_serve.gateway.attributes import Attributes, parse_attributes
+from omni_sm_serve.protocol.attributes import Attributes, parse_attributes
 from tests.support.servers import ATTRIBUTES, error_of
 
 SPEECH = "/v1/audio/speech"

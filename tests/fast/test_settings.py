@@ -6,9 +6,9 @@ import pytest
 
 from omni_sm_serve.engine.command import engine_command
 from omni_sm_serve.errors import SettingsError
-from omni_sm_serve.gateway import limits
-from omni_sm_serve.gateway.routes import ROUTES, SOCKETS
-from omni_sm_serve.local import cpu_plugin
+from omni_sm_serve.plugins import cpu
+from omni_sm_serve.protocol import limits
+from omni_sm_serve.protocol.routes import ROUTES, SOCKETS
 from omni_sm_serve.settings import Settings
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -117,7 +117,7 @@ def test_engine_defaults_yield_to_the_users_variables():
 def test_cpu_plugin_is_inert_without_its_setting(monkeypatch):
     for value in ("", "false", "0"):
         monkeypatch.setenv("OMNI_SM_CPU", value)
-        assert (cpu_plugin.vllm_platform(), cpu_plugin.omni_platform(), cpu_plugin.use_cpu_kernels()) == (None,) * 3
+        assert (cpu.vllm_platform(), cpu.omni_platform(), cpu.use_cpu_kernels()) == (None,) * 3
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_refused_messages_never_reach_the_engine(start, engine):
 
 
 def test_message_size_is_limited(client, monkeypatch):
-    monkeypatch.setattr("omni_sm_serve.gateway.limits.SOCKET_MESSAGE_BYTES", 1000)
+    monkeypatch.setattr("omni_sm_serve.protocol.limits.SOCKET_MESSAGE_BYTES", 1000)
     with client.socket(OPENPI) as websocket:
         websocket.send(bytes(1001))
         assert closing_of(websocket)[1] == 1009

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from starlette.responses import JSONResponse, Response
 
-from omni_sm_serve.gateway import warmup
+from omni_sm_serve.gateway.upstream import warmup
 from tests.support.adapters import write_adapter
 from tests.support.fake_engine import AUTOREGRESSIVE, DIFFUSION
 from tests.support.servers import closing_of, error_of, wait_until

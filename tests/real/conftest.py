@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from omni_sm_serve.local import tiny
-from omni_sm_serve.local.launch import LaunchedServer
+from omni_sm_serve import tiny
+from omni_sm_serve.launch import LaunchedServer
 from omni_sm_serve.profile import engine_version
 from tests.support.servers import Client
 

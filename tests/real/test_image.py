@@ -10,8 +10,8 @@ import pytest
 from openai import OpenAI
 
 from omni_sm_serve.engine.process import free_port
-from omni_sm_serve.gateway import routes
-from omni_sm_serve.gateway.probes import probes_for
+from omni_sm_serve.gateway.upstream.probes import probes_for
+from omni_sm_serve.protocol import routes
 from tests.support.media import b64, data_url, distance, image_of, pixels, png
 from tests.support.servers import Client, error_of
 from tests.support.weights import altered_adapter, zeroed

@@ -21,9 +21,9 @@ import boto3
 import uvloop
 from botocore.config import Config
 
-from omni_sm_serve.local.sagemaker.app import create_app
-from omni_sm_serve.local.sagemaker.limits import Limits
-from omni_sm_serve.local.sagemaker.server import listening
+from omni_sm_serve.local.app import create_app
+from omni_sm_serve.local.limits import Limits
+from omni_sm_serve.local.server import listening
 from tests.support.media import data_url, wav
 from tests.support.servers import wait_until
 

@@ -1,0 +1,1 @@
+"""Adapters on disk. No HTTP, and no torch."""

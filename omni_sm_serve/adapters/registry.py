@@ -1,0 +1,94 @@
+"""The adapters that callers can choose from."""
+
+import os
+from dataclasses import replace
+from functools import cached_property
+
+from omni_sm_serve.adapters.files import Adapter, cache_id, inspect_adapter
+from omni_sm_serve.adapters.layers import ModelLayers
+from omni_sm_serve.errors import BadRequestError, ForbiddenError, NotFoundError, StartupError, quoted
+from omni_sm_serve.logs import log
+from omni_sm_serve.settings import Settings, inside
+
+
+class Registry:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._roots = settings.adapter_roots
+        self._by_path: dict[str, Adapter] = {}
+        self.named: dict[str, Adapter] = {}
+        self.default: Adapter | None = None
+        self.default_scale = 1.0
+        if settings.enable_lora:
+            for name, path in settings.adapter_sources.items():
+                self.named[name] = self._configured(name, path)
+        elif settings.lora_modules:
+            log.warning("SM_VLLM_LORA_MODULES has no effect without SM_VLLM_ENABLE_LORA=true.")
+        if settings.lora_backend == "peft" and settings.lora_paths:
+            self.set_default(settings.lora_paths[0], settings.lora_scale)
+
+    def set_default(self, path: str, scale: float) -> None:
+        path = self._settings.locate(path)
+        if os.path.isfile(path):
+            return  # not PEFT: a pipeline that takes such a file fuses it for good, and the others refuse to start
+        adapter = self._configured(os.path.basename(path.rstrip("/")), path)
+        self.default = next((known for known in self.named.values() if known.path == adapter.path), adapter)
+        self.default_scale = scale
+
+    def all(self) -> list[Adapter]:
+        return list(dict.fromkeys([*self.named.values(), *([self.default] if self.default else [])]))
+
+    def knows(self, name: str) -> bool:
+        """True also while LoRA is off, so that a request for an adapter is recognised and refused."""
+        if self.default and name == self.default.name:
+            return True
+        return name in (self.named if self._settings.enable_lora else self._settings.adapter_sources)
+
+    def by_name(self, name: str) -> Adapter:
+        if adapter := self.named.get(name):
+            return self.current(adapter)
+        if self.default and name == self.default.name:
+            return self.current(self.default)
+        self.check_enabled()
+        known = ", ".join(sorted(adapter.name for adapter in self.all())) or "none"
+        raise NotFoundError(f"Unknown adapter {quoted(name)}. Known adapters: {known}", param="lora")
+
+    def by_path(self, name: str, path: str) -> Adapter:
+        """A caller's path: one that is configured, or a directory inside an adapter root."""
+        configured = {adapter.path for adapter in self.all()}
+        if path not in configured:
+            path = "" if "\0" in path else os.path.realpath(self._settings.locate(path))
+        if path not in configured:
+            self.check_enabled()
+            if not inside(path or "\0", self._roots):
+                raise ForbiddenError(
+                    "An adapter's path must name a directory that exists inside the model directory, SageMaker's other "
+                    "model mounts or OMNI_SM_LORA_DIRS.",
+                    param="lora",
+                )
+        return self._load(name, path)
+
+    def current(self, adapter: Adapter) -> Adapter:
+        """The adapter as its files are now."""
+        return self._load(adapter.name, adapter.path)
+
+    def check_enabled(self) -> None:
+        if not self._settings.enable_lora:
+            raise BadRequestError("LoRA is off. Start the server with SM_VLLM_ENABLE_LORA=true.", param="lora")
+
+    def _load(self, name: str, path: str) -> Adapter:
+        adapter = self._by_path.get(path)
+        if adapter is None or adapter.id != cache_id(path):
+            adapter = inspect_adapter(name, path, self._model_layers)
+            self._by_path[adapter.path] = adapter
+        return adapter if adapter.name == name else replace(adapter, name=name)
+
+    def _configured(self, name: str, path: str) -> Adapter:
+        try:
+            return self._load(name, path)
+        except BadRequestError as error:
+            raise StartupError(str(error)) from None
+
+    @cached_property
+    def _model_layers(self) -> ModelLayers:
+        return ModelLayers.read(self._settings.model)

@@ -1,0 +1,217 @@
+"""What to deploy, and the SageMaker API calls that this comes to. Nothing here touches AWS."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from omni_sm_serve.aws import sdk
+from omni_sm_serve.aws.sdk import LONGEST_CALL_SECONDS
+from omni_sm_serve.engine.command import translate
+from omni_sm_serve.errors import DeploymentError, quoted
+from omni_sm_serve.protocol import limits
+from omni_sm_serve.settings import Settings
+
+_CUDA_13_AMI = "al2023-ami-sagemaker-inference-gpu-4-1"
+_VARIANT = "AllTraffic"
+_PORT = 8080
+_CAPACITY_SEARCH_SECONDS = 1800
+_MAX_POOLS = 5
+_MAX_CONCURRENCY = 1000
+_BEFORE_SM_89 = ("g4dn", "g5", "p2", "p3", "p4d", "p4de")
+# How many of the largest requests the queue holds. Media from S3 grows by a third when it is put inline.
+_LARGEST_BODIES = limits.QUEUE_BODIES * 3 // 4
+# More would only wait in the gateway, where the wait counts against the request's hour and autoscaling cannot help.
+_USUAL_CONCURRENCY = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    """An endpoint to create. Its configuration and model get the same name. docs/deploying.md has each field."""
+
+    name: str
+    image: str
+    role: str
+    # In order of preference.
+    instance_types: Sequence[str]
+    # A hub id.
+    model: str | None = None
+    # An S3 prefix or .tar.gz: the base model at its root, adapters under adapters/.
+    model_data: str | None = None
+    # An S3 prefix for results. It makes the endpoint asynchronous.
+    async_output: str | None = None
+    concurrency: int | None = None
+    instance_count: int = 1
+    startup_timeout: int = 3600
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        self._check_names()
+        self._check_sources()
+        self._check_environment()
+        self._check_numbers()
+
+    def requests(self) -> dict[str, dict[str, Any]]:
+        """The parameters of CreateModel, CreateEndpointConfig and CreateEndpoint, in that order."""
+        return {
+            "CreateModel": {
+                "ModelName": self.name,
+                "ExecutionRoleArn": self.role,
+                "PrimaryContainer": {"Image": self.image, "Environment": self._variables(), **self._artifact()},
+            },
+            "CreateEndpointConfig": {
+                "EndpointConfigName": self.name,
+                "ProductionVariants": [self._variant()],
+                **self._async_config(),
+            },
+            "CreateEndpoint": {"EndpointName": self.name, "EndpointConfigName": self.name},
+        }
+
+    def warnings(self) -> list[str]:
+        """What SageMaker will accept, but may not work."""
+        found, settings = [], self._settings()
+        if old := [kind for kind in self.instance_types if kind.split(".")[1] in _BEFORE_SM_89]:
+            found.append(
+                f"AWS's vLLM-Omni 0.28 image, and any built on it, needs a GPU of sm_89 or newer (g6, g6e, p5 and "
+                f"later). It will not run on {', '.join(old)}."
+            )
+        if settings.port != _PORT:
+            found.append(f"SageMaker calls port {_PORT}, so a container on port {settings.port} never becomes healthy.")
+        if settings.api_keys:
+            found.append("SageMaker strips the Authorization header, so with an API key set every call gets a 401.")
+        if self.concurrency and self.concurrency > _LARGEST_BODIES + 1:
+            each = limits.QUEUE_BODIES * settings.max_body_mb / (self.concurrency - 1)
+            found.append(
+                f"At a concurrency of {self.concurrency}, the queue fills if requests average over {each:.3g} MB, "
+                "and its 429 is final on an async endpoint. OMNI_SM_MAX_BODY_MB raises the queue's size."
+            )
+        return found
+
+    def _variables(self) -> dict[str, str]:
+        # The engine gives up on loading after 300 s of its own accord, and on a video after 600 s.
+        ours = dict.fromkeys(("SM_VLLM_INIT_TIMEOUT", "SM_VLLM_STAGE_INIT_TIMEOUT"), str(self.startup_timeout))
+        if self.model:
+            ours["SM_VLLM_MODEL"] = self.model
+        if self.async_output:
+            ours["VLLM_OMNI_VIDEO_SYNC_TIMEOUT"] = str(LONGEST_CALL_SECONDS)
+        return {**ours, **self.environment}
+
+    def _settings(self) -> Settings:
+        """As the container will read them, except for a warm-up file, which exists only there."""
+        variables = self._variables()
+        if not variables.get("OMNI_SM_WARMUP", "").lstrip().startswith(("[", "{")):
+            variables.pop("OMNI_SM_WARMUP", None)
+        return Settings.from_env(variables)
+
+    def _artifact(self) -> dict[str, Any]:
+        if not self.model_data:
+            return {}
+        if self.model_data.endswith((".tar.gz", ".tgz")):
+            source = {"S3Uri": self.model_data, "S3DataType": "S3Object", "CompressionType": "Gzip"}
+        else:
+            source = {"S3Uri": self.model_data.rstrip("/") + "/", "S3DataType": "S3Prefix", "CompressionType": "None"}
+        return {"ModelDataSource": {"S3DataSource": source}}
+
+    def _variant(self) -> dict[str, Any]:
+        # Generations differ widely in length, so the default, a random instance, leaves some idle.
+        routing = {} if self.async_output else {"RoutingConfig": {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"}}
+        return {
+            "VariantName": _VARIANT,
+            "ModelName": self.name,
+            "InitialInstanceCount": self.instance_count,
+            "InstancePools": [
+                {"InstanceType": kind, "Priority": priority} for priority, kind in enumerate(self.instance_types, 1)
+            ],
+            "VariantInstanceProvisionTimeoutInSeconds": _CAPACITY_SEARCH_SECONDS,
+            "InferenceAmiVersion": _CUDA_13_AMI,
+            "ModelDataDownloadTimeoutInSeconds": self.startup_timeout,
+            "ContainerStartupHealthCheckTimeoutInSeconds": self.startup_timeout,
+            **routing,
+        }
+
+    def _async_config(self) -> dict[str, Any]:
+        if not self.async_output:
+            return {}
+        prefix = self.async_output.rstrip("/")
+        return {
+            "AsyncInferenceConfig": {
+                "OutputConfig": {"S3OutputPath": f"{prefix}/results/", "S3FailurePath": f"{prefix}/failures/"},
+                "ClientConfig": {"MaxConcurrentInvocationsPerInstance": self.concurrency or self._safe_concurrency()},
+            }
+        }
+
+    def _safe_concurrency(self) -> int:
+        """Never meets a 429, whatever the requests' sizes: one is always in the engine, and the rest fit the queue."""
+        settings = self._settings()
+        batch = settings.engine_options.get("max-num-seqs", "")
+        useful = max(_USUAL_CONCURRENCY, 2 * int(batch) if batch.isdecimal() else 0)
+        return min(useful, settings.max_queue + 1, _LARGEST_BODIES + 1)
+
+    def _check_names(self) -> None:
+        check_name(self.name)
+        if not re.fullmatch(r"arn:aws[a-z-]*:iam::\d{12}:role/\S+", self.role):
+            raise DeploymentError(f"{quoted(self.role)} is not a role's ARN, arn:aws:iam::ACCOUNT:role/NAME.")
+        if not re.fullmatch(r"\S+/\S+", self.image):
+            raise DeploymentError(f"{quoted(self.image)} is not the URI of an image in ECR.")
+        kinds = self.instance_types
+        if isinstance(kinds, str) or not 1 <= len(kinds) <= _MAX_POOLS or len(set(kinds)) < len(kinds):
+            raise DeploymentError(f"Give a list of 1 to {_MAX_POOLS} different instance types.")
+        for kind in kinds:
+            if not re.fullmatch(r"ml\.[gp][\w-]+\.\w+", kind):
+                raise DeploymentError(f"{quoted(kind)} is not a GPU instance type, such as ml.g6e.xlarge.")
+
+    def _check_sources(self) -> None:
+        named = self.environment.get("SM_VLLM_MODEL")
+        if not (self.model or self.model_data or named or self.environment.get("HF_MODEL_ID")):
+            raise DeploymentError("Name the model: a hub id (--model), an artifact in S3 (--model-data), or both.")
+        if self.model and "://" in self.model:
+            raise DeploymentError("--model takes a hub id. An artifact in S3 goes in --model-data.")
+        if self.model and named and named != self.model:
+            raise DeploymentError("--model and SM_VLLM_MODEL name different models.")
+        for location in (self.model_data, self.async_output):
+            if location is not None:
+                sdk.split_s3(location)
+
+    def _check_environment(self) -> None:
+        variables = self._variables()
+        for name, value in variables.items():
+            if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*", name):
+                raise DeploymentError(f"{quoted(name)} cannot be the name of a variable.")
+            if re.search(r"[\ud800-\udfff]", value):
+                raise DeploymentError(f"The value of {name} is not UTF-8 text.")
+            if len(value.encode()) > 1024:
+                raise DeploymentError(f"{name} is over SageMaker's limit of 1,024 bytes for a variable.")
+        if len(variables) > 100:
+            raise DeploymentError(f"SageMaker takes 100 variables, and these come to {len(variables)}.")
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        """A bad one would otherwise show only after minutes on a GPU."""
+        from omni_sm_serve.protocol.routes import route_table  # slow to import, and only `deploy` needs it
+
+        settings = self._settings()
+        for flag, value in settings.engine_options.items():
+            if value.startswith("["):
+                translate(flag, value)
+        route_table(settings)
+
+    def _check_numbers(self) -> None:
+        if self.instance_count < 1:
+            raise DeploymentError("The instance count must be 1 or more.")
+        if not 60 <= self.startup_timeout <= 3600:
+            raise DeploymentError("SageMaker takes a start-up time-out of 60 to 3600 seconds.")
+        if self.concurrency is None:
+            return
+        if not self.async_output:
+            raise DeploymentError("--concurrency applies only to an async endpoint, which --async-output makes.")
+        most = min(self._settings().max_queue + 1, _MAX_CONCURRENCY)
+        if not 1 <= self.concurrency <= most:
+            raise DeploymentError(
+                f"The concurrency must be 1 to {most}: SageMaker allows {_MAX_CONCURRENCY}, and beyond "
+                "OMNI_SM_MAX_QUEUE a request gets a 429, which is final on an async endpoint."
+            )
+
+
+def check_name(name: str) -> None:
+    if not sdk.is_endpoint_name(name):
+        raise DeploymentError(f"{quoted(name)} cannot be an endpoint's name: up to 63 letters, digits and hyphens.")

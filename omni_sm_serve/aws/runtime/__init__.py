@@ -1,0 +1,1 @@
+"""Calling an endpoint or a container."""

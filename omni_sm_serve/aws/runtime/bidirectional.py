@@ -1,0 +1,134 @@
+"""A bidirectional stream to an endpoint. boto3 lacks the operation, so this is on AWS's asyncio client."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+from aws_sdk_sagemaker_runtime_http2 import models  # type: ignore[import-untyped]
+from aws_sdk_sagemaker_runtime_http2.client import AsyncSageMakerRuntimeHTTP2Client  # type: ignore[import-untyped]
+from aws_sdk_sagemaker_runtime_http2.config import AsyncSageMakerRuntimeHTTP2Config  # type: ignore[import-untyped]
+from awscrt.exceptions import AwsCrtError  # type: ignore[import-untyped]
+from botocore.credentials import ReadOnlyCredentials
+from smithy_aws_core.identity import StaticCredentialsResolver
+from smithy_core.aio.eventstream import DuplexEventStream
+from smithy_core.exceptions import SmithyError
+from smithy_http.aio.crt import AWSCRTHTTPClient
+
+from omni_sm_serve.aws.runtime import wire
+from omni_sm_serve.aws.runtime.wire import Socket
+from omni_sm_serve.errors import InvocationError
+from omni_sm_serve.logs import log
+
+_Duplex = DuplexEventStream[Any, Any, Any]
+_BROKEN = (SmithyError, AwsCrtError, OSError)
+_CLOSE_SECONDS = 2.0
+
+
+@contextlib.contextmanager
+def open_socket(name: str, route: str, region: str, keys: ReadOnlyCredentials, timeout: float) -> Iterator[Socket]:
+    """The event loop has a thread of its own, so this also works where one is running, as in a notebook."""
+    path, _, query = route.partition("?")
+    call = models.InvokeEndpointWithBidirectionalStreamInput(
+        endpoint_name=name,
+        model_invocation_path=path.strip("/") or None,  # SageMaker refuses a leading slash
+        model_query_string=query or None,
+    )
+    opening = _open(call, region, keys, min(timeout, wire.CONNECT_SECONDS))
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(opening) as stream:
+        yield _EventSocket(portal, stream, timeout)
+
+
+@contextlib.asynccontextmanager
+async def _open(
+    call: models.InvokeEndpointWithBidirectionalStreamInput, region: str, keys: ReadOnlyCredentials, seconds: float
+) -> AsyncIterator[_Duplex]:
+    # When a stream ends before its input does, a task of awscrt's fails, and nothing can await it. The loop is ours.
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: log.debug("%s", context))
+    config = await AsyncSageMakerRuntimeHTTP2Config.resolve(
+        region=region,
+        transport=AWSCRTHTTPClient(),
+        max_attempts=1,
+        # boto3's credentials, so that every mode has the same identity.
+        aws_credentials_identity_resolver=StaticCredentialsResolver(),
+        aws_access_key_id=keys.access_key,
+        aws_secret_access_key=keys.secret_key,
+        aws_session_token=keys.token,
+    )
+    # The client's own default lacks the port.
+    config.endpoint_uri = config.endpoint_uri or f"https://runtime.sagemaker.{region}.amazonaws.com:8443"
+    async with AsyncSageMakerRuntimeHTTP2Client(config) as client:
+        try:
+            async with asyncio.timeout(seconds):
+                stream = await client.invoke_endpoint_with_bidirectional_stream(call)
+                await stream.await_output()
+        except TimeoutError:
+            raise InvocationError(
+                f"The stream to {config.endpoint_uri} did not open within {seconds:g} s. AWS's client hangs when the "
+                "address is unreachable, when its certificate is not trusted (SSL_CERT_FILE), and when the endpoint "
+                "has no recent InferenceAmiVersion."
+            ) from None
+        except _BROKEN as error:
+            raise InvocationError(f"The stream was refused: {_describe(error)}") from error
+        try:
+            yield stream
+        finally:
+            with contextlib.suppress(*_BROKEN):
+                await asyncio.wait_for(stream.close(), _CLOSE_SECONDS)
+
+
+class _EventSocket:
+    def __init__(self, portal: BlockingPortal, stream: _Duplex, timeout: float) -> None:
+        self._portal = portal
+        self._stream = stream
+        self._timeout = timeout
+        self._reading: asyncio.Future[Any] | None = None
+
+    def send(self, frame: str | bytes) -> None:
+        self._portal.call(self._send, frame)
+
+    def receive(self) -> str | bytes | None:
+        return self._portal.call(self._receive)
+
+    async def _send(self, frame: str | bytes) -> None:
+        data, kind = (frame.encode(), "UTF8") if isinstance(frame, str) else (frame, "BINARY")
+        part = models.RequestPayloadPart(bytes_=data, data_type=kind, completion_state="COMPLETE")
+        with contextlib.suppress(*_BROKEN):
+            await asyncio.wait_for(
+                self._stream.input_stream.send(models.RequestStreamEventPayloadPart(part)), self._timeout
+            )
+
+    async def _receive(self) -> str | bytes | None:
+        parts: list[models.ResponsePayloadPart] = []
+        while not parts or parts[-1].completion_state == "PARTIAL":
+            if (event := await self._next_event()) is None:
+                if parts:
+                    raise wire.closure(None, "it ended in the middle of a message.")
+                return None
+            if isinstance(event, models.ResponseStreamEventPayloadPart):
+                parts.append(event.value)
+        data = b"".join(part.bytes_ or b"" for part in parts)
+        return data.decode(errors="replace") if parts[0].data_type == "UTF8" else data
+
+    async def _next_event(self) -> Any:
+        assert self._stream.output_stream
+        # A read outlives a time-out, as awscrt cannot cancel one cleanly.
+        reading = self._reading = self._reading or asyncio.ensure_future(self._stream.output_stream.receive())
+        await asyncio.wait([reading], timeout=self._timeout)
+        if not reading.done():
+            raise wire.silence(self._timeout)
+        self._reading = None
+        try:
+            return reading.result()
+        except models.ModelStreamError as error:
+            code = int(error.error_code) if error.error_code and error.error_code.isdecimal() else None
+            if code == 1000:  # AWS does not say whether a normal close is reported
+                return None
+            raise wire.closure(code, error.message) from error
+        except _BROKEN as error:
+            raise wire.closure(None, _describe(error)) from error
+
+
+def _describe(error: Exception) -> str:
+    return f"{getattr(error, 'message', None) or error} ({type(error).__name__})"

@@ -1,0 +1,69 @@
+"""From Python values to what is sent: JSON with its attachments, or the messages of a conversation."""
+
+import base64
+import json
+import mimetypes
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from omni_sm_serve.errors import InvocationError
+from omni_sm_serve.protocol import media
+
+Body = Mapping[str, Any]
+Messages = Sequence[Body | bytes]
+
+# Where the engine reads base64 and not a data URL: chat's input_audio, and the sockets' frames and samples.
+BARE_BASE64_KEYS = ("data", "audio")
+
+
+def encode(body: Body) -> str:
+    """A Path or bytes, at any depth, becomes inline media."""
+    try:
+        return json.dumps(_inline(body, ""), allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError) as error:
+        raise InvocationError(f"The request cannot be written as JSON: {error}") from None
+
+
+def messages_for(path: str, body: Body | Messages) -> Messages:
+    """The two sockets that generate from one text also take the body of their HTTP twin."""
+    if not isinstance(body, Mapping):
+        return body
+    if "type" in body:
+        return [body]
+    if path == "/v1/audio/speech/stream":
+        config = dict(body)
+        if not (text := config.pop("input", None)):
+            raise InvocationError(f"{path} needs the text to speak in the field `input`.")
+        return [{"type": "session.config", **config}, {"type": "input.text", "text": text}, {"type": "input.done"}]
+    if path == "/v1/realtime/video":
+        return [{"type": "session.start", **body}]
+    raise InvocationError(f"For {path}, give the messages to send as a list, each with its `type`.")
+
+
+def _inline(value: Any, key: str) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _inline(item, str(name)) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_inline(item, key) for item in value]
+    if isinstance(value, Path):
+        return _attachment(read_file(value), key, mimetypes.guess_type(value)[0])
+    return _attachment(value, key, None) if isinstance(value, bytes) else value
+
+
+def _attachment(data: bytes, key: str, type_by_name: str | None) -> str:
+    encoded = base64.b64encode(data).decode()
+    if key in BARE_BASE64_KEYS:
+        return encoded
+    content_type = media.sniff_type(data) or type_by_name or media.UNKNOWN_TYPE
+    return f"data:{media.type_in_field(key, content_type)};base64,{encoded}"
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InvocationError(f"Could not read {path}: {error.strerror}.") from None
+    if not data:
+        raise InvocationError(f"{path} is empty.")
+    return data

@@ -1,0 +1,160 @@
+"""One client for an endpoint or a container, in SageMaker's four modes."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from omni_sm_serve.aws import sdk
+from omni_sm_serve.aws.runtime import bodies, wire
+from omni_sm_serve.aws.runtime.assembly import Assembly, OnText, read_reply
+from omni_sm_serve.aws.runtime.bodies import Body, Messages
+from omni_sm_serve.aws.runtime.container import Container
+from omni_sm_serve.aws.runtime.result import Result
+from omni_sm_serve.aws.runtime.wire import Reply, Request, Socket, Stream
+from omni_sm_serve.aws.sdk import Progress
+from omni_sm_serve.errors import InvocationError, quoted
+from omni_sm_serve.protocol.routes import CHAT, SPEECH, canonical
+
+if TYPE_CHECKING:
+    from omni_sm_serve.aws.runtime.endpoint import Endpoint
+
+_STREAMING_ROUTES = (CHAT.path, SPEECH.path, "/v1/completions", "/v1/responses", "/v1/messages")
+_SESSION_ROUTES = ("/v1/audio/speech/stream", "/v1/realtime/video", "/v1/video/chat/stream")
+
+
+class Client:
+    """Calls `target`: a SageMaker endpoint's name, or a container's URL. Threads may share one client.
+
+    Each mode has a method that takes Python values and returns a Result, and one beneath it that deals in bytes:
+
+        realtime         invoke          send
+        response stream  invoke_stream   open_stream
+        asynchronous     invoke_async    send_async
+        bidirectional    converse        connect
+
+    In a body, a `pathlib.Path` or `bytes` at any depth is attached as inline media. `attributes` are custom
+    attributes besides the route, such as "adapter=ink".
+
+    `timeout` is the longest wait, in seconds, for a reply or for the next part of one. SageMaker applies its own
+    limits too. Every failure raises InvocationError, and nothing is ever sent twice.
+    `region` applies only to an endpoint, and `api_key` only to a container: SageMaker would strip it.
+    """
+
+    def __init__(
+        self,
+        target: str,
+        *,
+        region: str | None = None,
+        timeout: float = sdk.LONGEST_CALL_SECONDS,
+        api_key: str | None = None,
+    ) -> None:
+        if not 0 < timeout < 1e9:
+            raise InvocationError(f"The time-out must be a positive number of seconds, not {timeout:g}.")
+        self._target: Container | Endpoint = (
+            Container(target, timeout, api_key) if "://" in target else _endpoint(target, region, timeout)
+        )
+
+    def invoke(self, route: str | None, body: Body | None = None, *, attributes: str = "") -> Result:
+        """A realtime call."""
+        reply = self.send(_request(route, body, attributes))
+        return read_reply(reply.content_type, [reply.body], _asked_format(body))
+
+    def invoke_stream(
+        self, route: str | None, body: Body | None = None, *, attributes: str = "", on_text: OnText | None = None
+    ) -> Result:
+        """A streamed call, put back together. `on_text` gets the text as it comes.
+
+        On routes that can stream, `"stream": true` is added unless the body has `stream` or `stream_format`.
+        """
+        if body and _path(route) in _STREAMING_ROUTES and "stream_format" not in body:
+            body = {"stream": True, **body}
+        with self.open_stream(_request(route, body, attributes)) as stream:
+            return read_reply(stream.content_type, stream, _asked_format(body), on_text)
+
+    def invoke_async(
+        self,
+        route: str | None,
+        body: Body | None = None,
+        *,
+        attributes: str = "",
+        s3_input: str | None = None,
+        on_progress: Progress | None = None,
+    ) -> Result:
+        """An asynchronous call, waited for. See `send_async`."""
+        reply = self.send_async(_request(route, body, attributes), s3_input=s3_input, on_progress=on_progress)
+        return read_reply(reply.content_type, [reply.body], _asked_format(body))
+
+    def converse(self, route: str, messages: Body | Messages, *, on_text: OnText | None = None) -> Result:
+        """Sends the messages on a bidirectional stream, and collects the answers until the engine has finished.
+
+        In place of a list, /v1/audio/speech/stream takes `{"input": ..., "voice": ...}`, and /v1/realtime/video
+        takes `{"prompt": ...}`.
+        """
+        path = _path(route)
+        messages = bodies.messages_for(path, messages)
+        frames = [message if isinstance(message, bytes) else bodies.encode(message) for message in messages]
+        last_words = _last_words(path)
+        # The speech socket answers each input.done, and stays open.
+        awaited = sum(isinstance(item, Mapping) and item.get("type") == "input.done" for item in messages) or 1
+        assembly = Assembly(on_text)
+        with self.connect(route) as socket:
+            for frame in frames:
+                socket.send(frame)
+            while awaited and (answer := socket.receive()) is not None:
+                if isinstance(answer, bytes):
+                    assembly.add_piece(answer)
+                elif assembly.add_event(answer) in last_words:
+                    awaited -= 1
+        # AWS's client reports a lost connection as a normal end, so only the last word shows that nothing is missing.
+        if awaited and path in _SESSION_ROUTES:
+            raise wire.closure(None, "it ended before session.done.")
+        return assembly.result()
+
+    def send(self, request: Request) -> Reply:
+        """InvokeEndpoint, with the body as given and the reply as it came."""
+        return self._target.send(request)
+
+    def open_stream(self, request: Request) -> AbstractContextManager[Stream]:
+        """InvokeEndpointWithResponseStream. Use it in `with`, and iterate over the Stream for chunks of bytes."""
+        return self._target.open_stream(request)
+
+    def send_async(
+        self, request: Request, *, s3_input: str | None = None, on_progress: Progress | None = None
+    ) -> Reply:
+        """InvokeEndpointAsync, then a wait for the result in S3. `on_progress` is told what is being waited for.
+
+        The request travels inline, which holds 128,000 bytes, unless `s3_input` names a prefix to upload it under.
+        A container has no queue, and gets the ordinary call that SageMaker would make.
+        """
+        return self._target.send_async(request, s3_input, on_progress or (lambda _: None))
+
+    def connect(self, route: str) -> AbstractContextManager[Socket]:
+        """InvokeEndpointWithBidirectionalStream. Use it in `with`. The route may have a query string."""
+        return self._target.connect(route)
+
+
+def _endpoint(name: str, region: str | None, timeout: float) -> "Endpoint":
+    if not sdk.is_endpoint_name(name):
+        raise InvocationError(f"{quoted(name)} is neither an endpoint's name nor a URL such as http://127.0.0.1:8080.")
+    session = sdk.open_session(region)
+    from omni_sm_serve.aws.runtime.endpoint import Endpoint
+
+    return Endpoint(name, session, timeout)
+
+
+def _request(route: str | None, body: Body | None, attributes: str) -> Request:
+    return Request(route, bodies.encode(body or {}).encode(), attributes=attributes)
+
+
+def _path(route: str | None) -> str:
+    return canonical((route or "").partition("?")[0])
+
+
+def _asked_format(body: Body | None) -> object:
+    return body.get("response_format") if body else None
+
+
+def _last_words(path: str) -> tuple[str, ...]:
+    """The events that end a piece of work. /v1/realtime has no word for that but the end of its audio."""
+    audio = ("response.audio.done", "response.output_audio.done") if path == "/v1/realtime" else ()
+    return ("session.done", "response.done", *audio)

@@ -1,0 +1,111 @@
+"""Calling a container directly, as SageMaker would."""
+
+import contextlib
+import ssl
+from collections.abc import Iterator
+
+import httpx
+from websockets.exceptions import ConnectionClosed, WebSocketException
+from websockets.sync.client import ClientConnection, connect
+
+from omni_sm_serve.aws.runtime import wire
+from omni_sm_serve.aws.runtime.wire import Reply, Request, Socket, Stream
+from omni_sm_serve.aws.sdk import Progress
+from omni_sm_serve.errors import InvocationError, quoted
+from omni_sm_serve.protocol.attributes import HEADER
+
+
+class Container:
+    def __init__(self, url: str, timeout: float, api_key: str | None) -> None:
+        try:
+            address = httpx.URL(url)
+        except httpx.InvalidURL:
+            address = httpx.URL()
+        # The system would take a larger port modulo 65,536.
+        if address.scheme not in ("http", "https") or not address.host or address.query or (address.port or 0) >= 2**16:
+            raise InvocationError(f"{quoted(url)} is not a container's URL, such as http://127.0.0.1:8080.")
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise InvocationError("The API key must be printable ASCII.")
+        self._url = str(address).rstrip("/").removesuffix("/invocations")
+        self._timeout = timeout
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._tls = ssl.create_default_context() if address.scheme == "https" else None
+
+    def send(self, request: Request) -> Reply:
+        with self.open_stream(request) as stream:
+            return Reply(stream.content_type, b"".join(stream))
+
+    def send_async(self, request: Request, s3_input: str | None, on_progress: Progress) -> Reply:
+        """The queue and S3 are SageMaker's part. To a container, an asynchronous call is an ordinary one."""
+        on_progress("Waiting for the container")
+        return self.send(request)
+
+    @contextlib.contextmanager
+    def open_stream(self, request: Request) -> Iterator[Stream]:
+        headers = {**self._headers, "Content-Type": request.content_type, HEADER.decode(): request.custom_attributes}
+        timeout = httpx.Timeout(self._timeout, connect=wire.CONNECT_SECONDS)
+        with contextlib.ExitStack() as stack:
+            # A connection for each call: a kept one can go stale, and HTTPX's pool is slow when many threads share it.
+            client = stack.enter_context(httpx.Client(timeout=timeout, verify=self._tls or False, trust_env=False))
+            with self._errors():
+                call = client.stream("POST", f"{self._url}/invocations", headers=headers, content=request.body)
+                response = stack.enter_context(call)
+                if not response.is_success:
+                    raise wire.refusal(response.status_code, response.read())
+            yield Stream(response.headers.get("Content-Type", ""), self._chunks(response))
+
+    @contextlib.contextmanager
+    def connect(self, route: str) -> Iterator[Socket]:
+        url = f"ws{self._url.removeprefix('http')}/{route.lstrip('/')}"
+        with contextlib.ExitStack() as stack:
+            try:
+                opening = connect(
+                    url,
+                    ssl=self._tls,
+                    additional_headers=self._headers,
+                    proxy=None,
+                    open_timeout=min(self._timeout, wire.CONNECT_SECONDS),
+                    max_size=None,
+                    max_queue=None,  # so that replies are taken in while the caller is still sending
+                )
+                connection = stack.enter_context(opening)
+            except (OSError, WebSocketException) as error:
+                raise InvocationError(f"Could not open {url}: {error}") from error
+            yield _WebSocket(connection, self._timeout)
+
+    def _chunks(self, response: httpx.Response) -> Iterator[bytes]:
+        with self._errors():
+            yield from response.iter_bytes()
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise InvocationError(f"Could not connect to {self._url}: {error}") from error
+        except httpx.TimeoutException as error:
+            raise wire.silence(self._timeout) from error
+        except httpx.RequestError as error:
+            raise InvocationError(f"The reply from {self._url} broke off: {error}") from error
+
+
+class _WebSocket:
+    def __init__(self, connection: ClientConnection, timeout: float) -> None:
+        self._connection = connection
+        self._timeout = timeout
+
+    def send(self, frame: str | bytes) -> None:
+        with contextlib.suppress(ConnectionClosed):
+            self._connection.send(frame)
+
+    def receive(self) -> str | bytes | None:
+        try:
+            return self._connection.recv(self._timeout)
+        except TimeoutError:
+            raise wire.silence(self._timeout) from None
+        except ConnectionClosed as closed:
+            if closed.rcvd is None:
+                raise wire.closure(None, "the container dropped the connection.") from closed
+            if closed.rcvd.code == 1000:
+                return None
+            raise wire.closure(int(closed.rcvd.code), closed.rcvd.reason) from None

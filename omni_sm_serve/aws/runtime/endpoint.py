@@ -1,0 +1,110 @@
+"""Calling a SageMaker endpoint through boto3."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from boto3.session import Session
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, ReadTimeoutError
+from urllib3 import exceptions as urllib3_errors
+
+from omni_sm_serve.aws import sdk
+from omni_sm_serve.aws.runtime import wire
+from omni_sm_serve.aws.runtime.async_inference import AsyncInference
+from omni_sm_serve.aws.runtime.wire import Reply, Request, Socket, Stream
+from omni_sm_serve.aws.sdk import Progress
+from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, OmniError
+
+if TYPE_CHECKING:
+    from botocore.eventstream import EventStream
+
+_POOL_SIZE = 1024  # connections are opened on demand, so this only lets many threads keep theirs
+_TOO_SLOW = re.compile(r"timed out|ModelInvocationTimeExceeded", re.IGNORECASE)
+
+
+class Endpoint:
+    def __init__(self, name: str, session: Session, timeout: float) -> None:
+        self._name = name
+        self._session = session
+        self._timeout = timeout
+        # botocore's default is to send again after a time-out, which would start the generation a second time.
+        config = Config(
+            retries={"total_max_attempts": 1},
+            connect_timeout=wire.CONNECT_SECONDS,
+            read_timeout=timeout,
+            max_pool_connections=_POOL_SIZE,
+            tcp_keepalive=True,
+        )
+        with sdk.configuring():
+            self._runtime = session.client("sagemaker-runtime", config=config)
+        self._async = AsyncInference(session, self._runtime, timeout)
+
+    def send(self, request: Request) -> Reply:
+        with self._errors():
+            response = self._runtime.invoke_endpoint(**self._parameters(request), Body=request.body)
+            return Reply(response.get("ContentType", ""), response["Body"].read())
+
+    def send_async(self, request: Request, s3_input: str | None, on_progress: Progress) -> Reply:
+        with self._errors():
+            return self._async.call(self._parameters(request), request.body, s3_input, on_progress)
+
+    @contextlib.contextmanager
+    def open_stream(self, request: Request) -> Iterator[Stream]:
+        with self._errors():
+            response = self._runtime.invoke_endpoint_with_response_stream(
+                **self._parameters(request), Body=request.body
+            )
+        with contextlib.closing(response["Body"]) as events:
+            yield Stream(response.get("ContentType", ""), self._chunks(events))
+
+    def connect(self, route: str) -> contextlib.AbstractContextManager[Socket]:
+        if sys.version_info < (3, 12):
+            raise OmniError("AWS's client for bidirectional streams needs Python 3.12 or newer.")
+        if not (find_spec("aws_sdk_sagemaker_runtime_http2") and find_spec("awscrt")):
+            raise OmniError(f"A bidirectional stream needs aws-sdk-sagemaker-runtime-http2. {sdk.INSTALL_HINT}")
+        from omni_sm_serve.aws.runtime.bidirectional import open_socket
+
+        with self._errors():
+            if (credentials := self._session.get_credentials()) is None:
+                raise InvocationError("Unable to locate AWS credentials.")
+            keys = credentials.get_frozen_credentials()
+        return open_socket(self._name, route, self._session.region_name, keys, self._timeout)
+
+    def _parameters(self, request: Request) -> dict[str, Any]:
+        attributes = {"CustomAttributes": request.custom_attributes} if request.custom_attributes else {}
+        return {"EndpointName": self._name, "ContentType": request.content_type, **attributes}
+
+    def _chunks(self, events: "EventStream[Any]") -> Iterator[bytes]:
+        with self._errors():
+            for event in events:
+                if chunk := event.get("PayloadPart", {}).get("Bytes"):
+                    yield chunk
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ClientError as error:
+            raise _explain(error) from error
+        # An event stream reads from urllib3 directly, so botocore does not translate its errors.
+        except (ReadTimeoutError, urllib3_errors.ReadTimeoutError) as error:
+            raise wire.silence(self._timeout) from error
+        except (BotoCoreError, urllib3_errors.HTTPError) as error:
+            raise InvocationError(f"The call to {self._name} failed: {error}") from error
+
+
+def _explain(error: ClientError) -> InvocationError:
+    response: Any = error.response
+    code, message = response["Error"].get("Code", ""), response["Error"].get("Message") or "No reason was given."
+    if status := response.get("OriginalStatusCode"):
+        return wire.refusal(status, (response.get("OriginalMessage") or message).encode())
+    if code in ("ModelError", "ModelStreamError") and _TOO_SLOW.search(message):
+        return InvocationTimeoutError(
+            f"SageMaker stopped waiting: {message} The request was not sent again. "
+            "An asynchronous endpoint allows up to an hour."
+        )
+    return InvocationError(f"{error.operation_name} failed ({code}): {message}")

@@ -1,0 +1,43 @@
+"""What a call produced, and saving it."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from omni_sm_serve.protocol.media import suffix_for
+
+
+@dataclass(frozen=True)
+class Media:
+    """The bytes of one playable file."""
+
+    content_type: str
+    data: bytes = field(repr=False)
+
+    @property
+    def suffix(self) -> str:
+        return suffix_for(self.content_type)
+
+
+@dataclass(frozen=True)
+class Result:
+    """A reply, taken apart. The same request gives the same media and text in every mode."""
+
+    media: tuple[Media, ...] = ()
+    # What a chat or completion model wrote.
+    text: str = ""
+    # The JSON reply, or each JSON event of a stream. Inline media is replaced by "<media>".
+    documents: tuple[Any, ...] = ()
+    # Why items of a batch failed. The other items are in `media`.
+    failures: tuple[str, ...] = ()
+
+    def save(self, path: str | os.PathLike[str]) -> list[Path]:
+        """Writes the media and returns the files. A missing suffix is added; several files get -0, -1 and so on."""
+        path = Path(path)
+        files = []
+        for index, item in enumerate(self.media):
+            number = f"-{index}" if len(self.media) > 1 else ""
+            files.append(path.with_name(f"{path.stem}{number}{path.suffix or item.suffix}"))
+            files[-1].write_bytes(item.data)
+        return files

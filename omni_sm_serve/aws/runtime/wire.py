@@ -1,0 +1,78 @@
+"""Calls and replies as bytes: what a container and an endpoint have in common."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, quoted
+from omni_sm_serve.protocol import limits
+from omni_sm_serve.protocol.error_shape import read_engine_error
+
+CONNECT_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call to /invocations. `attributes` are custom attributes besides the route, such as "adapter=ink"."""
+
+    route: str | None
+    body: bytes = field(default=b"", repr=False)
+    content_type: str = "application/json"
+    attributes: str = ""
+
+    def __post_init__(self) -> None:
+        header = self.custom_attributes
+        if len(header) > limits.ATTRIBUTE_CHARS or not (header.isascii() and header.isprintable()):
+            raise InvocationError(
+                f"The route and attributes must fit in {limits.ATTRIBUTE_CHARS} printable ASCII characters, "
+                f"which {quoted(header)} does not."
+            )
+
+    @property
+    def custom_attributes(self) -> str:
+        """The value of the X-Amzn-SageMaker-Custom-Attributes header."""
+        return ",".join(filter(None, (self.route and f"route={self.route}", self.attributes.strip())))
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A whole, successful reply."""
+
+    content_type: str
+    body: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A successful reply that is still arriving. Iterate over it once; chunks may be cut anywhere."""
+
+    content_type: str
+    chunks: Iterator[bytes]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self.chunks
+
+
+class Socket(Protocol):
+    """A bidirectional stream. Text frames are `str`, binary frames are `bytes`."""
+
+    def send(self, frame: str | bytes) -> None:
+        """Does nothing once the other side has closed: `receive` then says why."""
+
+    def receive(self) -> str | bytes | None:
+        """The next whole frame, or None after a normal close. Any other close raises InvocationError."""
+
+
+def refusal(status: int, body: bytes) -> InvocationError:
+    return InvocationError(f"The container answered {status}: {read_engine_error(status, body)[0]}", status=status)
+
+
+def closure(code: int | None, reason: str) -> InvocationError:
+    closed = f"The container closed the stream with code {code}" if code else "The stream broke"
+    return InvocationError(f"{closed}: {reason or 'no reason was given.'}", status=code)
+
+
+def silence(seconds: float) -> InvocationTimeoutError:
+    return InvocationTimeoutError(
+        f"Nothing arrived for {seconds:g} s. The request was not sent again; the engine may still be working on it."
+    )

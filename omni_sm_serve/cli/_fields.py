@@ -1,0 +1,72 @@
+"""A request's body from the command line: --body, NAME=TEXT, NAME:=JSON and NAME=@FILE."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from omni_sm_serve.aws.runtime.bodies import BARE_BASE64_KEYS, read_file
+from omni_sm_serve.errors import InvocationError, quoted
+from omni_sm_serve.protocol.kinds import Kind, kind_of
+
+_FIELD = re.compile(r"([^\s:=]+)(:?=)(.*)", re.DOTALL)
+
+
+def read_body(body: str | None, fields: Sequence[str]) -> dict[str, Any] | list[Any]:
+    """Fields replace those of the body. A name that is repeated gives a list."""
+    given: dict[str, list[Any]] = {}
+    for name, value in map(_field, fields):
+        given.setdefault(name, []).append(value)
+    base = {} if body is None else _attach(_json(_source(body), "--body"), "")
+    if isinstance(base, dict):
+        return base | {name: values if len(values) > 1 else values[0] for name, values in given.items()}
+    if isinstance(base, list) and not given and all(isinstance(message, dict) for message in base):
+        return base
+    raise InvocationError("--body takes a JSON object or, with no other fields, a list of a socket's messages.")
+
+
+def _source(body: str) -> str | bytes:
+    if body == "-":
+        return sys.stdin.read()
+    return read_file(_path(body)) if body.startswith("@") else body
+
+
+def _field(text: str) -> tuple[str, Any]:
+    if not (match := _FIELD.fullmatch(text)):
+        raise InvocationError(f"{quoted(text)} is not a field. Write NAME=TEXT, NAME:=JSON or NAME=@FILE.")
+    name, sign, value = match.groups()
+    if sign == ":=":
+        return name, _attach(_json(value, name), name)
+    if not value.startswith("@") or _takes_media(name):
+        return name, _attach(value, name)
+    try:
+        return name, read_file(_path(value)).decode("utf-8-sig").removesuffix("\n")
+    except UnicodeDecodeError:
+        raise InvocationError(f"{name} is not a media field, and {value[1:]} is not UTF-8 text.") from None
+
+
+def _attach(value: Any, name: str) -> Any:
+    """Only in media fields, so that a prompt or a chat message may begin with an @."""
+    if isinstance(value, dict):
+        return {key: _attach(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_attach(item, name) for item in value]
+    return _path(value) if isinstance(value, str) and value.startswith("@") and _takes_media(name) else value
+
+
+def _takes_media(name: str) -> bool:
+    return name in BARE_BASE64_KEYS or kind_of(name) in (Kind.MEDIA, Kind.PATH)
+
+
+def _path(value: str) -> Path:
+    return Path(os.path.expanduser(value.removeprefix("@")))
+
+
+def _json(text: str | bytes, name: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise InvocationError(f"{name} is not valid JSON: {error}.") from None

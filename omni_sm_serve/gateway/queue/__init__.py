@@ -1,0 +1,1 @@
+"""Who waits, who runs, and how work is ended from outside."""

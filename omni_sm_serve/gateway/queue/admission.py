@@ -1,0 +1,56 @@
+"""Holding diffusion requests in the gateway until the policy lets them in."""
+
+import asyncio
+import time
+from collections.abc import Hashable
+
+from omni_sm_serve.gateway.queue.backlog import Backlog
+from omni_sm_serve.gateway.queue.policy import Policy, Ticket
+from omni_sm_serve.profile import EngineProfile
+from omni_sm_serve.protocol import limits
+from omni_sm_serve.settings import Settings
+
+
+class Admission:
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._turns: dict[Ticket, asyncio.Future[None]] = {}
+
+    @classmethod
+    def for_engine(cls, profile: EngineProfile, settings: Settings, backlog: Backlog) -> "Admission | None":
+        """Only pure diffusion is queued. An unknown engine is, if OMNI_SM_MAX_CONCURRENCY vouches for it."""
+        if profile.kind == "diffusion":
+            batch_size = profile.batch_size
+        elif profile.kind == "unknown" and settings.max_concurrency:
+            batch_size = max(1, settings.max_concurrency // 2)
+        else:
+            return None
+        policy = Policy(
+            backlog,
+            batch_size=batch_size,
+            replicas=profile.replicas,
+            capacity=settings.max_concurrency or 2 * batch_size * profile.replicas,
+            window=limits.OVERTAKE_SECONDS,
+        )
+        return cls(policy)
+
+    def arrive(self, key: Hashable, size: int) -> tuple[Ticket, asyncio.Future[None] | None]:
+        """Returns a ticket to give back with `leave`, and, if it has to wait, its turn."""
+        ticket = Ticket(key, size, time.monotonic())
+        self._wake(self.policy.arrive(ticket))
+        if ticket.group is None:
+            self._turns[ticket] = asyncio.get_running_loop().create_future()
+        return ticket, self._turns.get(ticket)
+
+    def leave(self, ticket: Ticket) -> None:
+        """May be called again."""
+        if ticket.left:
+            return
+        ticket.left = True
+        self._turns.pop(ticket, None)
+        self._wake(self.policy.leave(ticket))
+
+    def _wake(self, admitted: list[Ticket]) -> None:
+        for ticket in admitted:
+            if (turn := self._turns.pop(ticket, None)) and not turn.cancelled():
+                turn.set_result(None)

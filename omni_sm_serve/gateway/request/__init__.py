@@ -1,0 +1,1 @@
+"""From a caller's body to the engine's."""

@@ -1,0 +1,46 @@
+"""Recognising a body's format, and parsing it."""
+
+import re
+
+from python_multipart.multipart import parse_options_header
+
+from omni_sm_serve.errors import BadRequestError, quoted
+from omni_sm_serve.gateway.request import forms
+from omni_sm_serve.protocol import jsoncodec, multipart
+from omni_sm_serve.protocol.routes import Route
+from omni_sm_serve.protocol.values import Fields
+
+# Python knows many more codecs, of which some are no charsets and some take quadratic time.
+_CHARSETS = re.compile(
+    rb"utf-?(8|16|32)(-?[lb]e)?|(us-)?ascii|latin-?1|iso-?8859-\d\d?|(windows|cp)-?\d{3,4}|shift[_-]jis|euc-(jp|kr)"
+    rb"|gbk|gb2312|gb18030|big5|koi8-[ru]",
+    re.IGNORECASE,
+)
+_FORM_TYPES = (b"multipart/form-data", b"application/x-www-form-urlencoded")
+
+
+def parse_body(body: bytes, content_type: bytes, route: Route) -> Fields | None:
+    """None is a body that passes unread. What the bytes look like counts for more than what they are called."""
+    if not body:
+        return {} if route.form else None
+    kind, options = (content_type, {}) if content_type == b"application/json" else parse_options_header(content_type)
+    kind = kind.lower()
+    options = {key.lower(): value for key, value in options.items()}
+    charset = known[0].decode() if (known := _CHARSETS.fullmatch(options.get(b"charset", b""))) else None
+    if kind.endswith(b"json") or jsoncodec.looks_like_object(body):
+        fields = jsoncodec.decode(body, charset=charset)
+        if isinstance(fields, dict):
+            return fields
+        if not route.any_body:
+            raise BadRequestError("The body must be a JSON object.")
+    if route.any_body:
+        return None
+    if route.form and (b"boundary" in options or body.startswith(b"--")):
+        boundary = options.get(b"boundary") or body[:256].splitlines()[0][2:]
+        return forms.collect(multipart.read_multipart(body, boundary, charset), route.form)
+    if route.form and kind in _FORM_TYPES:
+        return forms.collect(multipart.read_urlencoded(body), route.form)
+    wanted = "a JSON object or a form" if route.form else "a JSON object"
+    raise BadRequestError(
+        f"{route.path} takes {wanted}, and this body (content type {quoted(kind.decode('latin-1'))}) is not one."
+    )

@@ -1,0 +1,203 @@
+"""From what callers write to what the engine's form routes read."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from omni_sm_serve.errors import BadRequestError, TooLargeError, quoted
+from omni_sm_serve.protocol import jsoncodec, limits, media
+from omni_sm_serve.protocol.multipart import Part, check_part_count
+from omni_sm_serve.protocol.routes import Form
+from omni_sm_serve.protocol.values import Blob, Fields, Repeated, Upload, each
+
+_NESTED_NAME = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\]){1,16})")
+_EXTRA_BODY = re.compile(r"^extra_body\[(\w+)\]")
+_JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9]\d{0,18})(\.\d{1,20})?([eE][+-]?\d{1,2})?", re.ASCII)
+_REFERENCES = {"image_reference": "image_url", "video_reference": "video_url", "audio_reference": "audio_url"}
+_FILE_OR_URL = ("mask_image", "reference_image")
+
+
+def collect(parts: Iterable[Part], form: Form) -> Fields:
+    """Turns parts into fields, reading `lora[name]` and `input_references[]` as OpenAI's SDK means them."""
+    fields: Fields = {}
+    for name, value in parts:
+        name = _EXTRA_BODY.sub(r"\1", name)
+        nested = None if form.knows(name) else _NESTED_NAME.fullmatch(name)
+        if not nested or not form.knows(nested[1]):
+            _add(fields, name, value)
+        elif nested[2] == "[]" and nested[1] in form.repeated:
+            _add(fields, nested[1], value)
+        elif isinstance(value, Upload):
+            raise BadRequestError(f"{quoted(name)} cannot be a file.", param=nested[1])
+        else:
+            # The notation loses types, and nothing in the engine restores those of extra_params.
+            typed = nested[1] == "extra_params" and _JSON_SCALAR.fullmatch(value)
+            keys = [nested[1], *nested[2][1:-1].split("][")]
+            _nest(fields, keys, jsoncodec.decode(value.encode()) if typed else value, name)
+    return fields
+
+
+def _add(fields: Fields, name: str, value: Any) -> None:
+    if name not in fields:
+        fields[name] = value
+    elif isinstance(fields[name], Repeated):
+        fields[name].append(value)
+    else:
+        fields[name] = Repeated([fields[name], value])
+
+
+def _nest(target: Any, keys: list[str], value: Any, name: str) -> None:
+    key, *rest = keys
+    inner = value if not rest else {} if rest[0] else []
+    if key and isinstance(target, dict) and (rest or target.get(key, value) == value):
+        inner = target.setdefault(key, inner)
+    elif not key and isinstance(target, list) and not isinstance(target, Repeated):
+        # `a[][b]` goes on filling the last item until one of its keys comes again.
+        if not (rest and target) or (isinstance(target[-1], dict) and len(rest) == 1 and rest[0] in target[-1]):
+            target.append(inner)
+        inner = target[-1]
+    else:
+        raise BadRequestError(f"{quoted(name)} contradicts an earlier field of the form.")
+    if rest:
+        _nest(inner, rest, value, name)
+
+
+def normalise(fields: Fields, form: Form) -> None:
+    """Gives every value the engine's name and its real structure, so that each later rule needs one spelling."""
+    for extra in each(fields.pop("extra_body", None)):  # an SDK's argument, copied into the body
+        extra = jsoncodec.decode(extra.encode(), "extra_body") if isinstance(extra, str) else extra
+        if not isinstance(extra, dict):
+            raise BadRequestError("extra_body must be a JSON object.", param="extra_body")
+        for name, value in extra.items():
+            if fields.setdefault(name, value) != value:
+                raise BadRequestError(f"{quoted(name)} is given both in extra_body and beside it.")
+    for name in [name for name, value in fields.items() if value is None or (value == "" and name in form.files)]:
+        del fields[name]
+    if form.knows("mask_image"):
+        _rename(fields, "mask", "mask_image")
+    if form.knows("input_reference"):
+        for name, key in _REFERENCES.items():
+            if isinstance(reference := fields.get("input_reference"), dict) and key in reference:
+                _rename(fields, "input_reference", name)
+    for name in form.json.intersection(fields):
+        value = fields[name]
+        fields[name] = Repeated(_parse(name, v) for v in value) if isinstance(value, Repeated) else _parse(name, value)
+    for name in form.text.intersection(fields) - form.repeated:  # so that the guards see what the engine will
+        if not isinstance(fields[name], (str, Blob, Upload, Repeated)):
+            fields[name] = _text(name, fields[name])
+    for name in form.repeated:
+        if name in fields and f"{name}[]" in fields:  # the engine would read only one of the two
+            fields[name] = Repeated(each(fields[name]) + each(fields.pop(f"{name}[]")))
+
+
+def _rename(fields: Fields, old: str, new: str) -> None:
+    if old in fields and new in fields:
+        raise BadRequestError(f"Send {old} or {new}, not both.", param=old)
+    if old in fields:
+        fields[new] = fields.pop(old)
+
+
+def _parse(name: str, value: Any) -> Any:
+    if isinstance(value, Upload):
+        raise BadRequestError(f"{name} takes JSON text, not a file. Media files go in input_reference.", param=name)
+    # A bare word is an adapter's name, or a reference's URL. All other text is JSON, which the guards must see.
+    if isinstance(value, str) and value:
+        bare = name != "extra_params" and value != "null" and not value[:256].lstrip().startswith(("{", "[", '"'))
+        value = value if bare else jsoncodec.decode(value.encode(), name)
+    if name in _REFERENCES:
+        wrapped = [{_REFERENCES[name]: v} if isinstance(v, str | Blob) and v else v for v in each(value)]
+        return wrapped if isinstance(value, list) else next(iter(wrapped), None)
+    if name == "extra_params" and value not in (None, "") and not isinstance(value, dict):
+        raise BadRequestError("extra_params must be a JSON object.", param=name)
+    return value
+
+
+def to_parts(fields: Fields, form: Form, *, mixed_references: bool) -> list[Part]:
+    fields = dict(fields)
+    if form.knows("input_reference"):
+        _move_large_references(fields, mixed_references)
+    if form.knows("url"):
+        _sort_edit_images(fields)
+    parts = list(_parts(fields, form))
+    check_part_count(len(parts))
+    return parts
+
+
+def _parts(fields: Fields, form: Form) -> Iterator[Part]:
+    for name, value in fields.items():
+        several = isinstance(value, Repeated) or name in form.repeated
+        for item in each(value) if several else [value]:
+            if isinstance(item, Upload):
+                yield name, item
+            elif item is not None:
+                yield name, _file(name, item) if name in form.files else _text(name, item)
+
+
+def _file(name: str, value: Any) -> str | Upload:
+    if name.endswith("_noise_mask") and isinstance(value, list | dict):
+        return Upload(f"{name}.json", "application/json", jsoncodec.encode(value))
+    if media.is_inline(value):
+        return media.to_upload(name, value)
+    if name in _FILE_OR_URL and media.is_web_url(value):
+        return _text(name, value)
+    hint = " A URL goes in image_reference or video_reference." if name.startswith("input_reference") else ""
+    raise BadRequestError(f"{name} must hold one file: a data URL or base64.{hint}", param=name)
+
+
+def _text(name: str, value: Any) -> str:
+    if _too_long(value):
+        raise TooLargeError(
+            f"{quoted(name)} is over the engine's limit of 1 MiB for a text field, which holds about 768 KiB of "
+            "inline media. Send less, or an http(s) URL.",
+            param=name,
+        )
+    if isinstance(value, Blob):
+        return b"".join(value.pieces()).decode()
+    return value if isinstance(value, str) else b"".join(jsoncodec.encode(value)).decode()
+
+
+def _too_long(value: Any) -> bool:
+    if isinstance(value, str):
+        return len(value) > limits.FORM_TEXT_BYTES or len(value.encode()) > limits.FORM_TEXT_BYTES
+    chunks = [value.text] if isinstance(value, Blob) else jsoncodec.encode(value)
+    return sum(map(len, chunks)) > limits.FORM_TEXT_BYTES
+
+
+def _move_large_references(fields: Fields, mixed_references: bool) -> None:
+    """The file fields exclude image and video references, so either all of those move or none does."""
+    names = [name for name in ("image_reference", "video_reference") if fields.get(name)]
+    if mixed_references and fields.get("audio_reference"):
+        names.append("audio_reference")
+    if not any(_too_long(fields[name]) for name in names) or fields.keys() & {"input_reference", "input_references"}:
+        return
+    urls: list[tuple[str, Any]] = [
+        (name, item.get(_REFERENCES[name]) if isinstance(item, dict) else None)
+        for name in names
+        for item in each(fields[name])
+    ]
+    single = len(urls) == 1 and names != ["audio_reference"]
+    # Unless the model takes mixed references, the engine reads all of input_references as video.
+    if all(media.is_inline(url) for _, url in urls) and (single or mixed_references or names == ["video_reference"]):
+        for name in names:
+            del fields[name]
+        fields["input_reference" if single else "input_references"] = Repeated(media.to_upload(*url) for url in urls)
+
+
+def _sort_edit_images(fields: Fields) -> None:
+    """Puts URLs in `url` and large inline images in `image`. The engine reads all of `image`, then all of `url`."""
+    files = [item for name in ("image", "image[]") for item in each(fields.get(name))]
+    urls = [item for name in ("url", "url[]") for item in each(fields.get(name))]
+    images = files + urls
+    must_be_files = [i for i, item in enumerate(images) if isinstance(item, Upload) or _too_long(item)]
+    if not any(map(media.is_web_url, files)) and all(i < len(files) for i in must_be_files):
+        return
+    first_url = next((i for i, item in enumerate(images) if media.is_web_url(item)), len(images))
+    if must_be_files and must_be_files[-1] > first_url:
+        raise BadRequestError(
+            "The engine reads files before URLs, and an inline image over its limit of 1 MiB has to be a file. "
+            "List those images first, or send all in the same way.",
+            param="image",
+        )
+    for name in ("image[]", "url[]"):
+        fields.pop(name, None)
+    fields["image"], fields["url"] = images[:first_url], images[first_url:]

@@ -1,0 +1,142 @@
+"""Whether requests would succeed now. /ping answers from this state, and never waits for the engine."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Literal
+
+from omni_sm_serve.errors import BadGatewayError, OmniError, RequestError, UnavailableError
+from omni_sm_serve.gateway.queue.work import Workload
+from omni_sm_serve.gateway.upstream.inner import Inner
+from omni_sm_serve.logs import log
+
+Phase = Literal["loading", "warming", "ready", "unhealthy", "failed", "draining"]
+
+PROBE_SECONDS = 1.0
+PROBE_TIMEOUT_SECONDS = 3.0
+BAD_SECONDS = 15.0
+# A render or a compilation can hold the engine's event loop. Silence from a busy engine is borne this long.
+BUSY_SILENCE_SECONDS = 900.0
+
+_SILENT = "The engine does not answer its health check."
+_REASONS: dict[Phase, str] = {
+    "loading": "The engine is loading the model, or is not reachable yet. Retry when /ping answers 200.",
+    "warming": "The server is warming up. Retry when /ping answers 200.",
+    "draining": "The server is draining: it shuts down. Retry, and another instance will answer.",
+}
+
+
+class Health:
+    def __init__(
+        self, inner: Inner, workload: Workload, prepare: Callable[[], Awaitable[None]], busy: Callable[[], bool] | None
+    ) -> None:
+        self._inner = inner
+        self._workload = workload
+        self._prepare = prepare
+        self._busy = busy or (lambda: workload.busy or self.phase == "warming")
+        self._task: asyncio.Task[None] | None = None
+        self._settled = asyncio.Event()
+        self._reason = _REASONS["loading"]
+        self._trouble: str | None = None
+        self.phase: Phase = "loading"
+        self.restarts = 0
+        # Called with the cause when the engine is lost or the warm-up fails.
+        self.on_failure: Callable[[str], None] = lambda cause: None
+
+    def start(self) -> None:
+        if self.phase == "loading":  # a signal may have come first
+            self._task = asyncio.create_task(self._run())
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    def verdict(self) -> tuple[Phase, str | None]:
+        """The phase, and why it is not ready. One bad probe shows here, but refuses no request."""
+        if self.phase == "ready":
+            return ("unhealthy", self._trouble) if self._trouble else ("ready", None)
+        return self.phase, self._reason
+
+    def refusal(self) -> RequestError:
+        return (BadGatewayError if self.phase == "unhealthy" else UnavailableError)(self._reason)
+
+    async def settle(self, seconds: float) -> None:
+        """Gives the first look at the engine a moment, so that one that is already up is not called loading."""
+        if not self._settled.is_set():
+            try:
+                await asyncio.wait_for(self._settled.wait(), seconds)
+            except TimeoutError:
+                return
+
+    def drain(self) -> None:
+        self.stop()
+        self._enter("draining")
+
+    def fail(self, cause: str) -> None:
+        """For good: the engine will not come back."""
+        self.stop()
+        self._enter("failed", cause)
+        self._workload.abort(BadGatewayError(cause))
+
+    def _enter(self, phase: Phase, reason: str = "") -> None:
+        self.phase, self._reason = phase, reason or _REASONS.get(phase, "")
+        (log.error if reason else log.info)(reason or f"The server is {phase}.", extra={"fields": {"phase": phase}})
+
+    async def _run(self) -> None:
+        while True:
+            while await self._probe():
+                self._settled.set()
+                await asyncio.sleep(PROBE_SECONDS / 4)
+            self.restarts += self.phase == "unhealthy"
+            self._trouble = None
+            self._enter("warming")
+            preparing = asyncio.create_task(self._get_ready())
+            try:
+                cause = await self._watch()
+            finally:
+                preparing.cancel()
+            self._enter("unhealthy", cause)
+            self._workload.abort(BadGatewayError(cause))
+            self.on_failure(cause)
+
+    async def _get_ready(self) -> None:
+        asyncio.get_running_loop().call_later(0.5, self._settled.set)
+        while self.phase == "warming":
+            try:
+                await self._prepare()
+            except BadGatewayError:  # the watch decides whether the engine is gone
+                await asyncio.sleep(PROBE_SECONDS)
+            except Exception as error:
+                if not isinstance(error, OmniError):
+                    log.exception("Start-up failed unexpectedly.")
+                self.fail(f"Start-up failed. {error}")
+                self.on_failure(self._reason)
+            else:
+                self._enter("ready")
+        self._settled.set()
+
+    async def _watch(self) -> str:
+        """Returns the cause, once the engine is lost."""
+        answered = good = time.monotonic()
+        while time.monotonic() - good < BAD_SECONDS or not self._trouble:
+            await asyncio.sleep(PROBE_SECONDS)
+            trouble, now = await self._probe(), time.monotonic()
+            busy = self._busy()  # asked every time: it may compare with the time before
+            if trouble is not _SILENT:
+                answered = now
+            elif busy and now - answered < BUSY_SILENCE_SECONDS:
+                trouble = None
+            if trouble is None:
+                good = now
+            self._trouble = trouble
+        return f"{self._trouble} It has been so for {time.monotonic() - good:.0f} s."
+
+    async def _probe(self) -> str | None:
+        try:
+            async with asyncio.timeout(PROBE_TIMEOUT_SECONDS):
+                status = (await self._inner.get("/health")).status_code
+        except TimeoutError:
+            return _SILENT
+        except BadGatewayError as error:
+            return str(error)
+        return f"The engine's health check answers {status}: one of its stages has died." if status >= 500 else None

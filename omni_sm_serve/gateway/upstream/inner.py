@@ -1,0 +1,89 @@
+"""The inner ASGI app, be it the engine's own or a relay, and the gateway's own requests to it."""
+
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+import msgspec
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from omni_sm_serve.errors import BadGatewayError
+from omni_sm_serve.gateway.request.call import Call
+from omni_sm_serve.gateway.upstream.auth import ApiKeys
+from omni_sm_serve.logs import log
+from omni_sm_serve.profile import PROFILE_PATH, EngineProfile, read_profile
+from omni_sm_serve.protocol.error_shape import read_engine_error
+
+
+class Inner:
+    def __init__(self, app: ASGIApp, keys: ApiKeys) -> None:
+        self.app = app
+        self.keys = keys
+        self._state: Any = None
+        self._client = httpx.AsyncClient(
+            transport=httpx.ASGITransport(self._call), base_url="http://localhost", trust_env=False
+        )
+
+    def mount_in(self, host: Any) -> None:
+        """In the engine's own process, `host` is its FastAPI app, and the gateway sits in the middle of its stack."""
+        if not hasattr(host, "exception_handlers"):
+            return
+        self._state = host.state
+        if keys := getattr(getattr(host.state, "args", None), "api_key", None):
+            self.keys = ApiKeys(keys)
+        # The engine's catch-all handler sits outside the gateway, where its replies could not be reshaped.
+        handled = ServerErrorMiddleware(self.app, handler=host.exception_handlers.get(Exception))
+
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            scope.setdefault("app", host)
+            try:
+                await handled(scope, receive, send)
+            except Exception:
+                if scope["type"] != "http":
+                    raise
+                log.exception("The engine raised an error while serving %s.", scope["path"])
+
+        self.app = app
+
+    async def _call(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.app(scope, receive, send)
+
+    async def send(self, call: Call) -> httpx.Response:
+        headers = call.headers | self.keys.engine_headers
+        try:
+            return await self._client.request(
+                call.method, quote(call.path), headers=headers, content=b"".join(call.body)
+            )
+        except BadGatewayError:
+            raise
+        except Exception as error:
+            raise BadGatewayError(f"The engine broke off its reply to {call.path} ({error!r}).") from error
+
+    async def get(self, path: str) -> httpx.Response:
+        return await self.send(Call(path, "GET"))
+
+    async def profile(self) -> EngineProfile:
+        if profile := read_profile(self._state):
+            return profile
+        response = await self.get(PROFILE_PATH)
+        try:
+            return msgspec.json.decode(response.content, type=EngineProfile)
+        except msgspec.DecodeError:
+            return EngineProfile()
+
+    async def models(self) -> list[dict[str, Any]]:
+        return model_cards((await self.get("/v1/models")).content)
+
+
+def model_cards(body: bytes) -> list[dict[str, Any]]:
+    try:
+        return [card for card in msgspec.json.decode(body)["data"] if isinstance(card.get("id"), str)]
+    except (msgspec.DecodeError, LookupError, TypeError, AttributeError):
+        return []
+
+
+def failure_of(response: httpx.Response) -> str | None:
+    if response.is_success:
+        return None
+    return f"{response.status_code}: {read_engine_error(response.status_code, response.content)[0][:1000]}"

@@ -1,0 +1,69 @@
+"""The small requests of the automatic warm-up."""
+
+import struct
+import zlib
+
+from omni_sm_serve.protocol.media import to_data_url
+from omni_sm_serve.protocol.routes import AUDIO, CHAT, EDITS, IMAGES, SPEECH, VIDEO, Lora, Route
+from omni_sm_serve.protocol.values import Fields
+
+# Not square, and no power of two: torch.compile takes sizes that happen to be equal for sizes that always are.
+_WIDTH, _HEIGHT = 448, 320
+_CPU_SIZE = "128x96"  # nothing is compiled there, and a video of the other size takes many seconds
+_PROMPT = "a red kite over a green field"
+_STEPS = {"num_inference_steps": 2}
+_RENDER = {**_STEPS, "seed": 1}
+
+
+def probes_for(route: Route, *, needs_image: bool, cpu: bool) -> list[Fields]:
+    """Bodies to try in turn, as the engine does not say for certain whether its model needs an image."""
+    render = {"size": _CPU_SIZE if cpu else f"{_WIDTH}x{_HEIGHT}", **_RENDER}
+    text = {"prompt": _PROMPT, **render}
+    if route is IMAGES:
+        return [text]
+    if route is EDITS:
+        return [{**text, "image": to_data_url(_gradient(), "image/png")}]
+    if route is VIDEO:
+        plain = {**text, "num_frames": 9}
+        with_image = {**plain, "input_reference": to_data_url(_gradient(), "image/png")}
+        return [with_image, plain] if needs_image else [plain, with_image]
+    if route is SPEECH:
+        return [{"input": "Warming up."}]
+    if route is AUDIO:
+        return [{"input": _PROMPT, "audio_length": 1.0, **_RENDER}]
+    if route is CHAT:
+        return [{"messages": [{"role": "user", "content": _PROMPT}], "max_tokens": 8, **render}]
+    return []
+
+
+def seeded(route: Route, fields: Fields) -> Fields:
+    """A configured body that gives the same result each time."""
+    has_seed = any(holder.get("seed") is not None for holder in (fields, _extra_body(route, fields)))
+    return fields if has_seed else _updated(route, fields, {"seed": 1})
+
+
+def shortened(route: Route, fields: Fields) -> Fields:
+    """A configured body with few steps. Its sizes stay, as they are what the engine compiles for."""
+    return _updated(route, fields, _STEPS)
+
+
+def _updated(route: Route, fields: Fields, setting: Fields) -> Fields:
+    extra = _extra_body(route, fields)
+    return fields | ({"extra_body": extra | setting} if setting.keys() <= extra.keys() else setting)
+
+
+def _extra_body(route: Route, fields: Fields) -> Fields:
+    """Only chat reads it, and refuses a key that is also beside it."""
+    extra = fields.get("extra_body")
+    return extra if route.lora is Lora.EITHER and isinstance(extra, dict) else {}
+
+
+def _gradient() -> bytes:
+    """A PNG, written out here because serving needs no imaging library."""
+
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    rows = b"".join(b"\0" + bytes([y % 256, 128, 255 - y % 256]) * _WIDTH for y in range(_HEIGHT))
+    header = struct.pack(">IIBBBBB", _WIDTH, _HEIGHT, 8, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")

@@ -1,0 +1,102 @@
+"""InvokeEndpointAsync: answers 202, calls the container later, and leaves a result or a failure in S3."""
+
+import asyncio
+import re
+import uuid
+from dataclasses import dataclass
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from omni_sm_serve.errors import OmniError, quoted
+from omni_sm_serve.local import limits, members
+from omni_sm_serve.local.body import read_body
+from omni_sm_serve.local.container import Container
+from omni_sm_serve.local.faults import ModelError, ValidationError
+from omni_sm_serve.local.storage import Storage, StorageError, split
+from omni_sm_serve.logs import log
+
+
+@dataclass(frozen=True)
+class _Job:
+    headers: dict[str, str]
+    source: str | bytes  # a location, or the body itself
+    output: str
+    failure: str
+    timeout: int
+    ttl: int
+
+
+class AsyncQueue:
+    def __init__(self, container: Container, output: str | None) -> None:
+        if output is not None and not re.fullmatch(r"s3://[\w.-]+(/[ -~]*)?", output, re.ASCII):
+            raise OmniError(f"The async output must look like s3://BUCKET/PREFIX; got {quoted(output)}.")
+        self._container = container
+        self._output = output
+        self._storage = Storage()
+        self._slots = asyncio.Semaphore(limits.ASYNC_CONCURRENCY)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def invoke(self, request: Request) -> Response:
+        job = self._job(request, await read_body(request, limits.ASYNC_INLINE_BYTES))
+        task = asyncio.create_task(self._run(job))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        locations = {"X-Amzn-SageMaker-OutputLocation": job.output, "X-Amzn-SageMaker-FailureLocation": job.failure}
+        return JSONResponse({"InferenceId": job.headers[members.INFERENCE_ID.header]}, 202, locations)
+
+    def _job(self, request: Request, body: bytes) -> _Job:
+        members.ENDPOINT.read(request.path_params)
+        given, unique = request.headers, str(uuid.uuid4())
+        location = members.INPUT_LOCATION.read(given)
+        if bool(location) == bool(body):
+            raise ValidationError("Give either InputLocation or Body, and not both.")
+        root = self._root(location)
+        extension = (members.OUTPUT_EXTENSION.read(given) or "").strip("/")
+        name = members.FILENAME.read(given) or f"{unique}.out"
+        return _Job(
+            headers={members.INFERENCE_ID.header: unique} | members.for_container(members.ASYNC_REQUEST, given),
+            source=location or body,
+            output="/".join(filter(None, [root, "output", extension, name])),
+            failure=f"{root}/failure/{unique}-error.out",
+            timeout=members.INVOCATION_TIMEOUT.read(given) or limits.ASYNC_TIMEOUT_SECONDS,
+            ttl=members.REQUEST_TTL.read(given) or limits.ASYNC_TTL_SECONDS,
+        )
+
+    def _root(self, location: str | None) -> str:
+        if self._output:
+            return self._output.rstrip("/")
+        if location:
+            return f"s3://{split(location)[0]}/async"
+        raise ValidationError("The result has nowhere to go. Use InputLocation, or start `local` with --async-output.")
+
+    async def _run(self, job: _Job) -> None:
+        try:
+            await self._process_in_turn(job)
+        except ModelError as error:
+            await self._fail(job, str(error.members["OriginalMessage"]))
+        except StorageError as error:
+            await self._fail(job, str(error))
+        except TimeoutError:
+            await self._fail(job, f"The request expired after {job.ttl} s in the queue.")
+
+    async def _process_in_turn(self, job: _Job) -> None:
+        await asyncio.wait_for(self._slots.acquire(), job.ttl)
+        try:
+            await self._process(job)
+        finally:
+            self._slots.release()
+
+    async def _process(self, job: _Job) -> None:
+        source = job.source
+        body = await self._storage.read(source, limits.ASYNC_INPUT_BYTES) if isinstance(source, str) else source
+        headers, content = await self._container.invoke(job.headers, body, job.timeout)
+        if "content-length" not in headers:
+            raise ModelError("The container's reply has no Content-Length. An async invocation cannot stream.")
+        await self._storage.write(job.output, content, headers.get("content-type", "application/octet-stream"))
+
+    async def _fail(self, job: _Job, reason: str) -> None:
+        try:
+            await self._storage.write(job.failure, reason.encode(), "text/plain; charset=utf-8")
+        except StorageError as error:
+            log.error("An async invocation failed, and its caller cannot be told. %s The failure: %s", error, reason)

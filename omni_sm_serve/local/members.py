@@ -1,0 +1,87 @@
+"""The members of each operation, as HTTP headers: what they may hold, and which of them the container sees."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from omni_sm_serve.errors import quoted
+from omni_sm_serve.local.faults import Fault, ModelError, ValidationError
+
+_X = "X-Amzn-SageMaker-"
+_NAME = r"[a-zA-Z0-9](-*[a-zA-Z0-9])*"
+_PAIR = r"[a-zA-Z0-9][\w-]*=([\w.~-]|%[0-9A-Fa-f]{2})+"
+
+
+@dataclass(frozen=True)
+class Member:
+    header: str
+    longest: int
+    pattern: str = r"[ -~]*"
+
+    def read(self, headers: Mapping[str, str], fault: type[Fault] = ValidationError) -> str | None:
+        value = headers.get(self.header)
+        if value is not None and len(value) > self.longest:
+            raise fault(f"{self.header} has {len(value)} characters; the limit is {self.longest}.")
+        if value is not None and not re.fullmatch(self.pattern, value, re.ASCII):
+            raise fault(f"{self.header} must match {self.pattern}, and {quoted(value)} does not.")
+        return value
+
+
+@dataclass(frozen=True)
+class Seconds:
+    header: str
+    least: int
+    most: int
+
+    def read(self, headers: Mapping[str, str]) -> int | None:
+        value = Member(self.header, 10, r"\d+").read(headers)
+        if value is not None and not self.least <= int(value) <= self.most:
+            raise ValidationError(f"{self.header} must be from {self.least} to {self.most}, not {value}.")
+        return None if value is None else int(value)
+
+
+ENDPOINT = Member("EndpointName", 63, _NAME)
+ATTRIBUTES = Member(f"{_X}Custom-Attributes", 1024)
+INFERENCE_ID = Member(f"{_X}Inference-Id", 64, r"[!-~][ -~]*")
+INPUT_LOCATION = Member(f"{_X}InputLocation", 1024, r"s3://[^/]+/.+")
+OUTPUT_EXTENSION = Member(f"{_X}S3OutputPathExtension", 512, r"[\w!.*'()/-]+")
+FILENAME = Member(f"{_X}Filename", 32, r"[a-zA-Z0-9][\w-]*(\.[\w-]*)?")
+INVOCATION_TIMEOUT = Seconds(f"{_X}InvocationTimeoutSeconds", 1, 3600)
+REQUEST_TTL = Seconds(f"{_X}RequestTTLSeconds", 60, 21_600)
+SOCKET_PATH = Member(f"{_X}Model-Invocation-Path", 100, r"[\w.-]+(/[\w.-]+)*")
+SOCKET_QUERY = Member(f"{_X}Model-Query-String", 2048, rf"{_PAIR}(&{_PAIR})*")
+
+_TYPE, _WRAPPED_TYPE = Member("Content-Type", 1024), Member(f"{_X}Content-Type", 1024)
+_ACCEPT, _WRAPPED_ACCEPT = Member("Accept", 1024), Member(f"{_X}Accept", 1024)
+_SESSION = Member(f"{_X}Session-Id", 256, _NAME)
+
+_TARGETS = (f"{_X}Inference-Component", f"{_X}Target-Model", f"{_X}Target-Container-Hostname")
+
+# Each table maps a header on the far side to the member that fills it.
+Table = Mapping[str, Member]
+
+
+def _same(*members: Member) -> dict[str, Member]:
+    return {member.header: member for member in members}
+
+
+REALTIME_REQUEST = _same(_TYPE, _ACCEPT, ATTRIBUTES, INFERENCE_ID, Member(_SESSION.header, 256, f"NEW_SESSION|{_NAME}"))
+REALTIME_REPLY = _same(_TYPE, ATTRIBUTES, Member(f"{_X}New-Session-Id", 256), Member(f"{_X}Closed-Session-Id", 256))
+STREAM_REQUEST = _same(_TYPE, ATTRIBUTES, INFERENCE_ID, _SESSION) | {"Accept": _WRAPPED_ACCEPT}
+STREAM_REPLY = _same(ATTRIBUTES) | {_WRAPPED_TYPE.header: _TYPE}
+ASYNC_REQUEST = _same(ATTRIBUTES, INFERENCE_ID) | {"Content-Type": _WRAPPED_TYPE, "Accept": _WRAPPED_ACCEPT}
+
+
+def for_container(table: Table, headers: Mapping[str, str]) -> dict[str, str]:
+    for target in _TARGETS:
+        if target in headers:  # if it were ignored, a caller who names an adapter would get the base model
+            raise ValidationError(f"{target} cannot be used: this endpoint has one container and no components.")
+    return _select(table, headers, ValidationError)
+
+
+def for_caller(table: Table, headers: Mapping[str, str]) -> dict[str, str]:
+    return _select(table, headers, ModelError) | {"x-Amzn-Invoked-Production-Variant": "AllTraffic"}
+
+
+def _select(table: Table, headers: Mapping[str, str], fault: type[Fault]) -> dict[str, str]:
+    return {name: value for name, member in table.items() if (value := member.read(headers, fault)) is not None}

@@ -1,0 +1,82 @@
+"""Serves the app on two loopback ports: plain HTTP for boto3, and TLS with HTTP/2 for the bidirectional client."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import ssl
+import tempfile
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import hypercorn.asyncio
+from hypercorn.config import Config
+
+from omni_sm_serve.errors import StartupError
+from omni_sm_serve.local.certificates import write_certificates
+from omni_sm_serve.local.http2 import patch_hypercorn
+from omni_sm_serve.logs import log
+
+_HOST = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Server:
+    plain: socket.socket
+    secure: socket.socket
+    certificate: Path
+    trusted: Path
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The variables that send AWS's clients here."""
+        return {
+            "AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME": f"http://{_HOST}:{self.plain.getsockname()[1]}",
+            "AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME_HTTP2": f"https://{_HOST}:{self.secure.getsockname()[1]}",
+            "SSL_CERT_FILE": str(self.trusted),
+        }
+
+    async def serve(self, app: Any, until: Callable[[], Awaitable[object]] | None = None) -> None:
+        """Without `until`, serves until SIGINT or SIGTERM. Run it on uvloop: asyncio's loop waits for open streams."""
+        patch_hypercorn()
+        asyncio.get_running_loop().set_exception_handler(_report_unless_hang_up)
+        config = Config()
+        # Hypercorn closes the descriptors that it is given.
+        config.insecure_bind = [f"fd://{os.dup(self.plain.fileno())}"]
+        config.bind = [f"fd://{os.dup(self.secure.fileno())}"]
+        config.certfile = config.keyfile = str(self.certificate)
+        config.backlog = 1024
+        config.keep_alive_timeout = 620  # so that a connection is not closed just as a client reuses it
+        config.graceful_timeout = 0.2
+        config.max_app_queue_size = 0  # no bound: a stream that has ended with a full queue would block its connection
+        config.include_server_header = False
+        config.errorlog = log.getChild("hypercorn")
+        config.errorlog.setLevel("WARNING")
+        await hypercorn.asyncio.serve(app, config, shutdown_trigger=until, mode="asgi")
+
+
+@contextlib.contextmanager
+def listening(port: int, bidi_port: int) -> Iterator[Server]:
+    """Connections are queued from here on. Port 0 is any free one."""
+    with (
+        _listen(port, "--port") as plain,
+        _listen(bidi_port, "--bidi-port") as secure,
+        tempfile.TemporaryDirectory(prefix="omni-sm-local-") as folder,
+    ):
+        yield Server(plain, secure, *write_certificates(Path(folder)))
+
+
+def _report_unless_hang_up(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A connection that is cut at shutdown, or closed without TLS's farewell, is not worth a traceback."""
+    if not isinstance(context.get("exception"), asyncio.CancelledError | ssl.SSLError | ConnectionError):
+        loop.default_exception_handler(context)
+
+
+def _listen(port: int, option: str) -> socket.socket:
+    try:
+        return socket.create_server((_HOST, port))
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise StartupError(f"Cannot listen on {_HOST}:{port} ({reason}). Choose another with {option}.") from None

@@ -1,0 +1,28 @@
+"""The engine's plugin entry points. Every engine process loads them, so without OMNI_SM_CPU they do nothing."""
+
+import os
+
+from omni_sm_serve.settings import CPU_ENVIRONMENT, cpu_requested
+
+
+def vllm_platform() -> str | None:
+    if not cpu_requested():
+        return None
+    for name, value in CPU_ENVIRONMENT.items():  # `serve` has set them, but `vllm serve` run by hand has not
+        os.environ.setdefault(name, value)
+    return "vllm.platforms.cpu.CpuPlatform"
+
+
+def omni_platform() -> str | None:
+    return "omni_sm_serve.plugins.cpu_platform.CpuOmniPlatform" if vllm_platform() else None
+
+
+def use_cpu_kernels() -> None:
+    if not cpu_requested():
+        return
+    from vllm_omni.diffusion.attention.backends.sdpa import SDPAImpl
+    from vllm_omni.model_executor.models.omnivoice import omnivoice_generator
+
+    # The CUDA path is plain PyTorch. It is patched in, because the float32 fallback would bypass a subclass.
+    SDPAImpl.forward = SDPAImpl.forward_cuda
+    omnivoice_generator._TRITON_AVAILABLE = False  # Triton imports, but finds no driver

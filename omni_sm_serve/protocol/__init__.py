@@ -1,0 +1,1 @@
+"""What callers and the gateway agree on. No state, no I/O."""

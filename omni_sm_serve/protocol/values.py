@@ -1,0 +1,55 @@
+"""What a parsed body holds besides JSON's own types. JSON and forms both parse to `Fields`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from omni_sm_serve.protocol.limits import KIB
+
+Fields = dict[str, Any]
+Chunk = bytes | memoryview
+
+# Large values are worked on in slices, so that no single call holds the GIL for long.
+SLICE = 256 * KIB
+
+
+class Blob:
+    """A large JSON string of base64, with or without a data URL's prefix, left where it lies in the body."""
+
+    def __init__(self, text: memoryview) -> None:  # no dataclass, which the JSON encoder would write by itself
+        self.text = text
+
+    def __len__(self) -> int:
+        return len(self.text)
+
+    def pieces(self) -> Iterator[bytes]:
+        """The string's value, in slices. JSON writers escape its slashes and line breaks, and nothing else."""
+        carry = b""
+        for piece in slices(self.text):
+            if carry or b"\\" in piece:
+                piece = (carry + piece).replace(b"\\/", b"/").replace(b"\\n", b"\n").replace(b"\\r", b"\r")
+            carry = b"\\" if piece.endswith(b"\\") else b""
+            yield piece.removesuffix(carry)
+        yield carry
+
+
+@dataclass(frozen=True, eq=False)
+class Upload:
+    """A file part."""
+
+    filename: str
+    content_type: str | None
+    chunks: list[Chunk]
+
+
+class Repeated(list[Any]):
+    """The values of a form field that came, or must go, as several parts."""
+
+
+def each(value: Any) -> list[Any]:
+    """A field's values, whether it has none, one or a list."""
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def slices(data: Chunk) -> Iterator[bytes]:
+    return (bytes(data[start : start + SLICE]) for start in range(0, len(data), SLICE))

@@ -1,0 +1,20 @@
+import argparse
+from pathlib import Path
+
+from omni_sm_serve import tiny
+from omni_sm_serve.tiny import NAMES, build
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m omni_sm_serve.tiny", description=tiny.__doc__)
+    parser.add_argument("dir", type=Path)
+    parser.add_argument("names", nargs="*", metavar="name", help=f"{', '.join(NAMES)} (default: all)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(NAMES):
+        parser.error(f"no tiny model {', '.join(sorted(unknown))}; choose from {', '.join(NAMES)}")
+    for name in arguments.names or NAMES:
+        print(build(name, arguments.dir))
+
+
+if __name__ == "__main__":
+    main()
