@@ -11,6 +11,7 @@ from omni_sm_serve.gateway.queue.admission import Admission
 from omni_sm_serve.gateway.queue.backlog import Backlog
 from omni_sm_serve.gateway.queue.work import Workload
 from omni_sm_serve.gateway.request.guards import Guards
+from omni_sm_serve.gateway.request.offload import on_disk
 from omni_sm_serve.gateway.request.pipeline import Pipeline
 from omni_sm_serve.gateway.request.s3_media import Store
 from omni_sm_serve.gateway.request.selection import Selector
@@ -55,7 +56,7 @@ class Core:
         selector.base_names = [card["id"] for card in cards if not card.get("parent")]
         selector.engine_adapters = {card["id"] for card in cards if card.get("parent")}
         if profile.lora_path and profile.lora_backend == "peft" and not registry.default:
-            registry.set_default(profile.lora_path, profile.lora_scale)
+            await on_disk(registry.set_default, profile.lora_path, profile.lora_scale)
         self.admission = Admission.for_engine(profile, self.settings, self.backlog)
         log.info("The engine is up.", extra={"fields": {"engine": profile, "adapters": sorted(registry.named)}})
         self.warmup = self._new_warmup()

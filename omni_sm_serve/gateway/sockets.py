@@ -69,7 +69,7 @@ class SocketDoor:
         call.route = self._routes[call.path]
         call.read_attributes()
         await core.admit_caller()
-        core.pipeline.inspect(call, {})
+        await core.pipeline.screen(call, {}, 0)
 
 
 class _Session:
@@ -134,15 +134,13 @@ class _Session:
         if not isinstance(fields, dict):
             return message
         chosen = call.choice
-        in_s3 = await offload(len(data), core.pipeline.inspect, call, fields)
-        if in_s3:
-            await core.store.fetch(in_s3, len(data))
+        await core.pipeline.screen(call, fields, len(data))
         if call.choice and fields.get("type") == "session.start":
             if proof := core.warmup.proof(call.choice.adapter, call.route):
                 with core.backlog.waiting(len(data)):
                     await asyncio.shield(proof)
             call.choice.write(fields)
-        elif call.choice not in (None, chosen, core.selector.default_choice()):
+        elif call.choice and call.choice != chosen and not core.selector.is_default(call.choice):
             raise BadRequestError("An adapter can be chosen only in session.start.")
         else:
             call.choice = chosen

@@ -1,5 +1,7 @@
 import json
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -165,6 +167,26 @@ def test_changed_weights_get_a_new_id_and_are_checked_again(client, engine, mode
     assert engine.seen[0].lora["int_id"] != engine.seen[1].lora["int_id"]
     weights.write_bytes(weights.read_bytes()[:-1])
     assert "copy it again" in error_of(client.invoke(IMAGES, {"lora": "ink"}), 400)
+
+
+def test_stalled_disk_holds_up_only_the_requests_that_need_it(client, engine, monkeypatch):
+    stalled, released = threading.Event(), threading.Event()
+    stat = os.stat
+
+    def slow_stat(path, **options):
+        if "adapters/ink" in str(path):
+            stalled.set()
+            assert released.wait(30)
+        return stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", slow_stat)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(client.invoke, IMAGES, {"lora": "ink"})
+        assert stalled.wait(10)
+        others = [client.get("/ping"), client.invoke(IMAGES, {}), client.invoke(IMAGES, {"lora": "oil"})]
+        assert not waiting.done()
+        released.set()
+    assert [reply.status_code for reply in (*others, waiting.result())] == [200] * 4
 
 
 BREAKAGES = {

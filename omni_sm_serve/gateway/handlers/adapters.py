@@ -5,6 +5,7 @@ from urllib.parse import parse_qsl
 
 from omni_sm_serve.errors import BadRequestError, NotFoundError, quoted
 from omni_sm_serve.gateway.request.call import Call
+from omni_sm_serve.gateway.request.offload import on_disk
 from omni_sm_serve.gateway.request.selection import Selector
 from omni_sm_serve.gateway.upstream.inner import Inner, failure_of, model_cards
 from omni_sm_serve.gateway.upstream.warmup import Warmup
@@ -27,7 +28,7 @@ async def register(fields: Fields, query: bytes, selector: Selector, warmup: War
     registry.check_enabled()
     if obstacle := selector.obstacle(IMAGES if kind == "unknown" else warmup.main_route or CHAT):
         raise BadRequestError(obstacle)
-    adapter = registry.by_path(name, source)
+    adapter = await on_disk(registry.by_path, name, source)
     _check_name_is_free(selector, name, adapter.path)
     if kind == "autoregressive" and name not in selector.engine_adapters:
         await _tell_engine(inner, "/v1/load_lora_adapter", lora_name=name, lora_path=adapter.path)

@@ -10,7 +10,7 @@ from omni_sm_serve.gateway.request.call import Call
 from omni_sm_serve.gateway.request.guards import Guards, Slot, check_prompt_length
 from omni_sm_serve.gateway.request.offload import offload
 from omni_sm_serve.gateway.request.s3_media import Store
-from omni_sm_serve.gateway.request.selection import ADAPTER_HEADER, Selector
+from omni_sm_serve.gateway.request.selection import ADAPTER_HEADER, Selector, Wish
 from omni_sm_serve.protocol import jsoncodec
 from omni_sm_serve.protocol.multipart import write_multipart
 from omni_sm_serve.protocol.routes import CHAT, INVOCATIONS, Lora
@@ -27,34 +27,51 @@ class Pipeline:
         self._store = store
 
     async def prepare(self, call: Call) -> None:
-        """Replaces the call's body. Without media to fetch, a large body visits the worker thread once."""
-        pending = await offload(call.size, self._prepare, call)
-        if pending:
-            fields, in_s3 = pending
+        """Replaces the call's body. With no adapter and no media to fetch, a large one changes thread once."""
+        fields, wish, in_s3 = await offload(call.size, self._read, call)
+        if wish:
+            call.choice = await self._selector.resolve(call.route, wish, None)
+            in_s3 = await offload(call.size, self._guard_and_encode, call, fields)
+        if fields and in_s3:
             size = call.received_bytes + await self._store.fetch(in_s3, call.received_bytes)
             await offload(size, self.encode, call, fields)
 
-    def _prepare(self, call: Call) -> tuple[Fields, list[Slot]] | None:
+    async def screen(self, call: Call, fields: Fields, size: int) -> None:
+        """The same steps for a socket's message, short of encoding it."""
+        wish = await offload(size, self.take_wish, call, fields)
+        call.choice = await self._selector.resolve(call.route, wish, call.choice) if wish else None
+        if in_s3 := await offload(size, self.guard, call, fields):
+            await self._store.fetch(in_s3, size)
+
+    def _read(self, call: Call) -> tuple[Fields | None, Wish | None, list[Slot]]:
         call.body = [body := b"".join(call.body)]
         fields = parse_body(body, call.headers.get(b"content-type", b""), call.route)
         if call.route is INVOCATIONS and fields and "messages" in fields:
             call.route, call.path = CHAT, CHAT.path
         if call.route.form and fields is not None:
             forms.normalise(fields, call.route.form)
-        in_s3 = self.inspect(call, {} if fields is None else fields)
-        if call.attributes.output and fields and _asks_for_events(fields):
-            raise BadRequestError("output= stores a whole result. Leave out stream.", param="output")
-        if fields is not None and in_s3:
-            return fields, in_s3
-        if fields is not None:
-            self.encode(call, fields)
-        return None
+        if wish := self.take_wish(call, {} if fields is None else fields):
+            return fields, wish, []
+        return fields, None, self._guard_and_encode(call, fields)
 
-    def inspect(self, call: Call, fields: Fields) -> list[Slot]:
-        """The rules that hold by every door. Returns the media that has to be fetched."""
+    def _guard_and_encode(self, call: Call, fields: Fields | None) -> list[Slot]:
+        """Leaves the encoding for later if there is media to fetch."""
+        if fields is None:
+            return []
+        in_s3 = self.guard(call, fields)
+        if call.attributes.output and _asks_for_events(fields):
+            raise BadRequestError("output= stores a whole result. Leave out stream.", param="output")
+        if not in_s3:
+            self.encode(call, fields)
+        return in_s3
+
+    def take_wish(self, call: Call, fields: Fields) -> Wish | None:
         if call.query:
             self._selector.check_query(call.query)
-        call.choice = self._selector.choose(call.route, fields, call.attributes, call.adapter_header, call.choice)
+        return self._selector.read(call.route, fields, call.attributes, call.adapter_header)
+
+    def guard(self, call: Call, fields: Fields) -> list[Slot]:
+        """The rules that hold by every door. Returns the media that has to be fetched."""
         if call.route.lora is Lora.FIELD or (call.route.renders and self._selector.profile.kind == "diffusion"):
             check_prompt_length(fields)
         return self._guards.check(fields)

@@ -14,6 +14,7 @@ from omni_sm_serve.errors import BadRequestError, RequestError, StartupError, qu
 from omni_sm_serve.gateway.queue.work import Workload
 from omni_sm_serve.gateway.request import forms
 from omni_sm_serve.gateway.request.call import Call
+from omni_sm_serve.gateway.request.offload import on_disk
 from omni_sm_serve.gateway.request.pipeline import Pipeline
 from omni_sm_serve.gateway.request.selection import Choice, Selector
 from omni_sm_serve.gateway.upstream.inner import Inner, failure_of
@@ -78,7 +79,7 @@ class Warmup:
             await self._run_configured(request.route, request.body)
         if self._settings.warmup is None and self.main_route:
             await self._find_probe(self.main_route)
-        adapters = self._usable_adapters()
+        adapters = await on_disk(self._usable_adapters)
         if self._settings.warmup == ():
             return
         try:
@@ -143,7 +144,8 @@ class Warmup:
             fields = copy.deepcopy(body)
             if call.route.form:
                 forms.normalise(fields, call.route.form)
-            if not self._pipeline.inspect(call, fields):  # which takes the body's own choice of adapter out
+            self._pipeline.take_wish(call, fields)  # the probe runs with every adapter, and not with its own
+            if not self._pipeline.guard(call, fields):
                 await self._adopt(_Probe(call.route, seeded(call.route, fields)))
 
     async def _adopt(self, probe: _Probe) -> None:

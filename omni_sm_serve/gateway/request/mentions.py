@@ -1,0 +1,77 @@
+"""Reading what a request says about adapters, in any of its spellings. Nothing here looks at the disk."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from omni_sm_serve.errors import BadRequestError, quoted
+from omni_sm_serve.gateway.request import strays
+from omni_sm_serve.protocol import jsoncodec
+from omni_sm_serve.protocol.values import Fields, Repeated, each
+
+# The engine's own spellings.
+_NAME_KEYS = ("name", "lora_name", "adapter")
+_PATH_KEYS = ("local_path", "path", "lora_path", "lora_local_path")
+_SCALE_KEYS = ("scale", "lora_scale")
+# The engine reads `lora` in some of these and ignores it in the rest. A caller means the same by all.
+_CONTAINERS = ("extra_body", "sampling_params", "extra_params", "extra_args", "session", "items")
+KEYS = frozenset({"lora", "model", *_CONTAINERS, *strays.KEYS})
+
+
+@dataclass(frozen=True)
+class Mention:
+    """One `lora` object, or a bare name. It may say each thing in several spellings."""
+
+    names: list[str]
+    paths: list[str]
+    scales: list[float]
+    unread: list[strays.Stray]
+
+
+def read_mention(value: Any) -> Mention:
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = jsoncodec.decode(value.encode(), "lora")
+    if isinstance(value, str):
+        value = {"name": value}
+    if not isinstance(value, dict):
+        raise _malformed()
+    names = [value[key] for key in _NAME_KEYS if value.get(key)]
+    paths = [value[key] for key in _PATH_KEYS if value.get(key)]
+    scales = [read_scale(value[key]) for key in _SCALE_KEYS if value.get(key) is not None]
+    only_scale = scales and value.keys() <= set(_SCALE_KEYS)
+    if not (names or paths or only_scale) or not all(isinstance(text, str) for text in names + paths):
+        raise _malformed()
+    return Mention(names, paths, scales, strays.find(value, strays.INNER_KEYS))
+
+
+def read_scale(value: Any) -> float:
+    try:
+        scale = float(value)
+    except (TypeError, ValueError, OverflowError):
+        scale = math.nan
+    if isinstance(value, bool) or not math.isfinite(scale):
+        raise BadRequestError(f"An adapter's scale must be a number, not {quoted(value)}.", param="lora")
+    return scale
+
+
+def holders(fields: Fields) -> Iterator[Fields]:
+    """The body, and each object in it where a caller might choose an adapter."""
+    yield fields
+    for _, inner in contents(fields):
+        if isinstance(inner, dict):
+            yield from holders(inner)
+
+
+def contents(holder: Fields) -> Iterator[tuple[str, Any]]:
+    """Each value in the holder's containers, with its container's name."""
+    return ((name, inner) for name in _CONTAINERS if name in holder for inner in each(holder[name]))
+
+
+def take_lora(holder: Fields) -> list[Any]:
+    value = holder.pop("lora", None)
+    return [item for item in (value if isinstance(value, Repeated) else [value]) if item not in (None, "")]
+
+
+def _malformed() -> BadRequestError:
+    return BadRequestError(f"lora must name one adapter: {strays.EXAMPLE}.", param="lora")
