@@ -1,121 +1,73 @@
-"""python -m benchmarks.adapters MODEL_DIR: the gateway against the bare engine, on an image model with adapters.
+"""python -m benchmarks.adapters MODEL_DIR: `serve` against the bare engine, on an image model with adapters.
 
-It starts `serve` once. "Bare" is that server's own engine, called at its port, so both sides have the same flags,
-weights and compiled code.
+"Bare" is `vllm serve --omni` in a process of its own, with the same flags and nothing of ours. "Base" is that engine
+before it has loaded any adapter, since its first one slows every later request. So those comparisons come first.
 """
 
 import argparse
 import asyncio
-import base64
-import io
-import random
+import contextlib
+import itertools
+import os
 import re
 import statistics
+import sys
 import tempfile
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import aiohttp
 import numpy as np
-from PIL import Image
 
+from benchmarks.images import ROUTE, Target, check_own_adapter
+from omni_sm_serve.engine.process import free_port
 from omni_sm_serve.launch import LaunchedServer
 
-ROUTE = "/v1/images/generations"
-BURST, GAP_SECONDS = 32, 0.005
+BURST = 32
 
 
-@dataclass
-class Result:
-    adapter: str | None
-    seconds: float
-    png: str
-
-    def pixels(self) -> np.ndarray:
-        return np.asarray(Image.open(io.BytesIO(base64.b64decode(self.png))), dtype=np.float32)
-
-
-@dataclass
-class Target:
-    session: aiohttp.ClientSession
-    url: str
-    model: Path
-    size: str
-    steps: int
-
-    async def image(self, adapter: str | None, size: str | None = None) -> Result:
-        body = {"prompt": "a fox", "size": size or self.size, "num_inference_steps": self.steps, "seed": 7}
-        if adapter:  # the engine's own form, which both sides take
-            body["lora"] = {"name": adapter, "path": str(self.model / "adapters" / adapter)}
-        started = time.perf_counter()
-        headers = {"X-Amzn-SageMaker-Custom-Attributes": f"route={ROUTE}"}
-        async with self.session.post(self.url, json=body, headers=headers) as response:
-            reply = await response.json()
-        if response.status != 200:
-            raise SystemExit(f"{self.url} answered {reply}")
-        return Result(adapter, time.perf_counter() - started, reply["data"][0]["b64_json"])
-
-    async def burst(self, adapters: Sequence[str]) -> tuple[float, list[Result]]:
-        async def after(index: int, adapter: str) -> Result:
-            await asyncio.sleep(index * GAP_SECONDS)
-            return await self.image(adapter)
-
-        started = time.perf_counter()
-        results = await asyncio.gather(*(after(*pair) for pair in enumerate(adapters)))
-        return time.perf_counter() - started, results
-
-    async def loop(self, clients: int, adapters: Sequence[str | None]) -> tuple[float, list[Result]]:
-        """Each client sends the next request of the list as soon as its last one is answered."""
-        todo, results = iter(adapters), []
-
-        async def client() -> None:
-            for adapter in todo:
-                results.append(await self.image(adapter))
-
-        started = time.perf_counter()
-        await asyncio.gather(*(client() for _ in range(clients)))
-        return time.perf_counter() - started, results
-
-
-def check_own_adapter(results: list[Result], solo: dict[str | None, np.ndarray]) -> None:
-    """Dropping or swapping adapters must not win."""
-    own, others = [], []
-    for result in results:
-        pixels = result.pixels()
-        distances = {name: float(np.abs(pixels - image).mean()) for name, image in solo.items()}
-        own.append(distances.pop(result.adapter))
-        others.append(min(distances.values()))
-        if own[-1] >= others[-1]:
-            raise SystemExit(f"A reply for {result.adapter} is closer to another: {own[-1]} against {distances}")
-    print(f"  each closest to its own solo image (at most {max(own):.2f} of 255; others from {min(others):.2f})")
+async def against_base(gateway: Target, bare: Target, adapters: list[str], rounds: int) -> float:
+    """Returns the base's time. The cases take turns, which cancels drift."""
+    others = itertools.cycle(adapters[1:])
+    for target in (bare, gateway, bare, gateway):  # a new size may compile
+        await target.image(None)
+    seconds: dict[str, list[float]] = {"base": [], "no adapter": [], "an adapter": [], "another adapter": []}
+    for _ in range(rounds):
+        seconds["base"].append((await bare.image(None)).seconds)
+        seconds["no adapter"].append((await gateway.image(None)).seconds)  # this also undoes the last adapter
+        adapter = next(others)
+        await gateway.image(adapters[0])
+        seconds["another adapter"].append((await gateway.image(adapter)).seconds)
+        seconds["an adapter"].append((await gateway.image(adapter)).seconds)
+    base = seconds.pop("base")
+    print(f"{gateway.size}, {gateway.steps} steps, medians of {rounds}: base {statistics.median(base):.3f} s")
+    for case, own in seconds.items():
+        low, ratio, high = np.percentile(np.divide(own, base), [25, 50, 75])
+        print(f"  {case}: {statistics.median(own):.3f} s, {ratio:.3f}x (quartiles {low:.3f} and {high:.3f})")
+    return statistics.median(base)
 
 
 async def with_adapters(gateway: Target, bare: Target, options: argparse.Namespace) -> None:
-    names = sorted(path.name for path in (options.model / "adapters").iterdir())
-    first, *later = [(await gateway.image(names[0], options.first_size)).seconds for _ in range(4)]
-    typical = statistics.median(later)
-    print(
-        f"First adapter request at {options.first_size}: {first:.2f} s, later {typical:.2f} s: {first / typical:.2f}x"
-    )
-    solo = {name: (await gateway.image(name)).pixels() for name in [None, *names]}
+    adapters = sorted(f"adapters/{path.name}" for path in (options.model / "adapters").iterdir())
+    base = await against_base(gateway, bare, adapters, options.rounds)
+    large = (replace(target, size=options.large_size, steps=options.large_steps) for target in (gateway, bare))
+    await against_base(*large, adapters, options.large_rounds)
+    if (options.model / "newcomer").exists():
+        first = (await gateway.image("newcomer")).seconds
+        print(f"First request for an adapter with new layers and a higher rank: {first:.2f} s, {first - base:+.2f} s")
 
-    interleaved = [names[index % len(names)] for index in range(BURST)]
+    solo = {name: (await gateway.image(name)).pixels() for name in [None, *adapters]}
+    interleaved = [adapters[index % len(adapters)] for index in range(BURST)]
     cold, _ = await gateway.burst(interleaved)
     ours, results = await gateway.burst(interleaved)
-    presorted, _ = await bare.burst(sorted(interleaved))
-    theirs, _ = await bare.burst(interleaved)
-    print(f"Burst of {BURST}: gateway {ours:.1f} s (first {cold:.1f}), bare {theirs:.1f}, pre-sorted {presorted:.1f} s")
-    print(f"  {theirs / ours:.2f}x the bare engine's throughput, {presorted / ours:.2f} of the pre-sorted burst's")
+    print(f"Burst of {BURST} over {len(adapters)} adapters: gateway {ours:.2f} s (the first time {cold:.2f} s)")
     check_own_adapter(results, solo)
-
-    chosen = random.Random(0).choices(names, k=options.loop_requests)
-    for label, target in (("gateway", gateway), ("bare", bare)):
-        seconds, results = await target.loop(32, chosen)
-        p50, p99 = np.percentile([result.seconds for result in results], [50, 99])
-        print(f"32 clients, {label}: {len(chosen) / seconds:.2f}/s, p50 {p50:.1f} s, p99 {p99:.1f} s")
-        check_own_adapter(results, solo)
+    await bare.burst(interleaved[: len(adapters)])  # its compilation does not count
+    theirs, results = await bare.burst(interleaved)
+    print(f"  bare {theirs:.2f} s: {theirs / ours:.2f}x its throughput")
+    check_own_adapter(results, solo)
 
 
 async def without_adapters(gateway: Target, bare: Target, options: argparse.Namespace) -> None:
@@ -139,35 +91,55 @@ async def without_adapters(gateway: Target, bare: Target, options: argparse.Name
         )
 
 
-async def connect_and_measure(server: LaunchedServer, options: argparse.Namespace) -> None:
-    log = server.log.read_text()
-    engine_port = re.findall(r"Starting: vllm .* --port (\d+)", log)[0]
-    print(*re.findall(r"Warm-up took [\d.]+ s", log))
+async def measure(server: LaunchedServer, engine: LaunchedServer, options: argparse.Namespace) -> None:
+    print(*re.findall(r"Adapters are [^\"]+|Keeping [^\"]+|Warm-up took [\d.]+ s", server.log.read_text()))
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=600)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
         gateway = Target(session, f"{server.url}/invocations", options.model, options.size, options.steps)
-        bare = replace(gateway, url=f"http://127.0.0.1:{engine_port}{ROUTE}")
-        for part, measure in (("adapters", with_adapters), ("plain", without_adapters)):
+        bare = replace(gateway, url=f"{engine.url}{ROUTE}")
+        for part, compare in (("plain", without_adapters), ("adapters", with_adapters)):
             if options.only in (None, part):
-                await measure(gateway, bare, options)
+                await compare(gateway, bare, options)
+
+
+@contextlib.contextmanager
+def servers(options: argparse.Namespace) -> Iterator[tuple[LaunchedServer, LaunchedServer]]:
+    """Ours, and the bare engine."""
+    port, batch = free_port(), str(options.batch)
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(options.model), "--omni"]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--max-num-seqs", batch]
+    theirs = {"OMNI_SM_FUSE_LORA": "false", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600", "VLLM_NO_USAGE_STATS": "1"}
+    ours = {"SM_VLLM_MODEL": str(options.model), "SM_VLLM_ENABLE_LORA": "true", "SM_VLLM_MAX_NUM_SEQS": batch}
+    with tempfile.TemporaryDirectory() as scratch:
+        for side, settings in (("ours", ours), ("theirs", theirs)):  # neither gains from the other's compilation
+            for cache in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+                settings[cache] = os.path.join(scratch, side, cache)
+        with (
+            LaunchedServer(ours, options.log) as server,
+            LaunchedServer(theirs, options.log.with_suffix(".bare.log"), port=port, command=command) as engine,
+        ):
+            server.wait_until_ready()
+            engine.wait_until_ready()
+            yield server, engine
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=lambda path: Path(path).resolve())
     parser.add_argument("--only", choices=["adapters", "plain"])
+    parser.add_argument("--batch", type=int, default=8, help="--max-num-seqs; 1 for a model that cannot batch")
     parser.add_argument("--size", default="512x512")
-    parser.add_argument("--first-size", default="640x512", help="of the first request; one that warm-up does not use")
     parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--loop-requests", type=int, default=96)
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--large-size", default="1024x1024")
+    parser.add_argument("--large-steps", type=int, default=28)
+    parser.add_argument("--large-rounds", type=int, default=6)
     parser.add_argument("--plain-steps", type=int, default=2, help="without adapters; few, so that overhead shows")
     parser.add_argument("--plain-seconds", type=float, default=600, help="for the comparisons without adapters")
     parser.add_argument("--log", type=Path, default=Path(tempfile.gettempdir(), "omni-sm-benchmark.log"))
     options = parser.parse_args()
-    settings = {"SM_VLLM_MODEL": str(options.model), "SM_VLLM_ENABLE_LORA": "true", "SM_VLLM_MAX_NUM_SEQS": "8"}
-    with LaunchedServer(settings, options.log) as server:
-        server.wait_until_ready()
-        asyncio.run(connect_and_measure(server, options))
+    with servers(options) as (server, engine):
+        asyncio.run(measure(server, engine, options))
 
 
 if __name__ == "__main__":

@@ -57,6 +57,10 @@ class UploadTimeoutError(RequestError):
     status = 408
 
 
+class ConflictError(RequestError):
+    status = 409
+
+
 class TooLargeError(RequestError):
     status = 413
 

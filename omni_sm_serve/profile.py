@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal
 
+from omni_sm_serve.fusing import SWITCH, LoraWay, plugin_obstacle, way_of_workers
+from omni_sm_serve.settings import switched_on
+
 PROFILE_PATH = "/omni-sm-serve/profile"
 
 
@@ -23,6 +26,9 @@ class EngineProfile:
     lora_backend: str | None = None
     lora_path: str | None = None
     lora_scale: float = 1.0
+    lora_way: LoraWay = "engine"
+    # Why that is not "fused".
+    lora_way_reason: str = "the engine does not report the plugin"
 
 
 def engine_version() -> str | None:
@@ -33,7 +39,7 @@ def engine_version() -> str | None:
         return None
 
 
-def read_profile(state: Any) -> EngineProfile | None:
+async def read_profile(state: Any) -> EngineProfile | None:
     """Reads the `app.state` of the engine's own process. Any other state gives None."""
     client = getattr(state, "engine_client", None)
     engine = getattr(client, "engine", None)
@@ -55,6 +61,7 @@ def read_profile(state: Any) -> EngineProfile | None:
     needs_image = bool(re.search("Edit|Kontext|Layered|ImageToVideo|I2V", pipeline))
     outputs = {stage.final_output_type for stage in stages if stage.final_output}
     lora_path = setting("lora_path")
+    way, reason = await _lora_way(state, has_diffusion=any(diffusion))
     return EngineProfile(
         version=engine_version(),
         kind="diffusion" if diffusion == [True] else "mixed" if any(diffusion) else "autoregressive",
@@ -66,7 +73,17 @@ def read_profile(state: Any) -> EngineProfile | None:
         lora_backend=setting("lora_backend", "peft"),
         lora_path=lora_path if isinstance(lora_path, str) else next(iter(lora_path or ()), None),
         lora_scale=float(setting("lora_scale", 1.0)),
+        lora_way=way,
+        lora_way_reason=reason,
     )
+
+
+async def _lora_way(state: Any, *, has_diffusion: bool) -> tuple[LoraWay, str]:
+    if not has_diffusion:
+        return "engine", "the plugin is for diffusion models"
+    if obstacle := plugin_obstacle(switched_on=switched_on(SWITCH), version=engine_version()):
+        return "engine", obstacle
+    return await way_of_workers(state)
 
 
 def _main_route(outputs: set[str], pipeline: str, needs_image: bool) -> str | None:

@@ -133,6 +133,7 @@ class Settings(BaseModel):
         (), alias="OMNI_SM_S3_PREFIXES"
     )
     cpu: bool = Field(False, alias="OMNI_SM_CPU")
+    fuse_lora: bool = Field(True, alias="OMNI_SM_FUSE_LORA")
 
     explicit_model: str | None = Field(None, alias="SM_VLLM_MODEL")
     hub_model: str | None = Field(None, alias="HF_MODEL_ID")
@@ -194,14 +195,15 @@ class Settings(BaseModel):
 
     @cached_property
     def adapter_sources(self) -> dict[str, str]:
-        """Name and location of each adapter known at start-up. A configured name hides a discovered one."""
-        found = {
-            folder.name: str(folder)
-            for root in self.model_dirs
-            for folder in sorted(root.glob("adapters/*"))
-            if folder.is_dir() and not folder.name.startswith((".", "__"))
-        }
-        return found | {name: self.locate(path) for name, path in self.lora_modules.items()}
+        """Name and location of each adapter known at start-up. A configured name hides a folder, and that a file."""
+        entries = [entry for root in self.model_dirs for entry in sorted(root.glob("adapters/[!.]*"))]
+        files = {file.stem: str(file) for file in entries if file.suffix.lower() == ".safetensors" and file.is_file()}
+        folders = {it.name: str(it) for it in entries if it.is_dir() and not it.name.startswith("__")}
+        return files | folders | {name: self.locate(path) for name, path in self.lora_modules.items()}
+
+    def is_loose_adapter(self, name: str) -> bool:
+        """A file that merely lies in adapters/. Unlike any other adapter, a broken one lets the server start."""
+        return name not in self.lora_modules and os.path.isfile(self.adapter_sources.get(name, ""))
 
     def locate(self, path: str) -> str:
         """Makes a relative path absolute if it exists. If it does not, it may be a hub id."""
@@ -220,9 +222,13 @@ def inside(path: str, roots: tuple[Path, ...]) -> Path | None:
 
 
 def cpu_requested() -> bool:
-    """OMNI_SM_CPU alone, for the engine's processes, which have no use for the other settings."""
+    return switched_on("OMNI_SM_CPU")
+
+
+def switched_on(name: str) -> bool:
+    """One variable alone, for the engine's processes, which have no use for the other settings."""
     try:
-        return TypeAdapter(bool).validate_python(os.environ.get("OMNI_SM_CPU", "").strip())
+        return TypeAdapter(bool).validate_python(os.environ.get(name, "").strip())
     except ValidationError:
         return False
 

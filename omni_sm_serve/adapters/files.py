@@ -1,152 +1,141 @@
-"""An adapter on disk: its identity, and what can be checked without torch."""
+"""Which files make up an adapter, and whether they are still the same. What is wrong with them is a ValueError."""
 
+import contextlib
 import hashlib
 import json
-import math
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from omni_sm_serve.adapters.layers import CONFIG, PEFT_PREFIX, ModelLayers, Size, check_names, former_name, read_tensors
-from omni_sm_serve.errors import BadRequestError, quoted
-from omni_sm_serve.protocol.values import each
+CONFIG = "adapter_config.json"
+PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")  # in the engine's order
+_STANDARD_WEIGHTS = (*PEFT_WEIGHTS, "pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin")
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")  # in the engine's order
-_MAX_RANK = 512
-_MATRIX = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
-_PLAIN_NAME = re.compile(r"[\w.]+")
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+# Wan 2.2 has one denoiser for the steps with high noise, and a second for the rest.
+Expert = Literal["high", "low"]
 
 
 @dataclass(frozen=True)
-class Adapter:
-    name: str
-    path: str
-    # The engine's cache key. It changes with the files, so that new weights are loaded.
-    id: int
-    rank: int = 0
-    # The engine recompiles for each new set of these.
-    targets: frozenset[str] = frozenset()
+class WeightsFile:
+    path: Path
+    expert: Expert | None
+    config: Path | None
 
     @property
-    def on_hub(self) -> bool:
-        return not os.path.isabs(self.path)
+    def is_pickle(self) -> bool:
+        return self.path.suffix in (".bin", ".pt")
+
+
+class Tensor(NamedTuple):
+    dtype: str
+    shape: list[int]
+
+
+class Header(NamedTuple):
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+
+
+def weights_files(path: Path) -> list[WeightsFile]:
+    """One file, or one for each expert."""
+    if path.is_file():
+        return [_only_file(path, has_own_folder=path.name in _STANDARD_WEIGHTS)]
+    if not path.is_dir():
+        raise ValueError("that is not a directory or a file")
+    files = [path / name for name in _STANDARD_WEIGHTS if (path / name).is_file()][:1]
+    files = files or sorted(file for file in path.glob("[!.]*") if file.suffix.lower() == ".safetensors")
+    if not files:
+        raise ValueError(f"there is no {PEFT_WEIGHTS[0]}, and no other safetensors file")
+    if len(files) == 1:
+        return [_only_file(files[0], has_own_folder=True)]
+    high, low = ([file for file in files if _expert_in_pair(file.stem) == expert] for expert in ("high", "low"))
+    if len(files) != 2 or not (high and low):
+        raise ValueError(
+            f"it holds several adapters ({', '.join(file.name for file in files[:4])}); keep one, or one with 'high' "
+            "and one with 'low' in its name for Wan 2.2's experts"
+        )
+    return [WeightsFile(high[0], "high", _config_in(path)), WeightsFile(low[0], "low", _config_in(path))]
+
+
+def _only_file(file: Path, *, has_own_folder: bool) -> WeightsFile:
+    if not has_own_folder:
+        return WeightsFile(file, _expert_alone(file.stem), None)
+    config = _config_in(file.parent)
+    if config is None and file.name in PEFT_WEIGHTS:
+        raise ValueError(f"there is no {CONFIG}, which holds the strength of {file.name}")
+    return WeightsFile(file, _expert_alone(file.stem) or _expert_alone(file.parent.name), config)
+
+
+def _config_in(folder: Path) -> Path | None:
+    return folder / CONFIG if (folder / CONFIG).is_file() else None
+
+
+def _words(name: str) -> str:
+    return " ".join(_WORD.findall(name)).lower()
+
+
+def _expert_in_pair(name: str) -> str | None:
+    found = re.findall(r"\b(high|low)(?:noise)?\b", _words(name))
+    return _expert_alone(name) or next(reversed(found), None)
+
+
+def _expert_alone(name: str) -> Expert | None:
+    """`ink_low_noise` and `ink-LOW-v2` name an expert. `low_poly` does not."""
+    found = re.search(r"\b(high|low)( ?noise\b|( v)?$)", _words(name))
+    if found is None:
+        return None
+    return "high" if found[1] == "high" else "low"
+
+
+def used_files(path: str) -> list[Path]:
+    """Empty for a hub id, and for what is no adapter."""
+    try:
+        files = weights_files(Path(path))
+    except (OSError, ValueError):
+        return []
+    return [used for file in files for used in (file.path, file.config) if used]
+
+
+def unused_files(folder: Path, adapters: list[str]) -> Iterator[Path]:
+    """What lies in the folder, or in one of its adapters, and belongs to none of these."""
+    used = {file.resolve() for path in adapters for file in used_files(path)}
+    for entry in sorted(folder.glob("*")):
+        inside = sorted(entry.glob("*"))
+        holds_adapter = any(file.resolve() in used for file in inside)
+        yield from (file for file in (inside if holds_adapter else [entry]) if file.resolve() not in used)
 
 
 def cache_id(path: str) -> int:
     identity: list[object] = [path]
-    for name in (CONFIG, *_WEIGHTS):
+    for file in used_files(path):
+        with contextlib.suppress(OSError):
+            stat = os.stat(file)
+            identity += [file.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+    return id_of(repr(identity))
+
+
+def id_of(text: str) -> int:
+    """A positive int64, as the engine needs."""
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1 or 1
+
+
+def read_header(file: Path) -> Header:
+    """A safetensors file begins with eight bytes of length, then JSON."""
+    size = file.stat().st_size
+    with file.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
         try:
-            stat = os.stat(f"{path}/{name}")
-        except OSError:
-            continue
-        identity += [name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-        if name != CONFIG:
-            break
-    return int.from_bytes(hashlib.sha256(repr(identity).encode()).digest()[:8]) >> 1 or 1  # a positive int64
-
-
-def inspect_adapter(name: str, path: str, model: ModelLayers) -> Adapter:
-    """Checks a PEFT directory. A hub id has no files to check, and is left to the warm-up."""
-    if _HUB_ID.fullmatch(path):
-        return Adapter(name, path, cache_id(path), targets=frozenset([path]))
-    path = os.path.realpath(path)
-    identity = cache_id(path)
-    try:
-        config = _check_config(Path(path))
-        layers = _check_weights(Path(path))
-        model.check_fit(layers)
-        _check_one_strength(config, layers)
-        check_names(layers)
-    except (OSError, ValueError) as error:
-        raise BadRequestError(f"The adapter {quoted(name)} in {path} cannot be used: {error}.", param="lora") from None
-    # The engine wraps the layers that the config names, and fills those that have tensors.
-    wrapped = map(str, each(config["target_modules"]))
-    return Adapter(name, path, identity, config["r"], frozenset([*wrapped, *layers]))
-
-
-def _check_config(folder: Path) -> dict[str, Any]:
-    if not folder.is_dir():
-        raise ValueError("that is not a directory")
-    if not (folder / CONFIG).is_file():
-        raise ValueError(f"there is no {CONFIG}, and the engine takes only PEFT directories")
-    try:
-        config: dict[str, Any] = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
-    except ValueError as error:
-        raise ValueError(f"{CONFIG} is not JSON in plain UTF-8 ({error})") from None
-    if missing := [
-        key for key in ("r", "lora_alpha", "target_modules") if not isinstance(config, dict) or key not in config
-    ]:
-        raise ValueError(f"{CONFIG} lacks {', '.join(missing)}")
-    rank = config["r"]
-    if type(rank) is not int or not 1 <= rank <= _MAX_RANK:
-        raise ValueError(f"its rank r is {rank!r}, and the engine takes 1 to {_MAX_RANK}")
-    if str(config.get("peft_type", "LORA")).upper() != "LORA":
-        raise ValueError(f"its peft_type is {config['peft_type']!r}, not LORA")
-    if config.get("use_dora") or config.get("modules_to_save") or config.get("bias") not in (None, "none"):
-        raise ValueError("the engine supports none of use_dora, modules_to_save and bias")
-    return config
-
-
-def _check_one_strength(config: dict[str, Any], layers: Collection[str]) -> None:
-    """The engine scales every layer by lora_alpha over r, whatever the config says for single layers."""
-    alphas, ranks = (config.get(key) or {} for key in ("alpha_pattern", "rank_pattern"))
-    power = 0.5 if config.get("use_rslora") else 1
-    try:
-        alpha_of, rank_of = _by_pattern(alphas, config["lora_alpha"]), _by_pattern(ranks, config["r"])
-        common = config["lora_alpha"] / config["r"] ** power
-        names = [name.removeprefix(PEFT_PREFIX) for name in layers] or [*alphas, *ranks]
-        odd = [name for name in names if not math.isclose(alpha_of(name) / rank_of(name) ** power, common)]
-    except (TypeError, AttributeError, ArithmeticError, RecursionError, re.error):
-        raise ValueError(
-            "lora_alpha must be a number, and alpha_pattern and rank_pattern must map patterns to positive numbers"
-        ) from None
-    if odd:
-        raise ValueError(
-            f"alpha_pattern or rank_pattern gives {odd[0]} a strength of its own, which the engine would ignore; "
-            "multiply that into the layer's lora_B and remove the patterns"
-        )
-
-
-def _by_pattern(values: dict[str, float], default: float) -> Callable[[str], float]:
-    """PEFT gives a layer the value of the first pattern that matches the end of its name."""
-    if not values:
-        return lambda _: default
-    order = {key: place for place, key in enumerate(values.keys())}
-    # Hundreds of plain names are common, and too slow to search for one by one.
-    patterns = {key: re.compile(rf"(?:^|\.)(?:{key})$") for key in values if not _PLAIN_NAME.fullmatch(key)}
-
-    def value_of(layer: str) -> float:
-        names = {layer, former_name(layer)}  # the tensors may have been renamed, and the patterns not
-        endings = (name.split(".", cut)[-1] for name in names for cut in range(name.count(".") + 1))
-        keys = [key for key in endings if key in values]
-        keys += [key for key, pattern in patterns.items() if any(map(pattern.search, names))]
-        return values[min(keys, key=order.__getitem__)] if keys else default
-
-    return value_of
-
-
-def _check_weights(folder: Path) -> dict[str, Size]:
-    """Returns the layers that the adapter changes."""
-    weights = next((folder / name for name in _WEIGHTS if (folder / name).is_file()), None)
-    if weights is None:
-        raise ValueError(f"there is no {_WEIGHTS[0]}")
-    if weights.suffix != ".safetensors":
-        return {}  # only torch can read it
-    tensors = read_tensors(weights)
-    pairs: dict[str, dict[str, list[int]]] = {}
-    for key, (_, shape) in tensors.items():
-        if (matrix := _MATRIX.fullmatch(key)) and len(shape) >= 2:
-            pairs.setdefault(matrix[1], {})[matrix[2]] = shape
-    if not pairs:
-        raise ValueError(
-            f"{weights.name} has tensors such as {quoted(next(iter(tensors), ''))}, and none that ends in "
-            "lora_A.weight or lora_B.weight; convert it to PEFT's format"
-        )
-    for layer, pair in pairs.items():
-        if len(pair) < 2 or pair["A"][0] != pair["B"][1]:
-            raise ValueError(f"{layer} needs a lora_A and a lora_B of the same rank")
-    return {layer: (pair["B"][0], pair["A"][1]) for layer, pair in pairs.items()}
+            header: dict[str, Any] = json.loads(stream.read(length) if length <= min(size, _MAX_HEADER_BYTES) else b"")
+            metadata = dict(header.pop("__metadata__", None) or {})
+            tensors = {key: Tensor(entry["dtype"], list(map(int, entry["shape"]))) for key, entry in header.items()}
+            end = 8 + length + max((entry["data_offsets"][1] for entry in header.values()), default=0)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise ValueError(f"{file.name} is not a safetensors file (is it a Git LFS pointer?)") from None
+    if end != size:
+        raise ValueError(f"{file.name} has {size:,} bytes where its header says {end:,}; copy it again")
+    return Header(tensors, metadata)

@@ -4,7 +4,8 @@ import os
 from dataclasses import replace
 from functools import cached_property
 
-from omni_sm_serve.adapters.files import Adapter, cache_id, inspect_adapter
+from omni_sm_serve.adapters.files import cache_id, unused_files
+from omni_sm_serve.adapters.inspection import Adapter, inspect_adapter
 from omni_sm_serve.adapters.layers import ModelLayers
 from omni_sm_serve.errors import BadRequestError, ForbiddenError, NotFoundError, StartupError, quoted
 from omni_sm_serve.logs import log
@@ -17,21 +18,42 @@ class Registry:
         self._roots = settings.adapter_roots
         self._by_path: dict[str, Adapter] = {}
         self.named: dict[str, Adapter] = {}
+        # Bare files in adapters/ that cannot be used. A request for one is told why.
+        self._set_aside: dict[str, str] = {}
         self.default: Adapter | None = None
         self.default_scale = 1.0
         if settings.enable_lora:
-            for name, path in settings.adapter_sources.items():
-                self.named[name] = self._configured(name, path)
+            self._discover()
         elif settings.lora_modules:
             log.warning("SM_VLLM_LORA_MODULES has no effect without SM_VLLM_ENABLE_LORA=true.")
         if settings.lora_backend == "peft" and settings.lora_paths:
             self.set_default(settings.lora_paths[0], settings.lora_scale)
 
-    def set_default(self, path: str, scale: float) -> None:
+    def _discover(self) -> None:
+        sources = self._settings.adapter_sources
+        for name, path in sources.items():
+            try:
+                self.named[name] = self._load(name, path)
+            except BadRequestError as error:
+                self.give_up(name, error)
+        for root in self._settings.model_dirs:
+            for file in unused_files(root / "adapters", [*sources.values()]):
+                log.info("%s is not used. An adapter is a folder or a safetensors file, and has one name.", file)
+
+    def give_up(self, name: str, error: BadRequestError) -> None:
+        """For an adapter that is known at start-up, and cannot be used."""
+        is_default = self.default is not None and self.default.name == name
+        if is_default or not self._settings.is_loose_adapter(name):
+            raise StartupError(str(error)) from None
+        log.warning("%s", error)
+        self.named.pop(name, None)
+        self._set_aside[name] = self._settings.adapter_sources[name]
+
+    def set_default(self, path: str, scale: float, *, plugin_reads: bool = False) -> None:
         path = self._settings.locate(path)
-        if os.path.isfile(path):
-            return  # not PEFT: a pipeline that takes such a file fuses it for good, and the others refuse to start
-        adapter = self._configured(os.path.basename(path.rstrip("/")), path)
+        if os.path.isfile(path) and not plugin_reads:
+            return  # a pipeline that takes such a file fuses it for good, and the others refuse to start
+        adapter = self._configured(os.path.basename(path.rstrip("/")).removesuffix(".safetensors"), path)
         self.default = next((known for known in self.named.values() if known.path == adapter.path), adapter)
         self.default_scale = scale
 
@@ -42,19 +64,23 @@ class Registry:
         """True also while LoRA is off, so that a request for an adapter is recognised and refused."""
         if self.default and name == self.default.name:
             return True
-        return name in (self.named if self._settings.enable_lora else self._settings.adapter_sources)
+        if not self._settings.enable_lora:
+            return name in self._settings.adapter_sources
+        return name in self.named or name in self._set_aside
 
     def by_name(self, name: str) -> Adapter:
         if adapter := self.named.get(name):
             return self.current(adapter)
         if self.default and name == self.default.name:
             return self.current(self.default)
+        if path := self._set_aside.get(name):
+            return self._load(name, path)
         self.check_enabled()
         known = ", ".join(sorted(adapter.name for adapter in self.all())) or "none"
         raise NotFoundError(f"Unknown adapter {quoted(name)}. Known adapters: {known}", param="lora")
 
     def by_path(self, name: str, path: str) -> Adapter:
-        """A caller's path: one that is configured, or a directory inside an adapter root."""
+        """A caller's path: one that is configured, or one inside an adapter root."""
         configured = {adapter.path for adapter in self.all()}
         if path not in configured:
             path = "" if "\0" in path else os.path.realpath(self._settings.locate(path))
@@ -62,7 +88,7 @@ class Registry:
             self.check_enabled()
             if not inside(path or "\0", self._roots):
                 raise ForbiddenError(
-                    "An adapter's path must name a directory that exists inside the model directory, SageMaker's other "
+                    "An adapter's path must name something that exists inside the model directory, SageMaker's other "
                     "model mounts or OMNI_SM_LORA_DIRS.",
                     param="lora",
                 )

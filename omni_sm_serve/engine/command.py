@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from omni_sm_serve import fusing
 from omni_sm_serve.errors import SettingsError
 from omni_sm_serve.logs import log
 from omni_sm_serve.settings import CPU_ENVIRONMENT, Settings
@@ -98,7 +99,8 @@ def _takes_lora_flags(version: str) -> bool:
 def _lora_arguments(settings: Settings, version: str) -> Iterator[str]:
     if not settings.enable_lora:
         return
-    sources = settings.adapter_sources
+    # --lora-modules is for autoregressive stages, which do not start with a bare file in it.
+    sources = {name: path for name, path in settings.adapter_sources.items() if not os.path.isfile(path)}
     if _takes_lora_flags(version):
         yield "--enable-lora"
         if sources:
@@ -111,7 +113,7 @@ def _lora_arguments(settings: Settings, version: str) -> Iterator[str]:
     owned = _takes_lora_flags(version) or os.path.isfile(f"{settings.model}/model_index.json")
     if owned and "max-cpu-loras" not in settings.engine_options:
         yield "--max-cpu-loras"
-        yield str(max(settings.max_loras, min(len(sources) + _SPARE_ADAPTERS, _MAX_CACHED_ADAPTERS)))
+        yield str(max(settings.max_loras, min(len(settings.adapter_sources) + _SPARE_ADAPTERS, _MAX_CACHED_ADAPTERS)))
 
 
 def _environment(settings: Settings, version: str, scratch: str, environ: Mapping[str, str]) -> dict[str, str]:
@@ -134,6 +136,7 @@ def _environment(settings: Settings, version: str, scratch: str, environ: Mappin
         defaults["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"  # for POST /adapters; callers cannot reach those routes
     # The relay is the engine's only client, and has to know this one.
     environment = {**defaults, **environ, "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_SECONDS)}
+    environment[fusing.SWITCH] = str(settings.fuse_lora).lower()
     for name in ("SM_VLLM_API_KEY", "SM_VLLM_HF_TOKEN"):
         environment.pop(name, None)
     if settings.api_keys:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from starlette.types import ASGIApp
 
+from omni_sm_serve import fusing
 from omni_sm_serve.adapters.registry import Registry
 from omni_sm_serve.gateway.handlers.videos import VideoJobs
 from omni_sm_serve.gateway.metrics import Metrics
@@ -56,8 +57,11 @@ class Core:
         selector.base_names = [card["id"] for card in cards if not card.get("parent")]
         selector.engine_adapters = {card["id"] for card in cards if card.get("parent")}
         if profile.lora_path and profile.lora_backend == "peft" and not registry.default:
-            await on_disk(registry.set_default, profile.lora_path, profile.lora_scale)
+            plugin_reads = profile.lora_way != "engine"
+            await on_disk(registry.set_default, profile.lora_path, profile.lora_scale, plugin_reads=plugin_reads)
         self.admission = Admission.for_engine(profile, self.settings, self.backlog)
         log.info("The engine is up.", extra={"fields": {"engine": profile, "adapters": sorted(registry.named)}})
+        if self.settings.enable_lora or registry.default:
+            log.info(fusing.describe(profile.lora_way, profile.lora_way_reason))
         self.warmup = self._new_warmup()
         await self.warmup.run()

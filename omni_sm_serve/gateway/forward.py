@@ -4,13 +4,14 @@ import asyncio
 import functools
 import time
 
-from starlette.types import Message, Receive, Scope
+from starlette.types import Message, Receive, Scope, Send
 
-from omni_sm_serve.errors import CallerLeftError
+from omni_sm_serve.errors import CallerLeftError, ConflictError, quoted
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.queue.work import Work
 from omni_sm_serve.gateway.replies import Reply
 from omni_sm_serve.gateway.request.call import Call
+from omni_sm_serve.gateway.request.offload import on_disk
 from omni_sm_serve.gateway.transfer import playback
 
 # These describe the body as it came, not as it goes on.
@@ -71,4 +72,20 @@ async def _send(core: Core, call: Call, scope: Scope, receive: Receive, reply: R
     if call.route.renders or call.choice:
         core.metrics.use_adapter(call.choice.adapter.id if call.choice else None)
     work.running, call.sent_at = True, time.monotonic()
-    await core.inner.app(call.scope_from(scope), replay, reply)
+    await core.inner.app(call.scope_from(scope), replay, _watching_files(core, call, reply))
+
+
+def _watching_files(core: Core, call: Call, reply: Reply) -> Send:
+    """The plugin refuses files that have changed since their check. The engine's own loader would use them."""
+    if call.choice is None or call.choice.by_name or not call.route.renders:
+        return reply
+    adapter, unguarded = call.choice.adapter, core.selector.profile.lora_way == "engine"
+
+    async def send(message: Message) -> None:
+        in_doubt = message["type"] == "http.response.start" and (unguarded or message["status"] >= 400)
+        if in_doubt and await on_disk(adapter.has_changed):
+            text = f"The files of the adapter {quoted(adapter.name)} changed while the request waited. Send it again."
+            await reply.fail(ConflictError(text, param="lora"))
+        await reply(message)
+
+    return send

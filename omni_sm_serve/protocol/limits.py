@@ -10,6 +10,7 @@ RESPONSE_HEADER_BYTES = 3800  # under 4 KB with what the server adds
 JSON_DEPTH = 64
 JSON_ELEMENTS = 150_000
 JSON_TEXT_BYTES = 12 * MIB  # besides long base64 strings. It is parsed in one step, which holds the GIL
+STACKED_ADAPTERS = 8
 PROMPT_CHARS = 32_000
 FORM_PARTS = 1000  # the engine's own limit
 FORM_TEXT_BYTES = MIB  # the engine's own limit

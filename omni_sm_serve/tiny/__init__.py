@@ -6,13 +6,14 @@ They exercise the whole engine on a CPU, and what they make is noise.
 import shutil
 from pathlib import Path
 
-NAMES = ("image", "edit", "video", "image-to-video", "speech", "audio")
+NAMES = ("image", "klein", "edit", "video", "image-to-video", "speech", "audio")
 
 
 def environment(folder: Path) -> dict[str, str]:
     """The settings that serve the tiny model in `folder`, which has the model's name."""
     special = {
         "edit": {"SM_VLLM_DTYPE": "float32"},
+        "klein": {"SM_VLLM_DTYPE": "float32"},
         "speech": {"SM_VLLM_DEPLOY_CONFIG": str(folder / "deploy.yaml")},
     }
     lora = {"SM_VLLM_ENABLE_LORA": "true"} if (folder / "adapters").is_dir() else {}

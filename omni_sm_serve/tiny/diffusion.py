@@ -1,4 +1,4 @@
-"""The architectures behind `tiny`: SD3, FLUX Kontext, Wan, OmniVoice and Stable Audio. Needs the engine's stack."""
+"""The architectures behind `tiny`: SD3, FLUX.2-klein, FLUX Kontext, Wan, OmniVoice and Stable Audio."""
 
 import json
 import string
@@ -110,6 +110,46 @@ def image(out: Path) -> None:
         adapter(out / "adapters" / name, transformer)
 
 
+def flux2_klein(transformer: Any, vae: Any) -> Any:
+    width = transformer.config.joint_attention_dim // 3  # the outputs of three layers, side by side
+    encoder = transformers.Qwen3Config(
+        vocab_size=300,
+        hidden_size=width,
+        intermediate_size=64,
+        num_hidden_layers=3,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        head_dim=16,
+        text_encoder_out_layers=[1, 2, 3],
+    )
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = transformers.Qwen2Tokenizer(vocab={c: i for i, c in enumerate(alphabet)}, merges=[])
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    return diffusers.Flux2KleinPipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        vae=vae,
+        text_encoder=transformers.Qwen3ForCausalLM(encoder),
+        tokenizer=tokenizer,
+        transformer=transformer,
+        is_distilled=True,
+    )
+
+
+def klein(out: Path) -> None:
+    transformer = diffusers.Flux2Transformer2DModel(
+        num_layers=1,
+        num_single_layers=1,
+        joint_attention_dim=96,
+        guidance_embeds=False,
+        axes_dims_rope=(4,) * 4,
+        **HEADS,
+    )
+    vae = diffusers.AutoencoderKLFlux2(block_out_channels=(8,) * 4, norm_num_groups=4)
+    flux2_klein(transformer, vae).save_pretrained(out)
+    for name in ("ink", "oil", "neon", "chalk"):
+        adapter(out / "adapters" / name, transformer, std=0.2, targets=("to_q", "to_k", "to_v", "to_qkv_mlp_proj"))
+
+
 def edit(out: Path) -> None:
     transformer = diffusers.FluxTransformer2DModel(
         in_channels=64,
@@ -130,7 +170,7 @@ def edit(out: Path) -> None:
         tokenizer_2=t5_tokenizer(),
         transformer=transformer,
     ).save_pretrained(out)
-    # For this pipeline the engine cannot map to_q, to_k and to_v onto its fused layer.
+    # For this pipeline the engine's own loader cannot map to_q, to_k and to_v onto its fused layer.
     adapter(out / "adapters" / "sketch", transformer, targets=("proj_mlp", "to_add_out"))
 
 
@@ -284,6 +324,7 @@ def audio(out: Path) -> None:
 def build(name: str, out: Path) -> None:
     builders: dict[str, Callable[[Path], None]] = {
         "image": image,
+        "klein": klein,
         "edit": edit,
         "video": video,
         "image-to-video": image_to_video,

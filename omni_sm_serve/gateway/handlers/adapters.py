@@ -29,6 +29,7 @@ async def register(fields: Fields, query: bytes, selector: Selector, warmup: War
     if obstacle := selector.obstacle(IMAGES if kind == "unknown" else warmup.main_route or CHAT):
         raise BadRequestError(obstacle)
     adapter = await on_disk(registry.by_path, name, source)
+    selector.check_files(adapter)
     _check_name_is_free(selector, name, adapter.path)
     if kind == "autoregressive" and name not in selector.engine_adapters:
         await _tell_engine(inner, "/v1/load_lora_adapter", lora_name=name, lora_path=adapter.path)

@@ -11,6 +11,7 @@ from omni_sm_serve.protocol.routes import Form
 from omni_sm_serve.protocol.values import Blob, Fields, Repeated, Upload, each
 
 _NESTED_NAME = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\]){1,16})")
+_STACK_COLUMN = re.compile(r"lora\[\]\[(\w+)\]")
 _EXTRA_BODY = re.compile(r"^extra_body\[(\w+)\]")
 _JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9]\d{0,18})(\.\d{1,20})?([eE][+-]?\d{1,2})?", re.ASCII)
 _REFERENCES = {"image_reference": "image_url", "video_reference": "video_url", "audio_reference": "audio_url"}
@@ -20,6 +21,7 @@ _FILE_OR_URL = ("mask_image", "reference_image")
 def collect(parts: Iterable[Part], form: Form) -> Fields:
     """Turns parts into fields, reading `lora[name]` and `input_references[]` as OpenAI's SDK means them."""
     fields: Fields = {}
+    stacked: dict[str, list[str]] = {}
     for name, value in parts:
         name = _EXTRA_BODY.sub(r"\1", name)
         nested = None if form.knows(name) else _NESTED_NAME.fullmatch(name)
@@ -29,12 +31,27 @@ def collect(parts: Iterable[Part], form: Form) -> Fields:
             _add(fields, nested[1], value)
         elif isinstance(value, Upload):
             raise BadRequestError(f"{quoted(name)} cannot be a file.", param=nested[1])
+        elif column := _STACK_COLUMN.fullmatch(name):
+            stacked.setdefault(column[1], []).append(value)
         else:
             # The notation loses types, and nothing in the engine restores those of extra_params.
             typed = nested[1] == "extra_params" and _JSON_SCALAR.fullmatch(value)
             keys = [nested[1], *nested[2][1:-1].split("][")]
             _nest(fields, keys, jsoncodec.decode(value.encode()) if typed else value, name)
+    for member in _members(stacked):
+        _nest(fields, ["lora", ""], member, "lora[]")
     return fields
+
+
+def _members(columns: dict[str, list[str]]) -> list[Fields]:
+    """OpenAI's SDK sends all of a stack's names, and then all its scales."""
+    if len({len(values) for values in columns.values()}) > 1:
+        raise BadRequestError(
+            "In a form, lora[][...] does not show which adapter a key belongs to. Give each the same keys, or send "
+            "lora as JSON text.",
+            param="lora",
+        )
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _add(fields: Fields, name: str, value: Any) -> None:

@@ -1,13 +1,14 @@
 """Reading what a request says about adapters, in any of its spellings. Nothing here looks at the disk."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from omni_sm_serve.errors import BadRequestError, quoted
 from omni_sm_serve.gateway.request import strays
-from omni_sm_serve.protocol import jsoncodec
+from omni_sm_serve.protocol import jsoncodec, limits
 from omni_sm_serve.protocol.values import Fields, Repeated, each
 
 # The engine's own spellings.
@@ -17,6 +18,7 @@ _SCALE_KEYS = ("scale", "lora_scale")
 # The engine reads `lora` in some of these and ignores it in the rest. A caller means the same by all.
 _CONTAINERS = ("extra_body", "sampling_params", "extra_params", "extra_args", "session", "items")
 KEYS = frozenset({"lora", "model", *_CONTAINERS, *strays.KEYS})
+_JSON_START = re.compile(r'\s*(\{|\[\s*[]{"])')  # a name may begin with a bracket
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,28 @@ class Mention:
     unread: list[strays.Stray]
 
 
-def read_mention(value: Any) -> Mention:
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        value = jsoncodec.decode(value.encode(), "lora")
+def read_mentions(values: list[Any]) -> tuple[list[Mention], list[list[Mention]]]:
+    """Returns the mentions of one adapter, and the stacks. A list of one is no stack."""
+    singles, stacks = [], []
+    for value in values:
+        if isinstance(value, str) and _JSON_START.match(value):
+            value = jsoncodec.decode(value.encode(), "lora")
+        members = value if isinstance(value, list) else [value]
+        if len(members) > limits.STACKED_ADAPTERS:
+            raise BadRequestError(
+                f"lora lists {len(members)} adapters; the limit is {limits.STACKED_ADAPTERS}.", param="lora"
+            )
+        mentions = [_read_mention(member) for member in members]
+        if len(mentions) < 2:
+            singles += mentions
+        elif all(mention.names or mention.paths for mention in mentions):
+            stacks.append(mentions)
+        else:
+            raise _malformed()
+    return singles, stacks
+
+
+def _read_mention(value: Any) -> Mention:
     if isinstance(value, str):
         value = {"name": value}
     if not isinstance(value, dict):
@@ -70,8 +91,10 @@ def contents(holder: Fields) -> Iterator[tuple[str, Any]]:
 
 def take_lora(holder: Fields) -> list[Any]:
     value = holder.pop("lora", None)
-    return [item for item in (value if isinstance(value, Repeated) else [value]) if item not in (None, "")]
+    return [item for item in (value if isinstance(value, Repeated) else [value]) if item not in (None, "", [], "[]")]
 
 
 def _malformed() -> BadRequestError:
-    return BadRequestError(f"lora must name one adapter: {strays.EXAMPLE}.", param="lora")
+    return BadRequestError(
+        f'lora must name one adapter: {strays.EXAMPLE}; or list several: "lora": ["ink", "oil"].', param="lora"
+    )

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import parse_qsl
 
-from omni_sm_serve.adapters.files import Adapter
+from omni_sm_serve.adapters.engine_loader import MAX_RANK
+from omni_sm_serve.adapters.inspection import Adapter
 from omni_sm_serve.adapters.registry import Registry
+from omni_sm_serve.adapters.stack import stack_of
 from omni_sm_serve.errors import BadRequestError, NotFoundError, quoted
 from omni_sm_serve.gateway.request import mentions, strays
 from omni_sm_serve.gateway.request.mentions import Mention
@@ -39,10 +41,15 @@ class Choice:
 class Wish:
     """All that one request says about adapters, before any file is looked at."""
 
-    mentions: list[Mention]
+    singles: list[Mention]
+    stacks: list[list[Mention]]
     scale: float | None
     # Keys that nothing reads, to be held against the choice.
     unread: list[strays.Stray]
+
+    @property
+    def mentions_any(self) -> bool:
+        return bool(self.singles or self.stacks)
 
 
 @dataclass
@@ -69,29 +76,61 @@ class Selector:
         if not judged:
             unread = []
         if not values and scale is None:
-            return Wish([], None, unread) if unread or self._takes_default(route) else None
+            return Wish([], [], None, unread) if unread or self._takes_default(route) else None
         if obstacle := self.obstacle(route):
             cure = "Add route= to the custom attributes." if route is INVOCATIONS else "Send the request without one."
             raise BadRequestError(f"{obstacle} {cure}", param="lora")
-        said = [mentions.read_mention(value) for value in values]
-        return Wish(said, scale, unread + [stray for mention in said for stray in mention.unread])
+        singles, stacks = mentions.read_mentions(values)
+        return Wish(singles, stacks, scale, unread + [stray for mention in singles for stray in mention.unread])
 
     async def resolve(self, route: Route, wish: Wish, so_far: Choice | None) -> Choice | None:
         """`so_far` is what a socket's earlier messages chose."""
         choice = None
-        if wish.mentions or wish.scale is not None or self._takes_default(route):
-            choice = self.choice(*await on_disk(self._one_adapter, wish.mentions, wish.scale))
-        if wish.unread:
-            used = choice if wish.mentions else so_far or choice
-            names, scale = (self._names_of(used.adapter), used.scale) if used else ([], 0)
-            strays.check(wish.unread, names, scale, lora_is_on=self.settings.enable_lora)
+        if wish.stacks:
+            choice = Choice(await on_disk(self._one_stack, wish))
+        elif wish.singles or wish.scale is not None or self._takes_default(route):
+            choice = self.choice(*await on_disk(self._one_adapter, wish.singles, wish.scale))
+        self._check_strays(wish.unread, choice if wish.mentions_any else so_far or choice)
         return choice
+
+    def _check_strays(self, unread: list[strays.Stray], used: Choice | None) -> None:
+        if unread:
+            names = [name for part in used.adapter.parts for name in self._names_of(part)] if used else []
+            strays.check(unread, names, used.scale if used else 0, lora_is_on=self.settings.enable_lora)
+
+    def _one_stack(self, wish: Wish) -> Adapter:
+        way = self.profile.lora_way
+        if way == "engine":
+            raise BadRequestError(
+                f"A stack of adapters needs the plugin, but {self.profile.lora_way_reason}.", param="lora"
+            )
+        if wish.scale is not None:
+            raise BadRequestError("In a stack, give each adapter its own scale, and no adapter_scale.", param="lora")
+        stack, *others = (stack_of([self._member(mention) for mention in listed]) for listed in wish.stacks)
+        if wish.singles or any(other.id != stack.id for other in others):
+            raise BadRequestError(
+                f"The request chooses the stack {quoted(stack.name)}, and another adapter or scale besides. List all "
+                "in one lora.",
+                param="lora",
+            )
+        if way == "layers" and stack.rank > MAX_RANK:
+            raise BadRequestError(
+                f"The stack's ranks add up to {stack.rank}, and the engine's LoRA layers take {MAX_RANK}. They are in "
+                f"use because {self.profile.lora_way_reason}.",
+                param="lora",
+            )
+        return stack
+
+    def _member(self, mention: Mention) -> tuple[Adapter, float]:
+        choice = self.choice(*self._one_adapter([mention], None))
+        self._check_strays(mention.unread, choice)
+        return choice.adapter, choice.scale
 
     def _takes_default(self, route: Route) -> bool:
         return self.registry.default is not None and not self.obstacle(route)
 
     def _names_of(self, adapter: Adapter) -> list[str]:
-        registered = (name for name, known in self.registry.named.items() if known.path == adapter.path)
+        registered = (name for name, known in self.registry.named.copy().items() if known.path == adapter.path)
         return [adapter.name, adapter.path, *registered]
 
     def _check_json_text(self, holder: Fields, refused: tuple[str, ...]) -> None:
@@ -115,7 +154,7 @@ class Selector:
         if other := next((other for other in adapters if other.path != adapter.path), None):
             raise BadRequestError(
                 f"The request chooses two adapters, {quoted(adapter.name)} in {adapter.path} and "
-                f"{quoted(other.name)} in {other.path}. Choose one.",
+                f"{quoted(other.name)} in {other.path}. Choose one, or stack them as a list.",
                 param="lora",
             )
         if len(scales) > 1:
@@ -136,7 +175,11 @@ class Selector:
             self.registry.default_scale,
         )
 
+    def check_files(self, adapter: Adapter) -> None:
+        adapter.check(self.profile.lora_way, self.profile.lora_way_reason)
+
     def choice(self, adapter: Adapter, scale: float = 1.0) -> Choice:
+        self.check_files(adapter)
         if self.profile.kind != "autoregressive":
             return Choice(adapter, scale)
         known = self.registry.named.get(adapter.name)

@@ -9,6 +9,7 @@ from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from omni_sm_serve.errors import BadGatewayError
+from omni_sm_serve.fusing import PLACE_PATH, Verdict, place_in_workers
 from omni_sm_serve.gateway.request.call import Call
 from omni_sm_serve.gateway.upstream.auth import ApiKeys
 from omni_sm_serve.logs import log
@@ -64,13 +65,21 @@ class Inner:
         return await self.send(Call(path, "GET"))
 
     async def profile(self) -> EngineProfile:
-        if profile := read_profile(self._state):
+        if profile := await read_profile(self._state):
             return profile
         response = await self.get(PROFILE_PATH)
         try:
             return msgspec.json.decode(response.content, type=EngineProfile)
         except msgspec.DecodeError:
             return EngineProfile()
+
+    async def place(self, path: str, adapter_id: int) -> Verdict:
+        if hasattr(self._state, "engine_client"):
+            return await place_in_workers(self._state, path, adapter_id)
+        response = await self.send(Call(PLACE_PATH, body=[msgspec.json.encode([path, adapter_id])]))
+        if failure := failure_of(response):
+            return Verdict(error=failure)
+        return msgspec.json.decode(response.content, type=Verdict)
 
     async def models(self) -> list[dict[str, Any]]:
         return model_cards((await self.get("/v1/models")).content)

@@ -1,4 +1,4 @@
-"""Paying for compilation before the first caller does, and proving that each adapter has an effect."""
+"""Paying for compilation before the first caller does, and proving that each adapter works."""
 
 import asyncio
 import copy
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import httpx
 
-from omni_sm_serve.adapters.files import Adapter
+from omni_sm_serve.adapters.inspection import Adapter
 from omni_sm_serve.errors import BadRequestError, RequestError, StartupError, quoted
 from omni_sm_serve.gateway.queue.work import Workload
 from omni_sm_serve.gateway.request import forms
@@ -18,6 +18,7 @@ from omni_sm_serve.gateway.request.offload import on_disk
 from omni_sm_serve.gateway.request.pipeline import Pipeline
 from omni_sm_serve.gateway.request.selection import Choice, Selector
 from omni_sm_serve.gateway.upstream.inner import Inner, failure_of
+from omni_sm_serve.gateway.upstream.placements import Placements
 from omni_sm_serve.gateway.upstream.probes import probes_for, seeded, shortened
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import jsoncodec
@@ -59,6 +60,7 @@ class Warmup:
         self._pipeline = pipeline
         self._inner = inner
         self._workload = workload
+        self._placements = Placements(selector, inner)
         self._probe: _Probe | None = None
         self._tried_routes: set[Route] = set()
         self._has_effect: dict[int, bool] = {}
@@ -73,8 +75,14 @@ class Warmup:
         path = self._selector.profile.main_route or self._settings.default_route
         return self._table.find(path) if path else None
 
+    @property
+    def _runs_trials(self) -> bool:
+        """A fused adapter compiles nothing, and its placement is its proof."""
+        return self._selector.profile.lora_way != "fused" and self._settings.warmup != ()
+
     async def run(self) -> None:
         started = time.monotonic()
+        await self._check_configured_adapters()
         for request in self._settings.warmup or ():
             await self._run_configured(request.route, request.body)
         if self._settings.warmup is None and self.main_route:
@@ -83,7 +91,7 @@ class Warmup:
         if self._settings.warmup == ():
             return
         try:
-            await self._warm(adapters)
+            await self._warm(adapters if self._runs_trials else [])
         except BadRequestError as error:
             raise StartupError(str(error)) from None
         seconds = round(time.monotonic() - started, 1)
@@ -91,17 +99,39 @@ class Warmup:
 
     def proof(self, adapter: Adapter, route: Route) -> asyncio.Task[None] | None:
         """Something to wait for before the adapter is used, unless it is known to work."""
-        if self._has_effect.get(adapter.id) or self._settings.warmup == ():
-            return None
+        proofs = [self._shared_proof(part, route) for part in adapter.parts if self._is_unproved(part)]
+        return self._workload.detach(_all_of(proofs)) if proofs else None
+
+    def _is_unproved(self, adapter: Adapter) -> bool:
+        return self._placements.is_due(adapter) or (self._runs_trials and not self._has_effect.get(adapter.id))
+
+    def _shared_proof(self, adapter: Adapter, route: Route) -> asyncio.Task[None]:
         # Callers share one proof, and for a while its failure, so that their retries cost the GPU nothing.
         if adapter.id not in self._proofs:
-            self._proofs[adapter.id] = task = self._workload.detach(self._prove(adapter, route))
+            self._proofs[adapter.id] = task = self._workload.detach(self._place_and_prove(adapter, route))
             loop = task.get_loop()
             task.add_done_callback(lambda _: loop.call_later(_RETRY_SECONDS, self._proofs.pop, adapter.id))
         return self._proofs[adapter.id]
 
+    async def _place_and_prove(self, adapter: Adapter, route: Route) -> None:
+        await self._placements.ensure(adapter)
+        if self._runs_trials:
+            await self._prove(adapter, route)
+
+    async def _check_configured_adapters(self) -> None:
+        """Those for which no time is left are placed at their first request."""
+        deadline = time.monotonic() + ADAPTER_SECONDS
+        for adapter in self._selector.registry.all():
+            try:
+                self._selector.check_files(adapter)
+                if time.monotonic() < deadline:
+                    await self._placements.ensure(adapter)
+            except BadRequestError as error:
+                await on_disk(self._selector.registry.give_up, adapter.name, error)
+
     async def add(self, adapter: Adapter) -> None:
-        if self._settings.warmup == ():
+        await self._placements.ensure(adapter)
+        if not self._runs_trials:
             return
         first_try = adapter.id not in self._has_run
         try:
@@ -230,9 +260,8 @@ class Warmup:
         if failure := failure_of(base):
             raise RequestError(f"The base model failed after the adapter {quoted(adapter.name)} had run: {failure}")
         if failure := failure_of(adapted):
-            source = f"{adapter.path} (no such directory, so taken for a hub id)" if adapter.on_hub else adapter.path
             raise BadRequestError(
-                f"The engine cannot run the adapter {quoted(adapter.name)} in {source}: {failure}", param="lora"
+                f"The engine cannot run the adapter {quoted(adapter.name)} in {adapter.source}: {failure}", param="lora"
             )
         result = _media_digest(adapted)
         if on.by_name or result is None:
@@ -256,6 +285,11 @@ class Warmup:
                 return await self._inner.send(call)
         except TimeoutError:
             return httpx.Response(504, text=f"No reply within {REQUEST_SECONDS:g} s.")
+
+
+async def _all_of(proofs: list[asyncio.Task[None]]) -> None:
+    for proof in proofs:
+        await proof
 
 
 def _is_new_kind(adapter: Adapter, kinds: dict[frozenset[str], Adapter]) -> bool:

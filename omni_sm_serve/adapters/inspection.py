@@ -1,0 +1,95 @@
+"""An adapter as the gateway knows it, and what can be checked of it without torch."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from omni_sm_serve.adapters.deltas import read_deltas
+from omni_sm_serve.adapters.engine_loader import check_for_engine
+from omni_sm_serve.adapters.files import cache_id, read_header, weights_files
+from omni_sm_serve.adapters.layers import ModelLayers
+from omni_sm_serve.adapters.strength import file_strengths
+from omni_sm_serve.errors import BadRequestError, quoted
+from omni_sm_serve.fusing import LoraWay
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    path: str
+    # The engine's cache key. It changes with the files, so that new weights are loaded.
+    id: int
+    rank: int = 0
+    # The engine's layers are compiled again for each new set of these.
+    targets: frozenset[str] = frozenset()
+    # Why the plugin, and why the engine's own loader, cannot take it.
+    plugin_fault: str | None = None
+    engine_fault: str | None = None
+    # Of a stack.
+    members: tuple["Adapter", ...] = ()
+
+    @property
+    def on_hub(self) -> bool:
+        return not self.members and not os.path.isabs(self.path)
+
+    @property
+    def source(self) -> str:
+        return f"{self.path} (no such directory, so taken for a hub id)" if self.on_hub else self.path
+
+    @property
+    def parts(self) -> tuple["Adapter", ...]:
+        return self.members or (self,)
+
+    def has_changed(self) -> bool:
+        return any(part.id != cache_id(part.path) for part in self.parts)
+
+    def check(self, way: LoraWay, reason: str) -> None:
+        """Raises if it cannot be applied in this way, which is in use for this reason."""
+        if way != "engine" and self.plugin_fault:
+            raise self.refusal(self.plugin_fault)
+        if way == "engine" and self.engine_fault:
+            raise self.refusal(f"{self.engine_fault}. The plugin, which reads more, is not in use because {reason}")
+
+    def refusal(self, fault: str) -> BadRequestError:
+        return BadRequestError(
+            f"The adapter {quoted(self.name)} in {self.source} cannot be used: {fault}.", param="lora"
+        )
+
+
+def inspect_adapter(name: str, path: str, model: ModelLayers) -> Adapter:
+    """Raises if nothing could load it. A hub id has no files to check, and is left to the engine."""
+    if _HUB_ID.fullmatch(path):
+        return Adapter(name, path, cache_id(path), targets=frozenset([path]))
+    # A file may be a link into a cache, and its own name can say which expert it is for.
+    file = Path(path)
+    path = str(file.parent.resolve() / file.name) if os.path.isfile(path) else os.path.realpath(path)
+    adapter = Adapter(name, path, cache_id(path))
+    for field, check in (("plugin_fault", _check_for_plugin), ("engine_fault", check_for_engine)):
+        try:
+            rank, targets = check(Path(path), model)
+        except (OSError, ValueError) as error:
+            adapter = replace(adapter, **{field: str(error)})  # type: ignore[arg-type]
+        else:
+            adapter = replace(adapter, rank=max(rank, adapter.rank), targets=adapter.targets | targets)
+    if adapter.plugin_fault and adapter.engine_fault:
+        raise adapter.refusal(adapter.plugin_fault)
+    return adapter
+
+
+def _check_for_plugin(path: Path, model: ModelLayers) -> tuple[int, set[str]]:
+    """Returns the highest rank, and the layers."""
+    ranks, layers = [0], set()
+    for file in weights_files(path):
+        if file.is_pickle:  # only torch can read it
+            file_strengths(file.config, {})
+            continue
+        header = read_header(file.path)
+        shapes = {key: tensor.shape for key, tensor in header.tensors.items()}
+        deltas = read_deltas(shapes, file_strengths(file.config, header.metadata))
+        model.check_deltas(deltas, file.expert)
+        ranks += [shapes[delta.down][0] for delta in deltas if delta.down]
+        layers |= {delta.layer for delta in deltas}
+    return max(ranks), layers

@@ -1,0 +1,102 @@
+"""Which of a model's parameters a delta belongs to. Dots and underscores count alike, as kohya's names have no dots."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from omni_sm_serve.adapters.deltas import Delta, Shapes, size_of
+from omni_sm_serve.adapters.files import Expert
+from omni_sm_serve.adapters.original_names import FAMILIES
+
+DENOISERS = ("transformer", "transformer_2", "unet")
+
+_WRAPPERS = re.compile(r"(base_model_model_|(model_)?diffusion_model_|lora_unet_|lora_(?=transformer_)|_orig_mod_)*")
+_BLOCK_NUMBER = re.compile(r"(?<=blocks_)\d+(?!.*blocks_\d)")
+# The components that a prefix can mean, in order. FLUX's T5 is the second encoder, and the third to kohya.
+_TEXT_ENCODERS = {
+    re.compile(r"lora_te1?_|text_encoders_clip_l_transformer_"): ("text_encoder",),
+    re.compile(r"lora_te2_|text_encoders_clip_g_transformer_"): ("text_encoder_2",),
+    re.compile(r"lora_te3_|text_encoders_t5xxl_transformer_"): ("text_encoder_3", "text_encoder_2"),
+}
+
+
+def _flat(name: str) -> str:
+    # transformers 5 dropped CLIP's inner text_model.
+    return name.replace(".", "_").replace("_text_model_", "_")
+
+
+_ORIGINAL = [{_flat(name): parts.split() for name, parts in family.items()} for family in FAMILIES]
+
+
+@dataclass(frozen=True)
+class Share:
+    """The rows of a delta that go to one parameter."""
+
+    parameter: str
+    rows: slice
+    # diffusers keeps the shift and the scale of a last modulation in the other order.
+    halves_swapped: bool = False
+
+
+class Names:
+    """`shapes` has every parameter under its component, as in `transformer.blocks.0.attn1.to_q.weight`."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self._sizes = {name: size_of(shape) for name, shape in shapes.items()}
+        self._by_flat = {_flat(name): name for name in shapes}
+        components = {name.partition(".")[0] for name in shapes}
+        self.denoisers = [name for name in DENOISERS if name in components]
+
+    def denoiser_for(self, expert: Expert | None) -> str:
+        return self.denoisers[-1 if expert == "low" else 0]
+
+    def shares(self, delta: Delta, denoiser: str) -> list[Share]:
+        """Empty if the model has no such layer. Raises if it has one of another size."""
+        for layers in _meanings(delta.layer, denoiser):
+            parameters = [self._parameter(layer, delta) for layer in layers]
+            if all(parameters):
+                return self._split(delta, parameters)
+        return []
+
+    def _parameter(self, layer: str, delta: Delta) -> str:
+        name = self._by_flat.get(_flat(f"{layer}.{delta.parameter}"))
+        if name is None and delta.parameter == "weight":  # a table that belongs to no layer
+            name = self._by_flat.get(_flat(layer))
+        return name or ""
+
+    def _split(self, delta: Delta, parameters: list[str]) -> list[Share]:
+        sizes = [self._sizes[name] for name in parameters]
+        rows, columns = sum(size[0] for size in sizes), sizes[0][1]
+        if delta.size != (rows, columns):
+            raise ValueError(
+                f"it was made for another model: the layer of {delta.key} is {delta.size[0]}x{delta.size[1]} there "
+                f"and {rows}x{columns} here"
+            )
+        if _flat(delta.layer).endswith("adaLN_modulation_1"):
+            outputs, inputs = self._sizes[f"{parameters[0].rpartition('.')[0]}.weight"]
+            return [Share(parameters[0], slice(0, rows), halves_swapped=outputs == 2 * inputs)]
+        shares, start = [], 0
+        for name, (own_rows, _) in zip(parameters, sizes, strict=True):
+            shares.append(Share(name, slice(start, start + own_rows)))
+            start += own_rows
+        return shares
+
+
+def _meanings(layer: str, denoiser: str) -> Iterator[list[str]]:
+    """Each is the layers that the name would stand for, the likeliest first."""
+    name = _WRAPPERS.sub("", _flat(layer), count=1)
+    for prefix, components in _TEXT_ENCODERS.items():
+        if found := prefix.match(name):
+            yield from ([f"{component}_{name[found.end() :]}"] for component in components)
+    inner = re.sub(r"^(transformer|unet)_(_orig_mod_)?", "", name)
+    yield from ([f"{denoiser}_{name}"], [f"{denoiser}_{inner}"], [name])
+    number = _BLOCK_NUMBER.search(inner)
+    template = _BLOCK_NUMBER.sub("#", inner)
+    for family in _ORIGINAL:
+        # In SDXL, a layer outside the inner blocks has only the number that is part of its name.
+        if parts := family.get(template) or family.get(inner):
+            yield [f"{denoiser}.{part.replace('#', number[0] if number else '')}" for part in parts]
+
+
+def no_place(delta: Delta) -> ValueError:
+    return ValueError(f"the model has no place for the tensor {delta.key}; it may have been made for another model")

@@ -1,0 +1,70 @@
+"""The adapters that `serve` would find, and the way in which it would apply them."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from omni_sm_serve import fusing
+from omni_sm_serve.adapters.files import unused_files
+from omni_sm_serve.adapters.inspection import inspect_adapter
+from omni_sm_serve.adapters.layers import ModelLayers
+from omni_sm_serve.doctor.finding import Finding
+from omni_sm_serve.errors import BadRequestError
+from omni_sm_serve.fusing import LoraWay
+from omni_sm_serve.settings import Settings
+
+
+def check_adapters(settings: Settings, engine_version: str) -> Iterator[Finding]:
+    way, reason = _expected_way(settings, engine_version)
+    sources = [(f"adapter {name}", path) for name, path in settings.adapter_sources.items()]
+    if sources and not settings.enable_lora:
+        names = ", ".join(settings.adapter_sources)
+        yield Finding("warn", "adapters", f"{names} cannot be chosen without SM_VLLM_ENABLE_LORA=true.")
+        sources = []
+    if settings.lora_backend == "peft" and settings.lora_paths:
+        default = settings.locate(settings.lora_paths[0])
+        sources += [] if os.path.isfile(default) and way == "engine" else [("default adapter", default)]
+    if not sources and not settings.adapter_sources:
+        yield Finding("ok", "adapters", "none")
+    if sources or settings.enable_lora:
+        caveat = "" if way == "engine" else " The log has the last word, once the model has loaded."
+        yield Finding("ok", "LoRA", fusing.describe(way, reason) + caveat)
+    layers = ModelLayers.read(settings.model if sources else None)
+    for subject, path in sources:
+        name = subject.removeprefix("adapter ")
+        try:
+            adapter = inspect_adapter(name, path, layers)
+            adapter.check(way, reason)
+        except BadRequestError as error:
+            yield Finding("warn" if settings.is_loose_adapter(name) else "fail", subject, str(error))
+        else:
+            detail = "; not checked" if adapter.on_hub else f" (rank {adapter.rank})"
+            yield Finding("ok", subject, adapter.source + detail)
+    for root in settings.model_dirs if settings.enable_lora else ():
+        if unused := [*unused_files(root / "adapters", [path for _, path in sources])]:
+            yield Finding("ok", "not used", ", ".join(map(str, unused)))
+
+
+def _expected_way(settings: Settings, version: str) -> tuple[LoraWay, str]:
+    """From the variables and the model's own files. A deploy config, or the pipeline itself, may decide otherwise."""
+    if obstacle := fusing.plugin_obstacle(switched_on=settings.fuse_lora, version=version):
+        return "engine", obstacle
+    if settings.lora_backend != "peft":
+        return "engine", "the engine fuses its LoRA for good"
+    model = Path(settings.model or "")
+    if model.is_dir() and (model / "config.json").is_file() and not (model / "model_index.json").is_file():
+        return "engine", "the model is no diffusers pipeline"
+    options = {name.replace("-", "_"): value for name, value in settings.engine_options.items()}
+    given = {name for name, value in options.items() if value.lower() != "false"} | _config_keys(model)
+    if obstacle := fusing.weights_obstacle(given.__contains__):
+        return "layers", obstacle
+    return "fused", ""
+
+
+def _config_keys(model: Path) -> set[str]:
+    """A quantised checkpoint says so in its denoiser's configuration."""
+    try:
+        return set(json.loads((model / "transformer" / "config.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return set()

@@ -1,0 +1,126 @@
+"""Adapters added into the weights in place. The model's modules never change, so nothing is compiled again."""
+
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from omni_sm_serve.adapters.files import used_files
+from omni_sm_serve.adapters.stack import Member, members_in
+from omni_sm_serve.plugins.lora import memory
+from omni_sm_serve.plugins.lora.arithmetic import Adder, factor_dtype
+from omni_sm_serve.plugins.lora.model import Model
+from omni_sm_serve.plugins.lora.places import Place, Places
+from omni_sm_serve.plugins.lora.reading import Reader, Term
+
+_MOST_CACHED = 256
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    terms: list[tuple[Place, Term]]
+    size: int
+
+
+class FusedManager:
+    """Stands in for the engine's DiffusionLoRAManager."""
+
+    def __init__(self, model: Model, reader: Reader, device: torch.device, dtype: torch.dtype, prompts: Any) -> None:
+        """`prompts` is the engine's cache of prompt embeddings, if it has one."""
+        self.reader = reader
+        self._places = Places(model)
+        self._device = device
+        self._dtype = factor_dtype(dtype)
+        self._adder = Adder(device, dtype)
+        self._prompts = prompts
+        limit = memory.cache_bytes()
+        self._cache: LRUCache[int, _Loaded] = LRUCache(
+            limit, lambda it: min(limit, max(it.size, limit // _MOST_CACHED))
+        )
+        self._originals: dict[Place, Tensor] = {}
+        self._changed: set[Place] = set()
+        self._active: tuple[int, float] | None = None
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def set_active_adapter(self, lora_request: Any, lora_scale: float = 1.0) -> None:
+        wanted = (lora_request.lora_int_id, lora_scale) if lora_request and lora_scale else None
+        if wanted == self._active and (wanted or not self._changed):
+            return
+        terms = self._terms(lora_request, lora_scale) if wanted else {}
+        self._active = None
+        try:
+            self._write(terms)
+        except BaseException:
+            self._write({})
+            raise
+        self._active = wanted
+
+    def _terms(self, request: Any, scale: float) -> dict[Place, list[Term]]:
+        terms: dict[Place, list[Term]] = {}
+        for member in members_in(request.lora_path, request.lora_int_id):
+            for place, term in self._load(member).terms if member.scale else ():
+                terms.setdefault(place, []).append(replace(term, strength=term.strength * member.scale * scale))
+        return terms
+
+    def _write(self, terms: dict[Place, list[Term]]) -> None:
+        """Always from the originals: subtracting an adapter would not give the same bits back."""
+        stale = self._changed.difference(terms)
+        self._changed.update(terms)
+        if self._prompts is not None and any(place.name.startswith("text_encoder") for place in self._changed):
+            self._prompts.clear()
+        for place in stale:
+            place.weights.copy_(self._originals[place], non_blocking=True)
+        self._changed -= stale
+        for place, own in terms.items():
+            seed = zlib.crc32(f"{place.name}{place.start}".encode()) >> 2
+            self._adder.add(place.weights, self._originals[place], own, seed)
+
+    def _load(self, member: Member) -> _Loaded:
+        loaded: _Loaded | None = self._cache.get(member.id)
+        if loaded:
+            return loaded
+        # The tensors as read and as laid out are alive together for a moment.
+        size = 2 * sum(Path(file).stat().st_size for file in used_files(member.path))
+        device = self._device if memory.has_room(self._device, size) else memory.HOST
+        terms = []
+        for name, term in self.reader.read(member.path, member.id, device, self._dtype):
+            cuts = self._places.cuts(name)
+            if not cuts:
+                raise ValueError(f"the engine reshapes or quantises the weights that the tensor {term.key} is for")
+            terms += [(cut.place, _laid_out(term.cut(cut.rows, cut.columns))) for cut in cuts]
+        # No place is changed before its original is kept, so these are untouched.
+        if new := list(dict.fromkeys(place for place, _ in terms if place not in self._originals)):
+            self._originals.update(zip(new, memory.keep([place.weights for place in new], self._device), strict=True))
+        tensors = [tensor for _, term in terms for tensor in (term.up, term.down) if tensor is not None]
+        self._cache[member.id] = loaded = _Loaded(terms, sum(tensor.nbytes for tensor in tensors))
+        return loaded
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def add_adapter(self, lora_request: Any) -> bool:
+        is_new = lora_request.lora_int_id not in self._cache
+        for member in members_in(lora_request.lora_path, lora_request.lora_int_id):
+            self._load(member)
+        return is_new
+
+    def remove_adapter(self, adapter_id: int) -> bool:
+        if self._active and self._active[0] == adapter_id:
+            self.set_active_adapter(None)
+        return self._cache.pop(adapter_id, None) is not None
+
+    def list_adapters(self) -> list[int]:
+        return list(self._cache)
+
+    def pin_adapter(self, adapter_id: int) -> bool:
+        """Nothing is pinned. An adapter that has left the cache is read again."""
+        return False
+
+
+def _laid_out(term: Term) -> Term:
+    """As the kernel reads it."""
+    if term.down is None:
+        return term
+    return replace(term, up=term.up.T.contiguous().T, down=term.down.contiguous())

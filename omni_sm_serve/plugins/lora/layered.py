@@ -1,0 +1,91 @@
+"""For weights that cannot be changed in place: the plugin reads and places, and the engine's LoRA layers apply."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.lora.lora_model import LoRAModel
+from vllm.lora.lora_weights import LoRALayerWeights, PackedLoRALayerWeights
+from vllm.lora.peft_helper import PEFTHelper
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear
+from vllm_omni.diffusion.lora.manager import DiffusionLoRAManager
+
+from omni_sm_serve.adapters.names import DENOISERS
+from omni_sm_serve.adapters.stack import members_in
+from omni_sm_serve.plugins.lora.memory import HOST
+from omni_sm_serve.plugins.lora.model import Model, Route
+from omni_sm_serve.plugins.lora.reading import Reader, Term
+
+_SHARDS: dict[str | int, int] = {"q": 0, "k": 1, "v": 2}
+
+
+class LayeredManager(DiffusionLoRAManager):  # type: ignore[misc]
+    def __init__(self, model: Model, reader: Reader, device: torch.device, config: Any) -> None:
+        super().__init__(model.pipeline, device, config.dtype, config.max_cpu_loras)
+        self.reader = reader
+        self._model = model
+
+    def _load_adapter(self, lora_request: Any) -> tuple[LoRAModel, PEFTHelper]:
+        layers: dict[str, dict[int, list[Term]]] = {}
+        for name, term in self._terms(lora_request):
+            for route in self._model.routes[name]:
+                layer = self._layer_of(route, term)
+                for index, part in self._slices(layer, route, term.cut(route.rows)):
+                    layers.setdefault(layer, {}).setdefault(index, []).append(part)
+        rank = max(sum(term.up.shape[1] for term in terms) for own in layers.values() for terms in own.values())
+        config = PEFTHelper(r=rank, lora_alpha=rank, target_modules=f"^(?:{'|'.join(map(re.escape, layers))})$")
+        self._replace_layers_with_lora(config)
+        for layer, slices in layers.items():
+            if getattr(self._lora_modules.get(layer), "n_slices", 0) != len(self._sizes(layer)):
+                raise _needs_fusing(next(iter(slices.values()))[0])
+        loras = {layer: self._weights(layer, slices, rank) for layer, slices in layers.items()}
+        return LoRAModel(lora_request.lora_int_id, rank, loras), config
+
+    def _terms(self, request: Any) -> Iterator[tuple[str, Term]]:
+        for member in members_in(request.lora_path, request.lora_int_id):
+            for name, term in self.reader.read(member.path, member.id, HOST, torch.float32):
+                yield name, replace(term, strength=term.strength * member.scale)
+
+    def _layer_of(self, route: Route, term: Term) -> str:
+        layer = route.parameter.removesuffix(".weight")
+        if term.down is None or layer not in self._model.linears or layer.partition(".")[0] not in DENOISERS:
+            raise _needs_fusing(term)
+        return layer
+
+    def _sizes(self, layer: str) -> list[int]:
+        """The rows of each slice that the engine's LoRA layer has."""
+        linear = self._model.linears[layer]
+        is_packed = isinstance(linear, (QKVParallelLinear, MergedColumnParallelLinear))
+        return list(linear.output_sizes) if is_packed else [linear.output_size]
+
+    def _slices(self, layer: str, route: Route, term: Term) -> Iterator[tuple[int, Term]]:
+        if route.shard is not None:
+            yield (route.shard if isinstance(route.shard, int) else _SHARDS[route.shard]), term
+            return
+        if sum(self._sizes(layer)) != len(term.up):
+            raise _needs_fusing(term)
+        yield from enumerate(replace(term, up=up) for up in term.up.split(self._sizes(layer)))
+
+    def _weights(self, layer: str, slices: dict[int, list[Term]], rank: int) -> Any:
+        """With alpha equal to the rank, the engine scales nothing."""
+        count = len(self._sizes(layer))
+        pairs = [self._side_by_side(slices[index]) if index in slices else (None, None) for index in range(count)]
+        if count == 1:
+            return LoRALayerWeights(layer, rank, rank, *pairs[0])
+        downs, ups = map(list, zip(*pairs, strict=True))
+        return PackedLoRALayerWeights(layer, rank, [rank] * count, downs, ups, [1.0] * count)
+
+    def _side_by_side(self, terms: list[Term]) -> tuple[Tensor, Tensor]:
+        down = torch.cat([term.down for term in terms])
+        up = torch.cat([term.up * term.strength for term in terms], 1)
+        return down.to(self.dtype), up.to(self.dtype)
+
+
+def _needs_fusing(term: Term) -> ValueError:
+    return ValueError(
+        f"the tensor {term.key} is for weights that the engine's LoRA layers do not reach, and this model's weights "
+        "cannot be changed in place (the log says why)"
+    )

@@ -1,0 +1,133 @@
+"""Where each tensor of the checkpoint lies in the engine's model.
+
+The engine renames layers and packs several into one. No table here says how: the model's own `load_weights` is run on
+a copy that has no data, and watched.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+
+from omni_sm_serve.adapters.deltas import Shapes, size_of
+from omni_sm_serve.adapters.names import DENOISERS, Names
+
+ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Route:
+    """These rows of a checkpoint's tensor are handed to this parameter's loader."""
+
+    parameter: str
+    rows: slice = ALL
+    # Which part of a packed layer: "q", "k", "v" or a number.
+    shard: str | int | None = None
+
+
+class Model:
+    """Raises if the loading of a denoiser cannot be followed."""
+
+    def __init__(self, pipeline: Any, checkpoint: Shapes) -> None:
+        self.pipeline = pipeline
+        self.parameters: dict[str, nn.Parameter] = {}
+        self.linears: dict[str, LinearBase] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.routes: dict[str, list[Route]] = {}
+        followed: set[str] = set()
+        for name, component in pipeline.named_children():
+            if name in DENOISERS or name.startswith("text_encoder"):
+                self._note_own_names(name, component)
+                routes = _follow(name, component, checkpoint)
+                self.routes |= routes
+                self.shapes |= {key: tuple(checkpoint[key]) for key in routes}
+                followed |= {route.parameter for own in routes.values() for route in own}
+        self.names = Names(self.shapes)
+        if not self.names.denoisers:
+            raise LookupError(f"it has none of {', '.join(DENOISERS)}")
+        for name in self.linears:
+            if name.partition(".")[0] in DENOISERS and f"{name}.weight" not in followed:
+                raise LookupError(f"nothing leads to {name}")
+
+    def _note_own_names(self, prefix: str, component: nn.Module) -> None:
+        """Text encoders mostly keep their names. And an adapter may have been written with the engine's."""
+        for name, parameter in component.named_parameters(prefix, remove_duplicate=False):
+            self.parameters[name] = parameter
+            self.shapes[name] = tuple(parameter.shape)
+            self.routes[name] = [Route(name)]
+        for name, layer in component.named_modules(prefix=prefix):
+            if isinstance(layer, LinearBase):  # its parameters are only this worker's part
+                self.linears[name] = layer
+                self.shapes[f"{name}.weight"] = (layer.output_size, layer.input_size)
+                if f"{name}.bias" in self.shapes:
+                    self.shapes[f"{name}.bias"] = (layer.output_size,)
+
+    def in_place_obstacle(self) -> str | None:
+        for layer in self.linears.values():
+            if type(layer.quant_method) is not UnquantizedLinearMethod:
+                return "the weights are quantised"
+            if layer.weight.dim() != 2:
+                return "the weights are packed for this processor"
+        return None
+
+
+def probe(shape: tuple[int, ...] | list[int]) -> Tensor:
+    """A tensor without data. A view of it still knows where it lies."""
+    with torch.inference_mode(False):  # which would not link views to their base
+        return torch.empty(shape, device="meta")
+
+
+def whole_of(part: Tensor) -> Tensor:
+    return part if part._base is None else part._base
+
+
+def window(part: Tensor, whole: Tensor) -> tuple[slice, slice] | None:
+    """The rows and columns of a contiguous tensor that a view covers. None if it is more than a cut."""
+    if part.stride() != whole.stride() or (part.dim() > 2 and part.shape[1:] != whole.shape[1:]):
+        return None
+    rows, columns = size_of(part.shape)
+    row, column = divmod(part.storage_offset() - whole.storage_offset(), size_of(whole.shape)[1])
+    return slice(row, row + rows), slice(column, column + columns)
+
+
+def _follow(prefix: str, component: nn.Module, checkpoint: Shapes) -> dict[str, list[Route]]:
+    probes = {name: probe(list(shape)) for name, shape in checkpoint.items() if name.startswith(f"{prefix}.")}
+    if not probes or not hasattr(component, "load_weights"):
+        return {}
+    name_of = {id(tensor): name for name, tensor in probes.items()}
+    routes: dict[str, list[Route]] = {}
+
+    def note(parameter: str, _: Tensor, part: Tensor, shard: str | int | None = None) -> None:
+        whole = whole_of(part)
+        if id(whole) in name_of and part.shape[1:] == whole.shape[1:] and (cut := window(part, whole)):
+            routes.setdefault(name_of[id(whole)], []).append(Route(parameter, cut[0], shard))
+
+    hollow = _hollow(component)
+    for name, parameter in hollow.named_parameters(prefix):
+        parameter.weight_loader = functools.partial(note, name)
+    hollow.load_weights(_without(prefix, probes))
+    return routes
+
+
+def _without(prefix: str, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    return ((name.removeprefix(f"{prefix}."), tensor) for name, tensor in tensors.items())
+
+
+def _hollow(module: Any) -> Any:
+    """A copy with no data, so that whatever `load_weights` does leaves the model alone."""
+    twin = object.__new__(type(module))
+    vars(twin).update(
+        vars(module),
+        _parameters={name: _stand_in(tensor) for name, tensor in module._parameters.items()},
+        _buffers={name: _stand_in(tensor) for name, tensor in module._buffers.items()},
+        _modules={name: None if child is None else _hollow(child) for name, child in module._modules.items()},
+    )
+    return twin
+
+
+def _stand_in(tensor: Tensor | None) -> nn.Parameter | None:
+    return None if tensor is None else nn.Parameter(probe(list(tensor.shape)), requires_grad=False)

@@ -1,0 +1,87 @@
+"""Which rows of this worker's weights a term changes. Under tensor parallelism it holds only a part of most layers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from omni_sm_serve.adapters.deltas import size_of
+from omni_sm_serve.plugins.lora.model import ALL, Model, Route, probe, whole_of, window
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str
+    start: int
+    stop: int
+    parameter: nn.Parameter = field(compare=False)
+
+    @property
+    def weights(self) -> Tensor:
+        """Looked up each time, as some pipelines move a component between devices."""
+        weights: Tensor = self.parameter.data
+        return weights[self.start : self.stop]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The part of a checkpoint's tensor that a place holds."""
+
+    place: Place
+    rows: slice
+    columns: slice
+
+
+class _Copies(TorchFunctionMode):  # type: ignore[misc]
+    """Notes each copy that a loader would make, and makes none."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[tuple[Tensor, Tensor]] = []
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not Tensor.copy_:
+            return function(*args, **(kwargs or {}))
+        self.seen.append((args[0], args[1]))
+        return args[0]
+
+
+class Places:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._cuts: dict[str, list[Cut]] = {}
+        # Tied weights have several names, and must be one place.
+        self._first_names = {id(parameter): name for name, parameter in reversed(model.parameters.items())}
+
+    def cuts(self, name: str) -> list[Cut]:
+        """Empty if the tensor is more than cut on its way into the weights."""
+        if name not in self._cuts:
+            found = [self._follow(name, route) for route in self._model.routes[name]]
+            self._cuts[name] = [cut for cuts in found for cut in cuts] if all(found) else []
+        return self._cuts[name]
+
+    def _follow(self, name: str, route: Route) -> list[Cut]:
+        parameter, whole = self._model.parameters[route.parameter], probe(self._model.shapes[name])
+        if not parameter.dim() or not parameter.is_floating_point() or parameter.element_size() < 2:
+            return []
+        given = whole if route.rows == ALL else whole[route.rows]
+        loader = getattr(parameter, "weight_loader", None)
+        if loader is None:
+            if given.shape != parameter.shape:
+                return []
+            return [Cut(self._place(parameter, slice(0, len(parameter))), route.rows, ALL)]
+        with _Copies() as copies:
+            loader(parameter, given, *([] if route.shard is None else [route.shard]))
+        cuts = []
+        for target, source in copies.seen:
+            into = window(target, parameter.data)
+            out_of = window(source, whole) if whole_of(source) is whole else None
+            if into is None or out_of is None or size_of(target.shape)[1] != size_of(parameter.shape)[1]:
+                return []
+            cuts.append(Cut(self._place(parameter, into[0]), *out_of))
+        return cuts
+
+    def _place(self, parameter: nn.Parameter, rows: slice) -> Place:
+        return Place(self._first_names[id(parameter)], rows.start, rows.stop, parameter)

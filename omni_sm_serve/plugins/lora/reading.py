@@ -1,0 +1,135 @@
+"""From an adapter's files to terms for the model's parameters, whole or not at all. A fault is a ValueError."""
+
+import contextlib
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+from vllm.lora.utils import get_adapter_absolute_path
+
+from omni_sm_serve.adapters.deltas import Delta, read_deltas, size_of
+from omni_sm_serve.adapters.files import WeightsFile, cache_id, read_header, weights_files
+from omni_sm_serve.adapters.names import Names, Share, no_place
+from omni_sm_serve.adapters.strength import file_strengths
+from omni_sm_serve.logs import log
+
+
+@dataclass(frozen=True)
+class Term:
+    """Adds strength * up @ down to a parameter, or strength * up where there is no `down`. Both are matrices."""
+
+    # The tensor's name in the file, for messages.
+    key: str
+    up: Tensor
+    down: Tensor | None
+    strength: float
+
+    def cut(self, rows: slice, columns: slice = slice(None)) -> Self:
+        if self.down is None:
+            return replace(self, up=self.up[rows, columns])
+        return replace(self, up=self.up[rows], down=self.down[:, columns])
+
+
+class Reader:
+    def __init__(self, names: Names) -> None:
+        self._names = names
+        # The gateway's ids come from the files' times, which differ between hosts. So this worker keeps its own.
+        self._pinned: dict[int, int] = {}
+
+    @contextlib.contextmanager
+    def pinning(self, path: str, adapter_id: int) -> Iterator[None]:
+        """If the block succeeds, the id stands for the files as they are now, and for no later ones."""
+        identity = cache_id(path)
+        yield
+        self._pinned.setdefault(adapter_id, identity)
+
+    def read(self, path: str, adapter_id: int, device: torch.device, dtype: torch.dtype) -> list[tuple[str, Term]]:
+        """Each term with its parameter's name in the checkpoint."""
+        try:
+            local = get_adapter_absolute_path(path)
+        except Exception as error:  # the hub's clients have errors of their own
+            raise ValueError(f"it cannot be downloaded ({error!r:.300})") from None
+        expected = self._pinned.get(adapter_id) or cache_id(path)
+        try:
+            files = weights_files(Path(local))
+            if len(files) > len(self._names.denoisers):
+                raise ValueError(f"it has a file for each of two experts, and the model has one ({files[1].path.name})")
+            terms = [term for file in files for term in self._read_file(file, device, dtype)]
+        finally:  # the cause of whatever else went wrong
+            if cache_id(path) != expected:
+                raise ValueError(f"the files in {path} have changed or gone since they were checked")
+        if not any(_has_effect(term) for _, term in terms):
+            raise ValueError("it has no effect: all its changes are zero")
+        return terms
+
+    def _read_file(self, file: WeightsFile, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Term]]:
+        tensors, metadata = _load(file)
+        deltas = read_deltas(
+            {key: value.shape for key, value in tensors.items()}, file_strengths(file.config, metadata)
+        )
+        denoiser = self._names.denoiser_for(file.expert)
+        shares = {delta: self._names.shares(delta, denoiser) for delta in deltas}
+        for delta in deltas:
+            if not shares[delta]:
+                raise no_place(delta)
+        self._log_expert(file, {share.parameter.partition(".")[0] for own in shares.values() for share in own})
+        alphas = {delta.alpha for delta in deltas}
+        for key, tensor in tensors.items():
+            tensors[key] = tensor.double() if key in alphas else _as_matrix(key, tensor, device, dtype)
+        _check_finite(tensors)
+        for delta in deltas:
+            yield from ((share.parameter, _term(delta, share, tensors)) for share in shares[delta])
+
+    def _log_expert(self, file: WeightsFile, components: set[str]) -> None:
+        first, *others = self._names.denoisers
+        if others and file.expert is None and components.isdisjoint(others) and first in components:
+            log.info(
+                "%s names no expert, so it goes to the first, for high noise. A name that ends in low_noise would "
+                "send it to the second.",
+                file.path,
+            )
+
+
+def _load(file: WeightsFile) -> tuple[dict[str, Tensor], dict[str, str]]:
+    try:
+        if not file.is_pickle:
+            metadata = read_header(file.path).metadata
+            # A mapped file that someone cuts short ends the process with SIGBUS.
+            return load_file(file.path, backend="pread"), metadata
+        tensors = torch.load(file.path, map_location="cpu", weights_only=True)
+    except (SafetensorError, pickle.UnpicklingError, EOFError, RuntimeError) as error:
+        raise ValueError(f"{file.path.name} cannot be read ({error!r:.200})") from None
+    if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
+        raise ValueError(f"{file.path.name} holds something other than tensors by name")
+    return tensors, {}
+
+
+def _as_matrix(key: str, tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    if not tensor.is_floating_point():
+        raise ValueError(f"the tensor {key} is of type {tensor.dtype}, and quantised adapters are not supported")
+    return tensor.detach().reshape(size_of(tensor.shape)).to(device).to(dtype)
+
+
+def _check_finite(tensors: dict[str, Tensor]) -> None:
+    for key, tensor in tensors.items():
+        # One pass and no temporary: a sum is not finite if any of its terms is not.
+        if not tensor.sum(dtype=torch.float32).isfinite():
+            raise ValueError(f"the tensor {key} has values that are not finite")
+
+
+def _term(delta: Delta, share: Share, tensors: dict[str, Tensor]) -> Term:
+    up = tensors[delta.key][share.rows]
+    if share.halves_swapped:
+        up = up.roll(len(up) // 2, 0)
+    strength = delta.strength * (tensors[delta.alpha].item() if delta.alpha else 1)
+    return Term(delta.key, up, tensors[delta.down] if delta.down else None, strength)
+
+
+def _has_effect(term: Term) -> bool:
+    return bool(term.strength and term.up.any() and (term.down is None or term.down.any()))

@@ -1,0 +1,102 @@
+"""The plugin's hooks in the engine, and the choice of a way for the model that a worker has loaded."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from vllm.lora.request import LoRARequest
+from vllm_omni.diffusion.model_loader.diffusers_loader import DiffusersPipelineLoader
+from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
+from vllm_omni.lora.utils import stable_lora_int_id
+
+from omni_sm_serve.adapters.names import DENOISERS
+from omni_sm_serve.fusing import PLACE_METHOD, WAY_METHOD, LoraWay, weights_obstacle
+from omni_sm_serve.plugins.lora import raise_recompile_limit
+from omni_sm_serve.plugins.lora.fused import FusedManager
+from omni_sm_serve.plugins.lora.layered import LayeredManager
+from omni_sm_serve.plugins.lora.model import Model
+from omni_sm_serve.plugins.lora.reading import Reader
+
+# By pipeline. The engine keeps no record of the names in its checkpoint.
+_checkpoint_shapes: WeakKeyDictionary[Any, dict[str, tuple[int, ...]]] = WeakKeyDictionary()
+
+
+def patch() -> None:
+    get_all_weights = DiffusersPipelineLoader.get_all_weights
+    init_lora_manager = DiffusionWorker.init_lora_manager
+
+    @functools.wraps(get_all_weights)
+    def noting_shapes(loader: Any, model: Any, *arguments: Any, **options: Any) -> Iterator[tuple[str, Any]]:
+        shapes = _checkpoint_shapes.setdefault(model, {})
+        for name, tensor in get_all_weights(loader, model, *arguments, **options):
+            shapes[name] = tuple(tensor.shape)
+            yield name, tensor
+
+    @functools.wraps(init_lora_manager)
+    def choosing_a_way(worker: Any) -> None:
+        way, reason = _take_over(worker)
+        worker.omni_sm_way = {"way": way, "reason": reason}
+        if way != "fused":
+            raise_recompile_limit()
+        if way == "engine":
+            init_lora_manager(worker)
+        else:
+            _preload(worker)
+
+    DiffusersPipelineLoader.get_all_weights = noting_shapes
+    DiffusionWorker.init_lora_manager = choosing_a_way
+    setattr(DiffusionWorker, WAY_METHOD, lambda worker: worker.omni_sm_way)
+    setattr(DiffusionWorker, PLACE_METHOD, _place)
+
+
+def _take_over(worker: Any) -> tuple[LoraWay, str]:
+    """Gives the worker a manager of ours, if one can serve it."""
+    pipeline, config = worker.model_runner.pipeline, worker.od_config
+    if obstacle := _own_ways(pipeline, config):
+        return "engine", obstacle
+    try:
+        model = Model(pipeline, _checkpoint_shapes.pop(pipeline, {}))
+    except Exception as error:  # each model's load_weights may do as it likes
+        return "engine", f"the plugin cannot follow how {type(pipeline).__name__} loads its weights ({error!r:.200})"
+    reader = Reader(model.names)
+    obstacle = weights_obstacle(lambda name: getattr(config, name, None) or getattr(config.parallel_config, name, None))
+    if obstacle := obstacle or model.in_place_obstacle():
+        worker.lora_manager = LayeredManager(model, reader, worker.device, config)
+        return "layers", obstacle
+    worker.lora_manager = FusedManager(
+        model, reader, worker.device, config.dtype, worker.model_runner.prompt_embed_cache
+    )
+    return "fused", ""
+
+
+def _own_ways(pipeline: Any, config: Any) -> str | None:
+    if pipeline is None or config.lora_backend != "peft" or getattr(pipeline, "lora_is_fused", False):
+        return "the engine has fused a LoRA for good, or takes none"
+    adapted = {*(getattr(pipeline, "_dit_modules", None) or ()), *(getattr(pipeline, "_lora_components", None) or ())}
+    if hasattr(pipeline, "_load_diffusion_lora_adapter") or not adapted.issubset(DENOISERS):
+        return f"{type(pipeline).__name__} has its own way with adapters"
+    if config.parallel_config.pipeline_parallel_size > 1:
+        return "with pipeline parallelism no worker has all layers"
+    return None
+
+
+def _preload(worker: Any) -> None:
+    """As the engine does with --lora-path."""
+    path = worker.od_config.lora_path
+    if isinstance(path, list) and len(path) == 1:
+        (path,) = path
+    if path:
+        request = LoRARequest("static", stable_lora_int_id(path), path)
+        worker.lora_manager.set_active_adapter(request, worker.od_config.lora_scale)
+
+
+def _place(worker: Any, path: str, adapter_id: int) -> dict[str, str | None]:
+    """Loads an adapter without using it."""
+    manager = worker.lora_manager
+    try:
+        with manager.reader.pinning(path, adapter_id):
+            manager.add_adapter(LoRARequest("checked", adapter_id, path))
+    except (OSError, ValueError) as fault:
+        return {"fault": str(fault)}
+    return {"fault": None}

@@ -1,0 +1,165 @@
+"""Whole or not at all, and where the plugin stands aside."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from vllm_omni.diffusion.lora.manager import DiffusionLoRAManager
+from vllm_omni.diffusion.models.sd3.pipeline_sd3 import StableDiffusion3Pipeline
+from vllm_omni.diffusion.models.sd3.sd3_transformer import SD3Transformer2DModel
+
+from omni_sm_serve.plugins.lora import memory
+from tests.support.worker import Worker, differing, request_for
+
+QKV = "lora_unet_joint_blocks_1_x_block_attn_qkv"
+UP, DOWN = f"{QKV}.lora_up.weight", f"{QKV}.lora_down.weight"
+
+
+def with_layer(name, rows=32):
+    return lambda _: {f"{name}.lora_up.weight": torch.ones(rows, 2), f"{name}.lora_down.weight": torch.ones(2, 32)}
+
+
+FAULTS = {
+    "no place for the tensor lora_unet_joint_blocks_9_x_block_attn_proj.lora_up": with_layer(
+        "lora_unet_joint_blocks_9_x_block_attn_proj"
+    ),
+    "no place for the tensor lora_te1_nothing.lora_up": with_layer("lora_te1_nothing"),
+    "no place for the tensor vae.decoder.conv_in.diff_b": lambda _: {"vae.decoder.conv_in.diff_b": torch.ones(8)},
+    "proj_out.lora_up.weight is 5x32 there and 64x32 here": with_layer("proj_out", 5),
+    f"{UP} has values that are not finite": lambda old: {UP: old[UP].index_fill(0, torch.tensor(3), torch.nan)},
+    f"{DOWN} has values that are not finite": lambda old: {DOWN: old[DOWN].index_fill(1, torch.tensor(0), torch.inf)},
+    f"{QKV}.alpha has values that are not finite": lambda _: {f"{QKV}.alpha": torch.tensor(torch.inf)},
+    f"{UP} is of type torch.int8": lambda old: {UP: old[UP].to(torch.int8)},
+    f"DoRA (it has the tensor {QKV}.dora_scale)": lambda _: {f"{QKV}.dora_scale": torch.ones(96, 1)},
+    f"LyCORIS adapter (it has the tensor {QKV}.lokr_w1)": lambda _: {f"{QKV}.lokr_w1": torch.ones(2, 2)},
+    "has no effect": lambda old: {key: value * 0 for key, value in old.items() if "lora_up" in key},
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_one_bad_tensor_refuses_the_adapter_and_its_stack(worker, adapter, tmp_path, fault):
+    good = adapter("image", "kohya")
+    tensors = load_file(good / "kohya.safetensors")
+    save_file(tensors | FAULTS[fault](tensors), bad := tmp_path / "bad.safetensors")
+    image = worker("image")
+    image.use()
+    base = image.weights()
+    assert fault in image.fault_of(bad)
+    with pytest.raises(ValueError):  # noqa: PT011
+        image.use((good, 1), (bad, 1))
+    assert differing(base, image.weights()) == []
+
+
+@pytest.mark.parametrize("model", ["image", "edit", "klein", "video"])
+def test_dora_is_refused_by_name(worker, adapter, model):
+    assert "DoRA" in worker(model).fault_of(adapter(model, "peft-dora"))
+
+
+def test_pair_needs_two_experts(worker, adapter):
+    assert "two experts" in worker("video").fault_of(adapter("video-pair", "pair"))
+
+
+def test_log_says_where_an_adapter_without_an_expert_goes(models, adapter, capfd):
+    worker = Worker(models / "video-pair")
+    for case, said in [("pair", False), ("Ink_LOW_v2", False), ("peft-high-only", True)]:
+        assert worker.fault_of(adapter("video-pair", case)) is None
+        assert ("names no expert" in capfd.readouterr().out) is said
+
+
+@pytest.mark.parametrize(("case", "key"), [("peft-conv", "pos_embed.proj"), ("kohya-clip", "lora_te1_")])
+def test_what_the_engines_layers_do_not_reach_is_refused(worker, adapter, case, key):
+    fault = worker("image", enable_cpu_offload=True).fault_of(adapter("image", case))
+    assert key in fault
+    assert "cannot be changed in place" in fault
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_the_engines_own_names_are_taken(worker, tmp_path, offloaded):
+    """Its own loader needs them, so people have such files."""
+    video = worker("video", enable_cpu_offload=True) if offloaded else worker("video")
+    down, up = torch.randn(4, 32), torch.randn(96, 4)
+    theirs = {"attn1.to_qkv": up, "attn1.to_out": up[:32], "ffn.net_0.proj": up[:64]}
+    usual = dict(zip(("attn1.to_q", "attn1.to_k", "attn1.to_v"), up.split(32), strict=True))
+    usual |= {"attn1.to_out.0": up[:32], "ffn.net.0.proj": up[:64]}
+    renders = []
+    for name, layers in (("theirs", theirs), ("usual", usual)):
+        tensors = {f"transformer.blocks.0.{layer}.lora_A.weight": down.clone() for layer in layers}
+        tensors |= {f"transformer.blocks.0.{layer}.lora_B.weight": own.clone() for layer, own in layers.items()}
+        save_file(tensors, tmp_path / f"{name}.safetensors")
+        renders.append(video.render((tmp_path / f"{name}.safetensors", 1)))
+    assert renders[0].equal(renders[1])
+    assert not renders[0].equal(video.render())
+
+
+@pytest.mark.parametrize("vanishes", [False, True])
+def test_files_that_change_after_their_check_give_the_checked_weights_or_an_error(
+    models, adapter, monkeypatch, tmp_path, vanishes
+):
+    monkeypatch.setattr(memory, "cache_bytes", lambda: 1)  # which holds one adapter
+    worker, other = Worker(models / "image"), adapter("image", "kohya-clip")
+    file = shutil.copy(adapter("image", "diffusers-bare"), tmp_path / "mine.safetensors")
+    waiting = request_for((file, 1))
+    assert worker.fault_of(file) is None
+    worker.use((file, 1))
+    checked = worker.weights()
+    worker.use()
+    os.unlink(file) if vanishes else shutil.copy(other, file)
+    worker.manager.set_active_adapter(*waiting)
+    assert differing(checked, worker.weights()) == []
+    worker.use((other, 1))
+    with pytest.raises(ValueError, match="changed or gone since they were checked"):
+        worker.manager.set_active_adapter(*waiting)
+
+
+def test_hub_id_is_read_from_the_hubs_cache(worker, adapter, monkeypatch, tmp_path):
+    repository, revision = tmp_path / "models--org--style", "0" * 40
+    shutil.copytree(adapter("image", "kohya"), repository / "snapshots" / revision)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(revision)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    image = worker("image")
+    assert image.render(("org/style", 1)).equal(image.render((adapter("image", "kohya"), 1)))
+    assert "cannot be downloaded" in image.fault_of("org/other")
+
+
+def assert_left_to_the_engine(worker, reason):
+    assert reason in worker.engine.omni_sm_lora_way()["reason"]
+    assert (worker.way, type(worker.manager)) == ("engine", DiffusionLoRAManager)
+    assert not worker.render().equal(worker.render((worker.model / "adapters/ink", 1)))
+
+
+def test_pipeline_with_its_own_loader_keeps_it(models, monkeypatch):
+    monkeypatch.setattr(StableDiffusion3Pipeline, "_load_diffusion_lora_adapter", lambda *_, **__: None, raising=False)
+    assert_left_to_the_engine(Worker(models / "image"), "its own way with adapters")
+
+
+def test_model_that_changes_weights_as_it_loads_them_is_left_to_the_engine(models, monkeypatch):
+    load = SD3Transformer2DModel.load_weights
+    doubling = lambda model, weights: load(model, ((name, value * 2) for name, value in weights))  # noqa: E731
+    monkeypatch.setattr(SD3Transformer2DModel, "load_weights", doubling)
+    assert_left_to_the_engine(Worker(models / "image"), "cannot follow")
+
+
+IS_PATCHED = """
+import sys
+from omni_sm_serve.plugins import lora
+lora.engine_version = lambda: sys.argv[1]
+lora.install()
+print("vllm_omni" in sys.modules, "torch" in sys.modules and sys.modules["torch"]._dynamo.config.recompile_limit)
+"""
+
+
+@pytest.mark.parametrize(
+    ("switch", "version", "said"),
+    [("", "0.28.0", ["False False"]), ("false", "0.28.0", ["False False"]), ("true", "0.99.0", ["0.99.0", "False 64"])],
+)
+def test_plugin_is_inert_unless_switched_on_and_on_a_tested_version(switch, version, said):
+    environment = os.environ | {"OMNI_SM_FUSE_LORA": switch}
+    lines = subprocess.check_output(
+        [sys.executable, "-c", IS_PATCHED, version], env=environment, text=True
+    ).splitlines()
+    assert all(text in line for text, line in zip(said, lines, strict=True))
