@@ -30,15 +30,18 @@ BURST = 32
 
 async def against_base(gateway: Target, bare: Target, adapters: list[str], rounds: int) -> float:
     """Returns the base's time. The cases take turns, which cancels drift."""
-    others = itertools.cycle(adapters[1:])
+    turns = itertools.cycle(adapters)
     for target in (bare, gateway, bare, gateway):  # a new size may compile
         await target.image(None)
     seconds: dict[str, list[float]] = {"base": [], "no adapter": [], "an adapter": [], "another adapter": []}
     for _ in range(rounds):
+        # Each timed request follows one to the same server, so that none pays for waking it.
+        await bare.image(None)
         seconds["base"].append((await bare.image(None)).seconds)
-        seconds["no adapter"].append((await gateway.image(None)).seconds)  # this also undoes the last adapter
-        adapter = next(others)
-        await gateway.image(adapters[0])
+        await gateway.image(None)
+        seconds["no adapter"].append((await gateway.image(None)).seconds)
+        await gateway.image(next(turns))
+        adapter = next(turns)
         seconds["another adapter"].append((await gateway.image(adapter)).seconds)
         seconds["an adapter"].append((await gateway.image(adapter)).seconds)
     base = seconds.pop("base")
@@ -133,7 +136,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--large-size", default="1024x1024")
     parser.add_argument("--large-steps", type=int, default=28)
-    parser.add_argument("--large-rounds", type=int, default=6)
+    parser.add_argument("--large-rounds", type=int, default=5)
     parser.add_argument("--plain-steps", type=int, default=2, help="without adapters; few, so that overhead shows")
     parser.add_argument("--plain-seconds", type=float, default=600, help="for the comparisons without adapters")
     parser.add_argument("--log", type=Path, default=Path(tempfile.gettempdir(), "omni-sm-benchmark.log"))

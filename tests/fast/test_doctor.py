@@ -5,7 +5,7 @@ import pytest
 
 from omni_sm_serve import cli
 from omni_sm_serve.doctor.report import examine
-from tests.support.adapters import write_adapter
+from tests.support.adapters import write_adapter, write_kohya
 
 REQUIRES = {
     "vllm": ["torch==2.13.0", "flashinfer-python==0.6.16.post3", 'diffusers<0.1; extra == "old"'],
@@ -175,6 +175,25 @@ def test_each_broken_adapter_is_reported(machine, model_dir, tmp_path):
     assert troubles(findings) == {"adapter foreign": "fail", "default adapter": "fail"}
     assert "another model" in findings["adapter foreign"].text
     assert "not checked" in findings["adapter hub"].text
+
+
+@pytest.mark.parametrize(
+    ("variables", "said", "level"),
+    [
+        ({}, "fused into the weights", "ok"),
+        ({"SM_VLLM_QUANTIZATION": "fp8"}, "LoRA layers, because the weights are quantised", "ok"),
+        ({"SM_VLLM_ENABLE_LAYERWISE_OFFLOAD": "true"}, "LoRA layers, because the weights are offloaded", "ok"),
+        ({"SM_VLLM_USE_HSDP": "false"}, "fused into the weights", "ok"),
+        ({"OMNI_SM_FUSE_LORA": "false"}, "own loader and LoRA layers, because OMNI_SM_FUSE_LORA", "warn"),
+    ],
+)
+def test_way_of_applying_adapters(machine, model_dir, variables, said, level):
+    write_kohya(model_dir / "adapters/pen.safetensors")
+    (model_dir / "adapters/pen.ckpt").touch()
+    findings = machine(**variables)
+    assert said in findings["LoRA"].text
+    assert findings["adapter pen"].level == level
+    assert findings["not used"].text == f"{model_dir}/adapters/pen.ckpt"
 
 
 def test_adapters_with_lora_off(machine):

@@ -1,5 +1,7 @@
 import json
 import os
+import re
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,7 +12,7 @@ from starlette.responses import JSONResponse
 from omni_sm_serve.errors import StartupError
 from tests.support.adapters import write_adapter, write_safetensors
 from tests.support.fake_engine import AUTOREGRESSIVE, DIFFUSION
-from tests.support.servers import error_of
+from tests.support.servers import error_of, wait_until
 
 IMAGES, CHAT, SYNC = "/v1/images/generations", "/v1/chat/completions", "/v1/videos/sync"
 HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
@@ -56,7 +58,7 @@ def test_bad_choices_never_reach_the_engine(client, engine, model_dir, tmp_path)
         ({"lora": {"name": "ink", "scale": 1, "lora_scale": 2}}, 400, "several scales"),
         ({"lora": {"name": "ink", "scale": "nan"}}, 400, "number"),
         ({"lora": {"scale": 0.5}}, 400, "no adapter"),
-        *(({"lora": value}, 400, "must name") for value in (["ink"], 7, {}, {"nmae": "ink"}, {"name": 7})),
+        *(({"lora": value}, 400, "must name") for value in ([7], 7, {}, {"nmae": "ink"}, {"name": 7})),
         *(({key: "ink"}, 400, f"ignore '{key}'") for key in ("adapter", "lora_name", "lora_path")),
         ({"extra_body": {"loras": ["ink"]}}, 400, "ignore 'loras'"),
         ({"lora": "ink", "lora_scale": 0}, 400, "ignore 'lora_scale'"),
@@ -216,20 +218,52 @@ BREAKAGES = {
     "no adapter_model.safetensors": lambda folder: (folder / "adapter_model.safetensors").unlink(),
     "Git LFS": lambda folder: (folder / "adapter_model.safetensors").write_text("version 1\noid sha256:0"),
     "'a.lora_up.weight'": lambda folder: write_safetensors(
-        folder / "adapter_model.safetensors", {"a.lora_up.weight": [2, 2]}
+        folder / "adapter_model.safetensors", {"a.lora_up.weight": [2, 2], "a.lora_down.weight": [2, 2]}
     ),
+    "a is a convolution": lambda folder: write_safetensors(
+        folder / "adapter_model.safetensors", {"a.lora_A.weight": [2, 4, 2, 2], "a.lora_B.weight": [8, 2, 1, 1]}
+    ),
+    "plain UTF-8": lambda folder: (file := folder / "adapter_config.json").write_text(file.read_text(), "utf-8-sig"),
     "same rank": lambda folder: write_safetensors(folder / "adapter_model.safetensors", {"a.lora_A.weight": [2, 2]}),
     "no block blocks.0": lambda folder: write_adapter(folder, layer="blocks.0.attn1.to_q"),
     "no block transformer_blocks.2": lambda folder: write_adapter(folder, layer="transformer_blocks.2.attn.to_q"),
 }
 
 
-def test_broken_adapter_stops_start_up_and_fails_registration(start, client, model_dir):
-    for reason, damage in BREAKAGES.items():
-        damage(folder := write_adapter(model_dir / "adapters/broken"))
-        with pytest.raises(StartupError, match=f"'broken'.*{reason}"):
-            start(SM_VLLM_ENABLE_LORA="true")
-        assert reason in error_of(client.post("/adapters", json={"name": "new", "src": str(folder)}), 400)
+@pytest.mark.parametrize("reason", BREAKAGES)
+def test_what_the_engines_own_loader_cannot_take_stops_start_up_and_fails_registration(
+    start, client, model_dir, reason
+):
+    """At once if the plugin could not take it either, and else when the engine has reported that there is none."""
+    BREAKAGES[reason](folder := write_adapter(model_dir / "adapters/broken"))
+    try:
+        failing = start(ready=False, SM_VLLM_ENABLE_LORA="true")
+        message = wait_until(lambda: (text := failing.get("/ping").text).count("failed:") and text)
+    except StartupError as error:
+        message = str(error)
+    assert re.search(f"'broken'.*{reason}", message)
+    assert reason in error_of(client.post("/adapters", json={"name": "new", "src": str(folder)}), 400)
+
+
+def test_top_level_layer_that_the_engine_would_take_for_others_is_refused(start, model_dir):
+    shapes = {"proj_out.weight": [8, 8], "single_transformer_blocks.0.proj_out.weight": [8, 8]}
+    write_safetensors(model_dir / "transformer/more.safetensors", shapes)
+    folder = write_adapter(model_dir / "last")
+    tensors = {"base_model.model.proj_out.lora_A.weight": [4, 8], "base_model.model.proj_out.lora_B.weight": [8, 4]}
+    write_safetensors(folder / "adapter_model.safetensors", tensors)
+    response = start(SM_VLLM_ENABLE_LORA="true").invoke(IMAGES, {"lora": {"path": str(folder)}})
+    assert "take proj_out for single_transformer_blocks.0.proj_out" in error_of(response, 400)
+
+
+@pytest.mark.parametrize("spoil", [shutil.rmtree, write_adapter])
+def test_files_that_change_while_a_request_waits_give_an_error(client, engine, model_dir, spoil):
+    engine.gate.clear()
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(client.invoke, IMAGES, {"lora": "ink"})
+        wait_until(lambda: engine.seen)
+        spoil(model_dir / "adapters/ink")
+        engine.gate.set()
+    assert "'ink' changed while the request waited" in error_of(waiting.result(), 409)
 
 
 def test_sound_adapters_that_look_odd_are_taken(start, model_dir):

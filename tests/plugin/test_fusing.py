@@ -139,9 +139,10 @@ def test_memory_is_bounded_over_hundreds_of_adapters(models, adapter, monkeypatc
 
 def test_cached_prompts_do_not_outlive_a_text_encoders_adapter(worker, adapter):
     caching, plain = worker("image", enable_prompt_embed_cache=True), worker("image")
-    for scaled in ([], [], [(adapter("image", "kohya-clip"), 1)], []):
+    assert caching.render().equal(caching.render())
+    assert caching.engine.model_runner.prompt_embed_cache.hits
+    for scaled in ([], [(adapter("image", "kohya-clip"), 1)], []):
         assert caching.render(*scaled).equal(plain.render(*scaled))
-    assert caching.engine.model_runner.prompt_embed_cache.hits or caching.engine.model_runner.prompt_embed_cache.misses
 
 
 def test_default_adapter_may_be_a_file(models, worker, adapter):

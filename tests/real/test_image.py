@@ -46,7 +46,7 @@ def test_image_with_adapter_under_middleware_and_under_uvicorn(launch, models):
     engine += ["--host", "127.0.0.1", "--port", str(port), "--middleware", "omni_sm_serve.SageMakerMiddleware"]
     sidecar = [sys.executable, "-m", "uvicorn", "omni_sm_serve.app:app", "--port", str(sidecar_port)]
     with (
-        launch("image", {"command": engine, "port": port}, VLLM_API_KEY="k") as inside,
+        launch("image", {"command": engine, "port": port}, VLLM_API_KEY="k", OMNI_SM_FUSE_LORA="true") as inside,
         launch(
             "image", {"command": sidecar, "port": sidecar_port}, OMNI_SM_UPSTREAM=inside.url, VLLM_API_KEY="k"
         ) as beside,
@@ -63,6 +63,7 @@ def test_image_with_adapter_under_middleware_and_under_uvicorn(launch, models):
                 assert client.metric("omni_sm_requests_total", route=IMAGES, status="200") >= 3
                 with client.socket("/v1/realtime", additional_headers={"Authorization": "Bearer k"}) as websocket:
                     assert "not available" in websocket.recv(30)
+        assert "fused into the weights" in inside.log.read_text()
 
 
 def test_every_way_to_choose_gives_the_same_adapter(client, models):
@@ -96,7 +97,7 @@ def test_registered_adapter_follows_its_files(client, models):
 
 
 def test_adapter_whose_layers_the_engine_does_not_find_is_refused(client, models):
-    """Its blocks exist, so only running it shows the fault. The bare 0.28 engine answers 200 with the base model."""
+    """Its blocks exist, so only the plugin sees the fault. The bare 0.28 engine answers 200 with the base model."""
     folder = altered_adapter(
         models / "image/adapters/ink",
         models / "image/uploads/misnamed",
@@ -104,13 +105,14 @@ def test_adapter_whose_layers_the_engine_does_not_find_is_refused(client, models
     )
     by_request = client.invoke(IMAGES, BODY | {"lora": {"name": "misnamed", "path": str(folder)}})
     for response in (client.post("/adapters", json={"name": "misnamed", "src": str(folder)}), by_request):
-        message = error_of(response, 400)
-        assert "has no effect" in message or "cannot run" in message
+        assert "no place for the tensor base_model.model.transformer.transformer_blocks.0.attn9" in error_of(
+            response, 400
+        )
     check_image_with_adapter(client)
 
 
-def test_adapter_without_effect_is_refused_while_callers_fill_batches_of_the_probes_size(client, models):
-    """A batch changes the low bits of a result, which must not pass for the adapter's effect."""
+def check_adapter_without_effect_is_refused_while_callers_fill_batches(client, models):
+    """A batch of the probe's size changes the low bits of a result, which must not pass for the adapter's effect."""
     (probe,) = probes_for(routes.IMAGES, needs_image=False, cpu=True)
     done = threading.Event()
 
@@ -130,6 +132,15 @@ def test_adapter_without_effect_is_refused_while_callers_fill_batches_of_the_pro
             done.set()
     for caller in callers:
         caller.result()
+
+
+def test_without_the_plugin_the_engines_own_loader_is_used_and_watched(launch, models):
+    with launch("image", OMNI_SM_FUSE_LORA="false", SM_VLLM_MAX_NUM_SEQS="8") as server, Client(server.url) as client:
+        server.wait_until_ready(400)
+        assert "left to the engine's own loader" in server.log.read_text()
+        check_image_with_adapter(client)
+        assert "OMNI_SM_FUSE_LORA" in error_of(client.invoke(IMAGES, BODY | {"lora": ["ink", "oil"]}), 400)
+        check_adapter_without_effect_is_refused_while_callers_fill_batches(client, models)
 
 
 def test_burst_over_four_adapters_is_batched_and_each_reply_is_its_own(client):

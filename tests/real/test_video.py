@@ -1,9 +1,7 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
 from tests.support.media import data_url, distance, frames_of, png
 from tests.support.servers import closing_of, error_of, wait_until
@@ -11,6 +9,7 @@ from tests.support.weights import altered_adapter, zeroed
 
 SYNC = "/v1/videos/sync"
 BODY = {"prompt": "waves, 海", "size": "96x64", "num_frames": 9, "num_inference_steps": 2, "seed": 0}
+HALVES = [{"name": "film", "scale": 0.5}] * 2
 
 
 @pytest.fixture
@@ -54,33 +53,20 @@ def test_adapter_without_effect_is_refused(client, models):
     assert "has no effect" in error_of(client.post("/adapters", json={"name": "zero", "src": str(folder)}), 400)
 
 
-def test_layers_that_the_engine_renames_are_refused_and_apply_once_renamed(client, models):
-    def register(name, layers):
-        random, weights = np.random.default_rng(0), {}
-        for layer, (outputs, inputs) in layers.items():
-            key = f"base_model.model.blocks.0.{layer}"
-            weights[f"{key}.lora_A.weight"] = random.standard_normal((8, inputs), np.float32)
-            weights[f"{key}.lora_B.weight"] = random.standard_normal((outputs, 8), np.float32)
-        folder = altered_adapter(models / "video/adapters/film", models / "video/uploads" / name, lambda _: weights)
-        config = json.loads((folder / "adapter_config.json").read_text()) | {"target_modules": list(layers)}
-        (folder / "adapter_config.json").write_text(json.dumps(config))
-        return client.post("/adapters", json={"name": name, "src": str(folder)})
+def test_two_halves_of_an_adapter_stack_to_the_whole(client):
+    def frames(**request):
+        return frames_of(video(client.invoke(SYNC, **request)))
 
-    model = load_file(models / "video/transformer/diffusion_pytorch_model.safetensors")
-    renames = {"ffn.net.0.proj": "ffn.net_0.proj", "ffn.net.2": "ffn.net_2", "attn1.to_out.0": "attn1.to_out"}
-    sizes = {layer: model[f"blocks.0.{layer}.weight"].shape for layer in ("attn1.to_q", *renames)}
-    partial = {layer: sizes[layer] for layer in ("attn1.to_q", "ffn.net.0.proj")}
-    assert "ffn.net.0 to ffn.net_0" in error_of(register("partial", partial), 400)
-    for old, new in renames.items():  # each alone, so that the proof is of that layer
-        response = register(new, {new: sizes[old]})
-        assert response.status_code == 200, response.text
+    base, whole, stacked = (frames(body=BODY | {"lora": lora}) for lora in (None, "film", HALVES))
+    assert distance(stacked, whole) < distance(stacked, base) / 2
+    assert distance(stacked, frames(data=BODY | {"lora": json.dumps(HALVES)})) == 0
 
 
 def test_job_is_created_polled_downloaded_and_deleted(client):
-    job = client.invoke("/v1/videos", BODY | {"lora": "film"}).json()["id"]
+    job = client.invoke("/v1/videos", BODY | {"lora": HALVES}).json()["id"]
     wait_until(lambda: client.invoke(f"/v1/videos/{job}", {}).json()["status"] == "completed", 60)
     assert job in [item["id"] for item in client.invoke("/v1/videos?limit=5", attributes="method=GET").json()["data"]]
-    assert video(client.invoke(f"/v1/videos/{job}/content")) == video(client.invoke(SYNC, BODY | {"lora": "film"}))
+    assert video(client.invoke(f"/v1/videos/{job}/content")) == video(client.invoke(SYNC, BODY | {"lora": HALVES}))
     assert client.invoke(f"/v1/videos/{job}", attributes="method=DELETE").json()["deleted"]
     error_of(client.invoke(f"/v1/videos/{job}"), 404)
 
@@ -110,6 +96,7 @@ def test_socket_streams_video_from_a_binary_first_message(client):
     base = stream()
     assert base.shape == (9, 64, 96, 3)
     assert distance(base, stream(lora="film")) > 0.5
+    assert distance(base, stream(lora=HALVES)) > 0.5
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import json
 import math
 
 
-def write_safetensors(file, shapes, dtype="F32"):
-    header, end = {}, 0
+def write_safetensors(file, shapes, dtype="F32", metadata=None):
+    header, end = {"__metadata__": metadata or {}}, 0
     for name, shape in shapes.items():
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end := end + 4 * math.prod(shape)]}
     text = json.dumps(header).encode()
@@ -20,3 +20,11 @@ def write_adapter(folder, rank=4, layer="transformer_blocks.0.attn.to_q", width=
     base = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": [layer.rpartition(".")[2]]}
     (folder / "adapter_config.json").write_text(json.dumps(base | config))
     return folder
+
+
+def write_kohya(file, rank=4, layer="transformer_blocks_0_attn_to_q"):
+    key = f"lora_unet_{layer}"
+    write_safetensors(
+        file, {f"{key}.lora_down.weight": [rank, 8], f"{key}.lora_up.weight": [8, rank], f"{key}.alpha": []}
+    )
+    return file

@@ -5,7 +5,7 @@ import base64
 import hashlib
 import json
 import threading
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
@@ -13,9 +13,12 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.websockets import WebSocket
 
+from omni_sm_serve.fusing import PLACE_PATH
 from omni_sm_serve.profile import PROFILE_PATH, EngineProfile
 
 DIFFUSION = EngineProfile("0.28.0", "diffusion", "/v1/images/generations", lora_backend="peft")
+FUSED = replace(DIFFUSION, lora_way="fused", lora_way_reason="")
+LAYERS = replace(DIFFUSION, lora_way="layers", lora_way_reason="the weights are quantised")
 AUTOREGRESSIVE = EngineProfile("0.28.0", "autoregressive", "/v1/chat/completions", lora_backend="peft")
 
 
@@ -62,6 +65,9 @@ class FakeEngine:
         self.seen = []
         self.frames = []
         self.ignored_adapters = set()
+        # The names of the files that the plugin has been asked to place, and its verdicts on some.
+        self.placed = []
+        self.verdicts = {}
         # While this is clear, every recorded request waits.
         self.gate = threading.Event()
         self.gate.set()
@@ -94,6 +100,9 @@ class FakeEngine:
         path = request.scope["path"]
         if path not in self.handlers and (background := self._background(path)):
             return background
+        if path == PLACE_PATH:
+            self.placed.append((await request.json())[0].rpartition("/")[2])
+            return JSONResponse(self.verdicts.get(self.placed[-1], {}))
         seen = Seen(request.method, path, request.url.query, dict(request.headers), await request.body())
         try:
             async with request.form() as form:

@@ -27,6 +27,8 @@ class LayeredManager(DiffusionLoRAManager):  # type: ignore[misc]
         super().__init__(model.pipeline, device, config.dtype, config.max_cpu_loras)
         self.reader = reader
         self._model = model
+        # Or its buffers would be made where an offloaded layer lies at that moment, and stay on the host.
+        self._resident_lora_device = device
 
     def _load_adapter(self, lora_request: Any) -> tuple[LoRAModel, PEFTHelper]:
         layers: dict[str, dict[int, list[Term]]] = {}

@@ -1,0 +1,92 @@
+"""Reading an adapter without torch: its files, its strengths and its names."""
+
+import json
+
+import pytest
+
+from omni_sm_serve.adapters.deltas import read_deltas
+from omni_sm_serve.adapters.files import weights_files
+from omni_sm_serve.adapters.names import Names
+from omni_sm_serve.adapters.strength import file_strengths
+from tests.support.adapters import write_kohya
+
+
+@pytest.mark.parametrize(
+    ("name", "expert"),
+    [
+        *(
+            (name, "low")
+            for name in ("low_noise_model", "Wan2.2-LowNoise-Ink", "ink_LOW", "ink-low-v2", "ink_lownoise_e9")
+        ),
+        *((name, "high") for name in ("high_noise_model", "A14B_HIGH")),
+        *((name, None) for name in ("low_poly", "yellow", "flow", "highres", "slow_noise")),
+    ],
+)
+def test_expert_of_one_file(tmp_path, name, expert):
+    assert weights_files(write_kohya(tmp_path / f"{name}.safetensors"))[0].expert == expert
+
+
+@pytest.mark.parametrize("pattern", ["{}_noise_model", "flow_{}_e20", "low_poly_{}", "high-fashion-{}noise"])
+def test_pair(tmp_path, pattern):
+    written = {word: write_kohya(tmp_path / f"{pattern.format(word)}.safetensors") for word in ("high", "low")}
+    (tmp_path / "._high.safetensors").touch()  # as macOS leaves them
+    assert {file.expert: file.path for file in weights_files(tmp_path)} == written
+
+
+def test_several_files_that_are_no_pair_are_named(tmp_path):
+    for name in ("epoch1", "epoch2"):
+        write_kohya(tmp_path / f"{name}.safetensors")
+    with pytest.raises(ValueError, match=r"epoch1\.safetensors, epoch2\.safetensors"):
+        weights_files(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_config_as_editors_save_it(tmp_path, encoding):
+    (tmp_path / "c").write_text(json.dumps({"r": 4, "lora_alpha": 2}, indent=1).replace("\n", "\r\n"), encoding)
+    assert file_strengths(tmp_path / "c", {})("a") == 0.5
+
+
+def test_metadata_gives_each_component_its_own_strength():
+    config = {"unet.r": 4, "unet.lora_alpha": 8, "unet.alpha_pattern": {"^a.b": 2}, "te.r": 4, "te.lora_alpha": 1}
+    strength_of = file_strengths(None, {"lora_adapter_metadata": json.dumps(config)})
+    assert [strength_of(name) for name in ("unet.a.b", "unet.c", "te.a.b", "other.a")] == [0.5, 2, 0.25, None]
+
+
+CLIP, T5 = "text_encoder.encoder.layers.0.self_attn.q_proj", "text_encoder_2.encoder.block.0.layer.0.SelfAttention.q"
+TO_Q, TO_OUT = (f"transformer.transformer_blocks.3.attn.{name}" for name in ("to_q", "to_out.0"))
+
+
+@pytest.mark.parametrize(
+    ("key", "layer"),
+    [
+        ("text_encoders.clip_l.transformer.text_model.encoder.layers.0.self_attn.q_proj.lora_{}.weight", CLIP),
+        ("text_encoder.text_model.encoder.layers.0.self_attn.q_proj.lora_linear_layer.{}.weight", CLIP),
+        ("lora_te_text_model_encoder_layers_0_self_attn_q_proj.lora_{}.weight", CLIP),
+        ("lora_te3_encoder_block_0_layer_0_SelfAttention_q.lora_{}.weight", T5),
+        ("lora_te2_encoder_block_0_layer_0_SelfAttention_q.lora_{}.weight", T5),
+        ("base_model.model._orig_mod.transformer_blocks.3.attn.to_q.lora.{}.weight", TO_Q),
+        ("model.diffusion_model.double_blocks.3.img_attn.proj.lora_{}.weight", TO_OUT),
+        ("double_blocks.3.processor.proj_lora1.{}.weight", TO_OUT),
+    ],
+)
+def test_rarer_names(key, layer):
+    names = Names({f"{name}.weight": [8, 8] for name in (CLIP, T5, TO_Q, TO_OUT)})
+    (delta,) = read_deltas({key.format("down"): [2, 8], key.format("up"): [8, 2]}, lambda _: None)
+    assert [share.parameter for share in names.shares(delta, "transformer")] == [f"{layer}.weight"]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "fault"),
+    [
+        ({}, "no tensors"),
+        ({"a.alpha": []}, "a.alpha needs a lora_A and a lora_B"),
+        ({"a.lora_A.weight": [2, 8], "a.lora_B.weight": [8, 3]}, "same rank"),
+        ({"a.lora_A.weight": [2, 8], "a.lora_B.weight": [8, 2], "a.alpha": [2]}, "one number"),
+        ({"a.lora_A.one.weight": [2, 8], "a.lora_A.two.weight": [2, 8]}, "two adapters"),
+        ({"a.weight": [8, 8]}, "'a.weight' is no part of a LoRA"),
+        ({"a.hada_w1_a": [8, 2]}, "LyCORIS"),
+    ],
+)
+def test_tensors_that_make_no_lora(shapes, fault):
+    with pytest.raises(ValueError, match=fault):
+        read_deltas(shapes, lambda _: None)
