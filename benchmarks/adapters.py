@@ -95,11 +95,15 @@ async def without_adapters(gateway: Target, bare: Target, options: argparse.Name
 
 
 async def measure(server: LaunchedServer, engine: LaunchedServer, options: argparse.Namespace) -> None:
-    print(*re.findall(r"Adapters are [^\"]+|Keeping [^\"]+|Warm-up took [\d.]+ s", server.log.read_text()))
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=600)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
         gateway = Target(session, f"{server.url}/invocations", options.model, options.size, options.steps)
         bare = replace(gateway, url=f"{engine.url}{ROUTE}")
+        await asyncio.to_thread(engine.wait_until_ready)
+        # The bare engine compiles its first batch too, as it would in service, and as ours does in its warm-up.
+        await replace(bare, steps=2).loop(8, [None] * 8)
+        await asyncio.to_thread(server.wait_until_ready)
+        print(*re.findall(r"Adapters are [^\"]+|Keeping [^\"]+|Warm-up took [\d.]+ s", server.log.read_text()))
         for part, compare in (("plain", without_adapters), ("adapters", with_adapters)):
             if options.only in (None, part):
                 await compare(gateway, bare, options)
@@ -121,8 +125,6 @@ def servers(options: argparse.Namespace) -> Iterator[tuple[LaunchedServer, Launc
             LaunchedServer(ours, options.log) as server,
             LaunchedServer(theirs, options.log.with_suffix(".bare.log"), port=port, command=command) as engine,
         ):
-            server.wait_until_ready()
-            engine.wait_until_ready()
             yield server, engine
 
 
