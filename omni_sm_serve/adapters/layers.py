@@ -66,8 +66,9 @@ class ModelLayers:
         """What is certain before the engine runs. The plugin has the last word."""
         if not self._names.denoisers:
             return
+        denoiser = self._names.denoiser_for(expert, deltas)
         for delta in deltas:
-            if self._names.shares(delta, self._names.denoiser_for(expert)):
+            if self._names.shares(delta, denoiser):
                 continue
             if delta.layer.startswith(_OTHER_TOOLS):
                 raise no_place(delta)

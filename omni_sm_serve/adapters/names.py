@@ -47,8 +47,10 @@ class Names:
         components = {name.partition(".")[0] for name in shapes}
         self.denoisers = [name for name in DENOISERS if name in components]
 
-    def denoiser_for(self, expert: Expert | None) -> str:
-        return self.denoisers[-1 if expert == "low" else 0]
+    def denoiser_for(self, expert: Expert | None, deltas: list[Delta]) -> str:
+        """The one that a file means by `transformer`, or by no prefix. Its tensors' names come first."""
+        tells_them_apart = any("transformer_2." in delta.layer for delta in deltas)
+        return self.denoisers[-1 if expert == "low" and not tells_them_apart else 0]
 
     def shares(self, delta: Delta, denoiser: str) -> list[Share]:
         """Empty if the model has no such layer. Raises if it has one of another size."""

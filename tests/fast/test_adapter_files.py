@@ -90,3 +90,11 @@ def test_rarer_names(key, layer):
 def test_tensors_that_make_no_lora(shapes, fault):
     with pytest.raises(ValueError, match=fault):
         read_deltas(shapes, lambda _: None)
+
+
+def test_tensors_that_name_both_experts_overrule_the_files_name():
+    names = Names({f"{expert}.a.weight": [8, 8] for expert in ("transformer", "transformer_2")})
+    deltas = read_deltas({"transformer.a.diff": [8, 8], "transformer_2.a.diff": [8, 8]}, lambda _: None)
+    assert names.denoiser_for("low", deltas[:1]) == "transformer_2"
+    placed = [share.parameter for delta in deltas for share in names.shares(delta, names.denoiser_for("low", deltas))]
+    assert placed == ["transformer.a.weight", "transformer_2.a.weight"]

@@ -77,7 +77,7 @@ class Worker:
         prepare = get_diffusion_pre_process_func(self.config)
         result = self.engine.execute_model(prepare(request) if prepare else request, self.config)
         assert not result.error
-        return result.output
+        return result.media.video.tensor if result.output is None else result.output  # a video, from 0.30
 
 
 def differing(weights, others):

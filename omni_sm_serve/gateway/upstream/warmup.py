@@ -121,10 +121,11 @@ class Warmup:
     async def _check_configured_adapters(self) -> None:
         """Those for which no time is left are placed at their first request."""
         deadline = time.monotonic() + ADAPTER_SECONDS
+        can_apply = not (self.main_route and self._selector.obstacle(self.main_route))
         for adapter in self._selector.registry.all():
             try:
                 self._selector.check_files(adapter)
-                if time.monotonic() < deadline:
+                if can_apply and time.monotonic() < deadline:
                     await self._placements.ensure(adapter)
             except BadRequestError as error:
                 await on_disk(self._selector.registry.give_up, adapter.name, error)

@@ -73,7 +73,7 @@ class Reader:
         deltas = read_deltas(
             {key: value.shape for key, value in tensors.items()}, file_strengths(file.config, metadata)
         )
-        denoiser = self._names.denoiser_for(file.expert)
+        denoiser = self._names.denoiser_for(file.expert, deltas)
         shares = {delta: self._names.shares(delta, denoiser) for delta in deltas}
         for delta in deltas:
             if not shares[delta]:
