@@ -41,10 +41,20 @@ class Header(NamedTuple):
     metadata: dict[str, str]
 
 
-def weights_files(path: Path) -> list[WeightsFile]:
-    """One file, or one for each expert."""
+def resolved(path: str) -> str:
+    """Without links, but for a last one whose name or neighbours say something: caches keep a file under its hash."""
+    link = Path(path)
+    if os.path.isfile(path) or _expert_for_noise(link.name):
+        return os.path.join(os.path.realpath(link.parent), link.name)
+    return os.path.realpath(path)
+
+
+def weights_files(path: Path, label: str | None = None) -> list[WeightsFile]:
+    """One file, or one for each expert. `label` stands for a folder's name, where that is only a hash."""
+    if path.is_file() and path.name not in _STANDARD_WEIGHTS:
+        return [WeightsFile(path, _expert_alone(path.stem), None)]
     if path.is_file():
-        return [_only_file(path, has_own_folder=path.name in _STANDARD_WEIGHTS)]
+        return [_only_file(path, path.parent.name)]
     if not path.is_dir():
         raise ValueError("that is not a directory or a file")
     files = [path / name for name in _STANDARD_WEIGHTS if (path / name).is_file()][:1]
@@ -52,7 +62,7 @@ def weights_files(path: Path) -> list[WeightsFile]:
     if not files:
         raise ValueError(f"there is no {PEFT_WEIGHTS[0]}, and no other safetensors file")
     if len(files) == 1:
-        return [_only_file(files[0], has_own_folder=True)]
+        return [_only_file(files[0], label or path.name)]
     high, low = ([file for file in files if _expert_in_pair(file.stem) == expert] for expert in ("high", "low"))
     if len(files) != 2 or not (high and low):
         raise ValueError(
@@ -62,13 +72,11 @@ def weights_files(path: Path) -> list[WeightsFile]:
     return [WeightsFile(high[0], "high", _config_in(path)), WeightsFile(low[0], "low", _config_in(path))]
 
 
-def _only_file(file: Path, *, has_own_folder: bool) -> WeightsFile:
-    if not has_own_folder:
-        return WeightsFile(file, _expert_alone(file.stem), None)
+def _only_file(file: Path, folder_name: str) -> WeightsFile:
     config = _config_in(file.parent)
     if config is None and file.name in PEFT_WEIGHTS:
         raise ValueError(f"there is no {CONFIG}, which holds the strength of {file.name}")
-    return WeightsFile(file, _expert_alone(file.stem) or _expert_alone(file.parent.name), config)
+    return WeightsFile(file, _expert_alone(file.stem) or _expert_for_noise(folder_name), config)
 
 
 def _config_in(folder: Path) -> Path | None:
@@ -79,17 +87,26 @@ def _words(name: str) -> str:
     return " ".join(_WORD.findall(name)).lower()
 
 
-def _expert_in_pair(name: str) -> str | None:
-    found = re.findall(r"\b(high|low)(?:noise)?\b", _words(name))
-    return _expert_alone(name) or next(reversed(found), None)
+def _expert(pattern: str, text: str) -> Expert | None:
+    """By the pattern's last match."""
+    found = re.findall(pattern, text)
+    if not found:
+        return None
+    return "high" if found[-1].lower() == "high" else "low"
+
+
+def _expert_for_noise(name: str) -> Expert | None:
+    return _expert(r"\b(high|low) ?noise\b", _words(name))
 
 
 def _expert_alone(name: str) -> Expert | None:
-    """`ink_low_noise` and `ink-LOW-v2` name an expert. `low_poly` does not."""
-    found = re.search(r"\b(high|low)( ?noise\b|( v)?$)", _words(name))
-    if found is None:
-        return None
-    return "high" if found[1] == "high" else "low"
+    """`ink_low_noise`, `ink_LOW_fp16` and `ink-low-v2` name an expert. `low_poly` and `LOW_POLY` do not."""
+    shouted = _expert(r"(?<![A-Za-z])(HIGH|LOW)(?![A-Za-z])", name) if not name.isupper() else None
+    return _expert_for_noise(name) or shouted or _expert(r"\b(high|low)(?: v)?$", _words(name))
+
+
+def _expert_in_pair(name: str) -> Expert | None:
+    return _expert_alone(name) or _expert(r"\b(high|low)\b", _words(name))
 
 
 def used_files(path: str) -> list[Path]:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from omni_sm_serve.adapters.deltas import read_deltas
 from omni_sm_serve.adapters.engine_loader import check_for_engine
-from omni_sm_serve.adapters.files import cache_id, read_header, weights_files
+from omni_sm_serve.adapters.files import cache_id, read_header, resolved, weights_files
 from omni_sm_serve.adapters.layers import ModelLayers
 from omni_sm_serve.adapters.strength import file_strengths
-from omni_sm_serve.errors import BadRequestError, quoted
+from omni_sm_serve.errors import BadRequestError, ConflictError, quoted
 from omni_sm_serve.fusing import LoraWay
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -43,8 +43,12 @@ class Adapter:
     def parts(self) -> tuple["Adapter", ...]:
         return self.members or (self,)
 
-    def has_changed(self) -> bool:
-        return any(part.id != cache_id(part.path) for part in self.parts)
+    def check_unchanged(self) -> None:
+        if any(part.id != cache_id(part.path) for part in self.parts):
+            raise ConflictError(
+                f"The files of the adapter {quoted(self.name)} changed while the request waited. Send it again.",
+                param="lora",
+            )
 
     def check(self, way: LoraWay, reason: str) -> None:
         """Raises if it cannot be applied in this way, which is in use for this reason."""
@@ -63,9 +67,7 @@ def inspect_adapter(name: str, path: str, model: ModelLayers) -> Adapter:
     """Raises if nothing could load it. A hub id has no files to check, and is left to the engine."""
     if _HUB_ID.fullmatch(path):
         return Adapter(name, path, cache_id(path), targets=frozenset([path]))
-    # A file may be a link into a cache, and its own name can say which expert it is for.
-    file = Path(path)
-    path = str(file.parent.resolve() / file.name) if os.path.isfile(path) else os.path.realpath(path)
+    path = resolved(path)
     adapter = Adapter(name, path, cache_id(path))
     for field, check in (("plugin_fault", _check_for_plugin), ("engine_fault", check_for_engine)):
         try:

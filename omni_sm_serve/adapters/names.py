@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from omni_sm_serve.adapters.deltas import Delta, Shapes, size_of
 from omni_sm_serve.adapters.files import Expert
@@ -11,6 +11,7 @@ from omni_sm_serve.adapters.original_names import FAMILIES
 DENOISERS = ("transformer", "transformer_2", "unet")
 
 _WRAPPERS = re.compile(r"(base_model_model_|(model_)?diffusion_model_|lora_unet_|lora_(?=transformer_)|_orig_mod_)*")
+_DENOISER_PREFIX = re.compile(r"^(transformer|unet)_(_orig_mod_)?")
 _BLOCK_NUMBER = re.compile(r"(?<=blocks_)\d+(?!.*blocks_\d)")
 # The components that a prefix can mean, in order. FLUX's T5 is the second encoder, and the third to kohya.
 _TEXT_ENCODERS = {
@@ -41,24 +42,39 @@ class Share:
 class Names:
     """`shapes` has every parameter under its component, as in `transformer.blocks.0.attn1.to_q.weight`."""
 
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, shapes: Shapes, *, has_experts: bool = False) -> None:
+        """A model with two experts may have been loaded with only one."""
         self._sizes = {name: size_of(shape) for name, shape in shapes.items()}
         self._by_flat = {_flat(name): name for name in shapes}
         components = {name.partition(".")[0] for name in shapes}
         self.denoisers = [name for name in DENOISERS if name in components]
+        self.has_experts = has_experts or "transformer_2" in components
 
     def denoiser_for(self, expert: Expert | None, deltas: list[Delta]) -> str:
         """The one that a file means by `transformer`, or by no prefix. Its tensors' names come first."""
-        tells_them_apart = any("transformer_2." in delta.layer for delta in deltas)
-        return self.denoisers[-1 if expert == "low" and not tells_them_apart else 0]
+        if any("transformer_2." in delta.layer for delta in deltas):
+            return "transformer"
+        if self.has_experts and expert:
+            return "transformer" if expert == "high" else "transformer_2"
+        return self.denoisers[0]
 
     def shares(self, delta: Delta, denoiser: str) -> list[Share]:
         """Empty if the model has no such layer. Raises if it has one of another size."""
-        for layers in _meanings(delta.layer, denoiser):
+        name = _WRAPPERS.sub("", _flat(delta.layer), count=1)
+        for layer in _own_meanings(name, denoiser):
+            if parameter := self._parameter(layer, delta):
+                return self._split(delta, [parameter])
+        for layers in _original_meanings(name, denoiser):
             parameters = [self._parameter(layer, delta) for layer in layers]
             if all(parameters):
-                return self._split(delta, parameters)
+                swapped = name.endswith("adaLN_modulation_1") and self._is_shift_and_scale(layers[0])
+                return [replace(share, halves_swapped=swapped) for share in self._split(delta, parameters)]
         return []
+
+    def _is_shift_and_scale(self, layer: str) -> bool:
+        """Other modulations have gates as well, and keep their order."""
+        outputs, inputs = self._sizes[f"{layer}.weight"]
+        return outputs == 2 * inputs
 
     def _parameter(self, layer: str, delta: Delta) -> str:
         name = self._by_flat.get(_flat(f"{layer}.{delta.parameter}"))
@@ -74,9 +90,6 @@ class Names:
                 f"it was made for another model: the layer of {delta.key} is {delta.size[0]}x{delta.size[1]} there "
                 f"and {rows}x{columns} here"
             )
-        if _flat(delta.layer).endswith("adaLN_modulation_1"):
-            outputs, inputs = self._sizes[f"{parameters[0].rpartition('.')[0]}.weight"]
-            return [Share(parameters[0], slice(0, rows), halves_swapped=outputs == 2 * inputs)]
         shares, start = [], 0
         for name, (own_rows, _) in zip(parameters, sizes, strict=True):
             shares.append(Share(name, slice(start, start + own_rows)))
@@ -84,14 +97,17 @@ class Names:
         return shares
 
 
-def _meanings(layer: str, denoiser: str) -> Iterator[list[str]]:
-    """Each is the layers that the name would stand for, the likeliest first."""
-    name = _WRAPPERS.sub("", _flat(layer), count=1)
+def _own_meanings(name: str, denoiser: str) -> Iterator[str]:
+    """The layers that the name could be, if it is the model's own. The likeliest comes first."""
     for prefix, components in _TEXT_ENCODERS.items():
         if found := prefix.match(name):
-            yield from ([f"{component}_{name[found.end() :]}"] for component in components)
-    inner = re.sub(r"^(transformer|unet)_(_orig_mod_)?", "", name)
-    yield from ([f"{denoiser}_{name}"], [f"{denoiser}_{inner}"], [name])
+            yield from (f"{component}_{name[found.end() :]}" for component in components)
+    yield from (f"{denoiser}_{name}", f"{denoiser}_{_DENOISER_PREFIX.sub('', name)}", name)
+
+
+def _original_meanings(name: str, denoiser: str) -> Iterator[list[str]]:
+    """Each is the layers whose rows it would stack."""
+    inner = _DENOISER_PREFIX.sub("", name)
     number = _BLOCK_NUMBER.search(inner)
     template = _BLOCK_NUMBER.sub("#", inner)
     for family in _ORIGINAL:

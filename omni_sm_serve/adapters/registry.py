@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from functools import cached_property
 
-from omni_sm_serve.adapters.files import cache_id, unused_files
+from omni_sm_serve.adapters.files import cache_id, resolved, unused_files
 from omni_sm_serve.adapters.inspection import Adapter, inspect_adapter
 from omni_sm_serve.adapters.layers import ModelLayers
 from omni_sm_serve.errors import BadRequestError, ForbiddenError, NotFoundError, StartupError, quoted
@@ -83,7 +83,7 @@ class Registry:
         """A caller's path: one that is configured, or one inside an adapter root."""
         configured = {adapter.path for adapter in self.all()}
         if path not in configured:
-            path = "" if "\0" in path else os.path.realpath(self._settings.locate(path))
+            path = "" if "\0" in path else resolved(self._settings.locate(path))
         if path not in configured:
             self.check_enabled()
             if not inside(path or "\0", self._roots):
@@ -92,6 +92,8 @@ class Registry:
                     "model mounts or OMNI_SM_LORA_DIRS.",
                     param="lora",
                 )
+            if not inside(os.path.dirname(path), self._roots):  # nothing is read from beside a link that leads in
+                path = os.path.realpath(path)
         return self._load(name, path)
 
     def current(self, adapter: Adapter) -> Adapter:

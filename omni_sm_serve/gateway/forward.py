@@ -6,7 +6,7 @@ import time
 
 from starlette.types import Message, Receive, Scope, Send
 
-from omni_sm_serve.errors import CallerLeftError, ConflictError, quoted
+from omni_sm_serve.errors import CallerLeftError, ConflictError
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.queue.work import Work
 from omni_sm_serve.gateway.replies import Reply
@@ -82,10 +82,11 @@ def _watching_files(core: Core, call: Call, reply: Reply) -> Send:
     adapter, unguarded = call.choice.adapter, core.selector.profile.lora_way == "engine"
 
     async def send(message: Message) -> None:
-        in_doubt = message["type"] == "http.response.start" and (unguarded or message["status"] >= 400)
-        if in_doubt and await on_disk(adapter.has_changed):
-            text = f"The files of the adapter {quoted(adapter.name)} changed while the request waited. Send it again."
-            await reply.fail(ConflictError(text, param="lora"))
+        if message["type"] == "http.response.start" and (unguarded or message["status"] >= 400):
+            try:
+                await on_disk(adapter.check_unchanged)
+            except ConflictError as error:
+                await reply.fail(error)
         await reply(message)
 
     return send

@@ -1,14 +1,15 @@
 """Reading an adapter without torch: its files, its strengths and its names."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from omni_sm_serve.adapters.deltas import read_deltas
-from omni_sm_serve.adapters.files import weights_files
+from omni_sm_serve.adapters.files import resolved, weights_files
 from omni_sm_serve.adapters.names import Names
 from omni_sm_serve.adapters.strength import file_strengths
-from tests.support.adapters import write_kohya
+from tests.support.adapters import write_adapter, write_kohya
 
 
 @pytest.mark.parametrize(
@@ -16,10 +17,17 @@ from tests.support.adapters import write_kohya
     [
         *(
             (name, "low")
-            for name in ("low_noise_model", "Wan2.2-LowNoise-Ink", "ink_LOW", "ink-low-v2", "ink_lownoise_e9")
+            for name in (
+                "low_noise_model",
+                "Wan2.2-LowNoise-Ink",
+                "ink_LOW",
+                "ink_LOW_fp16",
+                "ink-low-v2",
+                "ink_lownoise_e9",
+            )
         ),
-        *((name, "high") for name in ("high_noise_model", "A14B_HIGH")),
-        *((name, None) for name in ("low_poly", "yellow", "flow", "highres", "slow_noise")),
+        *((name, "high") for name in ("high_noise_model", "A14B_HIGH", "low_poly_HIGH_fp16")),
+        *((name, None) for name in ("low_poly", "yellow", "flow", "highres", "slow_noise", "LOW_POLY")),
     ],
 )
 def test_expert_of_one_file(tmp_path, name, expert):
@@ -98,3 +106,18 @@ def test_tensors_that_name_both_experts_overrule_the_files_name():
     assert names.denoiser_for("low", deltas[:1]) == "transformer_2"
     placed = [share.parameter for delta in deltas for share in names.shares(delta, names.denoiser_for("low", deltas))]
     assert placed == ["transformer.a.weight", "transformer_2.a.weight"]
+
+
+@pytest.mark.parametrize(("folder", "expert"), [("ink_low_noise", "low"), ("angle-low", None), ("LOW_key", None)])
+def test_folder_names_an_expert_only_in_full_and_also_through_a_link(tmp_path, folder, expert):
+    (tmp_path / folder).symlink_to(write_adapter(tmp_path / "store"))
+    assert weights_files(Path(resolved(str(tmp_path / folder))))[0].expert == expert
+    assert weights_files(tmp_path / "store", label=folder)[0].expert == expert
+
+
+def test_layer_under_the_models_own_name_keeps_its_order():
+    """HiDream has the name that other models lost when diffusers swapped the halves."""
+    (delta,) = read_deltas({"final_layer.adaLN_modulation.1.diff": [16, 8]}, lambda _: None)
+    for layer, swapped in [("final_layer.adaLN_modulation.1", False), ("norm_out.linear", True)]:
+        (share,) = Names({f"transformer.{layer}.weight": [16, 8]}).shares(delta, "transformer")
+        assert share.halves_swapped is swapped

@@ -132,6 +132,7 @@ def test_bad_stacks_never_reach_the_engine(client, engine, tmp_path):
         ({"lora": ["ink", {"path": "someone/adapter"}]}, 403, "OMNI_SM_LORA_DIRS"),
         *(({"lora": ["ink", member]}, 400, "must name") for member in (None, "", ["oil"], {"scale": 0.5})),
         ({"lora": ["ink", {"name": "oil", "scale": "nan"}]}, 400, "number"),
+        ({"lora": ["ink", {"name": "oil", "scale": 1e39}]}, 400, "1,000,000"),
         ({"lora": ["ink", {"name": "oil", "weight": 0.5}]}, 400, "ignore 'weight'"),
         ({"lora": STACK, "lora_scale": 0.5}, 400, "ignore 'lora_scale'"),
         ({"lora": STACK, "model": "ink"}, 400, "besides"),
@@ -163,3 +164,32 @@ def test_member_that_changes_gives_the_checked_weights_or_a_clear_error(
         write_adapter(model_dir / "adapters/oil", rank=2)
         engine.gate.set()
     assert waiting.result().status_code == status
+
+
+def test_files_that_are_swapped_before_they_are_placed_are_placed_again(client, engine, model_dir):
+    live, other = write_adapter(model_dir / "live"), write_adapter(model_dir / "next", rank=2)
+    engine.seen.clear()
+    engine.gate.clear()
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(client.invoke, IMAGES, {"lora": {"path": str(live)}})
+        wait_until(lambda: "live" in engine.placed)
+        live.rename(model_dir / "old")
+        other.rename(live)
+        engine.gate.set()
+    error_of(waiting.result(), 409)
+    assert engine.seen == []
+    live.rename(other)
+    (model_dir / "old").rename(live)  # which gives the first id again
+    assert client.invoke(IMAGES, {"lora": {"path": str(live)}}).status_code == 200
+    assert engine.placed.count("live") == 2
+
+
+def test_link_keeps_its_name_and_its_neighbours_only_inside_a_root(client, engine, model_dir, tmp_path):
+    blob = write_kohya(model_dir / "blobs/0a1b")
+    inner, outer = model_dir / "ink_low_noise.safetensors", tmp_path / "ink_low_noise.safetensors"
+    for link, sent in [(inner, inner), (outer, blob)]:
+        link.symlink_to(blob)
+        client.invoke(IMAGES, {"lora": {"path": str(link)}})
+        assert engine.last.lora["path"] == str(sent)
+    (model_dir / "out.safetensors").symlink_to(write_kohya(tmp_path / "outside.safetensors"))
+    error_of(client.invoke(IMAGES, {"lora": {"path": str(model_dir / "out.safetensors")}}), 403)

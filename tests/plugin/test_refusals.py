@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from vllm.lora.request import LoRARequest
 from vllm_omni.diffusion.lora.manager import DiffusionLoRAManager
 from vllm_omni.diffusion.models.sd3.pipeline_sd3 import StableDiffusion3Pipeline
 from vllm_omni.diffusion.models.sd3.sd3_transformer import SD3Transformer2DModel
@@ -61,6 +62,35 @@ def test_dora_is_refused_by_name(worker, adapter, model):
 
 def test_pair_needs_two_experts(worker, adapter):
     assert "two experts" in worker("video").fault_of(adapter("video-pair", "pair"))
+
+
+@pytest.mark.parametrize(("boundary", "loaded", "absent"), [(0.0, "high", "low"), (1.0, "low", "high")])
+def test_file_for_the_expert_that_is_not_loaded_is_refused(worker, adapter, boundary, loaded, absent):
+    half, pair = worker("video-pair", boundary_ratio=boundary), adapter("video-pair", "pair")
+    assert half.fault_of(pair / f"{loaded}_noise_model.safetensors") is None
+    assert "no place" in half.fault_of(pair / f"{absent}_noise_model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("content", "fault"),
+    [({1: torch.ones(2)}, "1 is none"), ({"a.diff": torch.ones(2).to_sparse()}, "'a.diff' is none"), (None, "LFS")],
+)
+def test_pickle_of_something_else_is_refused(worker, tmp_path, content, fault):
+    file = tmp_path / "odd.bin"
+    torch.save(content, file) if content else file.write_text("version https://git-lfs")
+    assert fault in worker("image").fault_of(file)
+
+
+@pytest.mark.parametrize("options", [{}, {"enable_cpu_offload": True}])
+def test_placing_an_id_again_takes_the_files_as_they_are_then(worker, adapter, tmp_path, options):
+    image, folder = worker("image", **options), tmp_path / "live"
+    for case in ("peft-qkv", "peft-usual"):
+        shutil.copytree(adapter("image", case), folder, dirs_exist_ok=True)
+        assert image.engine.omni_sm_place_adapter(str(folder), 7) == {"fault": None}
+    image.manager.set_active_adapter(LoRARequest("live", 7, str(folder)))
+    placed = image.pipeline.transformer.transformer_blocks[0].attn.to_out[0](torch.ones(1, 32))[0]
+    image.use((adapter("image", "peft-usual"), 1))
+    assert placed.equal(image.pipeline.transformer.transformer_blocks[0].attn.to_out[0](torch.ones(1, 32))[0])
 
 
 def test_log_says_where_an_adapter_without_an_expert_goes(models, adapter, capfd):

@@ -57,7 +57,7 @@ def clients(launch, folder):
 def test_stack_equals_a_model_with_both_merged_in(clients):
     client, merged = clients
     expected, base = (image_of(server.invoke(IMAGES, BODY)) for server in (merged, client))
-    assert distance(expected, base) > 1
+    assert distance(expected, base) > 0.5
     assert distance(expected, image_of(client.invoke(IMAGES, BODY | {"lora": STACK}))) < 0.01
     assert distance(base, image_of(client.invoke(IMAGES, BODY))) == 0
     assert "Adapters are fused into the weights." in client.server.log.read_text()

@@ -102,6 +102,7 @@ class FakeEngine:
             return background
         if path == PLACE_PATH:
             self.placed.append((await request.json())[0].rpartition("/")[2])
+            await opened(self.gate)
             return JSONResponse(self.verdicts.get(self.placed[-1], {}))
         seen = Seen(request.method, path, request.url.query, dict(request.headers), await request.body())
         try:

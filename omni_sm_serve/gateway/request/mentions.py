@@ -18,6 +18,7 @@ _SCALE_KEYS = ("scale", "lora_scale")
 # The engine reads `lora` in some of these and ignores it in the rest. A caller means the same by all.
 _CONTAINERS = ("extra_body", "sampling_params", "extra_params", "extra_args", "session", "items")
 KEYS = frozenset({"lora", "model", *_CONTAINERS, *strays.KEYS})
+_LARGEST_SCALE = 1_000_000  # far beyond any use, and short of overflowing the weights
 _JSON_START = re.compile(r'\s*(\{|\[\s*[]{"])')  # a name may begin with a bracket
 
 
@@ -71,8 +72,10 @@ def read_scale(value: Any) -> float:
         scale = float(value)
     except (TypeError, ValueError, OverflowError):
         scale = math.nan
-    if isinstance(value, bool) or not math.isfinite(scale):
-        raise BadRequestError(f"An adapter's scale must be a number, not {quoted(value)}.", param="lora")
+    if isinstance(value, bool) or not abs(scale) <= _LARGEST_SCALE:
+        raise BadRequestError(
+            f"An adapter's scale must be a number within ±{_LARGEST_SCALE:,}, not {quoted(value)}.", param="lora"
+        )
     return scale
 
 
@@ -96,5 +99,6 @@ def take_lora(holder: Fields) -> list[Any]:
 
 def _malformed() -> BadRequestError:
     return BadRequestError(
-        f'lora must name one adapter: {strays.EXAMPLE}; or list several: "lora": ["ink", "oil"].', param="lora"
+        f'lora must name one adapter: {strays.EXAMPLE}. Or list several, in a form as JSON text: ["ink", "oil"].',
+        param="lora",
     )

@@ -2,6 +2,7 @@
 
 from omni_sm_serve.adapters.inspection import Adapter
 from omni_sm_serve.errors import RequestError, quoted
+from omni_sm_serve.gateway.request.offload import on_disk
 from omni_sm_serve.gateway.request.selection import Selector
 from omni_sm_serve.gateway.upstream.inner import Inner
 
@@ -19,6 +20,7 @@ class Placements:
         if not self.is_due(adapter):
             return
         verdict = await self._inner.place(adapter.path, adapter.id)
+        await on_disk(adapter.check_unchanged)  # the worker may have finished a long render first
         if verdict.fault:
             raise adapter.refusal(verdict.fault)
         if verdict.error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import functools
 import hashlib
 import re
 import time
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 import httpx
 
 from omni_sm_serve.adapters.inspection import Adapter
-from omni_sm_serve.errors import BadRequestError, RequestError, StartupError, quoted
+from omni_sm_serve.errors import BadRequestError, ConflictError, RequestError, StartupError, quoted
 from omni_sm_serve.gateway.queue.work import Workload
 from omni_sm_serve.gateway.request import forms
 from omni_sm_serve.gateway.request.call import Call
@@ -109,9 +110,12 @@ class Warmup:
         # Callers share one proof, and for a while its failure, so that their retries cost the GPU nothing.
         if adapter.id not in self._proofs:
             self._proofs[adapter.id] = task = self._workload.detach(self._place_and_prove(adapter, route))
-            loop = task.get_loop()
-            task.add_done_callback(lambda _: loop.call_later(_RETRY_SECONDS, self._proofs.pop, adapter.id))
+            task.add_done_callback(functools.partial(self._forget_proof, adapter.id))
         return self._proofs[adapter.id]
+
+    def _forget_proof(self, adapter_id: int, proof: asyncio.Task[None]) -> None:
+        files_changed = not proof.cancelled() and isinstance(proof.exception(), ConflictError)
+        proof.get_loop().call_later(0 if files_changed else _RETRY_SECONDS, self._proofs.pop, adapter_id)
 
     async def _place_and_prove(self, adapter: Adapter, route: Route) -> None:
         await self._placements.ensure(adapter)

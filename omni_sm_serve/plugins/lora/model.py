@@ -46,7 +46,7 @@ class Model:
                 self.routes |= routes
                 self.shapes |= {key: tuple(checkpoint[key]) for key in routes}
                 followed |= {route.parameter for own in routes.values() for route in own}
-        self.names = Names(self.shapes)
+        self.names = Names(self.shapes, has_experts=getattr(pipeline, "has_transformer_2", False))
         if not self.names.denoisers:
             raise LookupError(f"it has none of {', '.join(DENOISERS)}")
         for name in self.linears:

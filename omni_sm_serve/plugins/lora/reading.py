@@ -1,6 +1,5 @@
 """From an adapter's files to terms for the model's parameters, whole or not at all. A fault is a ValueError."""
 
-import contextlib
 import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -42,12 +41,10 @@ class Reader:
         # The gateway's ids come from the files' times, which differ between hosts. So this worker keeps its own.
         self._pinned: dict[int, int] = {}
 
-    @contextlib.contextmanager
-    def pinning(self, path: str, adapter_id: int) -> Iterator[None]:
-        """If the block succeeds, the id stands for the files as they are now, and for no later ones."""
-        identity = cache_id(path)
-        yield
-        self._pinned.setdefault(adapter_id, identity)
+    def pin(self, path: str, adapter_id: int) -> bool:
+        """From now on the id stands for the files as they are. Returns whether it stood for others."""
+        before, self._pinned[adapter_id] = self._pinned.get(adapter_id), cache_id(path)
+        return before not in (None, self._pinned[adapter_id])
 
     def read(self, path: str, adapter_id: int, device: torch.device, dtype: torch.dtype) -> list[tuple[str, Term]]:
         """Each term with its parameter's name in the checkpoint."""
@@ -57,9 +54,9 @@ class Reader:
             raise ValueError(f"it cannot be downloaded ({error!r:.300})") from None
         expected = self._pinned.get(adapter_id) or cache_id(path)
         try:
-            files = weights_files(Path(local))
+            files = weights_files(Path(local), label=Path(path).name)
             if len(files) > len(self._names.denoisers):
-                raise ValueError(f"it has a file for each of two experts, and the model has one ({files[1].path.name})")
+                raise ValueError("it has a file for each of two experts, and the engine has loaded one")
             terms = [term for file in files for term in self._read_file(file, device, dtype)]
         finally:  # the cause of whatever else went wrong
             if cache_id(path) != expected:
@@ -87,12 +84,18 @@ class Reader:
             yield from ((share.parameter, _term(delta, share, tensors)) for share in shares[delta])
 
     def _log_expert(self, file: WeightsFile, components: set[str]) -> None:
-        first, *others = self._names.denoisers
-        if others and file.expert is None and components.isdisjoint(others) and first in components:
+        experts = components & {"transformer", "transformer_2"}
+        if not self._names.has_experts or len(experts) != 1:
+            return
+        noise = "low" if "transformer_2" in experts else "high"
+        if file.expert:
+            log.info("%s goes to the expert for %s noise.", file.path, noise)
+        else:
             log.info(
-                "%s names no expert, so it goes to the first, for high noise. A name that ends in low_noise would "
-                "send it to the second.",
+                "The name of %s names no expert. It goes to the one for %s noise; high_noise or low_noise in its name "
+                "would choose.",
                 file.path,
+                noise,
             )
 
 
@@ -103,10 +106,15 @@ def _load(file: WeightsFile) -> tuple[dict[str, Tensor], dict[str, str]]:
             # A mapped file that someone cuts short ends the process with SIGBUS.
             return load_file(file.path, backend="pread"), metadata
         tensors = torch.load(file.path, map_location="cpu", weights_only=True)
-    except (SafetensorError, pickle.UnpicklingError, EOFError, RuntimeError) as error:
-        raise ValueError(f"{file.path.name} cannot be read ({error!r:.200})") from None
-    if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
-        raise ValueError(f"{file.path.name} holds something other than tensors by name")
+    except SafetensorError as error:
+        raise ValueError(f"{file.path.name} cannot be read ({error})") from None
+    except (pickle.UnpicklingError, EOFError, RuntimeError):
+        raise ValueError(
+            f"{file.path.name} is not a file of plain PyTorch tensors (is it a Git LFS pointer?)"
+        ) from None
+    for key, value in tensors.items() if isinstance(tensors, dict) else [("its content", None)]:
+        if not (isinstance(key, str) and isinstance(value, Tensor) and value.layout is torch.strided and value.is_cpu):
+            raise ValueError(f"{file.path.name} must hold dense tensors by name, and {key!r} is none")
     return tensors, {}
 
 

@@ -94,9 +94,10 @@ def _preload(worker: Any) -> None:
 def _place(worker: Any, path: str, adapter_id: int) -> dict[str, str | None]:
     """Loads an adapter without using it."""
     manager = worker.lora_manager
+    if manager.reader.pin(path, adapter_id):
+        manager.remove_adapter(adapter_id)
     try:
-        with manager.reader.pinning(path, adapter_id):
-            manager.add_adapter(LoRARequest("checked", adapter_id, path))
+        manager.add_adapter(LoRARequest("checked", adapter_id, path))
     except (OSError, ValueError) as fault:
         return {"fault": str(fault)}
     return {"fault": None}
