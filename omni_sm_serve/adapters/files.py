@@ -51,10 +51,8 @@ def resolved(path: str) -> str:
 
 def weights_files(path: Path, label: str | None = None) -> list[WeightsFile]:
     """One file, or one for each expert. `label` stands for a folder's name, where that is only a hash."""
-    if path.is_file() and path.name not in _STANDARD_WEIGHTS:
-        return [WeightsFile(path, _expert_alone(path.stem), None)]
     if path.is_file():
-        return [_only_file(path, path.parent.name)]
+        return [_only_file(path, _own_folder(path))]
     if not path.is_dir():
         raise ValueError("that is not a directory or a file")
     files = [path / name for name in _STANDARD_WEIGHTS if (path / name).is_file()][:1]
@@ -72,11 +70,21 @@ def weights_files(path: Path, label: str | None = None) -> list[WeightsFile]:
     return [WeightsFile(high[0], "high", _config_in(path)), WeightsFile(low[0], "low", _config_in(path))]
 
 
-def _only_file(file: Path, folder_name: str) -> WeightsFile:
-    config = _config_in(file.parent)
-    if config is None and file.name in PEFT_WEIGHTS:
+def _only_file(file: Path, folder_name: str | None) -> WeightsFile:
+    """`folder_name` is None if the folder is not the file's own. What a link does not say, its target may."""
+    target = file.resolve()
+    expert, config = None, None
+    for path, folder in ((file, folder_name), (target, _own_folder(target))):
+        expert = expert or _expert_alone(path.stem) or _expert_for_noise(folder or "")
+        if folder is not None:
+            config = config or _config_in(path.parent)
+    if config is None and (file.name in PEFT_WEIGHTS or target.name in PEFT_WEIGHTS):
         raise ValueError(f"there is no {CONFIG}, which holds the strength of {file.name}")
-    return WeightsFile(file, _expert_alone(file.stem) or _expert_for_noise(folder_name), config)
+    return WeightsFile(file, expert, config)
+
+
+def _own_folder(file: Path) -> str | None:
+    return file.parent.name if file.name in _STANDARD_WEIGHTS else None
 
 
 def _config_in(folder: Path) -> Path | None:
@@ -100,9 +108,10 @@ def _expert_for_noise(name: str) -> Expert | None:
 
 
 def _expert_alone(name: str) -> Expert | None:
-    """`ink_low_noise`, `ink_LOW_fp16` and `ink-low-v2` name an expert. `low_poly` and `LOW_POLY` do not."""
-    shouted = _expert(r"(?<![A-Za-z])(HIGH|LOW)(?![A-Za-z])", name) if not name.isupper() else None
-    return _expert_for_noise(name) or shouted or _expert(r"\b(high|low)(?: v)?$", _words(name))
+    """`ink_low_noise`, `ink-low-v2` and `ink_LOW_fp16` name an expert. `low_poly` and `LOW_POLY` do not."""
+    at_the_end = _expert(r"\b(high|low)(?: v)?$", _words(name))
+    in_capitals = _expert(r"(?<=[^A-Za-z])(HIGH|LOW)(?![A-Za-z])", name)
+    return _expert_for_noise(name) or at_the_end or in_capitals
 
 
 def _expert_in_pair(name: str) -> Expert | None:

@@ -24,7 +24,10 @@ def check_adapters(settings: Settings, engine_version: str) -> Iterator[Finding]
         sources = []
     if settings.lora_backend == "peft" and settings.lora_paths:
         default = settings.locate(settings.lora_paths[0])
-        sources += [] if os.path.isfile(default) and way == "engine" else [("default adapter", default)]
+        if os.path.isfile(default) and way == "engine":
+            yield Finding("warn", "default adapter", f"{default} is a file, which mostly needs the plugin.")
+        else:
+            sources.append(("default adapter", default))
     if not sources and not settings.adapter_sources:
         yield Finding("ok", "adapters", "none")
     if sources or settings.enable_lora:

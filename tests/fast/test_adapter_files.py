@@ -20,6 +20,9 @@ from tests.support.adapters import write_adapter, write_kohya
             for name in (
                 "low_noise_model",
                 "Wan2.2-LowNoise-Ink",
+                "HIGH_detail_low",
+                "WAN22_LOW_FP16",
+                "ink_low_1000",
                 "ink_LOW",
                 "ink_LOW_fp16",
                 "ink-low-v2",
@@ -34,7 +37,9 @@ def test_expert_of_one_file(tmp_path, name, expert):
     assert weights_files(write_kohya(tmp_path / f"{name}.safetensors"))[0].expert == expert
 
 
-@pytest.mark.parametrize("pattern", ["{}_noise_model", "flow_{}_e20", "low_poly_{}", "high-fashion-{}noise"])
+@pytest.mark.parametrize(
+    "pattern", ["{}_noise_model", "flow_{}_e20", "low_poly_{}", "LOW_poly_{}", "high-fashion-{}noise"]
+)
 def test_pair(tmp_path, pattern):
     written = {word: write_kohya(tmp_path / f"{pattern.format(word)}.safetensors") for word in ("high", "low")}
     (tmp_path / "._high.safetensors").touch()  # as macOS leaves them
@@ -121,3 +126,12 @@ def test_layer_under_the_models_own_name_keeps_its_order():
     for layer, swapped in [("final_layer.adaLN_modulation.1", False), ("norm_out.linear", True)]:
         (share,) = Names({f"transformer.{layer}.weight": [16, 8]}).shares(delta, "transformer")
         assert share.halves_swapped is swapped
+
+
+def test_link_has_the_strength_and_the_expert_of_its_target(tmp_path):
+    folder, low = write_adapter(tmp_path / "store/ink"), write_kohya(tmp_path / "store/x_low_noise.safetensors")
+    (tmp_path / "a.safetensors").symlink_to(folder / "adapter_model.safetensors")
+    (tmp_path / "b.safetensors").symlink_to(low)
+    (peft,), (kohya,) = (weights_files(tmp_path / name) for name in ("a.safetensors", "b.safetensors"))
+    assert (peft.config, peft.expert) == (folder / "adapter_config.json", None)
+    assert (kohya.config, kohya.expert) == (None, "low")

@@ -68,7 +68,7 @@ def test_pair_needs_two_experts(worker, adapter):
 def test_file_for_the_expert_that_is_not_loaded_is_refused(worker, adapter, boundary, loaded, absent):
     half, pair = worker("video-pair", boundary_ratio=boundary), adapter("video-pair", "pair")
     assert half.fault_of(pair / f"{loaded}_noise_model.safetensors") is None
-    assert "no place" in half.fault_of(pair / f"{absent}_noise_model.safetensors")
+    assert "has not loaded" in half.fault_of(pair / f"{absent}_noise_model.safetensors")
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,8 @@ class Reader:
             {key: value.shape for key, value in tensors.items()}, file_strengths(file.config, metadata)
         )
         denoiser = self._names.denoiser_for(file.expert, deltas)
+        if denoiser not in self._names.denoisers:
+            raise ValueError(f"{file.path.name} is for an expert that the engine has not loaded (see --boundary-ratio)")
         shares = {delta: self._names.shares(delta, denoiser) for delta in deltas}
         for delta in deltas:
             if not shares[delta]:
