@@ -155,7 +155,7 @@ def test_docs_list_each_setting_with_its_default():
     assert rows.keys() == {name for name in fields if name.startswith("OMNI_SM_")}
     for name, shown in rows.items():
         if fields[name] not in (None, ()):
-            assert shown.strip("`") == str(fields[name]).replace("False", "false")
+            assert shown.strip("`") == str(fields[name]).lower()
 
 
 def test_docs_list_each_route_and_limit():
