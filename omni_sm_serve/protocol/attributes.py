@@ -1,6 +1,7 @@
 """The X-Amzn-SageMaker-Custom-Attributes header."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
 
@@ -11,6 +12,9 @@ HEADER = b"x-amzn-sagemaker-custom-attributes"
 
 # Spaces may surround the "=", unless what follows them is the next pair.
 _PAIR = re.compile(r"(?<![^\s,;])([^\s,;=]++)\s*=(?:\s++(?![\w.-]++\s*=))?([^\s,;]*)")
+# Only in quotes can an S3 key hold a separator. Percent signs are part of the key.
+_QUOTED_OUTPUT = re.compile(r"""(?<![^\s,;])output\s*=\s*(["'])(.*?)\1(?![^\s,;])""", re.IGNORECASE)
+_LOOSE_WORD = re.compile(r"[\s,;]++([^\s,;=]++)(?!\s*=)")
 _MISSPELLED_ROUTE = re.compile(r"""(?:^|[\s,;{"'])route["']?\s*:|^\s*/v1/[^\s,;=]*\s*$""", re.IGNORECASE)
 _MISSPELLED_ADAPTER = re.compile(r"(?:^|[\s,;])adapter\s*:", re.IGNORECASE)
 
@@ -35,8 +39,7 @@ def parse_attributes(header: str) -> Attributes:
         raise BadRequestError(f"Custom attributes are limited to {limits.ATTRIBUTE_CHARS} characters.")
     found: dict[str, str] = {}
     others = []
-    for key, value in _PAIR.findall(header):
-        key, value = key.lower(), value.strip("\"'")
+    for key, value in _pairs(header):
         if key not in _KEYS:
             others.append((key, value))
             continue
@@ -51,3 +54,18 @@ def parse_attributes(header: str) -> Attributes:
     if _MISSPELLED_ADAPTER.search(header):
         raise BadRequestError("Custom attributes are key=value pairs, such as adapter=ink.", param="adapter")
     return Attributes(**found, others=tuple(others))
+
+
+def _pairs(header: str) -> Iterator[tuple[str, str]]:
+    for _, location in _QUOTED_OUTPUT.findall(header):
+        yield "output", location
+    rest = _QUOTED_OUTPUT.sub("", header)
+    for pair in _PAIR.finditer(rest):
+        key, value = pair[1].lower(), pair[2].strip("\"'")
+        if key == "output" and (word := _LOOSE_WORD.match(rest, pair.end())):
+            raise BadRequestError(
+                f"output= ends at a space, comma or semicolon, and {quoted(word[1])} follows it. Put such a location "
+                'in quotes: output="s3://my-bucket/red cat.png".',
+                param="output",
+            )
+        yield key, value

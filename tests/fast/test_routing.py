@@ -167,3 +167,17 @@ def test_large_inline_media_reaches_a_json_route_unchanged(client, engine):
     body = {"input": 'say "hi" \\', "ref_audio": ["data:audio/wav;base64," + "QUJD" * 300_000, "R" * 700_000], "n": 1.5}
     client.invoke(SPEECH, body)
     assert engine.last.fields == body
+
+
+@pytest.mark.parametrize("key", ["red cat.png", "a,b;c.png", "x adapter=ink.png", "100%20.png"])
+@pytest.mark.parametrize("quote", ["'", '"'])
+def test_output_in_quotes_is_taken_whole(key, quote):
+    attributes = parse_attributes(f"route=/a, output={quote}s3://b/{key}{quote};method=GET")
+    assert attributes == Attributes("/a", "GET", output=f"s3://b/{key}")
+
+
+@pytest.mark.parametrize("location", ["s3://b/red cat.png", "s3://b/red,cat.png", '"s3://b/red cat.png'])
+def test_output_that_would_be_cut_short_is_refused(location):
+    with pytest.raises(BadRequestError, match=r"'cat\.png' follows it"):
+        parse_attributes(f"output={location},route=/a")
+    assert parse_attributes("debug, output=s3://b/red%20cat.png , trace = 1;").output == "s3://b/red%20cat.png"
