@@ -159,6 +159,7 @@ class Settings(BaseModel):
     def from_env(cls, environ: Mapping[str, str] = os.environ) -> Self:
         """An empty variable counts as unset."""
         values = {name: value.strip() for name, value in environ.items() if value.strip()}
+        _warn_of_empty(environ)
         _warn_of_unknown(values, [field.alias for field in cls.model_fields.values() if field.alias])
         options = {
             name.removeprefix(_ENGINE).lower().replace("_", "-"): value
@@ -231,6 +232,13 @@ def switched_on(name: str) -> bool:
         return TypeAdapter(bool).validate_python(os.environ.get(name, "").strip())
     except ValidationError:
         return False
+
+
+def _warn_of_empty(environ: Mapping[str, str]) -> None:
+    """AWS's image takes an empty variable for a switch that is on."""
+    for name, value in environ.items():
+        if name.startswith(_ENGINE) and not value.strip():
+            log.warning("%s is empty and is ignored. To switch a flag on, write %s=true.", name, name)
 
 
 def _warn_of_unknown(values: Mapping[str, str], known: list[str]) -> None:

@@ -25,7 +25,8 @@ _NOT_PASSED = TLS_FLAGS | {
     "lora-modules",
     "allowed-media-domains",
 }
-_TAKES_JSON_LIST = frozenset({"allowed-origins", "allowed-methods", "allowed-headers"})
+# These take a JSON list as one value, or text that may begin with a bracket.
+_TAKES_AS_WRITTEN = frozenset({"allowed-origins", "allowed-methods", "allowed-headers", "chat-template"})
 # The gateway, be it AWS's or ours, is already in front of the engine.
 _GATEWAYS = ("omni_sagemaker_serve.", "omni_sm_serve.SageMakerMiddleware")
 _SPARE_ADAPTERS = 4  # room for POST /adapters
@@ -77,7 +78,7 @@ def translate(flag: str, value: str) -> list[str]:
             )
         return []
     values = [value]
-    if value.startswith("[") and flag not in _TAKES_JSON_LIST:
+    if value.startswith("[") and flag not in _TAKES_AS_WRITTEN:
         try:
             values = [item if isinstance(item, str) else json.dumps(item) for item in json.loads(value)]
         except ValueError as error:

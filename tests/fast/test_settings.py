@@ -59,11 +59,17 @@ def test_address_is_ours_and_never_the_childs():
         ("STAGE_OVERRIDES", '{"0": {"a": [1]}}', ["--stage-overrides", '{"0": {"a": [1]}}']),
         ("ALLOWED_MEDIA_DOMAINS", "a.example, b.example", ["--allowed-media-domains", "a.example", "b.example"]),
         ("MIDDLEWARE", '["a.B", "omni_sagemaker_serve.Old", "c.D"]', ["--middleware", "a.B", "--middleware", "c.D"]),
+        ("CHAT_TEMPLATE", "[INST] {{ x }} [/INST]", ["--chat-template", "[INST] {{ x }} [/INST]"]),
         ("LORA_PATH", '["/a", "/b"]', ["--lora-path", "/a", "/b"]),
     ],
 )
 def test_engine_flags(name, value, arguments):
     assert added(**{f"SM_VLLM_{name}": value}) == arguments
+
+
+def test_empty_flag_says_how_to_switch_it_on(logged):
+    assert added(SM_VLLM_ENFORCE_EAGER="", OMNI_SM_WARMUP="") == []
+    assert [record.message.rpartition(" ")[2] for record in logged.records] == ["SM_VLLM_ENFORCE_EAGER=true."]
 
 
 def test_false_says_how_to_switch_a_default_off(logged):
