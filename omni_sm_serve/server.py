@@ -40,7 +40,7 @@ class _Server(uvicorn.Server):
 def serve(settings: Settings) -> None:
     """Returns after a signal. Raises StartupError with the cause if the engine fails."""
     version, port = engine_version(), free_port()
-    with tempfile.TemporaryDirectory(prefix="omni-sm-", ignore_cleanup_errors=True) as scratch:
+    with _scratch_directory() as scratch:
         command = engine_command(settings, port=port, version=version or "", scratch=scratch)
         if version is None:
             raise StartupError(
@@ -64,6 +64,13 @@ def serve(settings: Settings) -> None:
         errors = engine.last_errors() if cause.startswith("The engine exited") else []
         raise StartupError(" ".join([cause, *(["From its log:", " ... ".join(errors)] if errors else [])]))
     log.info("Stopped.")
+
+
+def _scratch_directory() -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix="omni-sm-", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise StartupError(f"No temporary directory can be made ({error}). Set TMPDIR to a writable one.") from None
 
 
 async def _supervise(

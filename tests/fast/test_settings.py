@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from omni_sm_serve import server
 from omni_sm_serve.engine.command import engine_command
-from omni_sm_serve.errors import SettingsError
+from omni_sm_serve.errors import SettingsError, StartupError
 from omni_sm_serve.plugins import cpu
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.routes import ROUTES, SOCKETS
@@ -179,3 +180,10 @@ def test_docs_list_each_route_and_limit():
         f"{limits.QUEUE_BODIES} times",
     ]
     assert [limit for limit in stated if limit not in (DOCS / "limits.md").read_text()] == []
+
+
+def test_unwritable_temporary_directory_is_named_as_the_cause(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "file"))
+    with pytest.raises(StartupError, match=r"Not a directory.*TMPDIR"):
+        server.serve(Settings.from_env({}))

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _RESULT_ROUTES = (IMAGES, EDITS, VIDEO, VIDEO_CONTENT, SPEECH, AUDIO)
 _MAX_REFERENCES = 64
+_TO_READ = "s3:GetObject. Without s3:ListBucket, S3 says the same of a key that does not exist"
 
 
 class Store:
@@ -127,7 +128,7 @@ class Store:
         except ClientError as error:
             code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
             if status == 403:
-                action = "s3:GetObject" if verb == "read" else "s3:PutObject"
+                action = _TO_READ if verb == "read" else "s3:PutObject"
                 raise ForbiddenError(f"{failed} ({code}). The execution role needs {action}.", param=name) from None
             raise (NotFoundError if status == 404 else BadGatewayError)(f"{failed} ({code}).", param=name) from None
         except ParamValidationError:
