@@ -5,6 +5,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.responses import JSONResponse
 
 from omni_sm_serve import logs
+from omni_sm_serve.engine.command import Command
+from omni_sm_serve.engine.process import EngineProcess
 from tests.support.media import data_url, png
 from tests.support.servers import wait_until
 
@@ -40,6 +42,31 @@ def test_one_line_a_request_with_nothing_private(start, engine, logged):
     assert first["total_ms"] >= max(first["queue_ms"], first["engine_ms"])
     assert [line["status"] for line in lines()] == [200, 400, 403, 400]
     assert "PRIVATE" not in json.dumps(lines()) + logged.text
+
+
+def test_request_line_reaches_standard_output_as_in_production(client, capfd, monkeypatch):
+    """With only our own handler, a request's line bypasses `logging`."""
+    monkeypatch.setattr(logs.log, "handlers", [])
+    monkeypatch.setattr(logs.log, "propagate", True)
+    logs.configure_logging()
+    client.invoke(SYNC, {}, headers={"X-Amzn-SageMaker-Inference-Id": "job-2"})
+    line = json.loads(wait_until(lambda: capfd.readouterr().out))
+    assert (line["level"], line["message"], line["id"], line["status"]) == ("INFO", "request", "job-2", 200)
+
+
+def test_secret_that_the_engine_prints_is_masked(tmp_path, capfd):
+    module = tmp_path / "vllm/entrypoints/cli/main.py"
+    module.parent.mkdir(parents=True)
+    (tmp_path / "vllm/__init__.py").touch()
+    module.write_text("import os; print('ValueError: bad key', os.environ['VLLM_API_KEY'])")
+    (scratch := tmp_path / "scratch").mkdir()
+    environment = {"PYTHONPATH": str(tmp_path), "VLLM_API_KEY": "hunter2"}
+    engine = EngineProcess(Command([], environment, ("hunter2",)), str(scratch))
+    try:
+        assert wait_until(engine.last_errors) == ["ValueError: bad key ***"]
+    finally:
+        engine.stop(5)
+    assert capfd.readouterr().out == "ValueError: bad key ***\n"
 
 
 def test_a_callers_text_stays_inside_its_line(capfd):

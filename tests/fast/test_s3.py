@@ -90,7 +90,8 @@ def test_denied_object_and_failed_upload_are_errors(start, engine, monkeypatch):
     with run_app(store) as url:
         monkeypatch.setenv("AWS_ENDPOINT_URL_S3", url)
         client = start(OMNI_SM_S3_PREFIXES="s3://bucket")
-        assert "s3:GetObject" in error_of(client.invoke(SYNC, {"input_reference": "s3://bucket/denied"}), 403)
+        denied = error_of(client.invoke(SYNC, {"input_reference": "s3://bucket/denied"}), 403)
+        assert "s3:GetObject. Without s3:ListBucket" in denied
         assert "s3:PutObject" in error_of(client.invoke(SYNC, {}, attributes="output=s3://bucket/denied"), 403)
         assert "InvalidRequest" in error_of(client.invoke(SYNC, {}, attributes="output=s3://bucket/broken"), 502)
         engine.reply(SYNC, JSONResponse({"detail": "no GPU"}, 500))

@@ -168,18 +168,24 @@ def test_docs_list_each_setting_with_its_default():
 def test_docs_list_each_route_and_limit():
     text = (DOCS / "routes.md").read_text() + (DOCS / "streaming.md").read_text()
     assert [route.path for route in (*ROUTES, *SOCKETS) if f"`{route.path}`" not in text] == []
-    stated = [
-        f"{limits.JSON_DEPTH} levels",
-        f"{limits.JSON_ELEMENTS:,}",
-        f"{limits.JSON_TEXT_BYTES // limits.MIB} MiB",
-        f"{limits.PROMPT_CHARS:,} characters",
-        f"{limits.FORM_PARTS:,}",
-        f"{limits.SOCKET_MESSAGE_BYTES // limits.MIB} MiB",
-        f"{limits.UPLOAD_PAUSE_SECONDS:g} s",
-        f"{limits.UPLOAD_BYTES_PER_SECOND // limits.KIB} KiB/s",
-        f"{limits.QUEUE_BODIES} times",
-    ]
-    assert [limit for limit in stated if limit not in (DOCS / "limits.md").read_text()] == []
+    rows = dict(re.findall(r"^\| (.+?) \| (.+?) \| .+ \|$", (DOCS / "limits.md").read_text(), re.MULTILINE))
+    pause, pace = f"{limits.UPLOAD_PAUSE_SECONDS:g} s", f"{limits.UPLOAD_BYTES_PER_SECOND // limits.KIB} KiB/s"
+    stated = {
+        "JSON nesting": f"{limits.JSON_DEPTH} levels",
+        "JSON elements": f"{limits.JSON_ELEMENTS:,}",
+        "JSON besides base64 strings of 64 KiB or more": f"{limits.JSON_TEXT_BYTES // limits.MIB} MiB",
+        "A diffusion model's prompt": f"{limits.PROMPT_CHARS:,} characters",
+        "Adapters in a stack": str(limits.STACKED_ADAPTERS),
+        "Form parts": f"{limits.FORM_PARTS:,}",
+        "A form's text part": f"{limits.FORM_TEXT_BYTES // limits.MIB} MiB",
+        "A socket message": f"{limits.SOCKET_MESSAGE_BYTES // limits.MIB} MiB",
+        "Upload pace": f"No pause of {pause}, and not {pause} behind {pace}",
+        "Requests waiting for their turn or for an adapter's proof": (
+            f"`OMNI_SM_MAX_QUEUE`, with bodies of at most {limits.QUEUE_BODIES} times `OMNI_SM_MAX_BODY_MB` in all"
+        ),
+        "Custom attributes": f"{limits.ATTRIBUTE_CHARS:,} characters",
+    }
+    assert {what: rows[what] for what in stated} == stated
 
 
 def test_unwritable_temporary_directory_is_named_as_the_cause(monkeypatch, tmp_path):
