@@ -4,11 +4,11 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping
 
+from omni_sm_serve import s3
 from omni_sm_serve.doctor.adapters import check_adapters
 from omni_sm_serve.doctor.finding import Finding
 from omni_sm_serve.engine.command import engine_command
 from omni_sm_serve.errors import SettingsError
-from omni_sm_serve.gateway.request.s3_media import Store
 from omni_sm_serve.protocol.routes import route_table
 from omni_sm_serve.settings import Settings
 
@@ -19,7 +19,7 @@ def check_configuration(environ: Mapping[str, str], engine_version: str) -> Iter
         yield from _command(settings, environ, engine_version)
         yield from check_adapters(settings, engine_version)
         route_table(settings)
-        Store(settings)  # raises without boto3
+        s3.check_installed(settings)
     except (SettingsError, OSError) as error:
         yield Finding("fail", "settings", str(error))
 

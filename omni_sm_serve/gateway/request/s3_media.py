@@ -5,16 +5,15 @@ import contextlib
 import posixpath
 import uuid
 from collections.abc import Iterator
-from importlib.util import find_spec
 from threading import Lock
 from typing import TYPE_CHECKING
 
+from omni_sm_serve import s3
 from omni_sm_serve.errors import (
     BadGatewayError,
     BadRequestError,
     ForbiddenError,
     NotFoundError,
-    SettingsError,
     TooLargeError,
     quoted,
 )
@@ -38,8 +37,7 @@ class Store:
         self._limit = settings.max_body_bytes
         self._lock = Lock()
         self._s3: S3Client | None = None
-        if self._prefixes and not find_spec("boto3"):
-            raise SettingsError("OMNI_SM_S3_PREFIXES needs boto3. Install this package with its extra `aws`.")
+        s3.check_installed(settings)
 
     async def fetch(self, slots: list[Slot], used: int) -> int:
         """Replaces each reference by a data URL. The objects and `used` bytes of body share the size limit."""
