@@ -1,5 +1,6 @@
 """The adapters that callers can choose from."""
 
+import contextlib
 import os
 from dataclasses import replace
 from functools import cached_property
@@ -59,6 +60,14 @@ class Registry:
 
     def all(self) -> list[Adapter]:
         return list(dict.fromkeys([*self.named.values(), *([self.default] if self.default else [])]))
+
+    def all_current(self) -> list[Adapter]:
+        """As their files are now. One whose files have broken since is left out; a request for it is told why."""
+        adapters = []
+        for adapter in self.all():
+            with contextlib.suppress(BadRequestError):
+                adapters.append(self.current(adapter))
+        return adapters
 
     def knows(self, name: str) -> bool:
         """True also while LoRA is off, so that a request for an adapter is recognised and refused."""

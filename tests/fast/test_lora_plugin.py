@@ -193,3 +193,15 @@ def test_link_keeps_its_name_and_its_neighbours_only_inside_a_root(client, engin
         assert engine.last.lora["path"] == str(sent)
     (model_dir / "out.safetensors").symlink_to(write_kohya(tmp_path / "outside.safetensors"))
     error_of(client.invoke(IMAGES, {"lora": {"path": str(model_dir / "out.safetensors")}}), 403)
+
+
+def test_files_may_change_while_the_model_loads(start, engine, model_dir):
+    engine.profile, engine.health = FUSED, 503
+    client = start(ready=False, **WITH_LORA)
+    write_adapter(model_dir / "adapters/ink", rank=2)
+    (model_dir / "adapters/oil/adapter_model.safetensors").unlink()
+    engine.health = 200
+    wait_until(lambda: client.get("/ping").status_code == 200)
+    assert engine.placed == ["ink"]
+    assert client.invoke(IMAGES, {"lora": "ink"}).status_code == 200
+    assert "no adapter_model.safetensors" in error_of(client.invoke(IMAGES, {"lora": "oil"}), 400)

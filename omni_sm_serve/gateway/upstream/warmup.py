@@ -126,7 +126,7 @@ class Warmup:
         """Those for which no time is left are placed at their first request."""
         deadline = time.monotonic() + ADAPTER_SECONDS
         can_apply = not (self.main_route and self._selector.obstacle(self.main_route))
-        for adapter in self._selector.registry.all():
+        for adapter in await on_disk(self._selector.registry.all_current):
             try:
                 self._selector.check_files(adapter)
                 if can_apply and time.monotonic() < deadline:
