@@ -21,17 +21,23 @@ from pathlib import Path
 import aiohttp
 import numpy as np
 
+from benchmarks.graphs import check_replays, measure_busy_share
 from benchmarks.images import ROUTE, Target, check_own_adapter
 from omni_sm_serve.engine.process import free_port
 from omni_sm_serve.launch import LaunchedServer
 
 BURST = 32
+_OUR_NOTES = re.compile(r'(?:Adapters are|Keeping|Warm-up took|[\w ]*CUDA graph)[^"]+')
+
+
+def adapters_in(model: Path, folder: str) -> list[str]:
+    return sorted(str(path.relative_to(model)) for path in model.glob(f"{folder}/*"))
 
 
 async def against_base(gateway: Target, bare: Target, adapters: list[str], rounds: int) -> float:
     """Returns the base's time. The cases take turns, which cancels drift."""
     turns = itertools.cycle(adapters)
-    for target in (bare, gateway, bare, gateway):  # a new size may compile
+    for target in (bare, gateway, bare, gateway):  # a new size may compile, and be captured
         await target.image(None)
     seconds: dict[str, list[float]] = {"base": [], "no adapter": [], "an adapter": [], "another adapter": []}
     for _ in range(rounds):
@@ -53,7 +59,7 @@ async def against_base(gateway: Target, bare: Target, adapters: list[str], round
 
 
 async def with_adapters(gateway: Target, bare: Target, options: argparse.Namespace) -> None:
-    adapters = sorted(f"adapters/{path.name}" for path in (options.model / "adapters").iterdir())
+    adapters = adapters_in(options.model, "adapters")
     base = await against_base(gateway, bare, adapters, options.rounds)
     large = (replace(target, size=options.large_size, steps=options.large_steps) for target in (gateway, bare))
     await against_base(*large, adapters, options.large_rounds)
@@ -64,13 +70,23 @@ async def with_adapters(gateway: Target, bare: Target, options: argparse.Namespa
     solo = {name: (await gateway.image(name)).pixels() for name in [None, *adapters]}
     interleaved = [adapters[index % len(adapters)] for index in range(BURST)]
     cold, _ = await gateway.burst(interleaved)
-    ours, results = await gateway.burst(interleaved)
+    ours, results = sorted([await gateway.burst(interleaved) for _ in range(3)], key=lambda burst: burst[0])[1]
     print(f"Burst of {BURST} over {len(adapters)} adapters: gateway {ours:.2f} s (the first time {cold:.2f} s)")
     check_own_adapter(results, solo)
     await bare.burst(interleaved[: len(adapters)])  # its compilation does not count
     theirs, results = await bare.burst(interleaved)
     print(f"  bare {theirs:.2f} s: {theirs / ours:.2f}x its throughput")
     check_own_adapter(results, solo)
+    if crowd := adapters_in(options.model, "crowd"):
+        cold, ours, theirs = [(await target.burst(crowd))[0] for target in (gateway, gateway, bare)]
+        print(f"Burst over {len(crowd)} adapters, one request each: gateway {ours:.2f} s (the first time {cold:.2f} s)")
+        print(f"  bare {theirs:.2f} s: {theirs / ours:.2f}x its throughput")
+
+
+async def with_graphs(gateway: Target, bare: Target, options: argparse.Namespace) -> None:
+    large = replace(gateway, size=options.large_size, steps=options.large_steps)
+    await measure_busy_share(large, options.busy_requests)
+    await check_replays(gateway, adapters_in(options.model, "adapters"))
 
 
 async def without_adapters(gateway: Target, bare: Target, options: argparse.Namespace) -> None:
@@ -103,10 +119,12 @@ async def measure(server: LaunchedServer, engine: LaunchedServer, options: argpa
         # The bare engine compiles its first batch too, as it would in service, and as ours does in its warm-up.
         await replace(bare, steps=2).loop(8, [None] * 8)
         await asyncio.to_thread(server.wait_until_ready)
-        print(*re.findall(r"Adapters are [^\"]+|Keeping [^\"]+|Warm-up took [\d.]+ s", server.log.read_text()))
-        for part, compare in (("plain", without_adapters), ("adapters", with_adapters)):
-            if options.only in (None, part):
-                await compare(gateway, bare, options)
+        try:
+            for part, compare in (("plain", without_adapters), ("adapters", with_adapters), ("graphs", with_graphs)):
+                if part in options.only:
+                    await compare(gateway, bare, options)
+        finally:
+            print(*_OUR_NOTES.findall(server.log.read_text()), sep="\n")
 
 
 @contextlib.contextmanager
@@ -115,7 +133,8 @@ def servers(options: argparse.Namespace) -> Iterator[tuple[LaunchedServer, Launc
     port, batch = free_port(), str(options.batch)
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(options.model), "--omni"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--max-num-seqs", batch]
-    theirs = {"OMNI_SM_FUSE_LORA": "false", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600", "VLLM_NO_USAGE_STATS": "1"}
+    theirs = {"OMNI_SM_FUSE_LORA": "false", "OMNI_SM_CUDA_GRAPHS": "off"}
+    theirs |= {"VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600", "VLLM_NO_USAGE_STATS": "1"}
     ours = {"SM_VLLM_MODEL": str(options.model), "SM_VLLM_ENABLE_LORA": "true", "SM_VLLM_MAX_NUM_SEQS": batch}
     with tempfile.TemporaryDirectory() as scratch:
         for side, settings in (("ours", ours), ("theirs", theirs)):  # neither gains from the other's compilation
@@ -131,7 +150,7 @@ def servers(options: argparse.Namespace) -> Iterator[tuple[LaunchedServer, Launc
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=lambda path: Path(path).resolve())
-    parser.add_argument("--only", choices=["adapters", "plain"])
+    parser.add_argument("--only", nargs="+", choices=["plain", "adapters", "graphs"], default=["plain", "adapters"])
     parser.add_argument("--batch", type=int, default=8, help="--max-num-seqs; 1 for a model that cannot batch")
     parser.add_argument("--size", default="512x512")
     parser.add_argument("--steps", type=int, default=8)
@@ -139,6 +158,7 @@ def main() -> None:
     parser.add_argument("--large-size", default="1024x1024")
     parser.add_argument("--large-steps", type=int, default=28)
     parser.add_argument("--large-rounds", type=int, default=5)
+    parser.add_argument("--busy-requests", type=int, default=32, help="for the share of time that the GPU is busy")
     parser.add_argument("--plain-steps", type=int, default=2, help="without adapters; few, so that overhead shows")
     parser.add_argument("--plain-seconds", type=float, default=600, help="for the comparisons without adapters")
     parser.add_argument("--log", type=Path, default=Path(tempfile.gettempdir(), "omni-sm-benchmark.log"))

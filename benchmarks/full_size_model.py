@@ -5,6 +5,7 @@ width but few layers.
 """
 
 import argparse
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,8 @@ def main() -> None:
         for name in ("ink", "oil", "neon", "chalk"):
             diffusion.adapter(options.dir / "adapters" / name, pipeline.transformer, 64, std, layers.split())
         diffusion.adapter(options.dir / "newcomer", pipeline.transformer, 128, std, f"{layers} {more}".split())
+    for index in range(16):  # to a server, each is an adapter of its own
+        shutil.copytree(options.dir / "adapters" / "ink", options.dir / "crowd" / str(index))
 
 
 if __name__ == "__main__":

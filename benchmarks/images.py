@@ -33,10 +33,12 @@ class Target:
     model: Path
     size: str
     steps: int
+    prompt: str = "a fox"
+    seed: int = 7
 
     async def image(self, adapter: str | None) -> Result:
         """`adapter` is a path inside the model's directory."""
-        body = {"prompt": "a fox", "size": self.size, "num_inference_steps": self.steps, "seed": 7}
+        body = {"prompt": self.prompt, "size": self.size, "num_inference_steps": self.steps, "seed": self.seed}
         if adapter:  # the engine's own form, which both sides take
             body["lora"] = {"name": adapter, "path": str(self.model / adapter)}
         started = time.perf_counter()

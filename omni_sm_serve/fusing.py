@@ -12,6 +12,7 @@ LoraWay = Literal["fused", "layers", "engine"]
 WAYS: tuple[LoraWay, ...] = ("fused", "layers", "engine")
 
 SWITCH = "OMNI_SM_FUSE_LORA"
+GRAPHS_SWITCH = "OMNI_SM_CUDA_GRAPHS"
 TESTED_VERSIONS = ("0.28.0", "0.30.0")
 # The methods that the plugin gives each diffusion worker.
 WAY_METHOD = "omni_sm_lora_way"
@@ -34,6 +35,10 @@ _NOT_IN_PLACE = {
 def plugin_obstacle(*, switched_on: bool, version: str | None) -> str | None:
     if not switched_on:
         return f"{SWITCH} is not true for the engine"
+    return version_obstacle(version)
+
+
+def version_obstacle(version: str | None) -> str | None:
     if (version or "").partition("+")[0] not in TESTED_VERSIONS:
         return f"the plugin has been tested with vLLM-Omni {' and '.join(TESTED_VERSIONS)}, and this is {version}"
     return None

@@ -134,6 +134,9 @@ class Settings(BaseModel):
     )
     cpu: bool = Field(False, alias="OMNI_SM_CPU")
     fuse_lora: bool = Field(True, alias="OMNI_SM_FUSE_LORA")
+    cuda_graphs: Annotated[Literal["auto", "off"], BeforeValidator(str.lower)] = Field(
+        "auto", alias="OMNI_SM_CUDA_GRAPHS"
+    )
 
     explicit_model: str | None = Field(None, alias="SM_VLLM_MODEL")
     hub_model: str | None = Field(None, alias="HF_MODEL_ID")

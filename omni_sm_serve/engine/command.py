@@ -138,6 +138,7 @@ def _environment(settings: Settings, version: str, scratch: str, environ: Mappin
     # The relay is the engine's only client, and has to know this one.
     environment = {**defaults, **environ, "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_SECONDS)}
     environment[fusing.SWITCH] = str(settings.fuse_lora).lower()
+    environment[fusing.GRAPHS_SWITCH] = settings.cuda_graphs
     for name in ("SM_VLLM_API_KEY", "SM_VLLM_HF_TOKEN"):
         environment.pop(name, None)
     if settings.api_keys:

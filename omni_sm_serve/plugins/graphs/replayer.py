@@ -1,0 +1,177 @@
+"""Which calls of a denoiser get a graph, and when that graph is trusted."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from omni_sm_serve.logs import log
+
+Inputs = dict[str, Any]
+
+MOST_GRAPHS = 16
+# A graph that this many renders have not needed makes room for another.
+IDLE_RENDERS = 256
+# The largest difference from the plain result, over that result's largest value: about one step of bfloat16.
+TOLERANCE = 0.005
+_LEAST_GAIN = 1.01
+# The replays that are compared with the plain result, besides the trial.
+_CHECKED_REPLAYS = frozenset(10**power for power in range(9))
+_REMEMBERED_SHAPES = 1024
+
+
+@dataclass(frozen=True)
+class Recording:
+    """`replay` reads the tensors that the recorded call read, and writes `output`."""
+
+    replay: Callable[[], object]
+    output: Tensor
+    size: int
+
+
+class Recorder(Protocol):
+    budget: int
+
+    def record(self, call: Callable[[], Tensor]) -> Recording: ...
+
+    def timed(self, call: Callable[[], Tensor]) -> tuple[Tensor, float]: ...
+
+    def release(self) -> None:
+        """Gives back the memory of the recordings that were dropped."""
+
+
+@dataclass
+class _Graph:
+    recording: Recording
+    inputs: Inputs
+    last_render: int
+    replays: int = 0
+
+    def run(self, inputs: Inputs) -> Tensor:
+        for name, tensor in _tensors(inputs).items():
+            self.inputs[name].copy_(tensor)
+        self.recording.replay()
+        return self.recording.output.clone()
+
+
+class Replayer:
+    """Stands in for a denoiser's `forward`. Weights keep their addresses, so one graph serves every fused adapter."""
+
+    def __init__(self, forward: Callable[..., Any], recorder: Recorder) -> None:
+        self._forward = forward
+        self._recorder = recorder
+        self._render = 0
+        self._graphs: dict[Hashable, _Graph] = {}
+        # The first render in which a shape may be captured.
+        self._due: LRUCache[Hashable, float] = LRUCache(_REMEMBERED_SHAPES)
+        self._stopped = False
+
+    def begin_render(self) -> None:
+        self._render += 1
+        idle = [key for key, graph in self._graphs.items() if self._render - graph.last_render > IDLE_RENDERS]
+        if idle and not self._has_room():
+            for key in idle:
+                del self._graphs[key]
+                self._due.pop(key, None)
+            self._recorder.release()
+
+    def __call__(self, *arguments: Any, **inputs: Any) -> Any:
+        key = None if arguments or self._stopped else _shape_of(inputs)
+        if key in self._graphs:
+            return (self._replay(self._graphs[key], inputs),)
+        result = self._forward(*arguments, **inputs)
+        # A capture costs about five calls, so a shape that comes only once never gets one.
+        if key and self._due.setdefault(key, self._render + 1) <= self._render and self._has_room():
+            self._consider(key, inputs)
+        return result
+
+    def _predict(self, inputs: Inputs) -> Tensor:
+        return self._forward(**inputs)[0]
+
+    def _has_room(self) -> bool:
+        """For one more graph like the largest."""
+        sizes = [graph.recording.size for graph in self._graphs.values()]
+        return len(sizes) < MOST_GRAPHS and sum(sizes) + max(sizes, default=0) <= self._recorder.budget
+
+    def _replay(self, graph: _Graph, inputs: Inputs) -> Tensor:
+        graph.last_render = self._render
+        graph.replays += 1
+        output = graph.run(inputs)
+        if graph.replays not in _CHECKED_REPLAYS:
+            return output
+        plain = self._predict(inputs)
+        if not _agree(output, plain):
+            self._stop("a replay differed from the plain result")
+        return plain
+
+    def _consider(self, key: Hashable, inputs: Inputs) -> None:
+        self._due[key] = float("inf")
+        try:
+            self._capture(key, inputs)
+        except torch.OutOfMemoryError:
+            log.info("No CUDA graph for %s: the GPU has no room for it.", _describe(inputs))
+        except Exception as error:  # whatever the model's kernels cannot do under capture
+            self._stop(f"a capture failed ({error!r:.300})")
+        if key not in self._graphs:
+            self._recorder.release()
+
+    def _capture(self, key: Hashable, inputs: Inputs) -> None:
+        own = inputs | {name: tensor.clone() for name, tensor in _tensors(inputs).items()}
+        trial = inputs | {name: _altered(tensor) for name, tensor in _tensors(inputs).items()}
+        expected, plain_seconds = self._recorder.timed(lambda: self._predict(trial))
+        graph = _Graph(self._recorder.record(lambda: self._predict(own)), own, self._render)
+        size = graph.recording.size
+        if size + sum(other.recording.size for other in self._graphs.values()) > self._recorder.budget:
+            log.info("No CUDA graph for %s: its %.0f MB do not fit the budget.", _describe(inputs), size / 1e6)
+            return
+        if not _agree(graph.run(trial), expected):
+            self._stop("a replay differed from the plain result")
+            return
+        _, seconds = self._recorder.timed(lambda: graph.run(trial))  # the first replay also uploads the graph
+        gain = plain_seconds / seconds
+        if gain < _LEAST_GAIN:
+            log.info("No CUDA graph for %s: it ran at %.2f times the plain speed.", _describe(inputs), gain)
+            return
+        self._graphs[key] = graph
+        log.info("A CUDA graph for %s takes %.0f MB, and runs %.2f times as fast.", _describe(inputs), size / 1e6, gain)
+
+    def _stop(self, reason: str) -> None:
+        log.warning("CUDA graphs are off from now on, because %s.", reason)
+        self._stopped = True
+        self._graphs.clear()
+
+
+def _shape_of(inputs: Inputs) -> Hashable | None:
+    """All that a graph holds fixed. None for a call with an argument that cannot be copied into a graph."""
+    if inputs.get("return_dict", True):
+        return None
+    parts: list[Hashable] = []
+    for name, value in inputs.items():
+        if torch.is_tensor(value):
+            parts.append((name, value.shape, value.stride(), value.dtype, value.device))
+        elif value is None or isinstance(value, bool):
+            parts.append((name, value))
+        elif value != {}:
+            return None
+    return tuple(parts)
+
+
+def _tensors(inputs: Inputs) -> dict[str, Tensor]:
+    return {name: value for name, value in inputs.items() if torch.is_tensor(value)}
+
+
+def _altered(tensor: Tensor) -> Tensor:
+    """Other values that the model still takes, be they latents, a timestep or positions."""
+    return tensor * 0.75 + 0.125 if tensor.is_floating_point() else tensor // 2
+
+
+def _agree(replayed: Tensor, plain: Tensor) -> bool:
+    largest = plain.nan_to_num(0, 0, 0).abs().max().item()
+    return bool(torch.allclose(replayed, plain, rtol=0, atol=TOLERANCE * largest, equal_nan=True))
+
+
+def _describe(inputs: Inputs) -> str:
+    return "latents of " + "x".join(map(str, inputs["hidden_states"].shape))
