@@ -1,11 +1,92 @@
-"""What all users of S3 share. boto3 is optional, and is not imported here."""
+"""What all users of S3 share: locations, clients and errors. boto3 is optional, and is imported only on use."""
 
+import contextlib
+import re
+from collections.abc import Iterator
 from importlib.util import find_spec
+from threading import Lock
+from typing import TYPE_CHECKING, Any, Literal
 
-from omni_sm_serve.errors import SettingsError
-from omni_sm_serve.settings import Settings
+from omni_sm_serve.errors import OmniError, SettingsError, quoted
+
+if TYPE_CHECKING:
+    from boto3.session import Session
+    from mypy_boto3_s3 import S3Client
+
+    from omni_sm_serve.settings import Settings
+
+SCHEME = "s3://"
+
+_URI = re.compile(rf"{SCHEME}([^/\s]+)(?:/(.*))?")
+_PERMISSIONS = {
+    "read": "s3:GetObject. Without s3:ListBucket, S3 says the same of a key that does not exist",
+    "write": "s3:PutObject",
+}
+_SESSION_LOCK = Lock()
 
 
-def check_installed(settings: Settings) -> None:
+class LocationError(OmniError):
+    """The text is no s3://BUCKET or s3://BUCKET/KEY."""
+
+
+class TransferError(OmniError):
+    """An object could not be read or written.
+
+    `status` is what a server should answer: 400 if the location names no object, 403 or 404 if S3 said so, and
+    otherwise 502. The message is for that server's callers. `detail` is for someone who uses their own credentials:
+    boto3's words, and the permission that a 403 asks for.
+    """
+
+    def __init__(self, message: str, status: int, detail: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.detail = detail
+
+
+def check_installed(settings: "Settings") -> None:
     if settings.s3_prefixes and not find_spec("boto3"):
         raise SettingsError("OMNI_SM_S3_PREFIXES needs boto3. Install this package with its extra `aws`.")
+
+
+def split(uri: str) -> tuple[str, str]:
+    """The bucket and the key, which may be empty."""
+    match = _URI.fullmatch(uri)
+    if match is None:
+        raise LocationError(f"{quoted(uri)} is not an S3 location, such as s3://my-bucket/prefix.")
+    return match[1], match[2] or ""
+
+
+def client(session: "Session | None" = None, **botocore_config: Any) -> "S3Client":
+    """A new client. Threads may call this at once, and may share what it returns."""
+    from boto3.session import Session
+    from botocore.config import Config
+
+    botocore_config.setdefault("retries", {"mode": "standard"})
+    config = Config(**botocore_config)
+    if session is None:
+        return Session().client("s3", config=config)
+    with _SESSION_LOCK:  # a session must not make clients in two threads at once
+        return session.client("s3", config=config)
+
+
+@contextlib.contextmanager
+def explained(verb: Literal["read", "write"], bucket: str, key: str) -> Iterator[None]:
+    """Turns boto3's errors into a TransferError, whose `__cause__` they become."""
+    from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
+
+    location = f"{SCHEME}{bucket}/{key}"
+    failed = f"Could not {verb} {quoted(location, 300)}"
+    try:
+        yield
+    except ClientError as error:
+        refused = f"{failed} ({error.response['Error'].get('Code')})."
+        status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+        if status == 403:
+            needed = _PERMISSIONS[verb]
+            detail = f"{str(error).rstrip('.')}. It takes {needed}."
+            raise TransferError(f"{refused} The execution role needs {needed}.", 403, detail) from error
+        raise TransferError(refused, 404 if status == 404 else 502, str(error)) from error
+    except ParamValidationError as error:
+        raise TransferError(f"{failed}: that names no object.", 400, str(error)) from error
+    except (BotoCoreError, ValueError) as error:  # ValueError: a malformed endpoint URL
+        raise TransferError(f"{failed}: {error}", 502, str(error)) from error

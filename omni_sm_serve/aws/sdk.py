@@ -44,10 +44,3 @@ def configuring() -> Iterator[None]:
 
 def is_endpoint_name(name: str) -> bool:
     return len(name) <= 63 and bool(re.fullmatch(r"[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?", name))
-
-
-def split_s3(uri: str) -> tuple[str, str]:
-    """The bucket and the key, which may be empty."""
-    if not (match := re.fullmatch(r"s3://([^/\s]+)/?(.*)", uri)):
-        raise OmniError(f"{quoted(uri)} is not an S3 location, such as s3://my-bucket/prefix.")
-    return match[1], match[2]

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from omni_sm_serve import s3
 from omni_sm_serve.errors import OmniError, quoted
 from omni_sm_serve.local import limits, members
 from omni_sm_serve.local.body import read_body
 from omni_sm_serve.local.container import Container
 from omni_sm_serve.local.faults import ModelError, ValidationError
-from omni_sm_serve.local.storage import Storage, StorageError, split
+from omni_sm_serve.local.storage import Storage, StorageError
 from omni_sm_serve.logs import log
 
 
@@ -66,9 +67,15 @@ class AsyncQueue:
     def _root(self, location: str | None) -> str:
         if self._output:
             return self._output.rstrip("/")
-        if location:
-            return f"s3://{split(location)[0]}/async"
-        raise ValidationError("The result has nowhere to go. Use InputLocation, or start `local` with --async-output.")
+        if not location:
+            raise ValidationError(
+                "The result has nowhere to go. Use InputLocation, or start `local` with --async-output."
+            )
+        try:
+            bucket, _ = s3.split(location)
+        except s3.LocationError as error:
+            raise ValidationError(f"InputLocation: {error}") from None
+        return f"s3://{bucket}/async"
 
     async def _run(self, job: _Job) -> None:
         try:

@@ -21,6 +21,7 @@ from pydantic import (
     model_validator,
 )
 
+from omni_sm_serve import s3
 from omni_sm_serve.errors import quoted
 from omni_sm_serve.protocol.routes import canonical
 from omni_sm_serve.suite.flags import parse_flags
@@ -74,12 +75,25 @@ def _form(text: str) -> dict[str, list[str] | str]:
     return {name: values if len(values) > 1 else values[0] for name, values in fields.items()}
 
 
+def _names_a_file(source: object) -> bool:
+    """In S3, or by a path. A URL of any other scheme is neither."""
+    if not isinstance(source, str):
+        return False
+    if not source.startswith(s3.SCHEME):
+        return bool(re.fullmatch(r"(?!\w+:)[^\n\0]+", source))
+    try:
+        _, key = s3.split(source)
+    except s3.LocationError:
+        return False
+    return bool(key)
+
+
 def _check_fixtures(fields: dict[str, Any]) -> dict[str, Any]:
     if re.search(r"[\ud800-\udfff]", json.dumps(fields, ensure_ascii=False)):
         raise ValueError("it holds half of a surrogate pair. Write the character itself")
     check_known("file key", (key for key in fields if key.endswith("_s3")), FIXTURES)
     for key in FIXTURES.keys() & fields.keys():
-        if not isinstance(fields[key], str) or not re.fullmatch(r"s3://[^/]+/.+|(?!\w+:)[^\n\0]+", fields[key]):
+        if not _names_a_file(fields[key]):
             raise ValueError(f"{key} must be s3://BUCKET/KEY or a file's path, not {quoted(fields[key])}")
         if FIXTURES[key] in fields:
             raise ValueError(f"give {key} or {FIXTURES[key]}, not both")

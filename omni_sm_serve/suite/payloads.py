@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from omni_sm_serve import s3
 from omni_sm_serve.aws import Request, sdk
 from omni_sm_serve.errors import OmniError
 from omni_sm_serve.protocol import jsoncodec, media
@@ -20,8 +21,9 @@ def with_fixtures(fields: Mapping[str, Any], folder: Path, region: str | None) -
     fetched = {name: value for name, value in fields.items() if name not in FIXTURES}
     for key in FIXTURES.keys() & fields.keys():
         name, source = FIXTURES[key], fields[key]
-        data = _download(key, source, region) if source.startswith("s3://") else _read(key, folder / source)
-        if (kind := media.sniff_type(data)) is None:
+        data = _download(key, source, region) if source.startswith(s3.SCHEME) else _read(key, folder / source)
+        kind = media.sniff_type(data)
+        if kind is None:
             raise OmniError(f"{key}: {source} is not an image, audio or video file.")
         kind = media.type_in_field(name, kind)
         fetched[name] = Upload(name + media.suffix_for(kind), kind, [data])
@@ -38,16 +40,15 @@ def _read(key: str, path: Path) -> bytes:
 
 
 def _download(key: str, location: str, region: str | None) -> bytes:
-    session, (bucket, name) = sdk.open_session(region), sdk.split_s3(location)
-    from botocore.exceptions import BotoCoreError, ClientError
-
+    session = sdk.open_session(region)
+    bucket, name = s3.split(location)
     with sdk.configuring():
-        s3 = session.client("s3")
+        client = s3.client(session)
     try:
-        with contextlib.closing(s3):
-            return s3.get_object(Bucket=bucket, Key=name)["Body"].read()
-    except (BotoCoreError, ClientError) as error:
-        raise OmniError(f"{key}: cannot read {location}: {error}") from None
+        with contextlib.closing(client), s3.explained("read", bucket, name):
+            return client.get_object(Bucket=bucket, Key=name)["Body"].read()
+    except s3.TransferError as error:
+        raise OmniError(f"{key}: cannot read {location}: {error.detail}") from None
 
 
 def to_request(route: str, fields: Mapping[str, Any], content_type: str) -> Request:

@@ -65,7 +65,11 @@ def test_streamed_reply_is_a_failure(s3, engine, runtime):
 
 def test_missing_or_oversized_input_is_a_failure(s3, engine, runtime, monkeypatch):
     monkeypatch.setattr(limits, "ASYNC_INPUT_BYTES", 5)
-    for location, hint in ((f"s3://{BUCKET}/absent", "NoSuchKey"), (INPUT, "the limit is 5")):
+    for location, hint in (
+        (f"s3://{BUCKET}/absent", "NoSuchKey"),
+        (INPUT, "the limit is 5"),
+        ("s3://a b/k", "not an S3 location"),
+    ):
         assert hint in failure_of(s3, runtime.invoke_endpoint_async(EndpointName="e", InputLocation=location))
     assert not engine.seen
 
@@ -101,6 +105,8 @@ def test_without_an_output_location_results_go_to_the_bucket_of_the_input(s3, en
         assert outcome(s3, accepted)[0] == "output"
         with pytest.raises(runtime.exceptions.ValidationError, match="--async-output"):
             runtime.invoke_endpoint_async(EndpointName="e", Body=b"{}")
+        with pytest.raises(runtime.exceptions.ValidationError, match="not an S3 location"):
+            runtime.invoke_endpoint_async(EndpointName="e", InputLocation="s3://a b/k")
 
 
 def test_result_that_cannot_be_stored_is_logged(s3, engine, logged):

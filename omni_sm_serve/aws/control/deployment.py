@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from omni_sm_serve import s3
 from omni_sm_serve.aws import sdk
 from omni_sm_serve.aws.sdk import LONGEST_CALL_SECONDS
 from omni_sm_serve.engine.command import translate
@@ -170,7 +171,7 @@ class Deployment:
             raise DeploymentError("--model and SM_VLLM_MODEL name different models.")
         for location in (self.model_data, self.async_output):
             if location is not None:
-                sdk.split_s3(location)
+                s3.split(location)
 
     def _check_environment(self) -> None:
         variables = self._variables()

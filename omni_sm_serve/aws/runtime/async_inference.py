@@ -6,16 +6,15 @@ import re
 import time
 import uuid
 from functools import cached_property
-from threading import Lock
 from typing import TYPE_CHECKING, Any
 
 from boto3.session import Session
-from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
+from omni_sm_serve import s3
 from omni_sm_serve.aws.runtime import wire
 from omni_sm_serve.aws.runtime.wire import Reply
-from omni_sm_serve.aws.sdk import LONGEST_CALL_SECONDS, Progress, configuring, split_s3
+from omni_sm_serve.aws.sdk import LONGEST_CALL_SECONDS, Progress, configuring
 from omni_sm_serve.errors import InvocationError, InvocationTimeoutError
 from omni_sm_serve.protocol.error_shape import read_engine_error
 
@@ -32,12 +31,11 @@ class AsyncInference:
         self._session = session
         self._runtime = runtime
         self._timeout = timeout
-        self._lock = Lock()
 
     @cached_property
     def _s3(self) -> "S3Client":
-        with self._lock, configuring():  # a session must not make clients in two threads at once
-            return self._session.client("s3", config=Config(retries={"mode": "standard"}))
+        with configuring():
+            return s3.client(self._session)
 
     def call(self, parameters: dict[str, Any], body: bytes, s3_input: str | None, on_progress: Progress) -> Reply:
         """An uploaded request is removed once SageMaker is known to be done with it, and not before."""
@@ -66,44 +64,57 @@ class AsyncInference:
                     "Name a prefix that the endpoint can read with --s3-input."
                 )
             return None
-        bucket, folder = split_s3(prefix)
+        bucket, folder = s3.split(prefix)
         key = posixpath.join(folder, uuid.uuid4().hex)
         self._s3.put_object(Bucket=bucket, Key=key, Body=body)
         return f"s3://{bucket}/{key}"
 
     def _discard(self, location: str | None) -> None:
         if location:
-            bucket, key = split_s3(location)
+            bucket, key = s3.split(location)
             with contextlib.suppress(BotoCoreError, ClientError):  # not worth losing the result for
                 self._s3.delete_object(Bucket=bucket, Key=key)
 
     def _wait(self, output: str, failure: str | None, on_progress: Progress) -> tuple[bool, Reply]:
-        deadline, pause = time.monotonic() + self._timeout, _FIRST_PAUSE
+        deadline = time.monotonic() + self._timeout
+        pause = _FIRST_PAUSE
         later = f"The request was not sent again. Its result will be at {output}"
         while True:
             on_progress(f"Waiting for {output}")
             try:
-                if reply := self._read(output):
-                    return True, reply
-                if failure and (reply := self._read(failure)):
-                    return False, reply
-            except (BotoCoreError, ClientError) as error:
+                outcome = self._outcome(output, failure)
+            except s3.TransferError as error:
                 raise InvocationError(
-                    f"Could not look for the result, which takes s3:GetObject and s3:ListBucket: {error}. {later}"
-                ) from error
-            if (left := deadline - time.monotonic()) <= 0:
+                    "Could not look for the result, which takes s3:GetObject and s3:ListBucket: "
+                    f"{error.__cause__}. {later}"
+                ) from error.__cause__
+            if outcome:
+                return outcome
+            left = deadline - time.monotonic()
+            if left <= 0:
                 blind = "" if failure else " The endpoint has no S3FailurePath, so a failure shows only in its log."
                 raise InvocationTimeoutError(f"No result after {self._timeout:g} s.{blind} {later}")
             time.sleep(min(pause, left))
             pause = min(pause * 1.5, _LONGEST_PAUSE)
 
-    def _read(self, location: str) -> Reply | None:
-        bucket, key = split_s3(location)
-        try:
-            found = self._s3.get_object(Bucket=bucket, Key=key)
-        except self._s3.exceptions.NoSuchKey:
+    def _outcome(self, output: str, failure: str | None) -> tuple[bool, Reply] | None:
+        """Whether the request succeeded, and what was stored. None while neither object is there."""
+        if reply := self._read(output):
+            return True, reply
+        if not failure:
             return None
-        return Reply(found.get("ContentType", ""), found["Body"].read())
+        if reply := self._read(failure):
+            return False, reply
+        return None
+
+    def _read(self, location: str) -> Reply | None:
+        bucket, key = s3.split(location)
+        with s3.explained("read", bucket, key):
+            try:
+                found = self._s3.get_object(Bucket=bucket, Key=key)
+            except self._s3.exceptions.NoSuchKey:
+                return None
+            return Reply(found.get("ContentType", ""), found["Body"].read())
 
 
 def _failure(body: bytes) -> InvocationError:
