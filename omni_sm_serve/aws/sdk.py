@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from omni_sm_serve.errors import OmniError, quoted
@@ -13,8 +13,6 @@ if TYPE_CHECKING:
 INSTALL_HINT = 'Install this package with its extra `aws`: pip install ".[aws]"'
 # The most that SageMaker allows any call: an asynchronous one.
 LONGEST_CALL_SECONDS = 3600
-
-Progress = Callable[[str], None]
 
 
 def open_session(region: str | None) -> "Session":

@@ -7,8 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from omni_sm_serve import tiny
 from omni_sm_serve.errors import OmniError
 from omni_sm_serve.launch import LaunchedServer
 from omni_sm_serve.profile import engine_version
+from omni_sm_serve.progress import ProgressReporter, reporting
 
 _HEADER = "X-Amzn-SageMaker-Custom-Attributes"
 _console = Console(highlight=False, markup=False, soft_wrap=True)
@@ -70,7 +70,7 @@ def run_demo(modality: str, *, model: str | None, out: Path, port: int | None, s
         LaunchedServer(settings, out / "serve.log", port=port) as server,
         httpx.Client(base_url=server.url, timeout=None, trust_env=False) as client,
     ):
-        with _step(f"Starting the engine (about a minute; its log is {server.log})") as report:
+        with _section(f"Starting the engine (about a minute; its log is {server.log})") as report:
             server.wait_until_ready(on_phase=report)
         _invoke(client, example, body, "", out / f"{modality}{example.suffix}")
         adapters = [card["id"] for card in client.get("/v1/models").json()["data"] if card.get("parent")]
@@ -91,7 +91,7 @@ def _real_model(model: str) -> dict[str, str]:
 
 
 def _tiny_model(modality: str, out: Path) -> dict[str, str]:
-    with _step(f"Building a tiny {modality} model with random weights"):
+    with _section(f"Building a tiny {modality} model with random weights"):
         # In a process of its own, which gives torch's memory back.
         command = [sys.executable, "-m", tiny.__name__, str(out / "models"), modality]
         built = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -103,7 +103,7 @@ def _tiny_model(modality: str, out: Path) -> dict[str, str]:
 def _invoke(client: httpx.Client, example: _Example, body: dict[str, Any], adapter: str, file: Path) -> None:
     headers = {"Content-Type": "application/json", _HEADER: f"route={example.route}"}
     is_image = example.suffix == ".png"
-    with _step(f"Calling {example.route}" + (f" with the adapter {adapter} and the same seed" if adapter else "")):
+    with _section(f"Calling {example.route}" + (f" with the adapter {adapter} and the same seed" if adapter else "")):
         curl = [f"curl -sS {client.base_url.join('/invocations')}"]
         curl += [f"-H {shlex.quote(f'{name}: {value}')}" for name, value in headers.items()]
         curl += [f"-d {shlex.quote(json.dumps(body))}"]
@@ -120,20 +120,8 @@ def _invoke(client: httpx.Client, example: _Example, body: dict[str, Any], adapt
 
 
 @contextlib.contextmanager
-def _step(title: str) -> Iterator[Callable[[str], None]]:
-    """Yields a function that reports progress: on a spinner, or in a line now and then where there is no terminal."""
+def _section(title: str) -> Iterator[ProgressReporter]:
     _console.print(f"\n{title}", style="bold")
-    started = time.monotonic()
-    last = ("", 0.0)
-
-    def report(phase: str) -> None:
-        nonlocal last
-        seconds = time.monotonic() - started
-        status.update(f"{phase}, {seconds:.0f} s")
-        if not _console.is_terminal and (phase != last[0] or seconds >= last[1] + 15):
-            _console.print(f"  {phase}, {seconds:.0f} s")
-            last = (phase, seconds)
-
-    with _console.status("") as status:
+    with reporting(_console, lambda phase, seconds: f"  {phase}, {seconds:.0f} s") as report:
         yield report
-    _console.print(f"Done in {time.monotonic() - started:.1f} s", style="dim")
+    _console.print(f"Done in {report.seconds:.1f} s", style="dim")

@@ -8,10 +8,10 @@ def delete(
     region: Annotated[str | None, typer.Option(help="By default, AWS's configured one.")] = None,
 ) -> None:
     """Remove an endpoint with its configuration and model, and wait until it is gone."""
-    from omni_sm_serve import aws
-    from omni_sm_serve.aws import progress, sdk
+    from omni_sm_serve import aws, progress
+    from omni_sm_serve.aws import sdk
 
     region = sdk.open_session(region).region_name
-    with progress.shown() as report:
+    with progress.on_stderr() as report:
         removed = aws.delete(name, region=region, on_progress=report)
     print(f"Removed {name} from {region}: {', '.join(removed)}." if removed else f"{region} has nothing named {name}.")

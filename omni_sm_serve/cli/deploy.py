@@ -39,8 +39,8 @@ def deploy(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the API calls, and make none.")] = False,
 ) -> None:
     """Create a realtime or async endpoint and wait for it. Exits with 75 if AWS has no capacity."""
-    from omni_sm_serve import aws
-    from omni_sm_serve.aws import progress, sdk
+    from omni_sm_serve import aws, progress
+    from omni_sm_serve.aws import sdk
 
     deployment = aws.Deployment(
         name=name,
@@ -64,7 +64,7 @@ def deploy(
     from omni_sm_serve.aws.control.lifecycle import delete_command  # needs boto3
 
     try:
-        with ending_as_by_ctrl_c(), progress.shown() as report:
+        with ending_as_by_ctrl_c(), progress.on_stderr() as report:
             aws.deploy(deployment, region=region, on_progress=report)
     except CapacityError as error:
         print(f"Error: {error}", file=sys.stderr)

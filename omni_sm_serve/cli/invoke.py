@@ -39,7 +39,8 @@ def invoke(
     api_key: Annotated[str | None, typer.Option(envvar="SM_VLLM_API_KEY", help="For a container that has one.")] = None,
 ) -> None:
     """Make one call to an endpoint or a container, and save the result."""
-    from omni_sm_serve.aws import Client, progress
+    from omni_sm_serve import progress
+    from omni_sm_serve.aws import Client
     from omni_sm_serve.cli._fields import read_body
     from omni_sm_serve.protocol.routes import WS_ALLOWED_PATHS, canonical
 
@@ -62,7 +63,7 @@ def invoke(
     elif mode is Mode.stream:
         result = client.invoke_stream(route, request, attributes=attributes, on_text=on_text)
     elif mode is Mode.asynchronous:
-        with progress.shown() as report:
+        with progress.on_stderr() as report:
             result = client.invoke_async(route, request, attributes=attributes, s3_input=s3_input, on_progress=report)
     else:
         result = client.invoke(route, request, attributes=attributes)

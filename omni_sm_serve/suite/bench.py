@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from omni_sm_serve.aws.sdk import Progress
 from omni_sm_serve.errors import OmniError
+from omni_sm_serve.progress import ProgressReporter
 from omni_sm_serve.protocol.routes import FORM_DATA_ROUTES
 from omni_sm_serve.suite.calls import Caller, Exchange
 from omni_sm_serve.suite.entries import JSON, MULTIPART, BenchConfig, BenchEntry
@@ -21,7 +21,7 @@ from omni_sm_serve.suite.workloads import scene
 _CAUSES_SHOWN = 3
 
 
-def run_bench(entry: BenchEntry, fields: dict[str, Any], caller: Caller, report: Progress) -> Findings:
+def run_bench(entry: BenchEntry, fields: dict[str, Any], caller: Caller, report: ProgressReporter) -> Findings:
     config, workload = entry.benchmark_config, entry.workload
     content_type = MULTIPART if entry.route in FORM_DATA_ROUTES else JSON
 
@@ -47,7 +47,7 @@ def run_bench(entry: BenchEntry, fields: dict[str, Any], caller: Caller, report:
     return Findings(checks, [f"{count} failed: {cause}" for cause, count in failures.most_common(_CAUSES_SHOWN)])
 
 
-def _load(call: Callable[[int], Exchange], config: BenchConfig, report: Progress) -> Iterator[Exchange | str]:
+def _load(call: Callable[[int], Exchange], config: BenchConfig, report: ProgressReporter) -> Iterator[Exchange | str]:
     """Each request's exchange, or why it failed.
 
     None is yielded before the last has ended, so that decoding takes no time from the requests. They wait in a file,
@@ -65,7 +65,7 @@ def _load(call: Callable[[int], Exchange], config: BenchConfig, report: Progress
         with ThreadPool(min(config.concurrency, config.num_prompts)) as pool:
             for done, outcome in enumerate(pool.imap_unordered(attempt, range(config.num_prompts)), 1):
                 pickle.dump(outcome, spool)
-                report(f"Requests: {done} of {config.num_prompts}")
+                report("Requests", f"{done} of {config.num_prompts}")
         report("Decoding the replies")
         spool.seek(0)
         for _ in range(config.num_prompts):

@@ -1,6 +1,7 @@
 """Runs entries one after another. No entry's failure stops the next."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,17 +10,16 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from omni_sm_serve.aws.sdk import Progress
 from omni_sm_serve.errors import OmniError
+from omni_sm_serve.progress import ProgressReporter, reporting
 from omni_sm_serve.suite.calls import Caller
 from omni_sm_serve.suite.file import E, Listed
 from omni_sm_serve.suite.payloads import with_fixtures
-from omni_sm_serve.suite.progress import progress
 from omni_sm_serve.suite.report import STYLES
 from omni_sm_serve.suite.results import Findings, Result, SkipError, Status
 from omni_sm_serve.suite.targets import Target
 
-Perform = Callable[[E, dict[str, Any], Caller, Progress], Findings]
+Perform = Callable[[E, dict[str, Any], Caller, ProgressReporter], Findings]
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,19 @@ def run(listed: Sequence[Listed[E]], perform: Perform[E], plan: Plan, console: C
     with contextlib.suppress(KeyboardInterrupt):
         for number, item in enumerate(listed, 1):
             title = f"[{number}/{len(listed)}] {item.entry.name}"
-            with progress(console, title) as report:
-                results.append(result := _run_entry(item, perform, plan, report))
+            with reporting(console, functools.partial(_progress_line, title), title=title) as report:
+                result = _run_entry(item, perform, plan, report)
+                results.append(result)
             console.print(Text.assemble(f"{title}: ", (result.status, STYLES[result.status])), soft_wrap=True)
     unfinished = listed[len(results) :]
     return results + [Result(item.entry.name, item.group, Status.SKIPPED, (), ["Interrupted."]) for item in unfinished]
 
 
-def _run_entry(item: Listed[E], perform: Perform[E], plan: Plan, report: Progress) -> Result:
+def _progress_line(title: str, message: str, seconds: float) -> str:
+    return f"{title}: {message} ({seconds:.0f} s)"
+
+
+def _run_entry(item: Listed[E], perform: Perform[E], plan: Plan, report: ProgressReporter) -> Result:
     entry = item.entry
     try:
         # What may be missing comes first, as starting a server takes minutes.

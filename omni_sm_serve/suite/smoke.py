@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from omni_sm_serve.aws.sdk import Progress
 from omni_sm_serve.errors import OmniError
+from omni_sm_serve.progress import ProgressReporter
 from omni_sm_serve.suite.calls import Caller
 from omni_sm_serve.suite.entries import SmokeEntry
 from omni_sm_serve.suite.payloads import to_request
@@ -11,7 +11,7 @@ from omni_sm_serve.suite.replies import inspect
 from omni_sm_serve.suite.results import Check, Findings
 
 
-def run_smoke(entry: SmokeEntry, fields: dict[str, Any], caller: Caller, report: Progress) -> Findings:
+def run_smoke(entry: SmokeEntry, fields: dict[str, Any], caller: Caller, report: ProgressReporter) -> Findings:
     report(f"Calling {entry.route}")
     streamed = fields.get("stream") in (True, "true") or "stream_format" in fields
     exchange = caller.call(to_request(entry.route, fields, entry.content_type), streamed=streamed)

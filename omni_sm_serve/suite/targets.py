@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from omni_sm_serve.aws import Client
-from omni_sm_serve.aws.sdk import Progress
 from omni_sm_serve.errors import OmniError, StartupError
 from omni_sm_serve.launch import LaunchedServer
+from omni_sm_serve.progress import ProgressReporter
 from omni_sm_serve.settings import Settings
 from omni_sm_serve.suite.entries import Entry
 from omni_sm_serve.suite.flags import variables
@@ -25,7 +25,7 @@ class Running:
     def check(self, entry: Entry) -> None:
         """Nothing tells which model is being served, so every entry is tried."""
 
-    def client_for(self, entry: Entry, report: Progress) -> Client:
+    def client_for(self, entry: Entry, report: ProgressReporter) -> Client:
         return self._client
 
     def close(self) -> None:
@@ -47,7 +47,7 @@ class Models:
             packed = entry.s3_model and (self._folder / entry.s3_model).is_file()
             raise SkipError(f"There is no folder {model}." + (f" Unpack {entry.s3_model} there." if packed else ""))
 
-    def client_for(self, entry: Entry, report: Progress) -> Client:
+    def client_for(self, entry: Entry, report: ProgressReporter) -> Client:
         settings = variables(entry.extra_args, self._folder / entry.model)
         if not (self._server and self._server.process.poll() is None and settings == self._settings):
             self.close()
@@ -58,7 +58,7 @@ class Models:
         self._server = None
         self._stack.close()
 
-    def _start(self, settings: Mapping[str, str], report: Progress) -> LaunchedServer:
+    def _start(self, settings: Mapping[str, str], report: ProgressReporter) -> LaunchedServer:
         report("Starting serve")
         scratch = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="omni-sm-suite-"))
         server = self._stack.enter_context(LaunchedServer(settings, Path(scratch, "serve.log")))

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from omni_sm_serve.aws import sdk
 from omni_sm_serve.aws.control.deployment import Deployment, check_name
-from omni_sm_serve.aws.sdk import Progress
+from omni_sm_serve.progress import Progress
 
 if TYPE_CHECKING:
     from omni_sm_serve.aws.control.lifecycle import Resources

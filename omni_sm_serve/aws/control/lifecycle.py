@@ -9,8 +9,8 @@ from botocore import xform_name
 from botocore.exceptions import BotoCoreError, ClientError
 
 from omni_sm_serve.aws.control.deployment import Deployment
-from omni_sm_serve.aws.sdk import Progress
 from omni_sm_serve.errors import CapacityError, DeploymentError
+from omni_sm_serve.progress import Progress
 
 if TYPE_CHECKING:
     from mypy_boto3_sagemaker import SageMakerClient

@@ -14,8 +14,9 @@ from botocore.exceptions import BotoCoreError, ClientError
 from omni_sm_serve import s3
 from omni_sm_serve.aws.runtime import wire
 from omni_sm_serve.aws.runtime.wire import Reply
-from omni_sm_serve.aws.sdk import LONGEST_CALL_SECONDS, Progress, configuring
+from omni_sm_serve.aws.sdk import LONGEST_CALL_SECONDS, configuring
 from omni_sm_serve.errors import InvocationError, InvocationTimeoutError
+from omni_sm_serve.progress import Progress
 from omni_sm_serve.protocol.error_shape import read_engine_error
 
 if TYPE_CHECKING:

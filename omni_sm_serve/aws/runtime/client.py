@@ -11,8 +11,8 @@ from omni_sm_serve.aws.runtime.bodies import Body, Messages
 from omni_sm_serve.aws.runtime.container import Container
 from omni_sm_serve.aws.runtime.result import Result
 from omni_sm_serve.aws.runtime.wire import Reply, Request, Socket, Stream
-from omni_sm_serve.aws.sdk import Progress
 from omni_sm_serve.errors import InvocationError, quoted
+from omni_sm_serve.progress import Progress
 from omni_sm_serve.protocol.routes import CHAT, SPEECH, canonical
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from websockets.sync.client import ClientConnection, connect
 
 from omni_sm_serve.aws.runtime import wire
 from omni_sm_serve.aws.runtime.wire import Reply, Request, Socket, Stream
-from omni_sm_serve.aws.sdk import Progress
 from omni_sm_serve.errors import InvocationError, quoted
+from omni_sm_serve.progress import Progress
 from omni_sm_serve.protocol.attributes import HEADER
 
 

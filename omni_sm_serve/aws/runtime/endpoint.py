@@ -16,8 +16,8 @@ from omni_sm_serve.aws import sdk
 from omni_sm_serve.aws.runtime import wire
 from omni_sm_serve.aws.runtime.async_inference import AsyncInference
 from omni_sm_serve.aws.runtime.wire import Reply, Request, Socket, Stream
-from omni_sm_serve.aws.sdk import Progress
 from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, OmniError
+from omni_sm_serve.progress import Progress
 
 if TYPE_CHECKING:
     from botocore.eventstream import EventStream
