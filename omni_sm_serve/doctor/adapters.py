@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from omni_sm_serve import fusing
@@ -14,39 +15,60 @@ from omni_sm_serve.errors import BadRequestError
 from omni_sm_serve.fusing import LoraWay
 from omni_sm_serve.settings import Settings
 
+_DEFAULT = "default adapter"
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    subject: str
+    name: str
+    path: str
+
 
 def check_adapters(settings: Settings, engine_version: str) -> Iterator[Finding]:
     way, reason = _expected_way(settings, engine_version)
-    sources = [(f"adapter {name}", path) for name, path in settings.adapter_sources.items()]
-    if sources and not settings.enable_lora:
+    candidates = [_Candidate(f"adapter {name}", name, path) for name, path in settings.adapter_sources.items()]
+    if candidates and not settings.enable_lora:
         names = ", ".join(settings.adapter_sources)
         yield Finding("warn", "adapters", f"{names} cannot be chosen without SM_VLLM_ENABLE_LORA=true.")
-        sources = []
+        candidates = []
     if settings.lora_backend == "peft" and settings.lora_paths:
         default = settings.locate(settings.lora_paths[0])
         if os.path.isfile(default) and way == "engine":
-            yield Finding("warn", "default adapter", f"{default} is a file, which mostly needs the plugin.")
+            yield Finding("warn", _DEFAULT, f"{default} is a file, which mostly needs the plugin.")
         else:
-            sources.append(("default adapter", default))
-    if not sources and not settings.adapter_sources:
+            candidates.append(_Candidate(_DEFAULT, _DEFAULT, default))
+    if not candidates and not settings.adapter_sources:
         yield Finding("ok", "adapters", "none")
-    if sources or settings.enable_lora:
+    if candidates or settings.enable_lora:
         caveat = "" if way == "engine" else " The log has the last word, once the model has loaded."
         yield Finding("ok", "LoRA", fusing.describe(way, reason) + caveat)
-    layers = ModelLayers.read(settings.model if sources else None)
-    for subject, path in sources:
-        name = subject.removeprefix("adapter ")
-        try:
-            adapter = inspect_adapter(name, path, layers)
-            adapter.check(way, reason)
-        except BadRequestError as error:
-            yield Finding("warn" if settings.is_loose_adapter(name) else "fail", subject, str(error))
-        else:
-            detail = "; not checked" if adapter.on_hub else f" (rank {adapter.rank})"
-            yield Finding("ok", subject, adapter.source + detail)
-    for root in settings.model_dirs if settings.enable_lora else ():
-        if unused := [*unused_files(root / "adapters", [path for _, path in sources])]:
-            yield Finding("ok", "not used", ", ".join(map(str, unused)))
+    layers = ModelLayers.read(settings.model if candidates else None)
+    for candidate in candidates:
+        yield _check_candidate(candidate, settings, layers, way, reason)
+    if settings.enable_lora:
+        yield from _unused(settings, [candidate.path for candidate in candidates])
+
+
+def _check_candidate(
+    candidate: _Candidate, settings: Settings, layers: ModelLayers, way: LoraWay, reason: str
+) -> Finding:
+    try:
+        adapter = inspect_adapter(candidate.name, candidate.path, layers)
+        adapter.check(way, reason)
+    except BadRequestError as error:
+        if settings.is_loose_adapter(candidate.name):
+            return Finding("warn", candidate.subject, str(error))
+        return Finding("fail", candidate.subject, str(error))
+    detail = "; not checked" if adapter.on_hub else f" (rank {adapter.rank})"
+    return Finding("ok", candidate.subject, adapter.source + detail)
+
+
+def _unused(settings: Settings, used: list[str]) -> Iterator[Finding]:
+    for root in settings.model_dirs:
+        unused = [str(path) for path in unused_files(root / "adapters", used)]
+        if unused:
+            yield Finding("ok", "not used", ", ".join(unused))
 
 
 def _expected_way(settings: Settings, version: str) -> tuple[LoraWay, str]:
