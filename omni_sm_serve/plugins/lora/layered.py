@@ -16,7 +16,7 @@ from vllm_omni.diffusion.lora.manager import DiffusionLoRAManager
 from omni_sm_serve.adapters.names import DENOISERS
 from omni_sm_serve.adapters.stack import members_in
 from omni_sm_serve.plugins.lora.memory import HOST
-from omni_sm_serve.plugins.lora.model import Model, Route
+from omni_sm_serve.plugins.lora.model import Feed, Model
 from omni_sm_serve.plugins.lora.reading import Reader, Term
 
 _SHARDS: dict[str | int, int] = {"q": 0, "k": 1, "v": 2}
@@ -33,9 +33,9 @@ class LayeredManager(DiffusionLoRAManager):  # type: ignore[misc]
     def _load_adapter(self, lora_request: Any) -> tuple[LoRAModel, PEFTHelper]:
         layers: dict[str, dict[int, list[Term]]] = {}
         for name, term in self._terms(lora_request):
-            for route in self._model.routes[name]:
-                layer = self._layer_of(route, term)
-                for index, part in self._slices(layer, route, term.cut(route.rows)):
+            for feed in self._model.feeds[name]:
+                layer = self._layer_of(feed, term)
+                for index, part in self._slices(layer, feed, term.cut(feed.rows)):
                     layers.setdefault(layer, {}).setdefault(index, []).append(part)
         rank = max(sum(term.up.shape[1] for term in terms) for own in layers.values() for terms in own.values())
         config = PEFTHelper(r=rank, lora_alpha=rank, target_modules=f"^(?:{'|'.join(map(re.escape, layers))})$")
@@ -51,8 +51,8 @@ class LayeredManager(DiffusionLoRAManager):  # type: ignore[misc]
             for name, term in self.reader.read(member.path, member.id, HOST, torch.float32):
                 yield name, replace(term, strength=term.strength * member.scale)
 
-    def _layer_of(self, route: Route, term: Term) -> str:
-        layer = route.parameter.removesuffix(".weight")
+    def _layer_of(self, feed: Feed, term: Term) -> str:
+        layer = feed.parameter.removesuffix(".weight")
         if term.down is None or layer not in self._model.linears or layer.partition(".")[0] not in DENOISERS:
             raise _needs_fusing(term)
         return layer
@@ -63,9 +63,9 @@ class LayeredManager(DiffusionLoRAManager):  # type: ignore[misc]
         is_packed = isinstance(linear, (QKVParallelLinear, MergedColumnParallelLinear))
         return list(linear.output_sizes) if is_packed else [linear.output_size]
 
-    def _slices(self, layer: str, route: Route, term: Term) -> Iterator[tuple[int, Term]]:
-        if route.shard is not None:
-            yield (route.shard if isinstance(route.shard, int) else _SHARDS[route.shard]), term
+    def _slices(self, layer: str, feed: Feed, term: Term) -> Iterator[tuple[int, Term]]:
+        if feed.shard is not None:
+            yield (feed.shard if isinstance(feed.shard, int) else _SHARDS[feed.shard]), term
             return
         if sum(self._sizes(layer)) != len(term.up):
             raise _needs_fusing(term)

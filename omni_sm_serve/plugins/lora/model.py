@@ -20,7 +20,7 @@ ALL = slice(None)
 
 
 @dataclass(frozen=True)
-class Route:
+class Feed:
     """These rows of a checkpoint's tensor are handed to this parameter's loader."""
 
     parameter: str
@@ -37,15 +37,15 @@ class Model:
         self.parameters: dict[str, nn.Parameter] = {}
         self.linears: dict[str, LinearBase] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self.routes: dict[str, list[Route]] = {}
+        self.feeds: dict[str, list[Feed]] = {}
         followed: set[str] = set()
         for name, component in pipeline.named_children():
             if name in DENOISERS or name.startswith("text_encoder"):
                 self._note_own_names(name, component)
-                routes = _follow(name, component, checkpoint)
-                self.routes |= routes
-                self.shapes |= {key: tuple(checkpoint[key]) for key in routes}
-                followed |= {route.parameter for own in routes.values() for route in own}
+                feeds = _follow(name, component, checkpoint)
+                self.feeds |= feeds
+                self.shapes |= {key: tuple(checkpoint[key]) for key in feeds}
+                followed |= {feed.parameter for own in feeds.values() for feed in own}
         self.names = Names(self.shapes, has_experts=getattr(pipeline, "has_transformer_2", False))
         if not self.names.denoisers:
             raise LookupError(f"it has none of {', '.join(DENOISERS)}")
@@ -58,7 +58,7 @@ class Model:
         for name, parameter in component.named_parameters(prefix, remove_duplicate=False):
             self.parameters[name] = parameter
             self.shapes[name] = tuple(parameter.shape)
-            self.routes[name] = [Route(name)]
+            self.feeds[name] = [Feed(name)]
         for name, layer in component.named_modules(prefix=prefix):
             if isinstance(layer, LinearBase):  # its parameters are only this worker's part
                 self.linears[name] = layer
@@ -75,7 +75,7 @@ class Model:
         return None
 
 
-def probe(shape: tuple[int, ...] | list[int]) -> Tensor:
+def meta_tensor(shape: tuple[int, ...] | list[int]) -> Tensor:
     """A tensor without data. A view of it still knows where it lies."""
     with torch.inference_mode(False):  # which would not link views to their base
         return torch.empty(shape, device="meta")
@@ -94,23 +94,25 @@ def window(part: Tensor, whole: Tensor) -> tuple[slice, slice] | None:
     return slice(row, row + rows), slice(column, column + columns)
 
 
-def _follow(prefix: str, component: nn.Module, checkpoint: Shapes) -> dict[str, list[Route]]:
-    probes = {name: probe(list(shape)) for name, shape in checkpoint.items() if name.startswith(f"{prefix}.")}
-    if not probes or not hasattr(component, "load_weights"):
+def _follow(prefix: str, component: nn.Module, checkpoint: Shapes) -> dict[str, list[Feed]]:
+    tensors = {name: meta_tensor(list(shape)) for name, shape in checkpoint.items() if name.startswith(f"{prefix}.")}
+    if not tensors or not hasattr(component, "load_weights"):
         return {}
-    name_of = {id(tensor): name for name, tensor in probes.items()}
-    routes: dict[str, list[Route]] = {}
+    name_of = {id(tensor): name for name, tensor in tensors.items()}
+    feeds: dict[str, list[Feed]] = {}
 
     def note(parameter: str, _: Tensor, part: Tensor, shard: str | int | None = None) -> None:
         whole = whole_of(part)
-        if id(whole) in name_of and part.shape[1:] == whole.shape[1:] and (cut := window(part, whole)):
-            routes.setdefault(name_of[id(whole)], []).append(Route(parameter, cut[0], shard))
+        if id(whole) not in name_of or part.shape[1:] != whole.shape[1:]:
+            return
+        if cut := window(part, whole):
+            feeds.setdefault(name_of[id(whole)], []).append(Feed(parameter, cut[0], shard))
 
     hollow = _hollow(component)
     for name, parameter in hollow.named_parameters(prefix):
         parameter.weight_loader = functools.partial(note, name)
-    hollow.load_weights(_without(prefix, probes))
-    return routes
+    hollow.load_weights(_without(prefix, tensors))
+    return feeds
 
 
 def _without(prefix: str, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -130,4 +132,4 @@ def _hollow(module: Any) -> Any:
 
 
 def _stand_in(tensor: Tensor | None) -> nn.Parameter | None:
-    return None if tensor is None else nn.Parameter(probe(list(tensor.shape)), requires_grad=False)
+    return None if tensor is None else nn.Parameter(meta_tensor(list(tensor.shape)), requires_grad=False)

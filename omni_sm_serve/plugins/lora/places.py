@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from omni_sm_serve.adapters.deltas import size_of
-from omni_sm_serve.plugins.lora.model import ALL, Model, Route, probe, whole_of, window
+from omni_sm_serve.plugins.lora.model import ALL, Feed, Model, meta_tensor, whole_of, window
 
 
 @dataclass(frozen=True)
@@ -58,22 +58,22 @@ class Places:
     def cuts(self, name: str) -> list[Cut]:
         """Empty if the tensor is more than cut on its way into the weights."""
         if name not in self._cuts:
-            found = [self._follow(name, route) for route in self._model.routes[name]]
+            found = [self._follow(name, feed) for feed in self._model.feeds[name]]
             self._cuts[name] = [cut for cuts in found for cut in cuts] if all(found) else []
         return self._cuts[name]
 
-    def _follow(self, name: str, route: Route) -> list[Cut]:
-        parameter, whole = self._model.parameters[route.parameter], probe(self._model.shapes[name])
+    def _follow(self, name: str, feed: Feed) -> list[Cut]:
+        parameter, whole = self._model.parameters[feed.parameter], meta_tensor(self._model.shapes[name])
         if not parameter.dim() or not parameter.is_floating_point() or parameter.element_size() < 2:
             return []
-        given = whole if route.rows == ALL else whole[route.rows]
+        given = whole if feed.rows == ALL else whole[feed.rows]
         loader = getattr(parameter, "weight_loader", None)
         if loader is None:
             if given.shape != parameter.shape:
                 return []
-            return [Cut(self._place(parameter, slice(0, len(parameter))), route.rows, ALL)]
+            return [Cut(self._place(parameter, slice(0, len(parameter))), feed.rows, ALL)]
         with _Copies() as copies:
-            loader(parameter, given, *([] if route.shard is None else [route.shard]))
+            loader(parameter, given, *([] if feed.shard is None else [feed.shard]))
         cuts = []
         for target, source in copies.seen:
             into = window(target, parameter.data)
