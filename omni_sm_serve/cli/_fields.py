@@ -15,7 +15,7 @@ from omni_sm_serve.protocol.kinds import Kind, kind_of
 _FIELD = re.compile(r"([^\s:=]+)(:?=)(.*)", re.DOTALL)
 
 
-def read_body(body: str | None, fields: Sequence[str]) -> dict[str, Any] | list[Any]:
+def compose_body(body: str | None, fields: Sequence[str]) -> dict[str, Any] | list[Any]:
     """Fields replace those of the body. A name that is repeated gives a list."""
     given: dict[str, list[Any]] = {}
     for name, value in map(_field, fields):

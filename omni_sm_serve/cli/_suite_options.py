@@ -23,8 +23,8 @@ DEFAULT_TIMEOUT = 900.0
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="The suite, in YAML.", show_default=False)]
 Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="Send every entry to this running container.")]
-Endpoint = Annotated[str | None, typer.Option(metavar="NAME", help="Send every entry to this SageMaker endpoint.")]
-Models = Annotated[
+EndpointName = Annotated[str | None, typer.Option(metavar="NAME", help="Send every entry to this SageMaker endpoint.")]
+ModelsFolder = Annotated[
     Path | None,
     typer.Option(metavar="DIR", exists=True, file_okay=False, help="Start `serve` on each entry's model in DIR."),
 ]

@@ -4,8 +4,8 @@ from omni_sm_serve.cli import _suite_options as options
 def bench(
     file: options.File,
     url: options.Url = None,
-    endpoint: options.Endpoint = None,
-    models: options.Models = None,
+    endpoint: options.EndpointName = None,
+    models: options.ModelsFolder = None,
     only: options.Only = None,
     list_only: options.ListOnly = False,
     as_json: options.AsJson = False,

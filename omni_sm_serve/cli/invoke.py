@@ -41,7 +41,7 @@ def invoke(
     """Make one call to an endpoint or a container, and save the result."""
     from omni_sm_serve import progress
     from omni_sm_serve.aws import Client
-    from omni_sm_serve.cli._fields import read_body
+    from omni_sm_serve.cli._fields import compose_body
     from omni_sm_serve.protocol.routes import WS_ALLOWED_PATHS, canonical
 
     if "=" in route.partition("?")[0]:
@@ -53,7 +53,7 @@ def invoke(
         raise InvocationError("--s3-input applies only to --mode async.")
     if out:
         _check_writable(out)
-    request = read_body(body, fields or [])
+    request = compose_body(body, fields or [])
     client = Client(target, region=region, timeout=timeout, api_key=api_key)
     on_text = None if as_json else _print_piece
     if mode is Mode.bidi:

@@ -8,14 +8,14 @@ from starlette.routing import Route
 from omni_sm_serve.errors import quoted
 from omni_sm_serve.local.asynchronous import AsyncQueue
 from omni_sm_serve.local.bidirectional import Bidirectional
-from omni_sm_serve.local.container import Container
+from omni_sm_serve.local.container import ModelContainer
 from omni_sm_serve.local.faults import Fault, UnknownOperationException
 from omni_sm_serve.local.limits import Limits
 from omni_sm_serve.local.realtime import Realtime
 
 
 def create_app(container_url: str, limits: Limits, async_output: str | None = None) -> Starlette:
-    container = Container(container_url)
+    container = ModelContainer(container_url)
     realtime = Realtime(container, limits)
     endpoint, post = "/endpoints/{EndpointName}", ["POST"]
     routes = [

@@ -12,7 +12,7 @@ from omni_sm_serve import s3
 from omni_sm_serve.errors import OmniError, quoted
 from omni_sm_serve.local import limits, members
 from omni_sm_serve.local.body import read_body
-from omni_sm_serve.local.container import Container
+from omni_sm_serve.local.container import ModelContainer
 from omni_sm_serve.local.faults import ModelError, ValidationError
 from omni_sm_serve.local.storage import Storage, StorageError
 from omni_sm_serve.logs import log
@@ -29,7 +29,7 @@ class _Job:
 
 
 class AsyncQueue:
-    def __init__(self, container: Container, output: str | None) -> None:
+    def __init__(self, container: ModelContainer, output: str | None) -> None:
         if output is not None and not re.fullmatch(r"s3://[\w.-]+(/[ -~]*)?", output, re.ASCII):
             raise OmniError(f"The async output must look like s3://BUCKET/PREFIX; got {quoted(output)}.")
         self._container = container

@@ -14,9 +14,9 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from websockets.frames import CloseCode
 
 from omni_sm_serve.local import eventstream, members
-from omni_sm_serve.local.container import Container
+from omni_sm_serve.local.container import ModelContainer
 from omni_sm_serve.local.faults import InputValidationError, ModelError, ModelStreamError
-from omni_sm_serve.local.frames import Part, read_parts, receive_parts, send_parts
+from omni_sm_serve.local.frames import PayloadPart, read_parts, receive_parts, send_parts
 from omni_sm_serve.local.limits import MISSED_PONGS, PING_SECONDS, Limits
 
 _DEFAULT_PATH = "invocations-bidirectional-stream"
@@ -24,7 +24,7 @@ _DEFAULT_PATH = "invocations-bidirectional-stream"
 
 @dataclass(frozen=True)
 class Bidirectional:
-    container: Container
+    container: ModelContainer
     limits: Limits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -92,7 +92,7 @@ class _Inbound:
         else:
             await socket.close()
 
-    async def _parts(self) -> AsyncIterator[Part]:
+    async def _parts(self) -> AsyncIterator[PayloadPart]:
         try:
             async for part in read_parts(self.request.stream()):
                 yield part

@@ -11,7 +11,7 @@ from omni_sm_serve.local.faults import ModelError
 from omni_sm_serve.local.limits import ERROR_CHARACTERS
 
 
-class Container:
+class ModelContainer:
     def __init__(self, url: str) -> None:
         self.url = _checked(url)
         # A bare transport adds no header, cookie or proxy. A new connection for each call survives a restart.

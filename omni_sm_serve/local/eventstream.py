@@ -13,15 +13,15 @@ _STRING = 7
 
 def payload_part(payload: bytes, **members: str) -> bytes:
     kind = {":message-type": "event", ":event-type": "PayloadPart", ":content-type": "application/octet-stream"}
-    return encode(kind | members, payload)
+    return _message(kind | members, payload)
 
 
 def exception(name: str, members: Mapping[str, object]) -> bytes:
     kind = {":message-type": "exception", ":exception-type": name, ":content-type": "application/json"}
-    return encode(kind, json.dumps(members).encode())
+    return _message(kind, json.dumps(members).encode())
 
 
-def encode(headers: Mapping[str, str], payload: bytes) -> bytes:
+def _message(headers: Mapping[str, str], payload: bytes) -> bytes:
     block = b"".join(_header(name.encode(), value.encode()) for name, value in headers.items())
     # The 16 bytes are the two lengths and the two checksums.
     prelude = _checked(struct.pack(">II", 16 + len(block) + len(payload), len(block)))

@@ -12,7 +12,7 @@ from omni_sm_serve.local import eventstream
 
 
 @dataclass(frozen=True)
-class Part:
+class PayloadPart:
     data: bytes
     text: bool
     complete: bool
@@ -34,33 +34,34 @@ class Part:
         )
 
 
-async def read_parts(body: AsyncIterable[bytes]) -> AsyncIterator[Part]:
+async def read_parts(body: AsyncIterable[bytes]) -> AsyncIterator[PayloadPart]:
     """The parts in a caller's request. Raises ParserError where it is malformed."""
     part = None
     async for event in eventstream.signed_events(body):
-        yield (part := Part.from_event(event))
+        part = PayloadPart.from_event(event)
+        yield part
     if part and not part.complete:
         raise ParserError("It ended after a PARTIAL part.")
 
 
-async def send_parts(socket: ClientConnection, parts: AsyncIterator[Part]) -> None:
+async def send_parts(socket: ClientConnection, parts: AsyncIterator[PayloadPart]) -> None:
     async for part in parts:
         await socket.send(part.data if part.complete else _fragments(part, parts), text=part.text)
 
 
-async def receive_parts(socket: ClientConnection) -> AsyncIterator[Part]:
+async def receive_parts(socket: ClientConnection) -> AsyncIterator[PayloadPart]:
     """Ends by raising ConnectionClosed."""
     while True:
         # websockets does not say that a frame is the last of its message, so each waits for what follows it.
         frames = socket.recv_streaming()
         held = await anext(frames)
         async for frame in frames:
-            yield Part.from_frame(held, complete=False)
+            yield PayloadPart.from_frame(held, complete=False)
             held = frame
-        yield Part.from_frame(held, complete=True)
+        yield PayloadPart.from_frame(held, complete=True)
 
 
-async def _fragments(first: Part, rest: AsyncIterator[Part]) -> AsyncIterator[bytes]:
+async def _fragments(first: PayloadPart, rest: AsyncIterator[PayloadPart]) -> AsyncIterator[bytes]:
     yield first.data
     async for part in rest:
         yield part.data

@@ -13,16 +13,18 @@ _PAIR = r"[a-zA-Z0-9][\w-]*=([\w.~-]|%[0-9A-Fa-f]{2})+"
 
 
 @dataclass(frozen=True)
-class Member:
+class TextMember:
     header: str
     longest: int
     pattern: str = r"[ -~]*"
 
     def read(self, headers: Mapping[str, str], fault: type[Fault] = ValidationError) -> str | None:
         value = headers.get(self.header)
-        if value is not None and len(value) > self.longest:
+        if value is None:
+            return None
+        if len(value) > self.longest:
             raise fault(f"{self.header} has {len(value)} characters; the limit is {self.longest}.")
-        if value is not None and not re.fullmatch(self.pattern, value, re.ASCII):
+        if not re.fullmatch(self.pattern, value, re.ASCII):
             raise fault(f"{self.header} must match {self.pattern}, and {quoted(value)} does not.")
         return value
 
@@ -34,39 +36,45 @@ class Seconds:
     most: int
 
     def read(self, headers: Mapping[str, str]) -> int | None:
-        value = Member(self.header, 10, r"\d+").read(headers)
-        if value is not None and not self.least <= int(value) <= self.most:
+        value = TextMember(self.header, 10, r"\d+").read(headers)
+        if value is None:
+            return None
+        if not self.least <= int(value) <= self.most:
             raise ValidationError(f"{self.header} must be from {self.least} to {self.most}, not {value}.")
-        return None if value is None else int(value)
+        return int(value)
 
 
-ENDPOINT = Member("EndpointName", 63, _NAME)
-ATTRIBUTES = Member(f"{_X}Custom-Attributes", 1024)
-INFERENCE_ID = Member(f"{_X}Inference-Id", 64, r"[!-~][ -~]*")
-INPUT_LOCATION = Member(f"{_X}InputLocation", 1024, r"s3://[^/]+/.+")
-OUTPUT_EXTENSION = Member(f"{_X}S3OutputPathExtension", 512, r"[\w!.*'()/-]+")
-FILENAME = Member(f"{_X}Filename", 32, r"[a-zA-Z0-9][\w-]*(\.[\w-]*)?")
+ENDPOINT = TextMember("EndpointName", 63, _NAME)
+ATTRIBUTES = TextMember(f"{_X}Custom-Attributes", 1024)
+INFERENCE_ID = TextMember(f"{_X}Inference-Id", 64, r"[!-~][ -~]*")
+INPUT_LOCATION = TextMember(f"{_X}InputLocation", 1024, r"s3://[^/]+/.+")
+OUTPUT_EXTENSION = TextMember(f"{_X}S3OutputPathExtension", 512, r"[\w!.*'()/-]+")
+FILENAME = TextMember(f"{_X}Filename", 32, r"[a-zA-Z0-9][\w-]*(\.[\w-]*)?")
 INVOCATION_TIMEOUT = Seconds(f"{_X}InvocationTimeoutSeconds", 1, 3600)
 REQUEST_TTL = Seconds(f"{_X}RequestTTLSeconds", 60, 21_600)
-SOCKET_PATH = Member(f"{_X}Model-Invocation-Path", 100, r"[\w.-]+(/[\w.-]+)*")
-SOCKET_QUERY = Member(f"{_X}Model-Query-String", 2048, rf"{_PAIR}(&{_PAIR})*")
+SOCKET_PATH = TextMember(f"{_X}Model-Invocation-Path", 100, r"[\w.-]+(/[\w.-]+)*")
+SOCKET_QUERY = TextMember(f"{_X}Model-Query-String", 2048, rf"{_PAIR}(&{_PAIR})*")
 
-_TYPE, _WRAPPED_TYPE = Member("Content-Type", 1024), Member(f"{_X}Content-Type", 1024)
-_ACCEPT, _WRAPPED_ACCEPT = Member("Accept", 1024), Member(f"{_X}Accept", 1024)
-_SESSION = Member(f"{_X}Session-Id", 256, _NAME)
+_TYPE, _WRAPPED_TYPE = TextMember("Content-Type", 1024), TextMember(f"{_X}Content-Type", 1024)
+_ACCEPT, _WRAPPED_ACCEPT = TextMember("Accept", 1024), TextMember(f"{_X}Accept", 1024)
+_SESSION = TextMember(f"{_X}Session-Id", 256, _NAME)
 
 _TARGETS = (f"{_X}Inference-Component", f"{_X}Target-Model", f"{_X}Target-Container-Hostname")
 
 # Each table maps a header on the far side to the member that fills it.
-Table = Mapping[str, Member]
+Table = Mapping[str, TextMember]
 
 
-def _same(*members: Member) -> dict[str, Member]:
+def _same(*members: TextMember) -> dict[str, TextMember]:
     return {member.header: member for member in members}
 
 
-REALTIME_REQUEST = _same(_TYPE, _ACCEPT, ATTRIBUTES, INFERENCE_ID, Member(_SESSION.header, 256, f"NEW_SESSION|{_NAME}"))
-REALTIME_REPLY = _same(_TYPE, ATTRIBUTES, Member(f"{_X}New-Session-Id", 256), Member(f"{_X}Closed-Session-Id", 256))
+REALTIME_REQUEST = _same(
+    _TYPE, _ACCEPT, ATTRIBUTES, INFERENCE_ID, TextMember(_SESSION.header, 256, f"NEW_SESSION|{_NAME}")
+)
+REALTIME_REPLY = _same(
+    _TYPE, ATTRIBUTES, TextMember(f"{_X}New-Session-Id", 256), TextMember(f"{_X}Closed-Session-Id", 256)
+)
 STREAM_REQUEST = _same(_TYPE, ATTRIBUTES, INFERENCE_ID, _SESSION) | {"Accept": _WRAPPED_ACCEPT}
 STREAM_REPLY = _same(ATTRIBUTES) | {_WRAPPED_TYPE.header: _TYPE}
 ASYNC_REQUEST = _same(ATTRIBUTES, INFERENCE_ID) | {"Content-Type": _WRAPPED_TYPE, "Accept": _WRAPPED_ACCEPT}

@@ -11,14 +11,14 @@ from starlette.responses import Response, StreamingResponse
 
 from omni_sm_serve.local import eventstream, members
 from omni_sm_serve.local.body import read_body
-from omni_sm_serve.local.container import Container
+from omni_sm_serve.local.container import ModelContainer
 from omni_sm_serve.local.faults import ModelError, ModelStreamError
 from omni_sm_serve.local.limits import Limits
 
 
 @dataclass(frozen=True)
 class Realtime:
-    container: Container
+    container: ModelContainer
     limits: Limits
 
     async def invoke(self, request: Request) -> Response:

@@ -10,17 +10,17 @@ from PIL import Image
 from omni_sm_serve.errors import OmniError
 from omni_sm_serve.protocol.media import sniff_type
 
-Kind = Literal["image", "audio", "video"]
+MediaKind = Literal["image", "audio", "video"]
 
 
 @dataclass(frozen=True)
 class Decoded:
-    kind: Kind
+    kind: MediaKind
     description: str
     seconds: float = 0  # of audio
 
 
-def decode(data: bytes) -> Decoded:
+def decode_media(data: bytes) -> Decoded:
     # FFmpeg would also open text, as a playlist or as subtitles.
     if (content_type := sniff_type(data)) is None:
         raise OmniError(f"The reply's media is in no known format: {len(data):,} bytes that begin {data[:40]!r}.")

@@ -12,9 +12,9 @@ from omni_sm_serve.aws.runtime.assembly import read_reply
 from omni_sm_serve.aws.runtime.sse import event_data
 from omni_sm_serve.errors import OmniError
 from omni_sm_serve.protocol import routes
-from omni_sm_serve.suite.decoding import Decoded, Kind, decode
+from omni_sm_serve.suite.decoding import Decoded, MediaKind, decode_media
 
-_PROMISED: dict[str, Kind] = {
+_PROMISED: dict[str, MediaKind] = {
     routes.SPEECH.path: "audio",
     routes.AUDIO.path: "audio",
     routes.IMAGES.path: "image",
@@ -38,7 +38,7 @@ def inspect(route: str, reply: Reply) -> Contents:
         result = read_reply(reply.content_type, [reply.body], None)
         _check_complete(result)
         tokens = max(filter(None, map(_tokens, result.documents)), default=None)
-        media = [decode(data) for data in _files(result)]
+        media = [decode_media(data) for data in _files(result)]
     except (*MISSHAPEN, zipfile.BadZipFile) as error:
         raise OmniError(f"The reply is not well-formed {reply.content_type}: {error}") from None
     kind = _PROMISED.get(route.partition("?")[0])

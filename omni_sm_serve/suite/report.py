@@ -11,17 +11,17 @@ from rich.text import Text
 
 from omni_sm_serve.suite.entries import Entry
 from omni_sm_serve.suite.file import Listed
-from omni_sm_serve.suite.results import Check, Result, Status
+from omni_sm_serve.suite.results import Check, EntryResult, Status
 
 STYLES = {Status.PASSED: "green", Status.FAILED: "bold red", Status.SKIPPED: "yellow"}
 _VERDICTS = {True: Text("ok", "green"), False: Text("MISS", "bold red"), None: Text()}
 
 
-def counts(results: Sequence[Result]) -> dict[str, int]:
+def counts(results: Sequence[EntryResult]) -> dict[str, int]:
     return {status.value: sum(result.status == status for result in results) for status in Status}
 
 
-def as_json(results: Sequence[Result]) -> dict[str, Any]:
+def as_json(results: Sequence[EntryResult]) -> dict[str, Any]:
     return {**counts(results), "entries": [asdict(result) for result in results]}
 
 
@@ -32,7 +32,7 @@ def listing(listed: Sequence[Listed[Entry]]) -> list[dict[str, str]]:
     ]
 
 
-def print_results(console: Console, results: Sequence[Result]) -> None:
+def print_results(console: Console, results: Sequence[EntryResult]) -> None:
     table = _table("Entry", "Status", "Check", "Measured", "Required", "")
     for result in results:
         head = [Text(result.name), Text(result.status, STYLES[result.status])]

@@ -39,7 +39,7 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class Result:
+class EntryResult:
     name: str
     group: str
     status: Status
@@ -47,7 +47,11 @@ class Result:
     messages: Sequence[str] = ()
 
 
-def exit_status(results: Sequence[Result]) -> int:
+def exit_status(results: Sequence[EntryResult]) -> int:
     """A skip is not 0, or CI would count it as a pass. 2 is taken: it means a wrong command line."""
     statuses = {result.status for result in results}
-    return 1 if Status.FAILED in statuses else 3 if Status.SKIPPED in statuses else 0
+    if Status.FAILED in statuses:
+        return 1
+    if Status.SKIPPED in statuses:
+        return 3
+    return 0

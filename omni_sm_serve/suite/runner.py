@@ -16,7 +16,7 @@ from omni_sm_serve.suite.calls import Caller
 from omni_sm_serve.suite.file import E, Listed
 from omni_sm_serve.suite.payloads import with_fixtures
 from omni_sm_serve.suite.report import STYLES
-from omni_sm_serve.suite.results import Findings, Result, SkipError, Status
+from omni_sm_serve.suite.results import EntryResult, Findings, SkipError, Status
 from omni_sm_serve.suite.targets import Target
 
 Perform = Callable[[E, dict[str, Any], Caller, ProgressReporter], Findings]
@@ -30,9 +30,9 @@ class Plan:
     timeout: float
 
 
-def run(listed: Sequence[Listed[E]], perform: Perform[E], plan: Plan, console: Console) -> list[Result]:
+def run(listed: Sequence[Listed[E]], perform: Perform[E], plan: Plan, console: Console) -> list[EntryResult]:
     """After Ctrl-C, the entries that had not ended count as skipped."""
-    results: list[Result] = []
+    results: list[EntryResult] = []
     with contextlib.suppress(KeyboardInterrupt):
         for number, item in enumerate(listed, 1):
             title = f"[{number}/{len(listed)}] {item.entry.name}"
@@ -40,15 +40,16 @@ def run(listed: Sequence[Listed[E]], perform: Perform[E], plan: Plan, console: C
                 result = _run_entry(item, perform, plan, report)
                 results.append(result)
             console.print(Text.assemble(f"{title}: ", (result.status, STYLES[result.status])), soft_wrap=True)
-    unfinished = listed[len(results) :]
-    return results + [Result(item.entry.name, item.group, Status.SKIPPED, (), ["Interrupted."]) for item in unfinished]
+    for item in listed[len(results) :]:
+        results.append(EntryResult(item.entry.name, item.group, Status.SKIPPED, messages=["Interrupted."]))
+    return results
 
 
 def _progress_line(title: str, message: str, seconds: float) -> str:
     return f"{title}: {message} ({seconds:.0f} s)"
 
 
-def _run_entry(item: Listed[E], perform: Perform[E], plan: Plan, report: ProgressReporter) -> Result:
+def _run_entry(item: Listed[E], perform: Perform[E], plan: Plan, report: ProgressReporter) -> EntryResult:
     entry = item.entry
     try:
         # What may be missing comes first, as starting a server takes minutes.
@@ -58,5 +59,5 @@ def _run_entry(item: Listed[E], perform: Perform[E], plan: Plan, report: Progres
             found = perform(entry, fields, caller, report)
     except OmniError as error:
         status = Status.SKIPPED if isinstance(error, SkipError) else Status.FAILED
-        return Result(entry.name, item.group, status, messages=[str(error)])
-    return Result(entry.name, item.group, found.status, found.checks, found.problems)
+        return EntryResult(entry.name, item.group, status, messages=[str(error)])
+    return EntryResult(entry.name, item.group, found.status, found.checks, found.problems)

@@ -168,3 +168,11 @@ def test_caller_who_leaves_a_stream_frees_the_container(engine, connect):
     engine.reply("/invocations", StreamingResponse(chunks()))
     connect().invoke_endpoint_with_response_stream(**CALL)["Body"].close()
     assert freed.wait(10)
+
+
+@pytest.mark.parametrize("member", ["TargetModel", "TargetContainerHostname"])
+def test_other_targets_are_refused(engine, connect, member):
+    code, _, reply = refusal(connect().invoke_endpoint, **{member: "ink"})
+    assert code == "ValidationError"
+    assert "one container" in reply["Error"]["Message"]
+    assert not engine.seen

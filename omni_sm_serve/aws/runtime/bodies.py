@@ -17,7 +17,7 @@ Messages = Sequence[Body | bytes]
 BARE_BASE64_KEYS = ("data", "audio")
 
 
-def encode(body: Body) -> str:
+def to_json(body: Body) -> str:
     """A Path or bytes, at any depth, becomes inline media."""
     try:
         return json.dumps(_inline(body, ""), allow_nan=False, separators=(",", ":"))

@@ -92,7 +92,7 @@ class Client:
         """
         path = _path(route)
         messages = bodies.messages_for(path, messages)
-        frames = [message if isinstance(message, bytes) else bodies.encode(message) for message in messages]
+        frames = [message if isinstance(message, bytes) else bodies.to_json(message) for message in messages]
         last_words = _last_words(path)
         # The speech socket answers each input.done, and stays open.
         awaited = sum(isinstance(item, Mapping) and item.get("type") == "input.done" for item in messages) or 1
@@ -143,7 +143,7 @@ def _endpoint(name: str, region: str | None, timeout: float) -> "Endpoint":
 
 
 def _request(route: str | None, body: Body | None, attributes: str) -> Request:
-    return Request(route, bodies.encode(body or {}).encode(), attributes=attributes)
+    return Request(route, bodies.to_json(body or {}).encode(), attributes=attributes)
 
 
 def _path(route: str | None) -> str:
