@@ -57,6 +57,10 @@ class UploadTimeoutError(RequestError):
     status = 408
 
 
+class IdleError(RequestError):
+    status = 408
+
+
 class ConflictError(RequestError):
     status = 409
 
@@ -88,6 +92,15 @@ class UnavailableError(RequestError):
 
 class DeadlineError(RequestError):
     status = 504
+
+
+class EngineError(RequestError):
+    """The engine's own refusal. Unlike the others it is never logged, as its message may quote the request."""
+
+    def __init__(self, status: int, message: str, kind: str | None, param: str | None) -> None:
+        super().__init__(message, param=param)
+        self.status = status
+        self.kind = kind
 
 
 class InvocationError(OmniError):

@@ -45,7 +45,7 @@ class LaunchedServer:
                     ping = client.get(f"{self.url}/ping")
                     if ping.status_code == 200:
                         return
-                    on_phase(ping.json()["error"]["message"].partition(":")[0])
+                    on_phase(ping.json()["phase"])
                 time.sleep(0.1)
         cause = self.last_message() if self.process.poll() is not None else f"It was not ready after {seconds:g} s."
         raise StartupError(f"The server did not start. {cause} Its log is {self.log}")

@@ -1,9 +1,11 @@
 """One JSON object per line on standard output, which CloudWatch Logs Insights reads as fields."""
 
-import asyncio
+import atexit
 import logging
-import sys
+import os
 import threading
+import time
+from collections import deque
 from datetime import UTC, datetime
 from typing import Any
 
@@ -11,35 +13,93 @@ import msgspec
 
 log = logging.getLogger("omni_sm_serve")
 
+BUFFER_BYTES = 4 * 2**20
+_STDOUT = 1  # below `sys.stdout`, where the engine adds a prefix to each line of its own process
+# Lines gather this long. Waking the writer for each would cost a request more than its line does.
+_GATHER_SECONDS = 0.02
+_LAST_WAIT_SECONDS = 0.5
+
+
+class _Output:
+    """A thread writes, so a reader who stalls holds up nobody. The oldest lines then go: the last tell the cause."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+        atexit.register(self.flush)
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._lines: deque[bytes] = deque()
+        self._size = 0
+        self._writer: threading.Thread | None = None
+        self._busy = False
+        self._reported = 0
+        self.dropped = 0
+
+    def write_line(self, line: bytes) -> None:
+        with self._changed:
+            self._lines.append(line)
+            self._size += len(line)
+            while self._size > BUFFER_BYTES and len(self._lines) > 1:
+                self._size -= len(self._lines.popleft())
+                self.dropped += 1
+            if not self._busy:
+                self._wake_writer()
+
+    def flush(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._busy, _LAST_WAIT_SECONDS)
+
+    def _wake_writer(self) -> None:
+        self._busy = True
+        self._changed.notify_all()
+        if self._writer is None:
+            self._writer = threading.Thread(target=self._write_forever, name="omni-sm-log", daemon=True)
+            self._writer.start()
+
+    def _write_forever(self) -> None:
+        while True:
+            lines = self._take()
+            try:
+                _write_all(b"\n".join([*lines, b""]))
+            except OSError:
+                with self._changed:
+                    self.dropped += len(lines)
+            time.sleep(_GATHER_SECONDS)
+
+    def _take(self) -> deque[bytes]:
+        with self._changed:
+            if not self._lines:
+                self._busy = False
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._lines)
+            lines, self._lines, self._size = self._lines, deque(), 0
+            if missing := self.dropped - self._reported:
+                self._reported = self.dropped
+                message = f"{missing:,} lines of the log were dropped, because standard output did not take them."
+                lines.appendleft(_line("WARNING", message, {"dropped_lines": missing}))
+            return lines
+
+
+def _write_all(data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(_STDOUT, rest) :]
+
+
+output = _Output()
+
 
 class _JsonLines(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self._pending: list[bytes] = []
-        self._lock = threading.Lock()
-
     def emit(self, record: logging.LogRecord) -> None:
         try:
             fields = dict(getattr(record, "fields", {}))
             if record.exc_info:
                 fields["traceback"] = logging.Formatter().formatException(record.exc_info)
-            self.flush()
-            write_line(_line(record.levelname, record.getMessage().encode(errors="replace").decode(), fields))
+            output.write_line(_line(record.levelname, record.getMessage().encode(errors="replace").decode(), fields))
         except Exception:
             self.handleError(record)
-
-    def emit_soon(self, line: bytes) -> None:
-        """The lines of one turn of the event loop go out in one write."""
-        with self._lock:
-            if not self._pending:
-                asyncio.get_running_loop().call_soon(self.flush)
-            self._pending.append(line)
-
-    def flush(self) -> None:
-        with self._lock:
-            lines, self._pending = self._pending, []
-            if lines:
-                write_line(b"\n".join(lines))
 
 
 _handler = _JsonLines()
@@ -50,17 +110,11 @@ def _line(level: str, message: str, fields: dict[str, Any]) -> bytes:
 
 
 def log_often(level: int, message: str, fields: dict[str, Any]) -> None:
-    """For the event loop. Where only our handler listens, this skips `logging`: a tenth of a request's CPU."""
+    """Where only our handler listens, this skips `logging`: a tenth of a request's CPU."""
     if log.propagate or log.filters or log.handlers != [_handler]:
         log.log(level, message, extra={"fields": fields})
     elif log.isEnabledFor(level):
-        _handler.emit_soon(_line(logging.getLevelName(level), message, fields))
-
-
-def write_line(line: bytes) -> None:
-    # Below the text layer, where the engine adds a prefix to each line of its own process.
-    sys.stdout.buffer.write(line + b"\n")
-    sys.stdout.buffer.flush()
+        output.write_line(_line(logging.getLevelName(level), message, fields))
 
 
 def configure_logging() -> None:

@@ -1,7 +1,7 @@
 """What the gateway knows about the engine, which registers every route for every model and does not say."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal
 
@@ -29,6 +29,17 @@ class EngineProfile:
     lora_way: LoraWay = "engine"
     # Why that is not "fused".
     lora_way_reason: str = "the engine does not report the plugin"
+
+
+@dataclass
+class EngineFacts:
+    """Read all over the gateway, and written only by its `FactKeeper`."""
+
+    profile: EngineProfile = field(default_factory=EngineProfile)
+    # The base model's names in the engine's /v1/models.
+    base_names: list[str] = field(default_factory=list)
+    # The adapters that an autoregressive stage knows by name.
+    loaded_adapters: frozenset[str] = frozenset()
 
 
 def engine_version() -> str | None:

@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from boto3.session import Session
     from mypy_boto3_s3 import S3Client
 
-    from omni_sm_serve.settings import Settings
-
 SCHEME = "s3://"
 
 _URI = re.compile(rf"{SCHEME}([^/\s]+)(?:/(.*))?")
@@ -43,8 +41,8 @@ class TransferError(OmniError):
         self.detail = detail
 
 
-def check_installed(settings: "Settings") -> None:
-    if settings.s3_prefixes and not find_spec("boto3"):
+def check_installed(prefixes: tuple[str, ...]) -> None:
+    if prefixes and not find_spec("boto3"):
         raise SettingsError("OMNI_SM_S3_PREFIXES needs boto3. Install this package with its extra `aws`.")
 
 

@@ -61,8 +61,7 @@ def serve(settings: Settings) -> None:
                     signal.signal(number, signal.SIG_IGN)
                 engine.stop(0)
     if cause:
-        errors = engine.last_errors() if cause.startswith("The engine exited") else []
-        raise StartupError(" ".join([cause, *(["From its log:", " ... ".join(errors)] if errors else [])]))
+        raise StartupError(cause)
     log.info("Stopped.")
 
 
@@ -91,7 +90,9 @@ async def _supervise(
     serving = asyncio.create_task(server.serve([listener]))
     serving.add_done_callback(lambda _: end("The HTTP server stopped."))
 
-    if cause := await ending:
+    cause = await ending
+    engine_exited = exited.done()
+    if cause:
         gateway.fail(cause)
     else:
         await gateway.drain(DRAIN_SECONDS)
@@ -100,6 +101,8 @@ async def _supervise(
     await asyncio.to_thread(engine.stop, _ENGINE_STOP_SECONDS)
     server.should_exit = True
     await asyncio.wait([serving], timeout=1.0)
+    if cause and engine_exited and (errors := engine.last_errors()):
+        return f"{cause} From its log: {' ... '.join(errors)}"
     return cause
 
 

@@ -21,6 +21,7 @@ from pydantic import (
     ValidationError,
 )
 
+from omni_sm_serve import s3
 from omni_sm_serve.errors import SettingsError
 from omni_sm_serve.logs import log
 
@@ -60,8 +61,10 @@ def _http_url(text: str) -> str:
 
 
 def _s3_prefix(text: str) -> str:
-    if not re.fullmatch(r"s3://[^/]+(/.*)?", text):
-        raise ValueError("expected s3://BUCKET or s3://BUCKET/PREFIX")
+    try:
+        s3.split(text)
+    except s3.LocationError:
+        raise ValueError("expected s3://BUCKET or s3://BUCKET/PREFIX") from None
     return text.rstrip("/") + "/"
 
 
@@ -129,6 +132,7 @@ class Settings(BaseModel):
     max_queue: int = Field(256, ge=0, alias="OMNI_SM_MAX_QUEUE")
     max_concurrency: int | None = Field(None, ge=1, alias="OMNI_SM_MAX_CONCURRENCY")
     request_timeout: float | None = Field(None, gt=0, alias="OMNI_SM_REQUEST_TIMEOUT")
+    socket_idle_timeout: float = Field(300, ge=0, alias="OMNI_SM_SOCKET_IDLE_TIMEOUT")
     s3_prefixes: Annotated[tuple[Annotated[str, AfterValidator(_s3_prefix)], ...], BeforeValidator(_words)] = Field(
         (), alias="OMNI_SM_S3_PREFIXES"
     )

@@ -68,7 +68,7 @@ class ModelLayers:
             return
         denoiser = self._names.denoiser_for(expert, deltas)
         for delta in deltas:
-            if self._names.shares(delta, denoiser):
+            if self._names.portions(delta, denoiser):
                 continue
             if delta.layer.startswith(_OTHER_TOOLS):
                 raise no_place(delta)

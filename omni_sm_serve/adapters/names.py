@@ -30,7 +30,7 @@ _ORIGINAL = [{_flat(name): parts.split() for name, parts in family.items()} for 
 
 
 @dataclass(frozen=True)
-class Share:
+class Portion:
     """The rows of a delta that go to one parameter."""
 
     parameter: str
@@ -58,7 +58,7 @@ class Names:
             return "transformer" if expert == "high" else "transformer_2"
         return self.denoisers[0]
 
-    def shares(self, delta: Delta, denoiser: str) -> list[Share]:
+    def portions(self, delta: Delta, denoiser: str) -> list[Portion]:
         """Empty if the model has no such layer. Raises if it has one of another size."""
         name = _WRAPPERS.sub("", _flat(delta.layer), count=1)
         for layer in _own_meanings(name, denoiser):
@@ -68,7 +68,7 @@ class Names:
             parameters = [self._parameter(layer, delta) for layer in layers]
             if all(parameters):
                 swapped = name.endswith("adaLN_modulation_1") and self._is_shift_and_scale(layers[0])
-                return [replace(share, halves_swapped=swapped) for share in self._split(delta, parameters)]
+                return [replace(portion, halves_swapped=swapped) for portion in self._split(delta, parameters)]
         return []
 
     def _is_shift_and_scale(self, layer: str) -> bool:
@@ -82,7 +82,7 @@ class Names:
             name = self._by_flat.get(_flat(layer))
         return name or ""
 
-    def _split(self, delta: Delta, parameters: list[str]) -> list[Share]:
+    def _split(self, delta: Delta, parameters: list[str]) -> list[Portion]:
         sizes = [self._sizes[name] for name in parameters]
         rows, columns = sum(size[0] for size in sizes), sizes[0][1]
         if delta.size != (rows, columns):
@@ -90,11 +90,11 @@ class Names:
                 f"it was made for another model: the layer of {delta.key} is {delta.size[0]}x{delta.size[1]} there "
                 f"and {rows}x{columns} here"
             )
-        shares, start = [], 0
+        portions, start = [], 0
         for name, (own_rows, _) in zip(parameters, sizes, strict=True):
-            shares.append(Share(name, slice(start, start + own_rows)))
+            portions.append(Portion(name, slice(start, start + own_rows)))
             start += own_rows
-        return shares
+        return portions
 
 
 def _own_meanings(name: str, denoiser: str) -> Iterator[str]:

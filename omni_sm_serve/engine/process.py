@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from omni_sm_serve.engine.command import Command
-from omni_sm_serve.logs import write_line
+from omni_sm_serve.logs import output
 
 _COLOUR = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
 _PROCESS_PREFIX = re.compile(r"^\(\w+ pid=\d+\) ")
@@ -113,5 +113,4 @@ class EngineProcess:
             for secret in self._secrets:
                 line = line.replace(secret, b"***")
             self._last_lines.append(line[:1000].decode(errors="replace"))
-            with contextlib.suppress(OSError):  # keep reading, or the engine would block on a full pipe
-                write_line(line)
+            output.write_line(line)

@@ -3,32 +3,53 @@
 import logging
 import random
 import time
+from dataclasses import dataclass, field
 from typing import Any
 
 from omni_sm_serve.gateway.request.call import Call
+from omni_sm_serve.gateway.request.selection import Choice
 from omni_sm_serve.logs import log_often
 
 _ID_HEADERS = (b"x-amzn-sagemaker-inference-id", b"x-amzn-sagemaker-request-id", b"x-request-id")
 
 
-def log_call(call: Call, status: int, started: float, sent_bytes: int, error: str | None) -> None:
-    now = time.monotonic()
-    known_id = next(filter(None, map(call.headers.get, _ID_HEADERS)), None)
-    fields: dict[str, Any] = {
-        "id": known_id[:64].decode(errors="replace") if known_id else f"{random.getrandbits(64):016x}",
-        "method": call.method,
-        "route": call.route.path,
-        "adapter": call.choice and call.choice.adapter.name,
-        "status": status,
-        "queue_ms": round(call.queue_seconds * 1000),
-        "engine_ms": round((now - call.sent_at) * 1000) if call.sent_at else 0,
-        "total_ms": round((now - started) * 1000),
-        "bytes_in": call.received_bytes,
-        "bytes_out": sent_bytes,
-    }
-    if error:  # only ours: the engine's messages quote the request
-        fields["error"] = error[:300].encode(errors="replace").decode()
-    if call.ignored_fields:
-        fields["ignored_fields"] = call.ignored_fields
-    level = logging.ERROR if 500 <= status < 600 or status == 1011 else logging.INFO
-    log_often(level, "request", fields)
+@dataclass(slots=True)
+class LogEntry:
+    """Filled in as the request goes its way."""
+
+    # As far as it has been understood.
+    call: Call
+    started: float = field(default_factory=time.monotonic)
+    choice: Choice | None = None
+    ignored_fields: list[str] | None = None
+    received_bytes: int = 0
+    queue_seconds: float = 0.0
+    sent_at: float | None = None
+
+    def write(self, status: int, sent_bytes: int, error: str | None) -> None:
+        now = time.monotonic()
+        fields: dict[str, Any] = {
+            "id": _id_of(self.call),
+            "method": self.call.method,
+            "route": self.call.route.path,
+            "adapter": self.choice and self.choice.adapter.name,
+            "status": status,
+            "queue_ms": round(self.queue_seconds * 1000),
+            "engine_ms": round((now - (self.sent_at or now)) * 1000),
+            "total_ms": round((now - self.started) * 1000),
+            "bytes_in": self.received_bytes,
+            "bytes_out": sent_bytes,
+        }
+        if error:  # only ours: the engine's messages quote the request
+            fields["error"] = error[:300].encode(errors="replace").decode()
+        if self.ignored_fields:
+            fields["ignored_fields"] = self.ignored_fields
+        is_our_failure = 500 <= status < 600 or status == 1011
+        log_often(logging.ERROR if is_our_failure else logging.INFO, "request", fields)
+
+
+def _id_of(call: Call) -> str:
+    for name in _ID_HEADERS:
+        if known := call.headers.get(name):
+            return known[:64].decode(errors="replace")
+    return f"{random.getrandbits(64):016x}"

@@ -1,47 +1,81 @@
-"""Taking a prepared call to the engine: through the queue, if it renders, and with the caller's disconnect."""
+"""Taking a request to the engine: through the queue, if it renders, and with the caller's disconnect."""
 
 import asyncio
 import functools
 import time
 
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Send
 
 from omni_sm_serve.errors import CallerLeftError, ConflictError
 from omni_sm_serve.gateway.core import Core
-from omni_sm_serve.gateway.queue.work import Work
-from omni_sm_serve.gateway.replies import Reply
-from omni_sm_serve.gateway.request.call import Call
+from omni_sm_serve.gateway.exchange import Exchange
+from omni_sm_serve.gateway.queue.admission import Admission
+from omni_sm_serve.gateway.replies import Responder
+from omni_sm_serve.gateway.request.call import EngineRequest
 from omni_sm_serve.gateway.request.offload import on_disk
 from omni_sm_serve.gateway.transfer import playback
 
 # These describe the body as it came, not as it goes on.
 _STALE_HEADERS = (b"content-length", b"transfer-encoding", b"expect", b"accept-encoding")
+_JSON_REPLY_BYTES = 16 * 2**20
 
 
-async def forward(core: Core, call: Call, scope: Scope, receive: Receive, reply: Reply, work: Work) -> None:
-    if call.choice and (proof := core.warmup.proof(call.choice.adapter, call.route)):
-        with core.backlog.waiting(call.size):
-            await work.wait_for(asyncio.shield(proof), receive)
-    admission = core.admission if call.route.renders and call.method == "POST" else None
-    if admission is None:
-        return await _send(core, call, scope, receive, reply, work)
-    ticket, turn = admission.arrive(call.batch_key, call.size)
+async def prepare(core: Core, exchange: Exchange) -> EngineRequest:
+    """Reads the caller's body, and makes the engine's request of it."""
+    body = await exchange.read_body(core.settings.max_body_bytes)
+    if exchange.call.method != "POST":
+        return EngineRequest.bodiless(exchange.call)  # InvokeEndpoint always sends a body
+    request = await exchange.unless_left(core.pipeline.prepare(exchange.call, body, exchange.share))
+    entry = exchange.entry
+    entry.call, entry.choice, entry.ignored_fields = request.call, request.choice, request.ignored_fields
+    return request
+
+
+async def stream(core: Core, exchange: Exchange, request: EngineRequest) -> None:
+    """The engine's reply goes to the caller as it comes. A refusal is raised as an EngineError."""
+    await _forward(core, exchange, request)
+    exchange.responder.take_held()
+
+
+async def collect(core: Core, exchange: Exchange, request: EngineRequest, limit: int = _JSON_REPLY_BYTES) -> bytes:
+    """Returns the engine's reply, for the handler to answer with. A refusal is raised as an EngineError."""
+    exchange.responder.hold(limit)
+    await _forward(core, exchange, request)
+    body = exchange.responder.take_held()
+    if body is None:
+        raise CallerLeftError
+    return body
+
+
+async def _forward(core: Core, exchange: Exchange, request: EngineRequest) -> None:
+    call = request.call
+    if request.choice:
+        await exchange.unless_left(core.proofs.wait_for(request.choice.adapter, call.route))
+    if core.admission and call.route.renders and call.method == "POST":
+        await _send_in_turn(core, core.admission, exchange, request)
+    else:
+        await _send(core, exchange, request, exchange.receive)
+
+
+async def _send_in_turn(core: Core, admission: Admission, exchange: Exchange, request: EngineRequest) -> None:
+    ticket, turn = admission.arrive(request.batch_key)
     rendering = None
-    if core.selector.profile.kind == "diffusion":  # it has finished when it answers, however slowly the caller reads
-        reply.on_stream.append(functools.partial(admission.leave, ticket))
+    if core.facts.profile.kind == "diffusion":  # it has finished when it answers, however slowly the caller reads
+        exchange.responder.on_stream.append(functools.partial(admission.leave, ticket))
     try:
         if turn:
             try:
-                await work.wait_for(turn, receive)
+                await exchange.unless_left(turn)
             finally:
-                call.queue_seconds = time.monotonic() - ticket.arrived
-        core.metrics.queue_wait.observe(call.queue_seconds)
-        if call.route.cancels:
-            return await _send(core, call, scope, receive, reply, work)
-        # The GPU stays busy whatever the caller does, so the slot stays taken until the engine answers.
-        # Freeing it sooner would let each of a client's retries join the engine's queue.
-        rendering = core.workload.detach(_send(core, call, scope, _never, reply, work))
-        await work.wait_for(asyncio.shield(rendering), receive)
+                exchange.entry.queue_seconds = time.monotonic() - ticket.arrived
+        core.metrics.queue_wait.observe(exchange.entry.queue_seconds)
+        if request.call.route.cancels:
+            await _send(core, exchange, request, exchange.receive)
+        else:
+            # The GPU stays busy whatever the caller does, so the slot stays taken until the engine answers.
+            # Freeing it sooner would let each of a client's retries join the engine's queue.
+            rendering = core.in_flight.detach(_send(core, exchange, request, _never))
+            await exchange.unless_left(asyncio.shield(rendering))
     finally:
         if rendering:
             rendering.add_done_callback(lambda _: admission.leave(ticket))
@@ -53,40 +87,51 @@ async def _never() -> Message:
     return await asyncio.Future[Message]()
 
 
-async def _send(core: Core, call: Call, scope: Scope, receive: Receive, reply: Reply, work: Work) -> None:
-    work.check()
-    size = call.size
-    for name in _STALE_HEADERS:
-        call.headers.pop(name, None)
-    if size or call.method == "POST":
-        call.headers[b"content-length"] = b"%d" % size
-    messages, call.body = playback(call.body, size), []
+async def _send(core: Core, exchange: Exchange, request: EngineRequest, receive: Receive) -> None:
+    exchange.work.check()
+    call, choice = request.call, request.choice
+    size = sum(map(len, request.body))
+    messages, request.body = playback(request.body, size), []  # so that the body is freed once it has been sent
 
     async def replay() -> Message:
-        if body := next(messages, None):
-            return body
+        if piece := next(messages, None):
+            if not piece.get("more_body"):
+                exchange.share.release()
+            return piece
         message = await receive()  # only the server knows when the caller leaves
-        reply.abandon(CallerLeftError())
+        exchange.responder.abandon(CallerLeftError())
         return message
 
-    if call.route.renders or call.choice:
-        core.metrics.use_adapter(call.choice.adapter.id if call.choice else None)
-    work.running, call.sent_at = True, time.monotonic()
-    await core.inner.app(call.scope_from(scope), replay, _watching_files(core, call, reply))
+    if call.route.renders or choice:
+        core.metrics.use_adapter(choice.adapter.id if choice else None)
+    exchange.work.running = True
+    exchange.entry.sent_at = time.monotonic()
+    scope = core.inner.scope_for(call, exchange.scope, _headers(request, size))
+    await core.inner.app(scope, replay, _watching_files(core, request, exchange.responder))
 
 
-def _watching_files(core: Core, call: Call, reply: Reply) -> Send:
+def _headers(request: EngineRequest, size: int) -> dict[bytes, bytes]:
+    headers = request.call.headers | request.headers
+    for name in _STALE_HEADERS:
+        headers.pop(name, None)
+    if request.call.method == "POST":
+        headers[b"content-length"] = b"%d" % size
+    return headers
+
+
+def _watching_files(core: Core, request: EngineRequest, responder: Responder) -> Send:
     """The plugin refuses files that have changed since their check. The engine's own loader would use them."""
-    if call.choice is None or call.choice.by_name or not call.route.renders:
-        return reply
-    adapter, unguarded = call.choice.adapter, core.selector.profile.lora_way == "engine"
+    if request.choice is None or request.choice.by_name or not request.call.route.renders:
+        return responder
+    adapter = request.choice.adapter
+    unguarded = core.facts.profile.lora_way == "engine"
 
     async def send(message: Message) -> None:
         if message["type"] == "http.response.start" and (unguarded or message["status"] >= 400):
             try:
                 await on_disk(adapter.check_unchanged)
             except ConflictError as error:
-                await reply.fail(error)
-        await reply(message)
+                await responder.fail(error)
+        await responder(message)
 
     return send

@@ -14,8 +14,12 @@ _BOUNDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 30.0, 60.0, 12
 _GAUGES = {
     "ready": "1 while /ping answers 200.",
     "queue_depth": "Requests waiting in the gateway.",
-    "queue_bytes": "Size of the bodies waiting in the gateway.",
+    "queue_bytes": "Size of the bodies in the gateway, arriving or waiting.",
     "admitted_requests": "Diffusion requests inside the engine.",
+}
+_COUNTERS = {
+    "engine_restarts": "Times a lost engine came back.",
+    "log_lines_dropped": "Lines of the log that standard output did not take.",
 }
 
 
@@ -42,8 +46,7 @@ class Metrics(Collector):
         self.socket_closes: Counter[tuple[str, str]] = Counter()
         self._adapter_switches = 0
         self._last_adapter: int | None = None
-        self._gauges: Mapping[str, float] = {}
-        self._restarts = 0
+        self._readings: Mapping[str, float] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
@@ -51,8 +54,9 @@ class Metrics(Collector):
         self._adapter_switches += adapter_id != self._last_adapter
         self._last_adapter = adapter_id
 
-    def render(self, gauges: Mapping[str, float], restarts: int) -> bytes:
-        self._gauges, self._restarts = gauges, restarts
+    def render(self, readings: Mapping[str, float]) -> bytes:
+        """`readings` are the values that other parts keep."""
+        self._readings = readings
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
@@ -69,7 +73,8 @@ class Metrics(Collector):
         wait = self.queue_wait
         yield HistogramMetricFamily("omni_sm_queue_wait_seconds", "Time in the queue.", wait.buckets(), wait.total)
         yield CounterMetricFamily("omni_sm_adapter_switches", "Changes of adapter.", self._adapter_switches)
-        yield CounterMetricFamily("omni_sm_engine_restarts", "Times a lost engine came back.", self._restarts)
+        for name, meaning in _COUNTERS.items():
+            yield CounterMetricFamily(f"omni_sm_{name}", meaning, self._readings.get(name, 0))
         yield GaugeMetricFamily("omni_sm_open_sockets", "WebSockets open.", self.open_sockets)
         for name, meaning in _GAUGES.items():
-            yield GaugeMetricFamily(f"omni_sm_{name}", meaning, self._gauges.get(name, 0))
+            yield GaugeMetricFamily(f"omni_sm_{name}", meaning, self._readings.get(name, 0))

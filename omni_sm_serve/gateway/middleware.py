@@ -59,7 +59,7 @@ class SupervisedGateway(Gateway):
     async def drain(self, seconds: float) -> None:
         """Refuses new work, and gives what is in the engine this long to finish."""
         self._health.drain()
-        await self._core.workload.drain(seconds, self._health.refusal())
+        await self._core.in_flight.drain(seconds, self._health.refusal())
 
 
 class SageMakerMiddleware(Gateway):

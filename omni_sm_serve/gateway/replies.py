@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 
 from starlette.types import Message, Send
 
-from omni_sm_serve.errors import BadGatewayError, CallerLeftError, RequestError, TooLargeError
+from omni_sm_serve.errors import BadGatewayError, CallerLeftError, EngineError, RequestError, TooLargeError
 from omni_sm_serve.protocol import limits
-from omni_sm_serve.protocol.error_shape import error_body
+from omni_sm_serve.protocol.error_shape import error_body, read_engine_error
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -23,12 +23,12 @@ def _fit(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     return kept
 
 
-class Reply:
+class Responder:
     """The `send` that the engine gets. Errors are held back to be reshaped; so is a success, after `hold`."""
 
     def __init__(self, send: Send) -> None:
         self._send = send
-        self._hold_limit: int | None = None
+        self._hold_limit = 0
         self._held: list[bytes] | None = None
         self._held_bytes = 0
         self._complete = False
@@ -42,6 +42,10 @@ class Reply:
         # Only the message: an exception kept here would form a cycle that holds the body until the next collection.
         self.error: str | None = None
 
+    @property
+    def content_type(self) -> str:
+        return dict(self.headers).get(b"content-type", b"").decode("latin-1")
+
     def hold(self, limit: int) -> None:
         self._hold_limit = limit
 
@@ -49,36 +53,48 @@ class Reply:
         if self.finished:
             return
         if message["type"] == "http.response.start":
-            self.status, self.headers = message["status"], _fit(message.get("headers", ()))
-            if self.status >= 400:
-                self._hold_limit = _ERROR_READ_BYTES
-            if self._hold_limit is None:
-                for callback in self.on_stream:
-                    callback()
-                await self._start()
-            else:
-                self._held = []
+            await self._begin(message)
             return
-        body, self._complete = message.get("body", b""), not message.get("more_body")
-        if self._held is None:
-            self.sent_bytes += len(body)
-            self.finished = self._complete
-            await self._send(message)
-        elif self._hold_limit is not None:
-            if self._held_bytes < self._hold_limit:
-                self._held.append(body[: self._hold_limit - self._held_bytes])
-            self._held_bytes += len(body)
+        body = message.get("body", b"")
+        self._complete = not message.get("more_body")
+        if self._held is not None:
+            self._keep(self._held, body)
+            return
+        self.sent_bytes += len(body)
+        self.finished = self._complete
+        await self._send(message)
+
+    async def _begin(self, message: Message) -> None:
+        self.status = message["status"]
+        self.headers = _fit(message.get("headers", ()))
+        if self.status >= 400:
+            self._hold_limit = _ERROR_READ_BYTES
+        if self._hold_limit:
+            self._held = []
+            return
+        for callback in self.on_stream:
+            callback()
+        await self._start()
+
+    def _keep(self, held: list[bytes], body: bytes) -> None:
+        room = self._hold_limit - self._held_bytes
+        if room > 0:
+            held.append(body[:room])
+        self._held_bytes += len(body)
 
     def take_held(self) -> bytes | None:
-        """Call when the engine is done. None if its reply has gone to the caller."""
+        """Call when the engine is done. None if the caller has been answered, or has left."""
         if self.finished:
             return None
-        if self.status < 400 and not self._complete:
+        body = b"".join(self._held or [])
+        self._held = None
+        if self.status >= 400:
+            raise EngineError(self.status, *read_engine_error(self.status, body))
+        if not self._complete:
             raise BadGatewayError("The engine stopped before its reply was complete. Its log may say why.")
-        if self.status < 400 and self._held_bytes > (self._hold_limit or 0):
+        if self._held_bytes > self._hold_limit:
             raise TooLargeError(f"The result has {self._held_bytes:,} bytes, over the limit of OMNI_SM_MAX_BODY_MB.")
-        held, self._held = self._held or [], None
-        return b"".join(held)
+        return body
 
     async def whole(self, status: int, body: bytes, content_type: bytes = b"application/json") -> None:
         kept = [header for header in self.headers if not header[0].lower().startswith((b"content-", b"transfer-"))]
@@ -94,6 +110,8 @@ class Reply:
             return
         if self.started or isinstance(error, CallerLeftError):
             self.abandon(error)
+        elif isinstance(error, EngineError):
+            await self.whole(error.status, error_body(error.status, str(error), error.kind, error.param))
         else:
             self.error = str(error)
             await self.whole(error.status, error_body(error.status, str(error), param=error.param))

@@ -13,13 +13,13 @@ _MESSAGE_START = re.compile(r'"(?:message|detail|msg)"\s*:\s*"((?:[^"\\]|\\[^u]|
 _INLINE_MEDIA = re.compile(r"[A-Za-z0-9+/]{200,}=*")
 
 
-def error_body(status: int, message: str, kind: Any = None, param: Any = None) -> bytes:
+def error_body(status: int, message: str, kind: Any = None, param: Any = None, **beside: str) -> bytes:
     if not isinstance(kind, str) or not kind:
         phrase = next((known.phrase for known in HTTPStatus if known == status), "Server")
         kind = re.sub(r"\W|Error$", "", phrase) + "Error"
     error = {"message": "", "type": _clip(kind, 60), "param": _clip(param, 100) if isinstance(param, str) else None}
     for length in range(limits.ERROR_BYTES, 0, -50):  # escapes make the length hard to predict
-        body = msgspec.json.encode({"error": {**error, "message": _clip(message, length), "code": status}})
+        body = msgspec.json.encode({"error": {**error, "message": _clip(message, length), "code": status}, **beside})
         if len(body) <= limits.ERROR_BYTES:
             break
     return body

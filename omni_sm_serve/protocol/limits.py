@@ -19,5 +19,10 @@ SOCKET_MESSAGE_BYTES = 16 * MIB  # the engine's own limit
 UPLOAD_PAUSE_SECONDS = 15.0
 UPLOAD_BYTES_PER_SECOND = 32 * KIB
 
-QUEUE_BODIES = 10  # the queue holds this many times OMNI_SM_MAX_BODY_MB
+S3_TRANSFERS = 32
+S3_SECONDS = 45.0  # under SageMaker's 60, so that a caller learns the cause
+S3_BYTES_IN_THAT_TIME = 100 * MIB
+
+QUEUE_BODIES = 10  # the gateway holds this many times OMNI_SM_MAX_BODY_MB
+SMALL_BODY_BYTES = 64 * KIB  # taken even when that is used up
 OVERTAKE_SECONDS = 30.0

@@ -45,8 +45,8 @@ class Route:
     cancels: bool = True
     # The body may be something other than JSON, and then passes unread.
     any_body: bool = False
-    # Served without an API key.
-    probe: bool = False
+    # Served without an API key, and not logged.
+    monitoring: bool = False
 
 
 def _form(text: str, files: str, json: str = "", repeated: str = "") -> Form:
@@ -76,8 +76,8 @@ _VOICE_FORM = _form(text="name consent ref_text speaker_description speaker_embe
 
 _GET = ("GET",)
 
-PING = Route("/ping", ("GET", "POST"), probe=True)
-METRICS = Route("/metrics", _GET, probe=True)
+PING = Route("/ping", ("GET", "POST"), monitoring=True)
+METRICS = Route("/metrics", _GET, monitoring=True)
 INVOCATIONS = Route("/invocations", lora=Lora.MODEL, any_body=True)
 ADAPTERS = Route("/adapters")
 ADAPTER = Route("/adapters/{name}", ("DELETE",))
@@ -120,7 +120,7 @@ ROUTES = (
     Route("/v1/realtime/sessions/{session_id}/close"),
     Route("/v1/realtime/sessions/{session_id}/status", _GET),
     MODELS,
-    Route("/health", _GET, probe=True),
+    Route("/health", _GET, monitoring=True),
     Route("/version", _GET),
     Route("/load", _GET),
     PING,

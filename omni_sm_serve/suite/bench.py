@@ -10,9 +10,9 @@ from typing import Any
 from omni_sm_serve.errors import OmniError
 from omni_sm_serve.progress import ProgressReporter
 from omni_sm_serve.protocol.routes import FORM_DATA_ROUTES
-from omni_sm_serve.suite.calls import Caller, Exchange
+from omni_sm_serve.suite.calls import Caller, RoundTrip
 from omni_sm_serve.suite.entries import JSON, MULTIPART, BenchConfig, BenchEntry
-from omni_sm_serve.suite.metrics import Sample
+from omni_sm_serve.suite.metrics import Timing
 from omni_sm_serve.suite.payloads import to_request
 from omni_sm_serve.suite.replies import inspect
 from omni_sm_serve.suite.results import Check, Findings
@@ -25,7 +25,7 @@ def run_bench(entry: BenchEntry, fields: dict[str, Any], caller: Caller, report:
     config, workload = entry.benchmark_config, entry.workload
     content_type = MULTIPART if entry.route in FORM_DATA_ROUTES else JSON
 
-    def call(index: int) -> Exchange:
+    def call(index: int) -> RoundTrip:
         request = to_request(entry.route, workload.prompt(scene(index)) | fields, content_type)
         return caller.call(request, streamed=workload.streams)
 
@@ -33,28 +33,28 @@ def run_bench(entry: BenchEntry, fields: dict[str, Any], caller: Caller, report:
     report("Warming up")
     inspect(entry.route, call(-1).result)
 
-    samples: list[Sample] = []
+    timings: list[Timing] = []
     failures: Counter[str] = Counter()
     for outcome in _load(call, config, report):
         try:
             if isinstance(outcome, str):
                 raise OmniError(outcome)
-            samples.append(_sample(entry.route, outcome))
+            timings.append(_timing(entry.route, outcome))
         except OmniError as error:
             failures[str(error)] += 1
     checks = [Check("failed_requests", failures.total(), f"0 of {config.num_prompts}", not failures)]
-    checks += [metric.check(metric.measure(samples), config.thresholds) for metric in workload.metrics]
+    checks += [metric.check(metric.measure(timings), config.thresholds) for metric in workload.metrics]
     return Findings(checks, [f"{count} failed: {cause}" for cause, count in failures.most_common(_CAUSES_SHOWN)])
 
 
-def _load(call: Callable[[int], Exchange], config: BenchConfig, report: ProgressReporter) -> Iterator[Exchange | str]:
-    """Each request's exchange, or why it failed.
+def _load(call: Callable[[int], RoundTrip], config: BenchConfig, report: ProgressReporter) -> Iterator[RoundTrip | str]:
+    """Each request's round trip, or why it failed.
 
     None is yielded before the last has ended, so that decoding takes no time from the requests. They wait in a file,
     as they may not fit in memory.
     """
 
-    def attempt(index: int) -> Exchange | str:
+    def attempt(index: int) -> RoundTrip | str:
         try:
             return call(index)
         except OmniError as error:
@@ -72,13 +72,13 @@ def _load(call: Callable[[int], Exchange], config: BenchConfig, report: Progress
             yield pickle.load(spool)
 
 
-def _sample(route: str, exchange: Exchange) -> Sample:
-    contents = inspect(route, exchange.result)
+def _timing(route: str, trip: RoundTrip) -> Timing:
+    contents = inspect(route, trip.result)
     kinds = Counter(item.kind for item in contents.media)
-    return Sample(
-        started=exchange.started,
-        ended=exchange.ended,
-        first_token=exchange.first_token,
+    return Timing(
+        started=trip.started,
+        ended=trip.ended,
+        first_token=trip.first_token,
         tokens=contents.tokens,
         images=kinds["image"],
         videos=kinds["video"],

@@ -18,7 +18,7 @@ _SHORTEST_PAUSE = 0.02
 
 
 @dataclass(frozen=True)
-class Exchange:
+class RoundTrip:
     """`result` is `reply`, unless that only announced a video job. Times are of time.perf_counter."""
 
     reply: Reply
@@ -36,12 +36,12 @@ class Caller(contextlib.AbstractContextManager["Caller"]):
         self._timeout = timeout
         self._jobs: list[str] = []
 
-    def call(self, request: Request, *, streamed: bool) -> Exchange:
+    def call(self, request: Request, *, streamed: bool) -> RoundTrip:
         started = time.perf_counter()
         reply, first_token = self._stream(request) if streamed else (self._client.send(request), None)
         is_job = (request.route or "").partition("?")[0] == VIDEO_JOBS.path
         result = self._finish_job(reply, started) if is_job else reply
-        return Exchange(reply, result, started, first_token, time.perf_counter())
+        return RoundTrip(reply, result, started, first_token, time.perf_counter())
 
     def _stream(self, request: Request) -> tuple[Reply, float | None]:
         with self._client.open_stream(request) as stream:

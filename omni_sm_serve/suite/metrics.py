@@ -8,7 +8,7 @@ from omni_sm_serve.suite.results import Check
 
 
 @dataclass(frozen=True)
-class Sample:
+class Timing:
     """One request that succeeded. Times are in seconds. None stands for what its reply does not tell."""
 
     started: float
@@ -25,19 +25,19 @@ class Metric:
     """A floor is on a sum per second of the whole run. A ceiling is on the 95th percentile, in milliseconds."""
 
     name: str
-    value_of: Callable[[Sample], float | None]
+    value_of: Callable[[Timing], float | None]
     is_floor: bool = True
 
     @property
     def threshold_key(self) -> str:
         return f"{'min' if self.is_floor else 'max'}_{self.name}"
 
-    def measure(self, samples: Sequence[Sample]) -> float | None:
-        values = [value for sample in samples if (value := self.value_of(sample)) is not None]
-        if not values or len(values) < len(samples):
+    def measure(self, timings: Sequence[Timing]) -> float | None:
+        values = [value for timing in timings if (value := self.value_of(timing)) is not None]
+        if not values or len(values) < len(timings):
             return None
         if self.is_floor:
-            return sum(values) / (max(sample.ended for sample in samples) - min(sample.started for sample in samples))
+            return sum(values) / (max(timing.ended for timing in timings) - min(timing.started for timing in timings))
         return 1000 * _p95(values)
 
     def check(self, measured: float | None, thresholds: Mapping[str, float]) -> Check:
@@ -52,14 +52,14 @@ def _p95(values: Sequence[float]) -> float:
     return statistics.quantiles(values, n=20, method="inclusive")[-1] if len(values) > 1 else values[0]
 
 
-def _time_to_first_token(sample: Sample) -> float | None:
-    return None if sample.first_token is None else sample.first_token - sample.started
+def _time_to_first_token(timing: Timing) -> float | None:
+    return None if timing.first_token is None else timing.first_token - timing.started
 
 
 REQUESTS = Metric("rps", lambda _: 1)
-IMAGES = Metric("images_per_s", lambda sample: sample.images)
-VIDEOS = Metric("videos_per_s", lambda sample: sample.videos)
-AUDIO = Metric("audio_rtf_mult", lambda sample: sample.audio_seconds)
-TOKENS = Metric("output_tps", lambda sample: sample.tokens)
-LATENCY = Metric("p95_e2e_ms", lambda sample: sample.ended - sample.started, is_floor=False)
+IMAGES = Metric("images_per_s", lambda timing: timing.images)
+VIDEOS = Metric("videos_per_s", lambda timing: timing.videos)
+AUDIO = Metric("audio_rtf_mult", lambda timing: timing.audio_seconds)
+TOKENS = Metric("output_tps", lambda timing: timing.tokens)
+LATENCY = Metric("p95_e2e_ms", lambda timing: timing.ended - timing.started, is_floor=False)
 FIRST_TOKEN = Metric("p95_ttft_ms", _time_to_first_token, is_floor=False)

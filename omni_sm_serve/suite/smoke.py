@@ -14,10 +14,10 @@ from omni_sm_serve.suite.results import Check, Findings
 def run_smoke(entry: SmokeEntry, fields: dict[str, Any], caller: Caller, report: ProgressReporter) -> Findings:
     report(f"Calling {entry.route}")
     streamed = fields.get("stream") in (True, "true") or "stream_format" in fields
-    exchange = caller.call(to_request(entry.route, fields, entry.content_type), streamed=streamed)
-    rule = entry.rule.check(exchange.reply.body)
+    trip = caller.call(to_request(entry.route, fields, entry.content_type), streamed=streamed)
+    rule = entry.rule.check(trip.reply.body)
     try:
-        media = inspect(entry.route, exchange.result).media
+        media = inspect(entry.route, trip.result).media
     except OmniError as error:
         return Findings([rule], [str(error)])
     return Findings([rule, *(Check(item.kind, item.description, "decodes", True) for item in media)])

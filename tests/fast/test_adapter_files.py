@@ -85,7 +85,7 @@ TO_Q, TO_OUT = (f"transformer.transformer_blocks.3.attn.{name}" for name in ("to
 def test_rarer_names(key, layer):
     names = Names({f"{name}.weight": [8, 8] for name in (CLIP, T5, TO_Q, TO_OUT)})
     (delta,) = read_deltas({key.format("down"): [2, 8], key.format("up"): [8, 2]}, lambda _: None)
-    assert [share.parameter for share in names.shares(delta, "transformer")] == [f"{layer}.weight"]
+    assert [portion.parameter for portion in names.portions(delta, "transformer")] == [f"{layer}.weight"]
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,9 @@ def test_tensors_that_name_both_experts_overrule_the_files_name():
     names = Names({f"{expert}.a.weight": [8, 8] for expert in ("transformer", "transformer_2")})
     deltas = read_deltas({"transformer.a.diff": [8, 8], "transformer_2.a.diff": [8, 8]}, lambda _: None)
     assert names.denoiser_for("low", deltas[:1]) == "transformer_2"
-    placed = [share.parameter for delta in deltas for share in names.shares(delta, names.denoiser_for("low", deltas))]
+    placed = [
+        portion.parameter for delta in deltas for portion in names.portions(delta, names.denoiser_for("low", deltas))
+    ]
     assert placed == ["transformer.a.weight", "transformer_2.a.weight"]
 
 
@@ -124,8 +126,8 @@ def test_layer_under_the_models_own_name_keeps_its_order():
     """HiDream has the name that other models lost when diffusers swapped the halves."""
     (delta,) = read_deltas({"final_layer.adaLN_modulation.1.diff": [16, 8]}, lambda _: None)
     for layer, swapped in [("final_layer.adaLN_modulation.1", False), ("norm_out.linear", True)]:
-        (share,) = Names({f"transformer.{layer}.weight": [16, 8]}).shares(delta, "transformer")
-        assert share.halves_swapped is swapped
+        (portion,) = Names({f"transformer.{layer}.weight": [16, 8]}).portions(delta, "transformer")
+        assert portion.halves_swapped is swapped
 
 
 def test_link_has_the_strength_and_the_expert_of_its_target(tmp_path):

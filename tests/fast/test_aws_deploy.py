@@ -15,6 +15,7 @@ from omni_sm_serve.cli import app
 from omni_sm_serve.errors import CapacityError, DeploymentError, OmniError
 from omni_sm_serve.gateway.queue.admission import Admission
 from omni_sm_serve.gateway.queue.backlog import Backlog
+from omni_sm_serve.gateway.queue.budget import BodyBudget, Share
 from omni_sm_serve.gateway.queue.policy import Ticket
 from omni_sm_serve.settings import Settings
 from tests.support.fake_engine import DIFFUSION
@@ -122,10 +123,12 @@ def test_gateway_queue_holds_the_default_concurrency_of_the_largest_requests(var
     config = deployment(async_output="s3://b", environment=variables).requests()["CreateEndpointConfig"]
     assert config["AsyncInferenceConfig"]["ClientConfig"]["MaxConcurrentInvocationsPerInstance"] == expected
     settings = Settings.from_env(variables)
-    backlog = Backlog.for_settings(settings)
+    backlog = Backlog(settings.max_queue)
     policy = Admission.for_engine(DIFFUSION, settings, backlog).policy
+    budget = BodyBudget(settings.max_body_bytes)
     for key in range(expected):
-        policy.arrive(Ticket(key, settings.max_body_bytes * 4 // 3, 0))
+        Share(budget).add(settings.max_body_bytes)
+        policy.arrive(Ticket(key, 0))
     assert policy.inside + backlog.count == expected
 
 
@@ -159,7 +162,7 @@ def test_warnings():
     assert deployment(environment={"OMNI_SM_WARMUP": "/opt/ml/model/warmup.json"}).warnings() == []
     assert deployment(environment={"OMNI_SM_DEFAULT_ROUTE": "/own", "OMNI_SM_EXTRA_ROUTES": "/own"}).warnings() == []
     assert "port 8080" in deployment(environment={"SM_VLLM_PORT": "8000"}).warnings()[0]
-    assert "429" in deployment(async_output="s3://b", concurrency=9).warnings()[0]
+    assert "429" in deployment(async_output="s3://b", concurrency=11).warnings()[0]
     assert "401" in deployment(environment={"SM_VLLM_API_KEY": "k"}).warnings()[0]
 
 

@@ -66,12 +66,14 @@ def test_secret_that_the_engine_prints_is_masked(tmp_path, capfd):
         assert wait_until(engine.last_errors) == ["ValueError: bad key ***"]
     finally:
         engine.stop(5)
+    logs.output.flush()
     assert capfd.readouterr().out == "ValueError: bad key ***\n"
 
 
 def test_a_callers_text_stays_inside_its_line(capfd):
     record = logging.makeLogRecord({"msg": "a\nb\x1b[31m \ud800", "levelname": "INFO", "fields": {"id": '"}\r\n{'}})
     logs._JsonLines().handle(record)
+    logs.output.flush()
     (line,) = capfd.readouterr().out.splitlines()
     assert (json.loads(line)["id"], "\x1b" in line) == ('"}\r\n{', False)
 

@@ -15,8 +15,8 @@ from omni_sm_serve.gateway.request.batch_key import settings_key
 WINDOW = 30
 
 
-def policy(batch_size=8, max_count=10_000, max_bytes=10_000, **changes):
-    backlog = Backlog(max_count, max_bytes)
+def policy(batch_size=8, max_count=10_000, **changes):
+    backlog = Backlog(max_count)
     options = {"replicas": 1, "capacity": 2 * batch_size, "window": WINDOW}
     return Policy(backlog, batch_size=batch_size, **options | changes), backlog
 
@@ -24,7 +24,7 @@ def policy(batch_size=8, max_count=10_000, max_bytes=10_000, **changes):
 def simulate(arrivals, batch_size=8, batch_seconds=2.0):
     """The engine takes the longest run of equal keys from the front of its queue. Returns its batches."""
     (rules, backlog), now = policy(batch_size), 0.0
-    coming, queue, batches = deque(Ticket(key, 1, time) for time, key in arrivals), deque(), []
+    coming, queue, batches = deque(Ticket(key, time) for time, key in arrivals), deque(), []
     while coming or queue:
         if not queue:
             now = coming[0].arrived
@@ -73,24 +73,23 @@ def test_slots_come_back_whoever_leaves_whenever(steps, batch_size, capacity, re
     (rules, backlog), present = policy(batch_size, capacity=capacity, replicas=replicas), []
     for time, step in enumerate(steps):
         if isinstance(step, str):
-            present.append(Ticket(step, 3, time))
+            present.append(Ticket(step, time))
             assert (present[-1] in rules.arrive(present[-1])) == (present[-1].group is not None)
         elif present:
             waiting = {ticket for ticket in present if not ticket.group}
             admitted = rules.leave(present.pop(step % len(present)))
             assert set(admitted) == {ticket for ticket in waiting if ticket.group}
         inside = sum(ticket.group is not None for ticket in present)
-        assert (rules.inside, backlog.count, backlog.bytes) == (inside, len(present) - inside, 3 * backlog.count)
+        assert (rules.inside, backlog.count) == (inside, len(present) - inside)
         assert min(len(present), capacity, 2) <= inside <= capacity
 
 
-@pytest.mark.parametrize("limit", [{"max_count": 2}, {"max_bytes": 25}])
-def test_queue_is_bounded_by_count_and_by_bytes(limit):
-    rules, backlog = policy(1, **limit)
-    assert [len(rules.arrive(Ticket("a", 10, 0))) for _ in range(4)] == [1, 1, 0, 0]
+def test_queue_is_bounded():
+    rules, backlog = policy(1, max_count=2)
+    assert [len(rules.arrive(Ticket("a", 0))) for _ in range(4)] == [1, 1, 0, 0]
     with pytest.raises(QueueFullError):
-        rules.arrive(Ticket("a", 10, 0))
-    assert (backlog.count, backlog.bytes) == (2, 20)
+        rules.arrive(Ticket("a", 0))
+    assert backlog.count == 2
 
 
 def test_key_is_everything_but_prompts_seed_and_media():

@@ -180,8 +180,11 @@ def test_docs_list_each_route_and_limit():
         "A form's text part": f"{limits.FORM_TEXT_BYTES // limits.MIB} MiB",
         "A socket message": f"{limits.SOCKET_MESSAGE_BYTES // limits.MIB} MiB",
         "Upload pace": f"No pause of {pause}, and not {pause} behind {pace}",
-        "Requests waiting for their turn or for an adapter's proof": (
-            f"`OMNI_SM_MAX_QUEUE`, with bodies of at most {limits.QUEUE_BODIES} times `OMNI_SM_MAX_BODY_MB` in all"
+        "All bodies in the gateway at once": f"{limits.QUEUE_BODIES} times `OMNI_SM_MAX_BODY_MB`",
+        "A body that is taken even then": f"{limits.SMALL_BODY_BYTES // limits.KIB} KiB",
+        "One object to or from S3": (
+            f"{limits.S3_SECONDS:g} s for each {limits.S3_BYTES_IN_THAT_TIME // limits.MIB} MiB of "
+            f"`OMNI_SM_MAX_BODY_MB`, including the wait for one of {limits.S3_TRANSFERS} threads"
         ),
         "Custom attributes": f"{limits.ATTRIBUTE_CHARS:,} characters",
     }

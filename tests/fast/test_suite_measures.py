@@ -9,7 +9,7 @@ import pytest
 from omni_sm_serve.aws import Reply
 from omni_sm_serve.errors import OmniError
 from omni_sm_serve.suite import metrics
-from omni_sm_serve.suite.metrics import Sample
+from omni_sm_serve.suite.metrics import Timing
 from omni_sm_serve.suite.replies import await_token, inspect
 from tests.support.media import b64, data_url, png, wav
 
@@ -115,14 +115,14 @@ def test_first_token_is_the_first_content_and_not_the_role():
 )
 def test_figures_of_two_overlapping_requests(metric, expected):
     samples = [
-        Sample(11, 14, first_token=12, tokens=100, images=2, videos=1, audio_seconds=7),
-        Sample(10, 12, first_token=10.5, tokens=20, images=4, audio_seconds=3),
+        Timing(11, 14, first_token=12, tokens=100, images=2, videos=1, audio_seconds=7),
+        Timing(10, 12, first_token=10.5, tokens=20, images=4, audio_seconds=3),
     ]
     assert metric.measure(samples) == pytest.approx(expected)
 
 
 def test_figure_that_one_reply_lacks_is_not_measured():
-    assert metrics.TOKENS.measure([Sample(0, 1, tokens=5), Sample(0, 1)]) is None
+    assert metrics.TOKENS.measure([Timing(0, 1, tokens=5), Timing(0, 1)]) is None
     assert metrics.REQUESTS.measure([]) is None
 
 

@@ -57,10 +57,10 @@ def test_table_places_every_parameter_where_diffusers_does(family):
     original, ours = {name: torch.randn(shapes[name]) for name in kept}, {}
     for layer, kind, key, shape in original_tensors(family, shapes):
         original[key] = tensor = torch.randn(shape[0], *[1] * (len(shape) - 1)).expand(shape)
-        for share in names.shares(Delta(layer, kind, size_of(shape), key), "transformer"):
-            rows = tensor[share.rows]
-            ours[share.parameter.removeprefix("transformer.")] = (
-                rows.roll(len(rows) // 2, 0) if share.halves_swapped else rows
+        for portion in names.portions(Delta(layer, kind, size_of(shape), key), "transformer"):
+            rows = tensor[portion.rows]
+            ours[portion.parameter.removeprefix("transformer.")] = (
+                rows.roll(len(rows) // 2, 0) if portion.halves_swapped else rows
             )
     assert shapes.keys() - ours.keys() - {"pos_embed.pos_embed"} == set(kept)
     theirs = convert(original | ({"pos_embed": torch.zeros(1)} if family == "SD3" else {}))
@@ -76,4 +76,4 @@ def test_sdxl_names_are_those_that_diffusers_gives():
         assert theirs in (f"{own}.lora.down.weight", f"{own}_lora.down.weight")
         layer = "lora_unet_" + next(name for name, it in original_names.SDXL.items() if it.replace("#", "1") == own)
         delta = Delta(layer.replace("#", "1").replace(".", "_"), "weight", (2, 2), key)
-        assert Names({f"unet.{own}.weight": (2, 2)}).shares(delta, "unet")
+        assert Names({f"unet.{own}.weight": (2, 2)}).portions(delta, "unet")

@@ -10,7 +10,7 @@ import pytest
 from openai import OpenAI
 
 from omni_sm_serve.engine.process import free_port
-from omni_sm_serve.gateway.upstream.probes import probes_for
+from omni_sm_serve.gateway.upstream.samples import samples_for
 from omni_sm_serve.protocol import routes
 from tests.support.media import b64, data_url, distance, image_of, pixels, png
 from tests.support.servers import Client, error_of
@@ -112,13 +112,13 @@ def test_adapter_whose_layers_the_engine_does_not_find_is_refused(client, models
 
 
 def check_adapter_without_effect_is_refused_while_callers_fill_batches(client, models):
-    """A batch of the probe's size changes the low bits of a result, which must not pass for the adapter's effect."""
-    (probe,) = probes_for(routes.IMAGES, needs_image=False, cpu=True)
+    """A batch of the sample's size changes the low bits of a result, which must not pass for the adapter's effect."""
+    (sample,) = samples_for(routes.IMAGES, needs_image=False, cpu=True)
     done = threading.Event()
 
     def call():
         while not done.wait(random.random() / 10):
-            image_of(client.invoke(IMAGES, probe | {"prompt": "a cat"}))
+            image_of(client.invoke(IMAGES, sample | {"prompt": "a cat"}))
 
     with ThreadPoolExecutor(12) as pool:  # more than a batch, so that some always wait inside the engine
         callers = [pool.submit(call) for _ in range(12)]

@@ -20,8 +20,8 @@ _CAPACITY_SEARCH_SECONDS = 1800
 _MAX_POOLS = 5
 _MAX_CONCURRENCY = 1000
 _BEFORE_SM_89 = ("g4dn", "g5", "p2", "p3", "p4d", "p4de")
-# How many of the largest requests the queue holds. Media from S3 grows by a third when it is put inline.
-_LARGEST_BODIES = limits.QUEUE_BODIES * 3 // 4
+# So many requests of the largest size fit the gateway at once, with room to spare.
+_LARGEST_DEFAULT_CONCURRENCY = 8
 # More would only wait in the gateway, where the wait counts against the request's hour and autoscaling cannot help.
 _USUAL_CONCURRENCY = 4
 
@@ -80,8 +80,8 @@ class Deployment:
             found.append(f"SageMaker calls port {_PORT}, so a container on port {settings.port} never becomes healthy.")
         if settings.api_keys:
             found.append("SageMaker strips the Authorization header, so with an API key set every call gets a 401.")
-        if self.concurrency and self.concurrency > _LARGEST_BODIES + 1:
-            each = limits.QUEUE_BODIES * settings.max_body_mb / (self.concurrency - 1)
+        if self.concurrency and self.concurrency > limits.QUEUE_BODIES:
+            each = limits.QUEUE_BODIES * settings.max_body_mb / self.concurrency
             found.append(
                 f"At a concurrency of {self.concurrency}, the queue fills if requests average over {each:.3g} MB, "
                 "and its 429 is final on an async endpoint. OMNI_SM_MAX_BODY_MB raises the queue's size."
@@ -146,7 +146,7 @@ class Deployment:
         settings = self._settings()
         batch = settings.engine_options.get("max-num-seqs", "")
         useful = max(_USUAL_CONCURRENCY, 2 * int(batch) if batch.isdecimal() else 0)
-        return min(useful, settings.max_queue + 1, _LARGEST_BODIES + 1)
+        return min(useful, settings.max_queue + 1, _LARGEST_DEFAULT_CONCURRENCY)
 
     def _check_names(self) -> None:
         check_name(self.name)

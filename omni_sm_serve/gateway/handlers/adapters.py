@@ -1,94 +1,90 @@
-"""SageMaker's POST /adapters and DELETE /adapters/NAME, and the adapters in /v1/models."""
+"""SageMaker's POST /adapters and DELETE /adapters/NAME."""
 
-from typing import Any
+import asyncio
 from urllib.parse import parse_qsl
 
+from omni_sm_serve.adapters.inspection import Adapter
 from omni_sm_serve.errors import BadRequestError, NotFoundError, quoted
-from omni_sm_serve.gateway.request.call import Call
-from omni_sm_serve.gateway.request.offload import on_disk
-from omni_sm_serve.gateway.request.selection import Selector
-from omni_sm_serve.gateway.upstream.inner import Inner, failure_of, model_cards
-from omni_sm_serve.gateway.upstream.warmup import Warmup
+from omni_sm_serve.gateway.core import Core
+from omni_sm_serve.gateway.exchange import Exchange
+from omni_sm_serve.gateway.request.body import parse_body
+from omni_sm_serve.gateway.request.offload import offload, on_disk
 from omni_sm_serve.logs import log
-from omni_sm_serve.protocol import jsoncodec
 from omni_sm_serve.protocol.routes import CHAT, IMAGES
 from omni_sm_serve.protocol.values import Fields
 
+_TEXT = b"text/plain; charset=utf-8"
+_LONGEST_NAME = 128
 
-async def register(fields: Fields, query: bytes, selector: Selector, warmup: Warmup, inner: Inner) -> str:
-    registry, kind = selector.registry, selector.profile.kind
-    request = dict(parse_qsl(query.decode(errors="replace"))) | fields
-    name, source = request.get("name"), request.get("src")
+
+async def register(core: Core, exchange: Exchange) -> None:
+    body = await exchange.read_body(core.settings.max_body_bytes)
+    fields = await offload(len(body), parse_body, body, b"", exchange.call.route) or {}
+    fields = dict(parse_qsl(exchange.call.query.decode(errors="replace"))) | fields
+    name, source = _name_and_source(fields, core.facts.base_names)
+    _check_takes_adapters(core)
+    preload = str(fields.get("preload")).lower() != "false"
+    # It goes on if SageMaker gives up during a compilation, so that the next try finds it done.
+    adding = core.in_flight.detach(_add(core, name, source, preload=preload))
+    await exchange.unless_left(asyncio.shield(adding))
+    await exchange.responder.whole(200, f"Adapter {name} registered".encode(), _TEXT)
+
+
+async def unregister(core: Core, exchange: Exchange) -> None:
+    name, registry = exchange.call.last_segment, core.registry
+    registry.check_enabled()
+    if registry.default and name == registry.default.name:
+        raise BadRequestError(f"{quoted(name)} is the default adapter (SM_VLLM_LORA_PATH), and cannot be removed.")
+    if registry.named.pop(name, None) is None:
+        known = ", ".join(sorted(registry.named)) or "none"
+        raise NotFoundError(f"Unknown adapter {quoted(name)}. Known adapters: {known}")
+    await core.keeper.unload_adapter(name)
+    log.info("Removed the adapter %r.", name)
+    await exchange.responder.whole(200, f"Adapter {name} unregistered".encode(), _TEXT)
+
+
+def _name_and_source(fields: Fields, base_names: list[str]) -> tuple[str, str]:
+    name, source = fields.get("name"), fields.get("src")
     if not (isinstance(name, str) and isinstance(source, str) and name and source):
         raise BadRequestError("POST /adapters needs name and src, as JSON or as query parameters.")
-    if len(name) > 128 or not name.isprintable() or "/" in name or name in selector.base_names:
+    is_plain = len(name) <= _LONGEST_NAME and name.isprintable() and "/" not in name
+    if not is_plain or name in base_names:
         raise BadRequestError(
-            "name must be at most 128 characters, have no slash, and not be the model's.", param="name"
+            f"name must be at most {_LONGEST_NAME} characters, have no slash, and not be the model's.", param="name"
         )
-    registry.check_enabled()
-    if obstacle := selector.obstacle(IMAGES if kind == "unknown" else warmup.main_route or CHAT):
+    return name, source
+
+
+def _check_takes_adapters(core: Core) -> None:
+    core.registry.check_enabled()
+    route = core.sampler.main_route or CHAT
+    if core.facts.profile.kind == "unknown":
+        route = IMAGES
+    if obstacle := core.selector.obstacle(route):
         raise BadRequestError(obstacle)
-    adapter = await on_disk(registry.by_path, name, source)
-    selector.check_files(adapter)
-    _check_name_is_free(selector, name, adapter.path)
-    if kind == "autoregressive" and name not in selector.engine_adapters:
-        await _tell_engine(inner, "/v1/load_lora_adapter", lora_name=name, lora_path=adapter.path)
-        selector.engine_adapters.add(name)
+
+
+async def _add(core: Core, name: str, source: str, *, preload: bool) -> None:
+    adapter = await on_disk(core.registry.by_path, name, source)
+    core.selector.check_files(adapter)
+    _check_name_is_free(core, adapter)
+    if core.facts.profile.kind == "autoregressive":
+        await core.keeper.load_adapter(name, adapter.path)
     try:
-        if str(request.get("preload")).lower() != "false":
-            await warmup.add(adapter)
-        _check_name_is_free(selector, name, adapter.path)
+        if preload:
+            await core.compiler.add(adapter)
+        _check_name_is_free(core, adapter)
     except BadRequestError:
-        if name not in registry.named:
-            await _unload(name, selector, inner)
+        if name not in core.registry.named:
+            await core.keeper.unload_adapter(name)
         raise
-    registry.named.setdefault(name, adapter)
+    core.registry.named.setdefault(name, adapter)
     log.info("Registered the adapter %r from %s.", name, adapter.path)
-    return f"Adapter {name} registered"
 
 
-async def unregister(name: str, selector: Selector, inner: Inner) -> str:
-    selector.registry.check_enabled()
-    if (default := selector.registry.default) and name == default.name:
-        raise BadRequestError(f"{quoted(name)} is the default adapter (SM_VLLM_LORA_PATH), and cannot be removed.")
-    if selector.registry.named.pop(name, None) is None:
-        known = ", ".join(sorted(selector.registry.named)) or "none"
-        raise NotFoundError(f"Unknown adapter {quoted(name)}. Known adapters: {known}")
-    await _unload(name, selector, inner)
-    log.info("Removed the adapter %r.", name)
-    return f"Adapter {name} unregistered"
-
-
-def list_models(engine_reply: bytes, selector: Selector) -> bytes:
-    base = [card for card in model_cards(engine_reply) if not card.get("parent")]
-    if not base or not selector.registry.all():
-        return engine_reply
-    adapters: list[dict[str, Any]] = [
-        {**base[0], "id": adapter.name, "root": adapter.path, "parent": base[0]["id"]}
-        for adapter in selector.registry.all()
-    ]
-    return b"".join(jsoncodec.encode({"object": "list", "data": base + adapters}))
-
-
-def _check_name_is_free(selector: Selector, name: str, path: str) -> None:
-    known = selector.registry.named.get(name)
-    if known and known.path != path:
-        raise BadRequestError(f"{quoted(name)} is already the adapter in {known.path}. Delete it first.", param="name")
-
-
-async def _unload(name: str, selector: Selector, inner: Inner) -> None:
-    if name in selector.engine_adapters:
-        selector.engine_adapters.discard(name)
-        try:
-            await _tell_engine(inner, "/v1/unload_lora_adapter", lora_name=name)
-        except BadRequestError as error:  # callers can no longer reach it, which is what matters
-            log.warning("%s", error)
-
-
-async def _tell_engine(inner: Inner, path: str, **body: str) -> None:
-    call = Call(path, headers={b"content-type": b"application/json"}, body=jsoncodec.encode(body))
-    if failure := failure_of(await inner.send(call)):
+def _check_name_is_free(core: Core, adapter: Adapter) -> None:
+    known = core.registry.named.get(adapter.name)
+    if known and known.path != adapter.path:
         raise BadRequestError(
-            f"The engine refused {path} ({failure}). An autoregressive model takes adapters only on vLLM-Omni 0.28, "
-            "with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=true."
+            f"{quoted(adapter.name)} is already the adapter in {known.path}. Delete it first.", param="name"
         )

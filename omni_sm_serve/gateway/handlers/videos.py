@@ -7,6 +7,9 @@ from typing import Any
 import msgspec
 
 from omni_sm_serve.errors import QueueFullError
+from omni_sm_serve.gateway import forward
+from omni_sm_serve.gateway.core import Core
+from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.upstream.inner import Inner
 
 
@@ -17,26 +20,36 @@ class VideoJobs:
         self._maybe_open: dict[str, None] = {}  # oldest first
         self._starting = 0
 
+    async def create(self, core: Core, exchange: Exchange) -> None:
+        request = await forward.prepare(core, exchange)
+        async with self._reserved():
+            reply = await forward.collect(core, exchange, request)
+        if job := _open_job(reply):
+            self._maybe_open[job] = None
+        await exchange.responder.whole(exchange.responder.status, reply)
+
+    async def delete(self, core: Core, exchange: Exchange) -> None:
+        await forward.stream(core, exchange, await forward.prepare(core, exchange))
+        if exchange.responder.status == 200:
+            self._maybe_open.pop(exchange.call.last_segment, None)
+
     @contextlib.asynccontextmanager
-    async def reserve(self) -> AsyncIterator[None]:
+    async def _reserved(self) -> AsyncIterator[None]:
         # The engine runs jobs in order, so while the oldest is open the others are too.
         while len(self._maybe_open) + self._starting >= self._cap:
             oldest = next(iter(self._maybe_open), None)
-            if oldest is None or _open_job((await self._inner.get(f"/v1/videos/{oldest}")).content):
+            if oldest is None or await self._is_open(oldest):
                 raise QueueFullError(f"{self._cap} video jobs are open (OMNI_SM_MAX_QUEUE). Retry when some are done.")
-            self.forget(oldest)
+            self._maybe_open.pop(oldest, None)
         self._starting += 1
         try:
             yield
         finally:
             self._starting -= 1
 
-    def note(self, reply: bytes) -> None:
-        if job := _open_job(reply):
-            self._maybe_open[job] = None
-
-    def forget(self, job: str) -> None:
-        self._maybe_open.pop(job, None)
+    async def _is_open(self, job: str) -> bool:
+        response = await self._inner.get(f"/v1/videos/{job}")
+        return _open_job(response.content) is not None
 
 
 def _open_job(reply: bytes) -> str | None:

@@ -34,9 +34,9 @@ class Admission:
         )
         return cls(policy)
 
-    def arrive(self, key: Hashable, size: int) -> tuple[Ticket, asyncio.Future[None] | None]:
+    def arrive(self, key: Hashable) -> tuple[Ticket, asyncio.Future[None] | None]:
         """Returns a ticket to give back with `leave`, and, if it has to wait, its turn."""
-        ticket = Ticket(key, size, time.monotonic())
+        ticket = Ticket(key, time.monotonic())
         self._wake(self.policy.arrive(ticket))
         if ticket.group is None:
             self._turns[ticket] = asyncio.get_running_loop().create_future()

@@ -25,7 +25,6 @@ class _Group:
 @dataclass(eq=False, slots=True)
 class Ticket:
     key: Hashable
-    size: int
     arrived: float
     group: _Group | None = None
     left: bool = False
@@ -48,7 +47,7 @@ class Policy:
         """Returns the tickets that may go in now, in order. Unless this raises, `leave` must follow."""
         self._waiting[ticket] = None
         self._by_key.setdefault(ticket.key, {})[ticket] = None
-        self._backlog.add(ticket.size)
+        self._backlog.count += 1
         admitted = list(iter(self._admit_next, None))
         if not admitted:
             try:
@@ -94,4 +93,4 @@ class Policy:
         del self._waiting[ticket], self._by_key[ticket.key][ticket]
         if not self._by_key[ticket.key]:
             del self._by_key[ticket.key]
-        self._backlog.remove(ticket.size)
+        self._backlog.count -= 1

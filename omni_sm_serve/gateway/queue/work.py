@@ -19,6 +19,7 @@ class Work(Interruptible):
         self._active = active
         self._deadline = deadline
         self._timer = asyncio.get_running_loop().call_later(deadline, self._expire) if deadline else None
+        self._watcher: asyncio.Task[None] | None = None
         # In the engine, and so allowed to finish during a shutdown.
         self.running = False
         # While the body arrives: when its next piece is due, by `time.monotonic`.
@@ -26,11 +27,18 @@ class Work(Interruptible):
 
     async def wait_for(self, result: Awaitable[T], receive: Receive) -> T:
         """Gives up if the caller leaves. That cancels `result`, so shield what has to go on."""
-        watcher = self.watch(receive)
+        # Most results are there without a wait, and a task for the watch would cost more than they do.
+        soon = asyncio.get_running_loop().call_soon(self._begin_watch, receive)
         try:
             return await result
         finally:
-            watcher.cancel()
+            soon.cancel()
+            if self._watcher:
+                self._watcher.cancel()
+                self._watcher = None
+
+    def _begin_watch(self, receive: Receive) -> None:
+        self._watcher = self.watch(receive)
 
     def lift_deadline(self) -> None:
         if self._timer:
@@ -54,7 +62,7 @@ class Work(Interruptible):
         super().__exit__(*details)
 
 
-class Workload:
+class InFlight:
     def __init__(self) -> None:
         self._active: set[Work] = set()
         self._detached: set[asyncio.Task[Any]] = set()

@@ -41,33 +41,39 @@ class Slot:
         self.holder[self.index] = value
 
 
+@dataclass(slots=True)
+class Sources:
+    # With the value that the engine must get in each one's place.
+    local: list[tuple[Slot, str]]
+    in_s3: list[Slot]
+
+
 class Guards:
     def __init__(self, settings: Settings) -> None:
         media_root = [settings.local_media_path.resolve()] if settings.local_media_path else []
         self._roots = (*settings.model_dirs, *media_root)
         self._domains = frozenset(domain.lower() for domain in settings.media_domains)
 
-    def check(self, fields: Fields) -> list[Slot]:
-        """Raises for a path or host that is not allowed. Returns the s3:// references, which are fetched later."""
-        in_s3 = []
-        for kind, slot in _sources(fields):
+    def check(self, fields: Fields) -> Sources:
+        """Raises for a path or host that is not allowed."""
+        found = Sources([], [])
+        for kind, slot in _slots(fields):
             value = slot.value
             head = media.head_of(value).lstrip().lower()
-            # Resolved as a path, "https://host/../../etc" leaves its URL behind.
-            if kind is Kind.MODEL or (kind is Kind.PATH and isinstance(value, str) and "/../" in value):
-                slot.replace(self._local(value, slot.name))
+            if _is_always_local(kind, value):
+                found.local.append((slot, self._local(value, slot.name)))
             elif head.startswith("data:"):
                 continue
             elif head.startswith("s3://"):
-                in_s3.append(slot)
+                found.in_s3.append(slot)
             elif head.startswith(("http://", "https://")):
                 self._check_host(value, slot.name)
             elif head.startswith("file:"):
-                path = unquote(_FILE_URL_START.sub("", value))
-                slot.replace(Path(self._local(path, slot.name)).as_uri())
+                path = self._local(unquote(_FILE_URL_START.sub("", value)), slot.name)
+                found.local.append((slot, Path(path).as_uri()))
             elif kind is Kind.PATH or _could_be_path(value):
-                slot.replace(self._local(value, slot.name))
-        return in_s3
+                found.local.append((slot, self._local(value, slot.name)))
+        return found
 
     def _local(self, value: str | Blob, name: str) -> str:
         """The engine gets the resolved path: it would take a relative or missing one for a hub id."""
@@ -97,6 +103,13 @@ class Guards:
             )
 
 
+def _is_always_local(kind: Kind, value: str | Blob) -> bool:
+    if kind is Kind.MODEL:
+        return True
+    # Resolved as a path, "https://host/../../etc" leaves its URL behind.
+    return kind is Kind.PATH and isinstance(value, str) and "/../" in value
+
+
 def _could_be_path(value: str | Blob) -> bool:
     """Some pipelines open any media string that is no URL. Bare base64 and plain words are left alone."""
     if isinstance(value, Blob):
@@ -110,7 +123,7 @@ def _could_be_path(value: str | Blob) -> bool:
     return bool(value.strip("/")) and os.path.lexists(value)  # silence in mu-law is nothing but slashes
 
 
-def _sources(fields: Fields) -> Iterator[tuple[Kind, Slot]]:
+def _slots(fields: Fields) -> Iterator[tuple[Kind, Slot]]:
     for key, value in fields.items():
         if key not in _NOT_READ and (isinstance(value, (dict, list)) or kind_of(key) not in (None, Kind.PROMPT)):
             yield from _walk(fields, key, key, None, key in _CONVERSATION)

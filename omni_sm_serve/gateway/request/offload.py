@@ -1,27 +1,63 @@
-"""Keeping the work on large bodies and on files off the event loop, so that /ping is answered meanwhile."""
+"""Keeping the work on large bodies, on files and on S3 off the event loop, so that /ping is answered meanwhile."""
 
 import asyncio
+import functools
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import ParamSpec, TypeVar
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, ParamSpec, TypeVar
 
-from omni_sm_serve.protocol.limits import KIB
+from omni_sm_serve.protocol.limits import KIB, S3_TRANSFERS
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 SMALL = 32 * KIB
+
+
+class _Threads:
+    """A bounded pool. The standard library's would keep the process from exiting while one of its calls is stalled."""
+
+    def __init__(self, most: int, name: str) -> None:
+        self._name = name
+        self._unstarted = threading.Semaphore(most)
+        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
+
+    async def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """If this is cancelled, a call that has not begun never does."""
+        outcome: Future[T] = Future()
+        self._jobs.put((outcome, functools.partial(function, *args, **kwargs)))
+        if self._unstarted.acquire(blocking=False):
+            threading.Thread(target=self._work, name=self._name, daemon=True).start()
+        try:
+            return await asyncio.wrap_future(outcome)
+        finally:
+            del outcome  # with an error in it, it would form a cycle that holds the arguments
+
+    def _work(self) -> None:
+        while True:
+            _settle(*self._jobs.get())
+
+
+def _settle(outcome: Future[T], call: Callable[[], T]) -> None:
+    if not outcome.set_running_or_notify_cancel():
+        return
+    try:
+        outcome.set_result(call())
+    except BaseException as error:
+        outcome.set_exception(error)
+        del outcome  # the error's traceback holds this frame
+
+
 # One thread: more would gain nothing under the GIL, and each would make the loop wait longer for it.
-_WORKER = ThreadPoolExecutor(1, "omni-sm-body")
-# Their own, so that a stalled mount holds up only the requests that need it.
-_DISK_WORKERS = ThreadPoolExecutor(4, "omni-sm-disk")
+_on_body = _Threads(1, "omni-sm-body").run
+# Each has its own, so that a stalled mount or bucket holds up only the requests that need it.
+on_disk = _Threads(4, "omni-sm-disk").run
+on_s3 = _Threads(S3_TRANSFERS, "omni-sm-s3").run
 
 
 async def offload(size: int, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     if size <= SMALL:
         return function(*args, **kwargs)
-    return await asyncio.get_running_loop().run_in_executor(_WORKER, lambda: function(*args, **kwargs))
-
-
-async def on_disk(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_DISK_WORKERS, lambda: function(*args, **kwargs))
+    return await _on_body(function, *args, **kwargs)

@@ -2,54 +2,84 @@
 
 import asyncio
 import contextlib
+import io
+import math
 import posixpath
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from threading import Lock
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from omni_sm_serve import s3
 from omni_sm_serve.errors import (
     BadGatewayError,
     BadRequestError,
+    DeadlineError,
     ForbiddenError,
     NotFoundError,
     TooLargeError,
     quoted,
 )
 from omni_sm_serve.gateway.request.guards import Slot
-from omni_sm_serve.protocol import jsoncodec, media
+from omni_sm_serve.gateway.request.offload import offload, on_s3
+from omni_sm_serve.protocol import jsoncodec, limits, media
 from omni_sm_serve.protocol.routes import AUDIO, EDITS, IMAGES, SPEECH, VIDEO, VIDEO_CONTENT, Route
-from omni_sm_serve.protocol.values import SLICE, Blob
+from omni_sm_serve.protocol.values import Blob
 from omni_sm_serve.settings import Settings
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
+T = TypeVar("T")
+
 _RESULT_ROUTES = (IMAGES, EDITS, VIDEO, VIDEO_CONTENT, SPEECH, AUDIO)
 _MAX_REFERENCES = 64
-_TO_READ = "s3:GetObject. Without s3:ListBucket, S3 says the same of a key that does not exist"
+_LONGEST_URI = 1100
+_PIECE_BYTES = 64 * limits.KIB
+_ERRORS = {400: BadRequestError, 403: ForbiddenError, 404: NotFoundError}
+# With boto3's three attempts, a thread whose request has given up is free again within about a minute.
+_SOCKET_SECONDS = {"connect_timeout": 5, "read_timeout": 15}
 
 
-class Store:
+class Tally(Protocol):
+    """The bytes that one request has brought into the gateway."""
+
+    size: int
+
+    def add(self, size: int) -> None:
+        """From any thread. Raises if there is no room for them, or if the request is over."""
+
+
+@dataclass(frozen=True)
+class _Object:
+    bucket: str
+    key: str
+    # The field or attribute that names it.
+    param: str
+
+    @property
+    def uri(self) -> str:
+        return f"{s3.SCHEME}{self.bucket}/{self.key}"
+
+
+class S3Media:
     def __init__(self, settings: Settings) -> None:
         self._prefixes = settings.s3_prefixes
         self._limit = settings.max_body_bytes
+        self._seconds = limits.S3_SECONDS * math.ceil(self._limit / limits.S3_BYTES_IN_THAT_TIME)
         self._lock = Lock()
         self._s3: S3Client | None = None
-        s3.check_installed(settings)
+        s3.check_installed(settings.s3_prefixes)
 
-    async def fetch(self, slots: list[Slot], used: int) -> int:
-        """Replaces each reference by a data URL. The objects and `used` bytes of body share the size limit."""
+    async def fetch(self, slots: list[Slot], tally: Tally) -> None:
+        """Replaces each reference by a data URL. The objects and the body share the size limit."""
         if len(slots) > _MAX_REFERENCES:
             raise TooLargeError(f"A request may name at most {_MAX_REFERENCES} objects in S3.")
-        places = [self._locate(slot.value, slot.name) for slot in slots]
-        fetched = 0
-        for slot, (bucket, key) in zip(slots, places, strict=True):
-            url, size = await asyncio.to_thread(self._get, bucket, key, slot.name, self._limit - used - fetched)
-            slot.replace(url)
-            fetched += size
-        return fetched
+        sources = [self._locate(slot.value, slot.name) for slot in slots]
+        for slot, source in zip(slots, sources, strict=True):
+            data, stored_type = await self._transfer("read", source, self._get, tally)
+            slot.replace(await offload(len(data), _as_data_url, source, data, stored_type))
 
     def check_output(self, location: str, route: Route) -> None:
         """Before the GPU is used."""
@@ -60,82 +90,99 @@ class Store:
 
     async def put_result(self, location: str, content_type: str, body: bytes) -> bytes:
         """Stores a reply's media, and returns the JSON that says where."""
-        return await asyncio.to_thread(self._put_result, location, content_type, body)
-
-    def _locate(self, uri: str | Blob, name: str) -> tuple[str, str]:
-        if not isinstance(uri, str) or not uri.strip().startswith("s3://") or len(uri) > 1100:
-            raise BadRequestError(f"{quoted(name)} must be an S3 location, s3://BUCKET/KEY.", param=name)
-        bucket, _, key = uri.strip().removeprefix("s3://").partition("/")
-        # S3 takes dot segments literally, but proxies and other stores resolve them.
-        if not f"s3://{bucket}/{key}".startswith(self._prefixes) or {".", ".."} & set(key.split("/")):
-            allowed = ", ".join(self._prefixes) or "it is not set"
-            raise ForbiddenError(f"{quoted(name)} is outside OMNI_SM_S3_PREFIXES ({allowed}).", param=name)
-        return bucket, key
-
-    def _get(self, bucket: str, key: str, name: str, room: int) -> tuple[str | Blob, int]:
-        with self._errors("read", bucket, key, name):
-            reply = self._client().get_object(Bucket=bucket, Key=key)
-            with contextlib.closing(reply["Body"]) as stream:
-                if reply["ContentLength"] > room:
-                    raise TooLargeError(
-                        f"{quoted(key)} has {reply['ContentLength']:,} bytes, which takes the request over the limit "
-                        "of OMNI_SM_MAX_BODY_MB.",
-                        param=name,
-                    )
-                data = b"".join(stream.iter_chunks(SLICE))
-        if not data:
-            raise BadRequestError(f"The object {quoted(key)} is empty.", param=name)
-        stored_type = reply.get("ContentType", "").partition(";")[0].strip()
-        is_media = stored_type.startswith(("image/", "audio/", "video/")) and stored_type.isascii()
-        content_type = media.sniff_type(data) or (stored_type if is_media else media.UNKNOWN_TYPE)
-        return media.to_data_url(data, media.type_in_field(name, content_type)), len(data)
-
-    def _put_result(self, location: str, content_type: str, body: bytes) -> bytes:
-        bucket, key = self._locate(location, "output")
-        files = _images_in(body) if content_type.startswith("application/json") else [(content_type, body)]
-        stem, suffix = posixpath.splitext(key)
-        if not key or key.endswith("/"):
-            stem, suffix = key + uuid.uuid4().hex, media.suffix_for(files[0][0].partition(";")[0])
+        files = await offload(len(body), _files_in, content_type, body)
+        targets = _targets(self._locate(location, "output"), len(files), files[0][0])
         outputs = []
-        for index, (kind, data) in enumerate(files):
-            key = f"{stem}-{index}{suffix}" if len(files) > 1 else stem + suffix
-            with self._errors("write", bucket, key, "output"):
-                self._client().put_object(Bucket=bucket, Key=key, Body=data, ContentType=kind)
-            outputs.append({"location": f"s3://{bucket}/{key}", "content_type": kind, "size": len(data)})
+        for target, (kind, data) in zip(targets, files, strict=True):
+            await self._transfer("write", target, self._put, kind, data)
+            outputs.append({"location": target.uri, "content_type": kind, "size": len(data)})
         return b"".join(jsoncodec.encode({"outputs": outputs}))
 
-    def _client(self) -> "S3Client":
-        import boto3
-        from botocore.config import Config
+    def _locate(self, uri: str | Blob, name: str) -> _Object:
+        found = _object_at(uri, name)
+        # S3 takes dot segments literally, but proxies and other stores resolve them.
+        has_dots = not {".", ".."}.isdisjoint(found.key.split("/"))
+        if has_dots or not found.uri.startswith(self._prefixes):
+            allowed = ", ".join(self._prefixes) or "it is not set"
+            raise ForbiddenError(f"{quoted(name)} is outside OMNI_SM_S3_PREFIXES ({allowed}).", param=name)
+        return found
 
+    async def _transfer(self, verb: Literal["read", "write"], item: _Object, move: Callable[..., T], *more: Any) -> T:
+        def explained() -> T:
+            with s3.explained(verb, item.bucket, item.key):
+                return move(item, *more)
+
+        try:
+            async with asyncio.timeout(self._seconds):
+                return await on_s3(explained)
+        except s3.TransferError as error:
+            raise _ERRORS.get(error.status, BadGatewayError)(str(error), param=item.param) from None
+        except TimeoutError:
+            raise DeadlineError(
+                f"Could not {verb} {quoted(item.uri, 300)} within {self._seconds:g} s. In a VPC, S3 needs an endpoint "
+                "or a NAT gateway; with network isolation it cannot be reached.",
+                param=item.param,
+            ) from None
+
+    def _get(self, source: _Object, tally: Tally) -> tuple[bytes, str]:
+        reply = self._client().get_object(Bucket=source.bucket, Key=source.key)
+        data = io.BytesIO()
+        with contextlib.closing(reply["Body"]) as stream:
+            if tally.size + reply["ContentLength"] > self._limit:
+                raise TooLargeError(
+                    f"{quoted(source.key)} has {reply['ContentLength']:,} bytes, which takes the request over the "
+                    "limit of OMNI_SM_MAX_BODY_MB.",
+                    param=source.param,
+                )
+            for piece in stream.iter_chunks(_PIECE_BYTES):
+                tally.add(len(piece))
+                data.write(piece)
+        return data.getvalue(), reply.get("ContentType", "")
+
+    def _put(self, target: _Object, content_type: str, data: bytes) -> None:
+        self._client().put_object(Bucket=target.bucket, Key=target.key, Body=data, ContentType=content_type)
+
+    def _client(self) -> "S3Client":
         with self._lock:
             if self._s3 is None:
-                config = Config(
-                    connect_timeout=5, read_timeout=30, retries={"mode": "standard"}, max_pool_connections=32
-                )
-                self._s3 = boto3.session.Session().client("s3", config=config)
+                self._s3 = s3.client(None, max_pool_connections=limits.S3_TRANSFERS, **_SOCKET_SECONDS)
             return self._s3
 
-    @contextlib.contextmanager
-    def _errors(self, verb: str, bucket: str, key: str, name: str) -> Iterator[None]:
-        from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
 
-        failed = f"Could not {verb} {quoted(f's3://{bucket}/{key}', 300)}"
-        try:
-            yield
-        except ClientError as error:
-            code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
-            if status == 403:
-                action = _TO_READ if verb == "read" else "s3:PutObject"
-                raise ForbiddenError(f"{failed} ({code}). The execution role needs {action}.", param=name) from None
-            raise (NotFoundError if status == 404 else BadGatewayError)(f"{failed} ({code}).", param=name) from None
-        except ParamValidationError:
-            raise BadRequestError(f"{failed}: that names no object.", param=name) from None
-        except (BotoCoreError, ValueError) as error:  # ValueError: a malformed endpoint URL
-            raise BadGatewayError(f"{failed}: {error}", param=name) from None
+def _object_at(uri: str | Blob, name: str) -> _Object:
+    if isinstance(uri, str) and len(uri) <= _LONGEST_URI:
+        with contextlib.suppress(s3.LocationError):
+            return _Object(*s3.split(uri.strip()), name)
+    raise BadRequestError(f"{quoted(name)} must be an S3 location, s3://BUCKET/KEY.", param=name)
 
 
-def _images_in(body: bytes) -> list[tuple[str, bytes]]:
+def _as_data_url(source: _Object, data: bytes, stored_type: str) -> str | Blob:
+    if not data:
+        raise BadRequestError(f"The object {quoted(source.key)} is empty.", param=source.param)
+    content_type = media.sniff_type(data) or _media_type(stored_type)
+    return media.to_data_url(data, media.type_in_field(source.param, content_type))
+
+
+def _media_type(stored_type: str) -> str:
+    kind = stored_type.partition(";")[0].strip()
+    if kind.startswith(("image/", "audio/", "video/")) and kind.isascii():
+        return kind
+    return media.UNKNOWN_TYPE
+
+
+def _targets(place: _Object, count: int, content_type: str) -> list[_Object]:
+    stem, suffix = posixpath.splitext(place.key)
+    if not posixpath.basename(place.key):
+        stem = place.key + uuid.uuid4().hex
+        suffix = media.suffix_for(content_type.partition(";")[0])
+    if count == 1:
+        return [_Object(place.bucket, stem + suffix, place.param)]
+    return [_Object(place.bucket, f"{stem}-{index}{suffix}", place.param) for index in range(count)]
+
+
+def _files_in(content_type: str, body: bytes) -> list[tuple[str, bytes]]:
+    if not content_type.startswith("application/json"):
+        return [(content_type, body)]
     try:
         images = [media.to_upload("b64_json", item["b64_json"]) for item in jsoncodec.decode(body)["data"]]
     except (BadRequestError, LookupError, TypeError, AttributeError):

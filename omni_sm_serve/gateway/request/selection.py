@@ -1,7 +1,7 @@
 """From what a request says about adapters to one choice, and writing that the way the engine needs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -13,7 +13,7 @@ from omni_sm_serve.errors import BadRequestError, NotFoundError, quoted
 from omni_sm_serve.gateway.request import mentions, strays
 from omni_sm_serve.gateway.request.mentions import Mention
 from omni_sm_serve.gateway.request.offload import on_disk
-from omni_sm_serve.profile import EngineProfile
+from omni_sm_serve.profile import EngineFacts
 from omni_sm_serve.protocol.attributes import Attributes
 from omni_sm_serve.protocol.routes import INVOCATIONS, Lora, Route
 from omni_sm_serve.protocol.values import Fields, each
@@ -29,12 +29,12 @@ class Choice:
     # Told to the engine by name in `model`, and not as a `lora` object.
     by_name: bool = False
 
-    def write(self, fields: Fields) -> None:
+    def written_into(self, fields: Fields) -> Fields:
         adapter = self.adapter
         if self.by_name:
-            fields["model"] = adapter.name
-        else:
-            fields["lora"] = {"name": adapter.name, "path": adapter.path, "int_id": adapter.id, "scale": self.scale}
+            return {**fields, "model": adapter.name}
+        lora = {"name": adapter.name, "path": adapter.path, "int_id": adapter.id, "scale": self.scale}
+        return {**fields, "lora": lora}
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,9 @@ class Wish:
 class Selector:
     registry: Registry
     settings: Settings
-    profile: EngineProfile = field(default_factory=EngineProfile)
-    # From the engine's /v1/models: the base model's names, and adapters that an autoregressive stage has loaded.
-    base_names: list[str] = field(default_factory=list)
-    engine_adapters: set[str] = field(default_factory=set)
+    facts: EngineFacts
 
-    def read(self, route: Route, fields: Fields, attributes: Attributes, header: str | None) -> Wish | None:
+    def take_wish(self, route: Route, fields: Fields, attributes: Attributes, header: str | None) -> Wish | None:
         """Takes every mention of an adapter out of the fields. None if there is nothing to resolve."""
         values: list[Any] = list(filter(None, (attributes.adapter, header)))
         unread = strays.among(attributes.others) if attributes.others else []
@@ -99,10 +96,10 @@ class Selector:
             strays.check(unread, names, used.scale if used else 0, lora_is_on=self.settings.enable_lora)
 
     def _one_stack(self, wish: Wish) -> Adapter:
-        way = self.profile.lora_way
+        way = self.facts.profile.lora_way
         if way == "engine":
             raise BadRequestError(
-                f"A stack of adapters needs the plugin, but {self.profile.lora_way_reason}.", param="lora"
+                f"A stack of adapters needs the plugin, but {self.facts.profile.lora_way_reason}.", param="lora"
             )
         if wish.scale is not None:
             raise BadRequestError("In a stack, give each adapter its own scale, and no adapter_scale.", param="lora")
@@ -116,7 +113,7 @@ class Selector:
         if way == "layers" and stack.rank > MAX_RANK:
             raise BadRequestError(
                 f"The stack's ranks add up to {stack.rank}, and the engine's LoRA layers take {MAX_RANK}. They are in "
-                f"use because {self.profile.lora_way_reason}.",
+                f"use because {self.facts.profile.lora_way_reason}.",
                 param="lora",
             )
         return stack
@@ -176,14 +173,14 @@ class Selector:
         )
 
     def check_files(self, adapter: Adapter) -> None:
-        adapter.check(self.profile.lora_way, self.profile.lora_way_reason)
+        adapter.check(self.facts.profile.lora_way, self.facts.profile.lora_way_reason)
 
     def choice(self, adapter: Adapter, scale: float = 1.0) -> Choice:
         self.check_files(adapter)
-        if self.profile.kind != "autoregressive":
+        if self.facts.profile.kind != "autoregressive":
             return Choice(adapter, scale)
         known = self.registry.named.get(adapter.name)
-        if adapter.name not in self.engine_adapters or (known and known.id != adapter.id):
+        if adapter.name not in self.facts.loaded_adapters or (known and known.id != adapter.id):
             raise BadRequestError(
                 f"The engine has not loaded the adapter {quoted(adapter.name)} as it is now. An autoregressive model "
                 "takes only adapters registered by name, and only on vLLM-Omni 0.28.",
@@ -195,8 +192,8 @@ class Selector:
 
     def obstacle(self, route: Route) -> str | None:
         """Why the engine would ignore an adapter on this route, if it would."""
-        kind = self.profile.kind
-        if "distill" in (self.profile.lora_backend, self.settings.lora_backend):
+        kind = self.facts.profile.kind
+        if "distill" in (self.facts.profile.lora_backend, self.settings.lora_backend):
             return "With the distill backend the engine fuses its LoRA at start-up and ignores all others."
         if kind == "unknown" and route.lora in (Lora.MODEL, Lora.EITHER):
             return (
@@ -214,19 +211,19 @@ class Selector:
             if not isinstance(holder, dict) or "model" not in holder:
                 continue
             for name in each(holder["model"]):
-                if not isinstance(name, str) or name in self.base_names:
+                if not isinstance(name, str) or name in self.facts.base_names:
                     continue
                 if name == "" or self.registry.knows(name):  # SageMaker's OpenAI path may send it empty
                     holder.pop("model", None)
                     yield from filter(None, [name])
                 elif self._could_mean_adapter(route, name):
-                    known = ", ".join([*self.base_names, *sorted(self.registry.named)])
+                    known = ", ".join([*self.facts.base_names, *sorted(self.registry.named)])
                     raise NotFoundError(f"Unknown model or adapter {quoted(name)}. Known: {known}", param="model")
 
     def _could_mean_adapter(self, route: Route, name: str) -> bool:
         """Diffusion chat takes any `model`, so a misspelled adapter would get the base model."""
         selectable = self.settings.enable_lora and route.lora is not Lora.NEVER
-        return selectable and bool(self.base_names) and name not in self.engine_adapters
+        return selectable and bool(self.facts.base_names) and name not in self.facts.loaded_adapters
 
     def _look_up(self, mention: Mention) -> Iterator[Adapter]:
         for path in mention.paths:

@@ -23,4 +23,3 @@ class ApiKeys:
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         if scheme.lower() != b"bearer" or not any(hmac.compare_digest(token.strip(), key) for key in self._keys):
             raise UnauthorizedError("Send the API key as 'Authorization: Bearer KEY'. SageMaker strips that header.")
-        headers.update(self.engine_headers)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Literal
 
 from omni_sm_serve.errors import BadGatewayError, OmniError, RequestError, UnavailableError
-from omni_sm_serve.gateway.queue.work import Workload
+from omni_sm_serve.gateway.queue.work import InFlight
 from omni_sm_serve.gateway.upstream.inner import Inner
 from omni_sm_serve.logs import log
 
@@ -28,12 +28,12 @@ _REASONS: dict[Phase, str] = {
 
 class Health:
     def __init__(
-        self, inner: Inner, workload: Workload, prepare: Callable[[], Awaitable[None]], busy: Callable[[], bool] | None
+        self, inner: Inner, in_flight: InFlight, prepare: Callable[[], Awaitable[None]], busy: Callable[[], bool] | None
     ) -> None:
         self._inner = inner
-        self._workload = workload
+        self._in_flight = in_flight
         self._prepare = prepare
-        self._busy = busy or (lambda: workload.busy or self.phase == "warming")
+        self._busy = busy or (lambda: in_flight.busy or self.phase == "warming")
         self._task: asyncio.Task[None] | None = None
         self._settled = asyncio.Event()
         self._reason = _REASONS["loading"]
@@ -76,7 +76,7 @@ class Health:
         """For good: the engine will not come back."""
         self.stop()
         self._enter("failed", cause)
-        self._workload.abort(BadGatewayError(cause))
+        self._in_flight.abort(BadGatewayError(cause))
 
     def _enter(self, phase: Phase, reason: str = "") -> None:
         self.phase, self._reason = phase, reason or _REASONS.get(phase, "")
@@ -96,7 +96,7 @@ class Health:
             finally:
                 preparing.cancel()
             self._enter("unhealthy", cause)
-            self._workload.abort(BadGatewayError(cause))
+            self._in_flight.abort(BadGatewayError(cause))
             self.on_failure(cause)
 
     async def _get_ready(self) -> None:

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from omni_sm_serve.errors import BadGatewayError
 from omni_sm_serve.fusing import PLACE_PATH, Verdict, place_in_workers
-from omni_sm_serve.gateway.request.call import Call
+from omni_sm_serve.gateway.request.call import Call, EngineRequest
 from omni_sm_serve.gateway.upstream.auth import ApiKeys
 from omni_sm_serve.logs import log
 from omni_sm_serve.profile import PROFILE_PATH, EngineProfile, read_profile
@@ -50,19 +50,37 @@ class Inner:
     async def _call(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.app(scope, receive, send)
 
-    async def send(self, call: Call) -> httpx.Response:
-        headers = call.headers | self.keys.engine_headers
+    def scope_for(self, call: Call, scope: Scope, headers: dict[bytes, bytes]) -> Scope:
+        """The scope that the engine sees. The caller's key has been checked, and may be one that the engine lacks."""
+        if call.needs_key:
+            headers = headers | self.keys.engine_headers
+        raw_path = call.path if call.path == call.route.path else quote(call.path)
+        return {
+            **scope,
+            "method": call.method,
+            "root_path": "",
+            "path": call.path,
+            "raw_path": raw_path.encode(),
+            "query_string": call.query,
+            "headers": list(headers.items()),
+        }
+
+    async def send(self, request: EngineRequest) -> httpx.Response:
+        call, body = request.call, b"".join(request.body)
+        headers = request.headers | self.keys.engine_headers
         try:
-            return await self._client.request(
-                call.method, quote(call.path), headers=headers, content=b"".join(call.body)
-            )
+            return await self._client.request(call.method, quote(call.path), headers=headers, content=body)
         except BadGatewayError:
             raise
         except Exception as error:
             raise BadGatewayError(f"The engine broke off its reply to {call.path} ({error!r}).") from error
 
     async def get(self, path: str) -> httpx.Response:
-        return await self.send(Call(path, "GET"))
+        return await self.send(EngineRequest.bodiless(Call(path, "GET")))
+
+    async def post(self, path: str, body: object) -> httpx.Response:
+        headers = {b"content-type": b"application/json"}
+        return await self.send(EngineRequest(Call(path), [msgspec.json.encode(body)], headers))
 
     async def profile(self) -> EngineProfile:
         if profile := await read_profile(self._state):
@@ -76,7 +94,7 @@ class Inner:
     async def place(self, path: str, adapter_id: int) -> Verdict:
         if hasattr(self._state, "engine_client"):
             return await place_in_workers(self._state, path, adapter_id)
-        response = await self.send(Call(PLACE_PATH, body=[msgspec.json.encode([path, adapter_id])]))
+        response = await self.post(PLACE_PATH, [path, adapter_id])
         if failure := failure_of(response):
             return Verdict(error=failure)
         return msgspec.json.decode(response.content, type=Verdict)

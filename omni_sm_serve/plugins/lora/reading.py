@@ -14,7 +14,7 @@ from vllm.lora.utils import get_adapter_absolute_path
 
 from omni_sm_serve.adapters.deltas import Delta, read_deltas, size_of
 from omni_sm_serve.adapters.files import WeightsFile, cache_id, read_header, weights_files
-from omni_sm_serve.adapters.names import Names, Share, no_place
+from omni_sm_serve.adapters.names import Names, Portion, no_place
 from omni_sm_serve.adapters.strength import file_strengths
 from omni_sm_serve.logs import log
 
@@ -73,17 +73,17 @@ class Reader:
         denoiser = self._names.denoiser_for(file.expert, deltas)
         if denoiser not in self._names.denoisers:
             raise ValueError(f"{file.path.name} is for an expert that the engine has not loaded (see --boundary-ratio)")
-        shares = {delta: self._names.shares(delta, denoiser) for delta in deltas}
+        portions = {delta: self._names.portions(delta, denoiser) for delta in deltas}
         for delta in deltas:
-            if not shares[delta]:
+            if not portions[delta]:
                 raise no_place(delta)
-        self._log_expert(file, {share.parameter.partition(".")[0] for own in shares.values() for share in own})
+        self._log_expert(file, {portion.parameter.partition(".")[0] for own in portions.values() for portion in own})
         alphas = {delta.alpha for delta in deltas}
         for key, tensor in tensors.items():
             tensors[key] = tensor.double() if key in alphas else _as_matrix(key, tensor, device, dtype)
         _check_finite(tensors)
         for delta in deltas:
-            yield from ((share.parameter, _term(delta, share, tensors)) for share in shares[delta])
+            yield from ((portion.parameter, _term(delta, portion, tensors)) for portion in portions[delta])
 
     def _log_expert(self, file: WeightsFile, components: set[str]) -> None:
         experts = components & {"transformer", "transformer_2"}
@@ -133,9 +133,9 @@ def _check_finite(tensors: dict[str, Tensor]) -> None:
             raise ValueError(f"the tensor {key} has values that are not finite")
 
 
-def _term(delta: Delta, share: Share, tensors: dict[str, Tensor]) -> Term:
-    up = tensors[delta.key][share.rows]
-    if share.halves_swapped:
+def _term(delta: Delta, portion: Portion, tensors: dict[str, Tensor]) -> Term:
+    up = tensors[delta.key][portion.rows]
+    if portion.halves_swapped:
         up = up.roll(len(up) // 2, 0)
     strength = delta.strength * (tensors[delta.alpha].item() if delta.alpha else 1)
     return Term(delta.key, up, tensors[delta.down] if delta.down else None, strength)

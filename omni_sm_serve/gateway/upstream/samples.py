@@ -15,7 +15,7 @@ _STEPS = {"num_inference_steps": 2}
 _RENDER = {**_STEPS, "seed": 1}
 
 
-def probes_for(route: Route, *, needs_image: bool, cpu: bool) -> list[Fields]:
+def samples_for(route: Route, *, needs_image: bool, cpu: bool) -> list[Fields]:
     """Bodies to try in turn, as the engine does not say for certain whether its model needs an image."""
     render = {"size": _CPU_SIZE if cpu else f"{_WIDTH}x{_HEIGHT}", **_RENDER}
     text = {"prompt": _PROMPT, **render}

@@ -1,0 +1,45 @@
+"""The usual way: the engine's reply goes to the caller, or to S3."""
+
+from omni_sm_serve.errors import BadRequestError, EngineError
+from omni_sm_serve.gateway import forward
+from omni_sm_serve.gateway.core import Core
+from omni_sm_serve.gateway.exchange import Exchange
+from omni_sm_serve.profile import EngineProfile
+from omni_sm_serve.protocol.routes import IMAGES, INVOCATIONS
+
+# What the engine's own /invocations says when it has no handler for a body, by kind of model.
+_NO_HANDLER = ("openai_serving_completion", "Cannot find suitable handler")
+
+
+async def pass_on(core: Core, exchange: Exchange) -> None:
+    request = await forward.prepare(core, exchange)
+    output, responder = exchange.call.attributes.output, exchange.responder
+    if not output:
+        await forward.stream(core, exchange, request)
+        return
+    result = await forward.collect(core, exchange, request, core.settings.max_body_bytes)
+    await responder.whole(responder.status, await core.s3_media.put_result(output, responder.content_type, result))
+
+
+async def pass_on_unrouted(core: Core, exchange: Exchange) -> None:
+    """/invocations without a route. A chat goes to its route, and any other body to the engine's own /invocations."""
+    request = await forward.prepare(core, exchange)
+    profile = core.facts.profile
+    try:
+        await forward.stream(core, exchange, request)
+    except EngineError as error:
+        if request.call.route is not INVOCATIONS or not _found_no_handler(error, profile):
+            raise
+        raise BadRequestError(
+            "The request names no route, and the engine has no handler for this body. Add route= to the custom "
+            f"attributes, as in route={profile.main_route or IMAGES.path}, or set OMNI_SM_DEFAULT_ROUTE.",
+            param="route",
+        ) from None
+
+
+def _found_no_handler(error: EngineError, profile: EngineProfile) -> bool:
+    if error.status in (404, 415):
+        return True
+    if error.status == 500 and profile.kind == "diffusion":
+        return True
+    return any(sign in str(error) for sign in _NO_HANDLER)

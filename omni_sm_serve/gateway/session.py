@@ -1,0 +1,215 @@
+"""One open socket: each of the caller's messages is screened on its way to the engine."""
+
+import asyncio
+import contextlib
+import re
+from typing import Any, Self
+
+import msgspec
+from starlette.types import Message, Receive, Send
+
+from omni_sm_serve.errors import BadRequestError, RequestError, TooLargeError
+from omni_sm_serve.gateway.access_log import LogEntry
+from omni_sm_serve.gateway.core import Core
+from omni_sm_serve.gateway.idle import IdleWatch
+from omni_sm_serve.gateway.queue.budget import Share
+from omni_sm_serve.gateway.queue.work import Work
+from omni_sm_serve.gateway.request.offload import offload
+from omni_sm_serve.gateway.upstream.health import Health
+from omni_sm_serve.protocol import jsoncodec, limits
+from omni_sm_serve.protocol.values import Fields
+
+_REASON_BYTES = 123  # the protocol's limit
+_CLOSE_CODES = {413: 1009, 429: 1013, 503: 1013}
+# After one of these, the engine owes the caller an answer, however long that takes.
+_ASKS_FOR_WORK = ("session.start", "input.done", "video.query", "response.create")
+# The engine's last word on a piece of work.
+_CONCLUSIONS = ("session.done", "response.done", "error")
+# Some routes have no such word, and only end each part of their answer.
+_ENDINGS = (*_CONCLUSIONS, "response.text.done", "response.audio.done", "response.output_audio.done")
+_MAY_BE_ENDING = re.compile(r'"type"\s*:\s*"(error|[\w.]+\.done)"')
+
+
+class CallerSocket:
+    """The caller's end. It is closed once, and takes nothing afterwards."""
+
+    def __init__(self, receive: Receive, send: Send, health: Health) -> None:
+        self.receive = receive
+        self._send = send
+        self._health = health
+        self._accepted = False
+        # The engine's last frame, if that ended something.
+        self.ending: Fields = {}
+        self.code: int | None = None
+        self.error: str | None = None
+        self.sent_bytes = 0
+
+    async def send(self, message: Message) -> None:
+        self._accepted = True
+        if self.code is None:
+            with contextlib.suppress(OSError):  # the disconnect is about to arrive through `receive`
+                await self._send(message)
+
+    async def fail(self, error: RequestError) -> None:
+        self.error = self.error or str(error)
+        await self.close(self._code_for(error), str(error))
+
+    def _code_for(self, error: RequestError) -> int:
+        if self._health.phase == "draining":
+            return 1001
+        if error.status in _CLOSE_CODES:
+            return _CLOSE_CODES[error.status]
+        return 1011 if error.status >= 500 else 1008
+
+    async def finish(self) -> None:
+        """The engine often leaves without a close frame, after success too."""
+        if self.ending.get("type") == "session.done":
+            await self.close(1000, "")
+        else:
+            await self.close(1011, str(self.ending.get("message") or "The engine dropped the socket."))
+
+    async def close(self, code: int, reason: str) -> None:
+        if self.code is not None:
+            return
+        self.code = code
+        reason = reason.encode(errors="replace")[:_REASON_BYTES].decode(errors="ignore")
+        with contextlib.suppress(OSError, RuntimeError):  # how servers say that the caller has gone
+            if not self._accepted:
+                await self._send({"type": "websocket.accept"})
+            await self._send({"type": "websocket.close", "code": code, "reason": reason})
+
+
+class Session:
+    """The `receive` and `send` that the engine gets."""
+
+    def __init__(self, core: Core, entry: LogEntry, caller: CallerSocket, work: Work) -> None:
+        self._core = core
+        self._call = entry.call
+        self._entry = entry
+        self._caller = caller
+        self._work = work
+        self._idle = IdleWatch(work, core.settings.socket_idle_timeout)
+        self._greeted = False
+        self._reading: asyncio.Task[Message] | None = None
+        # The caller's next message, awaited while the one before is screened.
+        self._ahead: asyncio.Future[Message] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._idle.stop()
+        for task in filter(None, (self._reading, self._ahead)):
+            task.cancel()
+
+    async def receive(self) -> Message:
+        if not self._greeted:
+            self._greeted = True
+            return {"type": "websocket.connect"}
+        # The engine polls with a time-out. That must not drop a message that is being checked.
+        if self._reading is None:
+            self._reading = asyncio.create_task(self._read())
+        message = await asyncio.shield(self._reading)
+        self._reading = None
+        return message
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "websocket.close":
+            await self._caller.close(message.get("code", 1000), message.get("reason") or "")
+            return
+        if message["type"] == "websocket.send":
+            self._note_answer(message)
+        await self._caller.send(message)
+
+    def _note_answer(self, message: Message) -> None:
+        text = message.get("text")
+        self._caller.sent_bytes += len(text or message.get("bytes") or b"")
+        self._caller.ending = ending = _ending_in(text)
+        self._idle.note_frame()
+        if ending or self._call.route.any_body:
+            self._idle.engine_owes = False
+        if ending.get("type") in _CONCLUSIONS:
+            self._work.running = False
+
+    async def _read(self) -> Message:
+        caller = self._caller
+        while caller.code is None:
+            message = await (self._ahead or caller.receive())
+            if message["type"] == "websocket.disconnect":
+                caller.code = caller.code or message.get("code", 1005)
+                return message
+            self._ahead = asyncio.ensure_future(caller.receive())
+            screened = await self._screen_or_refuse(message)
+            has_left = self._ahead.done() and self._ahead.result()["type"] == "websocket.disconnect"
+            if screened and not has_left:
+                return screened
+        return {"type": "websocket.disconnect", "code": caller.code}
+
+    async def _screen_or_refuse(self, message: Message) -> Message | None:
+        self._work.running = self._idle.screening = True
+        try:
+            return await self._screen(message)
+        except RequestError as error:
+            # A reason holds few characters, so the whole message goes first, as the engine's own errors do.
+            text = msgspec.json.encode({"type": "error", "message": str(error)[:1000]}).decode()
+            await self._caller.send({"type": "websocket.send", "text": text})
+            await self._caller.fail(error)
+            return None
+        finally:
+            self._idle.screening = False
+            self._idle.note_frame()
+
+    async def _screen(self, message: Message) -> Message:
+        text = message.get("text")
+        data = message.get("bytes") or b"" if text is None else text.encode()
+        self._entry.received_bytes += len(data)
+        if len(data) > limits.SOCKET_MESSAGE_BYTES:
+            raise TooLargeError(f"A message is over the limit of {limits.SOCKET_MESSAGE_BYTES // limits.MIB} MiB.")
+        if self._call.route.any_body:  # each of its frames is answered with one
+            self._idle.engine_owes = True
+            return message
+        fields = await _fields_in(data, is_text=text is not None)
+        if fields is None:
+            return message
+        with Share(self._core.budget) as share:
+            share.add(len(data))
+            fields = await self._resolve(fields, share)
+        if fields.get("type") in _ASKS_FOR_WORK:
+            self._idle.engine_owes = True
+        return {"type": "websocket.receive", "text": b"".join(jsoncodec.encode(fields)).decode()}
+
+    async def _resolve(self, fields: Fields, share: Share) -> Fields:
+        core, so_far = self._core, self._entry.choice
+        choice = await core.pipeline.resolve(self._call, fields, share, so_far)
+        if choice is None:
+            return fields
+        if fields.get("type") == "session.start":
+            self._entry.choice = choice
+            await core.proofs.wait_for(choice.adapter, self._call.route)
+            return choice.written_into(fields)
+        if choice != so_far and not core.selector.is_default(choice):
+            raise BadRequestError("An adapter can be chosen only in session.start.")
+        return fields
+
+
+async def _fields_in(data: bytes, *, is_text: bool) -> Fields | None:
+    """None is a message that passes unread."""
+    if not (jsoncodec.looks_like_object(data) or data[:4096].isspace()):
+        return None
+    try:
+        fields = await offload(len(data), jsoncodec.decode, data, "The message")
+    except BadRequestError:
+        if is_text:
+            raise  # a more lenient parser in the engine would read what no guard has seen
+        return None  # audio that happens to begin with a brace
+    return fields if isinstance(fields, dict) else None
+
+
+def _ending_in(text: str | None) -> Fields:
+    if not text or len(text) > 64 * limits.KIB or not _MAY_BE_ENDING.search(text):
+        return {}
+    try:
+        event: dict[str, Any] = msgspec.json.decode(text, type=dict)
+    except msgspec.DecodeError:
+        return {}
+    return event if event.get("type") in _ENDINGS else {}
