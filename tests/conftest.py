@@ -1,4 +1,6 @@
 import os
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -23,6 +25,22 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     VLLM_NO_USAGE_STATS="1",
 )
+
+
+def _our_modules():
+    root = Path(__file__).parents[1]
+    for file in sorted(root.glob("omni_sm_serve/**/*.py")):
+        yield ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+
+
+# Our warnings are errors in servers and commands that tests start, too. This variable takes no patterns.
+os.environ["PYTHONWARNINGS"] = ",".join([*(f"error:::{name}" for name in _our_modules()), "ignore::ResourceWarning"])
+
+
+def pytest_configure(config):
+    if not find_spec("vllm_omni"):  # with no engine in the process, every leak and every crashed thread is ours
+        config.addinivalue_line("filterwarnings", "error::ResourceWarning")
+        config.addinivalue_line("filterwarnings", "error::pytest.PytestWarning")
 
 
 def pytest_addoption(parser):

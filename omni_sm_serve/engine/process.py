@@ -108,9 +108,10 @@ class EngineProcess:
             os.waitpid(child.si_pid, 0)
 
     def _relay_log(self, stream: IO[bytes]) -> None:
-        for raw in stream:
-            line = _COLOUR.sub(b"", raw).rstrip().rpartition(b"\r")[2]  # of a progress bar, only its last state
-            for secret in self._secrets:
-                line = line.replace(secret, b"***")
-            self._last_lines.append(line[:1000].decode(errors="replace"))
-            output.write_line(line)
+        with stream:
+            for raw in stream:
+                line = _COLOUR.sub(b"", raw).rstrip().rpartition(b"\r")[2]  # of a progress bar, only its last state
+                for secret in self._secrets:
+                    line = line.replace(secret, b"***")
+                self._last_lines.append(line[:1000].decode(errors="replace"))
+                output.write_line(line)

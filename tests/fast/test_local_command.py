@@ -1,3 +1,4 @@
+import contextlib
 import shlex
 import signal
 import socket
@@ -51,10 +52,12 @@ def test_printed_exports_lead_to_both_ports_and_a_signal_ends_it_in_mid_stream(
             assert (reply.http_version, reply.status_code) == ("HTTP/2", 400)
 
             engine.reply("/invocations", StreamingResponse(endless()))
-            events = iter(runtime_client().invoke_endpoint_with_response_stream(EndpointName="e", Body=b"{}")["Body"])
-            assert next(events)["PayloadPart"]["Bytes"] == b"first"
-            process.send_signal(number)
-            assert process.communicate(timeout=20) == ("", "")
+            body = runtime_client().invoke_endpoint_with_response_stream(EndpointName="e", Body=b"{}")["Body"]
+            with contextlib.closing(body):
+                events = iter(body)
+                assert next(events)["PayloadPart"]["Bytes"] == b"first"
+                process.send_signal(number)
+                assert process.communicate(timeout=20) == ("", "")
         finally:
             process.kill()
     assert process.returncode == 0

@@ -56,6 +56,7 @@ def test_only_the_members_of_the_api_pass_in_either_direction(engine, connect, o
     }
     assert (reply["ContentType"], reply["CustomAttributes"]) == ("audio/wav", "took=3")
     assert "retry-after" not in reply["ResponseMetadata"]["HTTPHeaders"]
+    reply["Body"].close()
 
 
 def test_no_content_type_is_made_up(engine, connect):
@@ -125,9 +126,15 @@ def stream(engine, runtime, rest):
         yield await rest()
 
     engine.reply("/invocations", StreamingResponse(chunks()))
-    events = iter(runtime.invoke_endpoint_with_response_stream(**CALL)["Body"])
+    body = runtime.invoke_endpoint_with_response_stream(**CALL)["Body"]
+    events = iter(body)
     assert next(events) == {"PayloadPart": {"Bytes": b"first"}}
-    return events
+
+    def remainder():
+        with contextlib.closing(body):
+            yield from events
+
+    return remainder()
 
 
 def test_parts_arrive_before_the_reply_is_complete_and_may_exceed_the_payload_limit(engine, connect):
