@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import aiohttp
 import httpx
@@ -67,6 +69,10 @@ class Running:
 
     def cpu_seconds(self) -> float:
         return sum(self.process.cpu_times()[:2])
+
+
+def peak_bytes(pid: int) -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
 
 
 @contextlib.contextmanager

@@ -3,13 +3,11 @@
 import base64
 import http.client
 import os
-import re
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from benchmarks.apps import GATEWAY, Running, running
+from benchmarks.apps import GATEWAY, Running, peak_bytes, running
 
 MEGABYTES, REPEATS = (6.25, 12.5, 25, 50, 74), 5
 
@@ -25,10 +23,6 @@ def seconds_for(server: Running, path: str, body: bytes = b"") -> float:
     return time.perf_counter() - started
 
 
-def peak_bytes(server: Running) -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[0])
-
-
 def main() -> None:
     with running("benchmarks.apps:engine") as engine, ThreadPoolExecutor(1) as sender:
         for megabytes in MEGABYTES:
@@ -37,14 +31,14 @@ def main() -> None:
                 '{"prompt": "a fox 🦊", "image_reference": {"image_url": "data:image/png;base64,%s"}}'.encode() % image
             )
             with running(GATEWAY, OMNI_SM_UPSTREAM=engine.url) as gateway:
-                before, times, pings = peak_bytes(gateway), [], []
+                before, times, pings = peak_bytes(gateway.process.pid), [], []
                 for _ in range(REPEATS):
                     request = sender.submit(seconds_for, gateway, "/v1/videos/sync", body)
                     while not request.done():
                         pings.append(seconds_for(gateway, "/ping"))
                         time.sleep(0.002)
                     times.append(request.result())
-                took, growth = statistics.median(times), peak_bytes(gateway) - before
+                took, growth = statistics.median(times), peak_bytes(gateway.process.pid) - before
             print(
                 f"{megabytes:5} MB image: {took:.2f} s ({1000 * took / megabytes:.1f} ms/MB), peak memory "
                 f"{growth / len(body):.1f}x the body, slowest of {len(pings)} pings {1000 * max(pings):.0f} ms"

@@ -1,8 +1,13 @@
 """For the processes that are ours alone. The engine's own process is left as it is."""
 
 import contextlib
+import ctypes
 import gc
 import resource
+import threading
+import time
+
+_TRIM_SECONDS = 2.0
 
 
 def tune_process() -> None:
@@ -14,3 +19,12 @@ def tune_process() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    threading.Thread(target=_return_free_memory, name="omni-sm-trim", daemon=True).start()
+
+
+def _return_free_memory() -> None:
+    """glibc would keep what a flood of uploads has freed, and the engine beside us may need it."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    while trim:
+        time.sleep(_TRIM_SECONDS)
+        trim(0)

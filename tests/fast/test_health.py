@@ -36,6 +36,7 @@ def test_sidecar_follows_its_engine_down_and_up(start):
     port = free_port()
     client = start(ready=False, upstream=f"http://127.0.0.1:{port}")
     assert "loading" in error_of(client.get("/ping"), 503)
+    assert client.get("/ping").json()["phase"] == "loading"
     assert "loading" in error_of(client.invoke(IMAGES, {}), 503)
     with client.socket("/v1/realtime") as websocket:
         assert closing_of(websocket)[1] == 1013

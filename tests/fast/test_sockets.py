@@ -1,4 +1,6 @@
+import asyncio
 import json
+import time
 
 import pytest
 
@@ -121,3 +123,58 @@ def test_message_size_is_limited(client, monkeypatch):
         websocket.send(bytes(1001))
         assert closing_of(websocket)[1] == 1009
     wait_until(lambda: client.metric("omni_sm_open_sockets") == 0)
+
+
+def test_silent_socket_is_closed_at_both_ends_with_the_reason(start, engine):
+    client = start(OMNI_SM_SOCKET_IDLE_TIMEOUT="0.2")
+    with client.socket(SPEECH, ping_interval=0.02) as websocket:
+        assert closing_of(websocket) == ([], 1008, "Idle for 0.2 s (OMNI_SM_SOCKET_IDLE_TIMEOUT).")
+    assert wait_until(lambda: engine.frames)
+    wait_until(lambda: client.metric("omni_sm_open_sockets") == 0)
+
+
+@pytest.mark.parametrize(
+    ("path", "question", "answer"),
+    [
+        (SPEECH, '{"type":"input.done"}', '{"type":"session.done"}'),
+        (VIDEO, '{"type":"session.start"}', '{"type":"error"}'),
+        (OPENPI, b"observation", b"action"),
+    ],
+)
+def test_socket_is_not_idle_while_the_engine_works(start, engine, path, question, answer):
+    async def slow(websocket):
+        await websocket.receive()
+        await asyncio.sleep(0.7)
+        await (websocket.send_text if isinstance(answer, str) else websocket.send_bytes)(answer)
+        await websocket.receive()
+
+    engine.handlers[path] = slow
+    with start(OMNI_SM_SOCKET_IDLE_TIMEOUT="0.3").socket(path) as websocket:
+        websocket.send(question)
+        assert closing_of(websocket)[:2] == ([answer], 1008)
+
+
+@pytest.mark.parametrize("talker", ["caller", "engine"])
+def test_messages_either_way_keep_a_socket_open(start, engine, talker):
+    async def handler(websocket):
+        for _ in range(12):
+            if talker == "engine":
+                await asyncio.sleep(0.05)
+                await websocket.send_bytes(b"audio")
+            else:
+                await websocket.receive()
+        await websocket.close(4000)
+
+    engine.handlers[SPEECH] = handler
+    with start(OMNI_SM_SOCKET_IDLE_TIMEOUT="0.4").socket(SPEECH) as websocket:
+        for _ in range(12 if talker == "caller" else 0):
+            time.sleep(0.05)
+            websocket.send(b"audio")
+        assert closing_of(websocket)[1] == 4000
+
+
+def test_idle_timeout_of_zero_is_no_limit(start):
+    with start(OMNI_SM_SOCKET_IDLE_TIMEOUT="0").socket(SPEECH) as websocket:
+        time.sleep(0.1)
+        websocket.send("still there")
+        assert websocket.recv(10) == "still there"

@@ -1,0 +1,171 @@
+"""The gateway holds when its surroundings stall or flood it."""
+
+import asyncio
+import json
+import signal
+import socket
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import aiohttp
+import httpx
+import psutil
+import pytest
+from starlette.responses import Response
+
+from benchmarks.apps import peak_bytes
+from benchmarks.uploads import LIMIT_MB, flood
+from omni_sm_serve import logs
+from omni_sm_serve.protocol import limits
+from tests.support.fake_engine import FakeEngine, opened
+from tests.support.fake_vllm import serving
+from tests.support.media import png
+from tests.support.servers import error_of, run_app, wait_until
+
+IMAGES, SYNC, SPEECH_SOCKET = "/v1/images/generations", "/v1/videos/sync", "/v1/audio/speech/stream"
+STALLED, QUICK = {"input_reference": "s3://bucket/stalled"}, {"input_reference": "s3://bucket/quick"}
+
+
+def begin_upload(client, declared, sent):
+    """A connection that has sent only a part of its body."""
+    connection = socket.create_connection(("127.0.0.1", client.base_url.port), timeout=10)
+    connection.sendall(b"POST %s HTTP/1.1\r\nHost: h\r\nContent-Length: %d\r\n\r\n" % (SYNC.encode(), declared))
+    connection.sendall(b" " * sent)
+    return connection
+
+
+def test_unfinished_uploads_fill_the_bound_and_only_small_requests_pass(start, engine):
+    client, each = start(OMNI_SM_MAX_BODY_MB="1"), limits.MIB - 1
+    uploads = [begin_upload(client, each + 1, each) for _ in range(limits.QUEUE_BODIES)]
+    try:
+        wait_until(lambda: client.metric("omni_sm_queue_bytes") == limits.QUEUE_BODIES * each)
+        with begin_upload(client, limits.MIB, 0) as unread:
+            assert unread.recv(100).startswith(b"HTTP/1.1 429")
+        chunked = iter([b'{"note": "', b"a" * limits.SMALL_BODY_BYTES, b'"}'])
+        assert "OMNI_SM_MAX_BODY_MB" in error_of(client.invoke(IMAGES, content=chunked), 429)
+        assert client.invoke(IMAGES, {"prompt": "a fox"}).status_code == 200
+        assert len(engine.seen) == 1
+    finally:
+        for upload in uploads:
+            upload.close()
+    wait_until(lambda: client.metric("omni_sm_queue_bytes") == 0)
+    assert client.invoke(IMAGES, {"note": "a" * (limits.MIB - 99)}).status_code == 200
+
+
+def test_flood_of_uploads_stays_within_three_times_the_bound_and_is_given_back(tmp_path):
+    bound = limits.QUEUE_BODIES * LIMIT_MB * limits.MIB
+    with serving(tmp_path, OMNI_SM_MAX_BODY_MB=str(LIMIT_MB)) as (process, client):
+        memory = psutil.Process(process.pid).memory_info
+        before = memory().rss
+        assert asyncio.run(flood(client.url, declared=False)).keys() == {200, 429}
+        assert bound < peak_bytes(process.pid) - before < 3 * bound
+        wait_until(lambda: memory().rss - before < bound / 4, 20)
+
+
+@pytest.fixture
+def store(monkeypatch):
+    """An S3 whose key `stalled` is answered only once `store.flowing` is set."""
+    store = FakeEngine()
+    store.flowing = threading.Event()
+
+    async def stalled(request, seen):
+        await opened(store.flowing)
+        return Response(png())
+
+    store.handlers["/bucket/stalled"] = stalled
+    store.reply("/bucket/quick", Response(png()))
+    with run_app(store) as url:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", url)
+        yield store
+        store.flowing.set()
+
+
+def test_stalled_objects_hold_up_no_other_request(start, store):
+    client, stalls = start(OMNI_SM_S3_PREFIXES="s3://bucket", SM_VLLM_ENABLE_LORA="true"), limits.S3_TRANSFERS - 1
+    with ThreadPoolExecutor(stalls) as pool:
+        waiting = [pool.submit(client.invoke, SYNC, STALLED) for _ in range(stalls)]
+        wait_until(lambda: len(store.seen) == stalls)
+        assert client.invoke(SYNC, QUICK | {"lora": "ink"}).status_code == 200
+        assert not any(reply.done() for reply in waiting)
+        store.flowing.set()
+    assert {reply.result().status_code for reply in waiting} == {200}
+
+
+def test_stalled_transfer_ends_at_its_deadline(start, engine, store, monkeypatch):
+    monkeypatch.setattr(limits, "S3_SECONDS", 0.3)
+    client = start(OMNI_SM_S3_PREFIXES="s3://bucket")
+    assert "read 's3://bucket/stalled' within 0.3 s" in error_of(client.invoke(SYNC, STALLED), 504)
+    assert engine.seen == []
+    assert "Could not write" in error_of(client.invoke(SYNC, {}, attributes="output=s3://bucket/stalled"), 504)
+
+
+def test_caller_who_left_during_a_fetch_never_reaches_the_engine(start, engine, store):
+    client = start(OMNI_SM_S3_PREFIXES="s3://bucket")
+    with pytest.raises(httpx.ReadTimeout):
+        client.invoke(SYNC, STALLED, timeout=0.3)
+    with client.socket(SPEECH_SOCKET) as websocket:
+        websocket.send(json.dumps({"type": "session.config", "ref_audio": "s3://bucket/stalled"}))
+        wait_until(lambda: len(store.seen) == 2)
+    wait_until(lambda: client.metric("omni_sm_requests_total", status="499") == 1)
+    store.flowing.set()
+    assert wait_until(lambda: engine.frames) == [(1000, "")]
+    assert client.invoke(SYNC, QUICK).status_code == 200
+    assert [seen.method for seen in engine.seen] == ["WS", "POST"]
+    assert client.metric("omni_sm_queue_bytes") == 0
+
+
+def test_stalled_objects_do_not_hold_up_the_exit(tmp_path, store):
+    with serving(tmp_path, OMNI_SM_S3_PREFIXES="s3://bucket") as (process, client), ThreadPoolExecutor(8) as pool:
+        waiting = [pool.submit(client.invoke, SYNC, STALLED) for _ in range(8)]
+        wait_until(lambda: len(store.seen) == 8)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(25) == 0
+        assert all("draining" in error_of(reply.result(), 503) for reply in waiting)
+        assert len(store.seen) == 8  # so no read has timed out and been tried again
+
+
+def fill_the_log(client):
+    """Until the pipe and the buffer are both full. Unknown fields make the lines long."""
+    names = {f"field_{index}_{'x' * 30}": 1 for index in range(10)}
+
+    async def ask(session):
+        async with session.post(f"{client.url}{SYNC}", json=names) as response:
+            assert response.status == 200
+
+    async def many():
+        async with aiohttp.ClientSession() as session:
+            while not client.metric("omni_sm_log_lines_dropped_total"):
+                await asyncio.gather(*(ask(session) for _ in range(200)))
+
+    asyncio.run(many())
+
+
+def test_blocked_standard_output_stops_neither_requests_nor_the_exit(tmp_path):
+    with serving(tmp_path, subprocess.PIPE) as (process, client):
+        fill_the_log(client)
+        assert client.get("/ping").json() == {"phase": "ready"}
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(25) == 0
+
+
+def test_dropped_lines_are_the_oldest_and_are_counted(monkeypatch):
+    written, stalled, flowing = [], threading.Event(), threading.Event()
+
+    def write(data):
+        stalled.set()
+        flowing.wait(10)
+        written.extend(data.splitlines())
+
+    monkeypatch.setattr(logs, "_write_all", write)
+    monkeypatch.setattr(logs, "BUFFER_BYTES", 3)
+    output = logs._Output()
+    output.write_line(b"0")
+    assert stalled.wait(10)
+    for digit in b"123456789":
+        output.write_line(bytes([digit]))
+    flowing.set()
+    wait_until(lambda: b"9" in written)
+    first, warning, *last = written
+    assert (first, last, output.dropped) == (b"0", [b"7", b"8", b"9"], 6)
+    assert json.loads(warning)["dropped_lines"] == 6

@@ -1,0 +1,56 @@
+"""`omni-sm-serve serve` as a process of its own, with the fake engine in the place of `vllm`."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+
+from omni_sm_serve.engine.process import free_port
+from tests.support.servers import Client, wait_until
+
+_MAIN = """
+import sys, uvicorn
+from benchmarks.apps import engine
+port = int(sys.argv[sys.argv.index("--port") + 1])
+uvicorn.run(engine, port=port, interface="asgi3", lifespan="off", log_level="error", timeout_keep_alive=3600)
+"""
+_FILES = {
+    "vllm/__init__.py": "",
+    "vllm/entrypoints/cli/main.py": _MAIN,
+    "vllm_omni-0.28.0.dist-info/METADATA": "Name: vllm-omni\nVersion: 0.28.0\n",
+}
+
+
+@contextlib.contextmanager
+def serving(folder, stdout=subprocess.DEVNULL, **variables):
+    """Yields the process and a client, once /ping is 200."""
+    for name, text in _FILES.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    port = free_port()
+    environment = {
+        "PYTHONPATH": f"{folder}:{Path(__file__).parents[2]}",
+        "SM_VLLM_MODEL": "org/model",
+        "SM_VLLM_HOST": "127.0.0.1",
+        "SM_VLLM_PORT": str(port),
+        "OMNI_SM_WARMUP": "off",
+    }
+    command = [sys.executable, "-m", "omni_sm_serve", "serve"]
+    with (
+        subprocess.Popen(command, env=os.environ | environment | variables, stdout=stdout) as process,
+        Client(f"http://127.0.0.1:{port}") as client,
+    ):
+
+        def is_ready():
+            assert process.poll() is None, "serve has exited"
+            with contextlib.suppress(httpx.TransportError):
+                return client.get("/ping").status_code == 200
+
+        try:
+            wait_until(is_ready, 60)
+            yield process, client
+        finally:
+            process.kill()
