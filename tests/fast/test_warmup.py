@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse, Response
 
 from omni_sm_serve.gateway.upstream import compiler
 from tests.support.adapters import write_adapter
-from tests.support.fake_engine import AUTOREGRESSIVE, DIFFUSION
+from tests.support.fake_engine import AUTOREGRESSIVE, DIFFUSION, FUSED
 from tests.support.servers import closing_of, error_of, wait_until
 
 IMAGES, SYNC = "/v1/images/generations", "/v1/videos/sync"
@@ -164,6 +164,14 @@ def test_configured_warm_up_is_repeated_with_few_steps_if_the_model_takes_them(s
     start(**WITH_LORA | {"OMNI_SM_WARMUP": json.dumps([{"route": IMAGES, "body": body}])})
     assert [seen.fields["num_inference_steps"] for seen in engine.seen] == [50, 2, *[repeated] * 5]
     assert {seen.fields["size"] for seen in engine.seen} == {"1024x1024"}
+
+
+def test_each_configured_size_is_rendered_twice_where_it_can_get_a_graph(start, engine):
+    engine.profile = FUSED
+    configured = [{"route": IMAGES, "body": {"size": size, "num_inference_steps": 9}} for size in ("64x64", "96x96")]
+    start(OMNI_SM_WARMUP=json.dumps(configured))
+    rendered = [(seen.fields["size"], seen.fields["num_inference_steps"]) for seen in engine.seen]
+    assert rendered == [("64x64", 9), ("64x64", 2), ("96x96", 9), ("96x96", 2)]
 
 
 def test_failed_warm_up_is_fatal_only_if_it_was_configured(start, engine, logged):

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -105,6 +106,7 @@ def test_replayed_renders_equal_plain_ones_under_changing_adapters(models, adapt
         ("video", {}, "verified for Wan"),
         ("image", {"enforce_eager": True}, "--enforce-eager"),
         ("image", {"cache_backend": "tea_cache"}, "--cache-backend"),
+        ("image", {"diffusion_compile_granularity": "full"}, "--diffusion-compile-granularity"),
         ("image", {"parallel_config.world_size": 2}, "several GPUs"),
     ],
 )
@@ -187,11 +189,42 @@ def test_graphs_are_bounded_and_idle_ones_make_room(size, most):
     assert tracer.records == most + 1
 
 
+def test_a_graph_that_had_no_room_is_tried_again_when_others_are_idle():
+    tracer = Tracer(size=30)
+    replayer = Replayer(denoise, tracer)
+    assert [is_replayed(replayer, tracer, rows=1) for _ in range(2)][-1]
+    tracer.size = 80
+    assert not any(is_replayed(replayer, tracer, rows=2) for _ in range(rules.IDLE_RENDERS + 2))
+    assert is_replayed(replayer, tracer, rows=2)
+    assert tracer.records == 3
+
+
+def test_a_render_that_runs_out_of_memory_frees_the_graphs():
+    from omni_sm_serve.plugins.graphs.worker import attach
+
+    def forward(fault=None):
+        pipeline.transformer.forward(hidden_states=torch.ones(2, 4), timestep=torch.tensor(0.5), return_dict=False)
+        if fault:
+            raise fault
+
+    pipeline, tracer = SimpleNamespace(forward=forward, transformer=SimpleNamespace(forward=denoise)), Tracer()
+    attach(pipeline, tracer)
+    for _ in range(3):
+        pipeline.forward()
+    with pytest.raises(torch.OutOfMemoryError):
+        pipeline.forward(torch.OutOfMemoryError())
+    replays = tracer.replays
+    pipeline.forward()
+    assert tracer.replays == replays > 0
+
+
 INSTALL = """
 import sys
+from omni_sm_serve import logs
 from omni_sm_serve.plugins import graphs
 graphs.engine_version = lambda: "0.99.0"
 graphs.install()
+logs.output.flush()
 print("torch" in sys.modules)
 """
 

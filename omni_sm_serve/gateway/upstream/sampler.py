@@ -85,6 +85,11 @@ class Sampler:
             raise StartupError(f"The OMNI_SM_WARMUP request to {configured.route} failed: {failure}")
         return request.call
 
+    async def repeat_briefly(self, route: Route, configured: WarmupRequest) -> None:
+        """A model that refuses so few steps loses nothing by that."""
+        short = configured.model_copy(update={"body": shortened(route, configured.body)})
+        await self._send(await self._prepare(short))
+
     async def adopt(self, call: Call, body: Fields) -> None:
         """Makes a configured request the sample, unless it names an object in S3."""
         fields = copy.deepcopy(body)

@@ -10,7 +10,7 @@ from omni_sm_serve.gateway.upstream.compiler import Allowance, Compiler
 from omni_sm_serve.gateway.upstream.proofs import Proofs
 from omni_sm_serve.gateway.upstream.sampler import Sampler
 from omni_sm_serve.logs import log
-from omni_sm_serve.protocol.routes import IMAGES
+from omni_sm_serve.protocol.routes import EDITS, IMAGES, Route
 
 
 class Warmup:
@@ -63,6 +63,12 @@ class Warmup:
             takes_adapters = call.route.renders and not self._selector.obstacle(call.route)
             if takes_adapters and sampler.sample is None:
                 await sampler.adopt(call, configured.body)
+            elif self._may_get_a_graph(call.route):
+                await sampler.repeat_briefly(call.route, configured)
+
+    def _may_get_a_graph(self, route: Route) -> bool:
+        """A CUDA graph is captured in the second render of its size."""
+        return route in (IMAGES, EDITS) and self._selector.facts.profile.lora_way == "fused"
 
     def _obstacle(self) -> str | None:
         """Why this model takes no adapter, if that is known."""

@@ -25,6 +25,7 @@ class CudaRecorder:
         """Each graph has its own pool of memory, so that dropping it frees that."""
         graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
         torch.cuda.current_stream(self._device).synchronize()
+        self.release()  # a pool cannot use what the allocator has cached, and a capture cannot free it
         # Before and after, so that cuBLAS's workspace lies in this pool, and in no other graph's.
         torch._C._cuda_clearCublasWorkspaces()
         with torch.cuda.stream(self._stream):

@@ -68,15 +68,28 @@ class Replayer:
         # The first render in which a shape may be captured.
         self._due: LRUCache[Hashable, float] = LRUCache(_REMEMBERED_SHAPES)
         self._stopped = False
+        self._lacked_room = False
 
     def begin_render(self) -> None:
         self._render += 1
         idle = [key for key, graph in self._graphs.items() if self._render - graph.last_render > IDLE_RENDERS]
-        if idle and not self._has_room():
-            for key in idle:
-                del self._graphs[key]
-                self._due.pop(key, None)
+        if idle and (self._lacked_room or not self._has_room()):
+            self._drop(idle)
+
+    def give_back_memory(self) -> None:
+        """For when a request has run out of it."""
+        if self._graphs:
+            log.warning("All CUDA graphs are dropped, because a request ran out of GPU memory.")
+            self._due.update(dict.fromkeys(self._graphs, self._render + IDLE_RENDERS))
+            self._graphs.clear()
             self._recorder.release()
+
+    def _drop(self, keys: list[Hashable]) -> None:
+        for key in keys:
+            del self._graphs[key]
+            self._due.pop(key, None)
+        self._lacked_room = False
+        self._recorder.release()
 
     def __call__(self, *arguments: Any, **inputs: Any) -> Any:
         key = None if arguments or self._stopped else _shape_of(inputs)
@@ -112,7 +125,7 @@ class Replayer:
         try:
             self._capture(key, inputs)
         except torch.OutOfMemoryError:
-            log.info("No CUDA graph for %s: the GPU has no room for it.", _describe(inputs))
+            self._postpone(key, inputs, "the GPU has no room for it")
         except Exception as error:  # whatever the model's kernels cannot do under capture
             self._stop(f"a capture failed ({error!r:.300})")
         if key not in self._graphs:
@@ -125,7 +138,7 @@ class Replayer:
         graph = _Graph(self._recorder.record(lambda: self._predict(own)), own, self._render)
         size = graph.recording.size
         if size + sum(other.recording.size for other in self._graphs.values()) > self._recorder.budget:
-            log.info("No CUDA graph for %s: its %.0f MB do not fit the budget.", _describe(inputs), size / 1e6)
+            self._postpone(key, inputs, f"its {size / 1e6:.0f} MB do not fit the budget")
             return
         if not _agree(graph.run(trial), expected):
             self._stop("a replay differed from the plain result")
@@ -137,6 +150,11 @@ class Replayer:
             return
         self._graphs[key] = graph
         log.info("A CUDA graph for %s takes %.0f MB, and runs %.2f times as fast.", _describe(inputs), size / 1e6, gain)
+
+    def _postpone(self, key: Hashable, inputs: Inputs, reason: str) -> None:
+        log.info("No CUDA graph for %s for now: %s.", _describe(inputs), reason)
+        self._lacked_room = True
+        self._due[key] = self._render + IDLE_RENDERS + 1  # by then, idle graphs have made room
 
     def _stop(self, reason: str) -> None:
         log.warning("CUDA graphs are off from now on, because %s.", reason)

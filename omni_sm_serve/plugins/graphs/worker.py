@@ -49,6 +49,8 @@ def obstacle(worker: Any) -> str | None:
     for option in _CONFLICTING_OPTIONS:
         if getattr(config, option) not in (None, False, "none", "auto"):
             return f"--{option.replace('_', '-')} is set"
+    if config.diffusion_compile_granularity != "regional":  # torch.compile would trace the replayer itself
+        return "--diffusion-compile-granularity is not regional"
     if type(pipeline).__name__ not in _VERIFIED:
         return f"they have not been verified for {type(pipeline).__name__}"
     if config.parallel_config.world_size > 1:
@@ -68,7 +70,11 @@ def attach(pipeline: Any, recorder: Recorder) -> None:
     @functools.wraps(render)
     def counting_renders(*arguments: Any, **options: Any) -> Any:
         replayer.begin_render()
-        result = render(*arguments, **options)
+        try:
+            result = render(*arguments, **options)
+        except torch.OutOfMemoryError:
+            replayer.give_back_memory()  # so that the caller's next try has it
+            raise
         if isinstance(result, list) and len(result) > 1:
             _move_to_host(result)
         return result
