@@ -27,6 +27,7 @@ from omni_sm_serve.engine.process import free_port
 from omni_sm_serve.launch import LaunchedServer
 
 BURST = 32
+_UNTIMED_BURSTS = 4
 _OUR_NOTES = re.compile(r'(?:Adapters are|Keeping|Warm-up took|[\w ]*CUDA graph)[^"]+')
 
 
@@ -69,7 +70,8 @@ async def with_adapters(gateway: Target, bare: Target, options: argparse.Namespa
 
     solo = {name: (await gateway.image(name)).pixels() for name in [None, *adapters]}
     interleaved = [adapters[index % len(adapters)] for index in range(BURST)]
-    cold, _ = await gateway.burst(interleaved)
+    # How a burst splits into batches varies, and each size of batch gets its graph when it has come twice.
+    cold, *_ = [(await gateway.burst(interleaved))[0] for _ in range(_UNTIMED_BURSTS)]
     ours, results = sorted([await gateway.burst(interleaved) for _ in range(3)], key=lambda burst: burst[0])[1]
     print(f"Burst of {BURST} over {len(adapters)} adapters: gateway {ours:.2f} s (the first time {cold:.2f} s)")
     check_own_adapter(results, solo)

@@ -98,6 +98,24 @@ def test_replayed_renders_equal_plain_ones_under_changing_adapters(models, adapt
     assert tracer.replays >= 3 * 4
 
 
+@pytest.mark.parametrize("model", ["image", "klein"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_bytes_made_in_the_worker_give_the_engines_own_pixels(worker, model, dtype):
+    from vllm_omni.diffusion.registry import get_diffusion_post_process_func
+
+    from omni_sm_serve.plugins.graphs import pixels
+
+    decoded, latents = torch.randn(2, 3, 64, 48).to(dtype), torch.randn(1, 16, 8, 8)
+    finish = get_diffusion_post_process_func(worker(model).config)
+    expected = finish(decoded)
+    pipeline = SimpleNamespace(forward=lambda: [SimpleNamespace(output=decoded), SimpleNamespace(output=latents)])
+    pixels.attach(pipeline)
+    converted, untouched = (result.output for result in pipeline.forward())
+    assert converted.dtype == torch.uint8
+    assert finish(converted) == finish(decoded) == expected
+    assert untouched is latents
+
+
 @pytest.mark.parametrize(
     ("model", "change", "reason"),
     [

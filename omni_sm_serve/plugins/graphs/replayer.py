@@ -96,7 +96,7 @@ class Replayer:
         if key in self._graphs:
             return (self._replay(self._graphs[key], inputs),)
         result = self._forward(*arguments, **inputs)
-        # A capture costs about five calls, so a shape that comes only once never gets one.
+        # A capture costs about six calls, so a shape that comes only once never gets one.
         if key and self._due.setdefault(key, self._render + 1) <= self._render and self._has_room():
             self._consider(key, inputs)
         return result
@@ -140,11 +140,13 @@ class Replayer:
         if size + sum(other.recording.size for other in self._graphs.values()) > self._recorder.budget:
             self._postpone(key, inputs, f"its {size / 1e6:.0f} MB do not fit the budget")
             return
-        if not _agree(graph.run(trial), expected):
+        replayed, seconds = self._recorder.timed(lambda: graph.run(trial))
+        if not _agree(replayed, expected):
             self._stop("a replay differed from the plain result")
             return
-        _, seconds = self._recorder.timed(lambda: graph.run(trial))  # the first replay also uploads the graph
-        gain = plain_seconds / seconds
+        # The better of two: the engine's other threads can delay one, and the first replay also uploads the graph.
+        plain_seconds = min(plain_seconds, self._recorder.timed(lambda: self._predict(trial))[1])
+        gain = plain_seconds / min(seconds, self._recorder.timed(lambda: graph.run(trial))[1])
         if gain < _LEAST_GAIN:
             log.info("No CUDA graph for %s: it ran at %.2f times the plain speed.", _describe(inputs), gain)
             return

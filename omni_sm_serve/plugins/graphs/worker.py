@@ -8,12 +8,13 @@ from vllm_omni.diffusion.attention.layer import Attention
 from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
 
 from omni_sm_serve.fusing import WAY_METHOD
-from omni_sm_serve.plugins.graphs import stand_aside
+from omni_sm_serve.plugins.graphs import pixels, stand_aside
 from omni_sm_serve.plugins.graphs.cuda import CudaRecorder
 from omni_sm_serve.plugins.graphs.replayer import Recorder, Replayer
 
 # A graph freezes whatever Python decided while it was captured. These pipelines' denoisers decide by shapes alone.
-# Add one only after reading its `forward`, and after `benchmarks.adapters --only graphs` has passed on a GPU.
+# Add one only after reading its `forward` and its post-processing, and after
+# `benchmarks.adapters --only graphs` has passed on a GPU.
 _VERIFIED = ("StableDiffusion3Pipeline", "Flux2KleinPipeline")
 # The others may go by the number of the step.
 _DENSE_ATTENTION = ("SDPA", "FLASH_ATTN", "CUDNN_ATTN")
@@ -36,7 +37,10 @@ def patch() -> None:
         initialise(worker, *arguments, **options)
         if reason := obstacle(worker):
             stand_aside(reason)
-        elif worker.device.type != "cuda" or torch.version.hip:
+            return
+        if worker.od_config.distributed_executor_backend in (None, "uni"):  # the engine is in this process
+            pixels.attach(worker.model_runner.pipeline)
+        if worker.device.type != "cuda" or torch.version.hip:
             stand_aside("the model is not on an NVIDIA GPU")
         else:
             attach(worker.model_runner.pipeline, CudaRecorder(worker.device))
@@ -71,20 +75,10 @@ def attach(pipeline: Any, recorder: Recorder) -> None:
     def counting_renders(*arguments: Any, **options: Any) -> Any:
         replayer.begin_render()
         try:
-            result = render(*arguments, **options)
+            return render(*arguments, **options)
         except torch.OutOfMemoryError:
             replayer.give_back_memory()  # so that the caller's next try has it
             raise
-        if isinstance(result, list) and len(result) > 1:
-            _move_to_host(result)
-        return result
 
     pipeline.transformer.forward = replayer
     pipeline.forward = counting_renders
-
-
-def _move_to_host(batch: list[Any]) -> None:
-    """The engine fetches the images one by one. The later ones would queue behind all replays of the next render."""
-    for output in batch:
-        if torch.is_tensor(output.output):
-            output.output = output.output.cpu()
