@@ -86,9 +86,10 @@ async def with_adapters(gateway: Target, bare: Target, options: argparse.Namespa
 
 
 async def with_graphs(gateway: Target, bare: Target, options: argparse.Namespace) -> None:
+    # First, as the graphs of large batches can use up the budget.
+    await check_replays(gateway, adapters_in(options.model, "adapters"), options.log)
     large = replace(gateway, size=options.large_size, steps=options.large_steps)
     await measure_busy_share(large, options.busy_requests)
-    await check_replays(gateway, adapters_in(options.model, "adapters"))
 
 
 async def without_adapters(gateway: Target, bare: Target, options: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -14,10 +15,10 @@ _SIZES = ((640, 384), (512, 256), (768, 384), (320, 256), (576, 448))
 _CALLERS = 8
 
 
-async def check_replays(gateway: Target, adapters: list[str]) -> None:
+async def check_replays(gateway: Target, adapters: list[str], log: Path) -> None:
     """The first render of a size runs plainly. Its graph is then captured from other inputs, and must repeat it."""
     turns = itertools.cycle([None, *adapters])
-    distances = []
+    distances, graphs_before = [], _graphs_in(log)
     for seed, (width, height) in enumerate(_SIZES):
         case = replace(gateway, size=f"{width}x{height}", seed=seed, prompt=_PROMPTS[seed % len(_PROMPTS)])
         adapter = next(turns)
@@ -27,9 +28,15 @@ async def check_replays(gateway: Target, adapters: list[str]) -> None:
             await replace(case, size=size, seed=100 + seed, prompt="a lighthouse").image(next(turns))
         replayed = await case.image(adapter)
         distances.append(float(np.abs(replayed.pixels() - plain.pixels()).max()))
-    print(f"Replayed against plain at {len(distances)} sizes: a pixel value differs by at most {max(distances):g}")
+    if not (captured := _graphs_in(log) - graphs_before):
+        raise SystemExit("No graph was captured, so no replay was checked. The log has the reason.")
+    print(f"Replayed against plain at {captured} sizes: a pixel value differs by at most {max(distances):g}")
     if any(distances):
         raise SystemExit(f"A replayed image differs from the plain one: {distances}")
+
+
+def _graphs_in(log: Path) -> int:
+    return log.read_text().count("A CUDA graph for")
 
 
 async def measure_busy_share(target: Target, requests: int) -> None:
