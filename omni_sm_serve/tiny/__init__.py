@@ -3,31 +3,50 @@
 They exercise the whole engine on a CPU, and what they make is noise.
 """
 
+import pkgutil
 import shutil
 from pathlib import Path
 
-NAMES = ("image", "klein", "edit", "video", "image-to-video", "speech", "audio")
+_BUILDERS = {
+    "image": "diffusion:image",
+    "klein": "diffusion:klein",
+    "edit": "diffusion:edit",
+    "video": "diffusion:video",
+    "image-to-video": "diffusion:image_to_video",
+    "speech": "diffusion:speech",
+    "audio": "diffusion:audio",
+    "tts": "tts:custom_voice",
+    "tts-base": "tts:base",
+    "omni": "chat:omni",
+    "text": "chat:text",
+}
+NAMES = tuple(_BUILDERS)
 
 
 def environment(folder: Path) -> dict[str, str]:
     """The settings that serve the tiny model in `folder`, which has the model's name."""
-    special = {
-        "edit": {"SM_VLLM_DTYPE": "float32"},
-        "klein": {"SM_VLLM_DTYPE": "float32"},
-        "speech": {"SM_VLLM_DEPLOY_CONFIG": str(folder / "deploy.yaml")},
-    }
-    lora = {"SM_VLLM_ENABLE_LORA": "true"} if (folder / "adapters").is_dir() else {}
-    return {"OMNI_SM_CPU": "true", "OMNI_SM_MODEL_DIR": str(folder), **lora, **special.get(folder.name, {})}
+    settings = {"OMNI_SM_CPU": "true", "OMNI_SM_MODEL_DIR": str(folder)}
+    if folder.name in ("edit", "klein"):
+        settings["SM_VLLM_DTYPE"] = "float32"
+    if (folder / "deploy.yaml").exists():
+        settings["SM_VLLM_DEPLOY_CONFIG"] = str(folder / "deploy.yaml")
+    if (folder / "adapters").is_dir():
+        settings["SM_VLLM_ENABLE_LORA"] = "true"
+    return settings
 
 
 def build(name: str, root: Path) -> Path:
     """Builds `root/name`, unless it is there. An interrupted build leaves no half of a model under that name."""
     folder, draft = root / name, root / f".{name}.partial"
     if not folder.exists():
-        from omni_sm_serve.tiny import diffusion
+        import torch
+        import transformers
 
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        diffusion.build(name, draft)
+        builder = pkgutil.resolve_name(f"{__name__}.{_BUILDERS[name]}")
+        transformers.logging.disable_progress_bar()
+        torch.manual_seed(0)
+        builder(draft)
         draft.rename(folder)
     return folder

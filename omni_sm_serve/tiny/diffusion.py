@@ -2,7 +2,7 @@
 
 import json
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -319,18 +319,3 @@ def audio(out: Path) -> None:
         ),
         scheduler=diffusers.CosineDPMSolverMultistepScheduler(),
     ).save_pretrained(out)
-
-
-def build(name: str, out: Path) -> None:
-    builders: dict[str, Callable[[Path], None]] = {
-        "image": image,
-        "klein": klein,
-        "edit": edit,
-        "video": video,
-        "image-to-video": image_to_video,
-        "speech": speech,
-        "audio": audio,
-    }
-    transformers.logging.disable_progress_bar()
-    torch.manual_seed(0)
-    builders[name](out)

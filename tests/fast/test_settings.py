@@ -118,7 +118,7 @@ def test_engine_defaults_yield_to_the_users_variables():
     assert (command().environment["VLLM_NO_USAGE_STATS"], command().environment[ttl]) == ("1", "3600")
     assert command(VLLM_NO_USAGE_STATS="0").environment["VLLM_NO_USAGE_STATS"] == "0"
     assert ttl not in command(VLLM_OMNI_SERVER_STORAGE__PATH="/mine").environment
-    assert "VLLM_TARGET_DEVICE" not in command().environment
+    assert "TORCH_COMPILE_DISABLE" not in command().environment
 
 
 def test_cpu_plugin_is_inert_without_its_setting(monkeypatch):

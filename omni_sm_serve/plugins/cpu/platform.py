@@ -4,16 +4,25 @@ from typing import Any
 
 import psutil
 import torch
-from vllm.platforms.cpu import CpuPlatform
 from vllm_omni.platforms.interface import OmniPlatform, OmniPlatformEnum
 
+from omni_sm_serve.plugins.cpu.base_platform import TorchCpuPlatform
 
-class CpuOmniPlatform(OmniPlatform, CpuPlatform):  # type: ignore[misc]
+
+class CpuOmniPlatform(OmniPlatform, TorchCpuPlatform):  # type: ignore[misc]
     _omni_enum = OmniPlatformEnum.OOT
 
     @classmethod
     def get_diffusion_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
         return "vllm_omni.diffusion.attention.backends.sdpa.SDPABackend"
+
+    @classmethod
+    def get_omni_ar_worker_cls(cls) -> str:
+        return "omni_sm_serve.plugins.cpu.workers.ARWorker"
+
+    @classmethod
+    def get_omni_generation_worker_cls(cls) -> str:
+        return "omni_sm_serve.plugins.cpu.workers.GenerationWorker"
 
     @classmethod
     def get_default_stage_config_path(cls) -> str:

@@ -10,11 +10,11 @@ def vllm_platform() -> str | None:
         return None
     for name, value in CPU_ENVIRONMENT.items():  # `serve` has set them, but `vllm serve` run by hand has not
         os.environ.setdefault(name, value)
-    return "vllm.platforms.cpu.CpuPlatform"
+    return "omni_sm_serve.plugins.cpu.base_platform.TorchCpuPlatform"
 
 
 def omni_platform() -> str | None:
-    return "omni_sm_serve.plugins.cpu_platform.CpuOmniPlatform" if vllm_platform() else None
+    return "omni_sm_serve.plugins.cpu.platform.CpuOmniPlatform" if vllm_platform() else None
 
 
 def use_cpu_kernels() -> None:

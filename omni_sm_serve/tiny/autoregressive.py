@@ -1,0 +1,23 @@
+"""What the tiny autoregressive models share."""
+
+from importlib.resources import files
+from typing import Any
+
+import transformers
+import yaml
+from tokenizers import pre_tokenizers
+
+
+def byte_tokenizer(words: list[str], **options: Any) -> Any:
+    """One token for each byte, role and word: Qwen3-TTS cuts its prompt up by counting tokens."""
+    vocabulary = {character: index for index, character in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], **options)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", *words], special_tokens=True)
+    tokenizer.add_tokens(["assistant", "user", "system"])
+    return tokenizer
+
+
+def packaged_deploy_file(name: str) -> dict[str, Any]:
+    config: dict[str, Any] = yaml.safe_load((files("vllm_omni") / f"deploy/{name}.yaml").read_text())
+    del config["platforms"]
+    return config
