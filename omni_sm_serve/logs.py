@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import select
 import threading
 import time
 from collections import deque
@@ -17,7 +18,9 @@ BUFFER_BYTES = 4 * 2**20
 _STDOUT = 1  # below `sys.stdout`, where the engine adds a prefix to each line of its own process
 # Lines gather this long. Waking the writer for each would cost a request more than its line does.
 _GATHER_SECONDS = 0.02
-_LAST_WAIT_SECONDS = 0.5
+_WRITE_BYTES = 16 * 2**10
+# At exit the reader has this long for all lines, and then that long for the last few.
+_LAST_WAITS_SECONDS = (0.3, 0.7)
 
 
 class _Output:
@@ -41,15 +44,20 @@ class _Output:
         with self._changed:
             self._lines.append(line)
             self._size += len(line)
-            while self._size > BUFFER_BYTES and len(self._lines) > 1:
-                self._size -= len(self._lines.popleft())
-                self.dropped += 1
+            self._trim(BUFFER_BYTES)
             if not self._busy:
                 self._wake_writer()
 
     def flush(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._busy, _LAST_WAIT_SECONDS)
+            for seconds in _LAST_WAITS_SECONDS:
+                self._changed.wait_for(lambda: not self._busy, seconds)
+                self._trim(_WRITE_BYTES)
+
+    def _trim(self, size: int) -> None:
+        while self._size > size and len(self._lines) > 1:
+            self._size -= len(self._lines.popleft())
+            self.dropped += 1
 
     def _wake_writer(self) -> None:
         self._busy = True
@@ -66,7 +74,8 @@ class _Output:
             except OSError:
                 with self._changed:
                     self.dropped += len(lines)
-            time.sleep(_GATHER_SECONDS)
+            if self._size < _WRITE_BYTES:
+                time.sleep(_GATHER_SECONDS)
 
     def _take(self) -> deque[bytes]:
         with self._changed:
@@ -74,7 +83,10 @@ class _Output:
                 self._busy = False
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._lines)
-            lines, self._lines, self._size = self._lines, deque(), 0
+            lines, keep = deque[bytes](), self._size - _WRITE_BYTES
+            while self._lines and self._size > keep:
+                lines.append(self._lines.popleft())
+                self._size -= len(lines[-1])
             if missing := self.dropped - self._reported:
                 self._reported = self.dropped
                 message = f"{missing:,} lines of the log were dropped, because standard output did not take them."
@@ -85,7 +97,10 @@ class _Output:
 def _write_all(data: bytes) -> None:
     rest = memoryview(data)
     while rest:
-        rest = rest[os.write(_STDOUT, rest) :]
+        try:
+            rest = rest[os.write(_STDOUT, rest) :]
+        except BlockingIOError:
+            select.select([], [_STDOUT], [])
 
 
 output = _Output()

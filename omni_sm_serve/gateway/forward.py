@@ -25,9 +25,8 @@ async def prepare(core: Core, exchange: Exchange) -> EngineRequest:
     body = await exchange.read_body(core.settings.max_body_bytes)
     if exchange.call.method != "POST":
         return EngineRequest.bodiless(exchange.call)  # InvokeEndpoint always sends a body
-    request = await exchange.unless_left(core.pipeline.prepare(exchange.call, body, exchange.share))
-    entry = exchange.entry
-    entry.call, entry.choice, entry.ignored_fields = request.call, request.choice, request.ignored_fields
+    request = await exchange.unless_left(core.pipeline.prepare(exchange.call, body, exchange.share, exchange.entry))
+    exchange.entry.ignored_fields = request.ignored_fields
     return request
 
 

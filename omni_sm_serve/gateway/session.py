@@ -12,6 +12,7 @@ from omni_sm_serve.errors import BadRequestError, RequestError, TooLargeError
 from omni_sm_serve.gateway.access_log import LogEntry
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.idle import IdleWatch
+from omni_sm_serve.gateway.inbox import Inbox
 from omni_sm_serve.gateway.queue.budget import Share
 from omni_sm_serve.gateway.queue.work import Work
 from omni_sm_serve.gateway.request.offload import offload
@@ -21,13 +22,9 @@ from omni_sm_serve.protocol.values import Fields
 
 _REASON_BYTES = 123  # the protocol's limit
 _CLOSE_CODES = {413: 1009, 429: 1013, 503: 1013}
-# After one of these, the engine owes the caller an answer, however long that takes.
-_ASKS_FOR_WORK = ("session.start", "input.done", "video.query", "response.create")
 # The engine's last word on a piece of work.
 _CONCLUSIONS = ("session.done", "response.done", "error")
-# Some routes have no such word, and only end each part of their answer.
-_ENDINGS = (*_CONCLUSIONS, "response.text.done", "response.audio.done", "response.output_audio.done")
-_MAY_BE_ENDING = re.compile(r'"type"\s*:\s*"(error|[\w.]+\.done)"')
+_MAY_BE_ENDING = re.compile(r'"type"\s*:\s*"(error|response\.listen|[\w.]+\.done)"')
 
 
 class CallerSocket:
@@ -88,19 +85,19 @@ class Session:
         self._entry = entry
         self._caller = caller
         self._work = work
-        self._idle = IdleWatch(work, core.settings.socket_idle_timeout)
+        self._idle = IdleWatch(work, entry.call.route.path, core.settings.socket_idle_timeout)
         self._greeted = False
         self._reading: asyncio.Task[Message] | None = None
-        # The caller's next message, awaited while the one before is screened.
-        self._ahead: asyncio.Future[Message] | None = None
+        self._inbox = Inbox(caller.receive)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._idle.stop()
-        for task in filter(None, (self._reading, self._ahead)):
-            task.cancel()
+        self._inbox.close()
+        if self._reading:
+            self._reading.cancel()
 
     async def receive(self) -> Message:
         if not self._greeted:
@@ -125,23 +122,18 @@ class Session:
         text = message.get("text")
         self._caller.sent_bytes += len(text or message.get("bytes") or b"")
         self._caller.ending = ending = _ending_in(text)
-        self._idle.note_frame()
-        if ending or self._call.route.any_body:
-            self._idle.engine_owes = False
+        self._idle.note_answer(ending)
         if ending.get("type") in _CONCLUSIONS:
             self._work.running = False
 
     async def _read(self) -> Message:
         caller = self._caller
         while caller.code is None:
-            message = await (self._ahead or caller.receive())
+            message = await self._inbox.next()
             if message["type"] == "websocket.disconnect":
                 caller.code = caller.code or message.get("code", 1005)
                 return message
-            self._ahead = asyncio.ensure_future(caller.receive())
-            screened = await self._screen_or_refuse(message)
-            has_left = self._ahead.done() and self._ahead.result()["type"] == "websocket.disconnect"
-            if screened and not has_left:
+            if screened := await self._inbox.unless_left(self._screen_or_refuse(message)):
                 return screened
         return {"type": "websocket.disconnect", "code": caller.code}
 
@@ -157,7 +149,6 @@ class Session:
             return None
         finally:
             self._idle.screening = False
-            self._idle.note_frame()
 
     async def _screen(self, message: Message) -> Message:
         text = message.get("text")
@@ -165,17 +156,14 @@ class Session:
         self._entry.received_bytes += len(data)
         if len(data) > limits.SOCKET_MESSAGE_BYTES:
             raise TooLargeError(f"A message is over the limit of {limits.SOCKET_MESSAGE_BYTES // limits.MIB} MiB.")
-        if self._call.route.any_body:  # each of its frames is answered with one
-            self._idle.engine_owes = True
-            return message
-        fields = await _fields_in(data, is_text=text is not None)
+        fields = None if self._call.route.any_body else await _fields_in(data, is_text=text is not None)
         if fields is None:
+            self._idle.note_question({})
             return message
         with Share(self._core.budget) as share:
             share.add(len(data))
             fields = await self._resolve(fields, share)
-        if fields.get("type") in _ASKS_FOR_WORK:
-            self._idle.engine_owes = True
+        self._idle.note_question(fields)
         return {"type": "websocket.receive", "text": b"".join(jsoncodec.encode(fields)).decode()}
 
     async def _resolve(self, fields: Fields, share: Share) -> Fields:
@@ -212,4 +200,4 @@ def _ending_in(text: str | None) -> Fields:
         event: dict[str, Any] = msgspec.json.decode(text, type=dict)
     except msgspec.DecodeError:
         return {}
-    return event if event.get("type") in _ENDINGS else {}
+    return event

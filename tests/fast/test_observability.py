@@ -92,3 +92,10 @@ def test_metrics_are_one_exposition_with_bounded_labels(client):
         ("unknown", "404", 3),
     }
     assert client.metric("omni_sm_request_duration_seconds_bucket", route="unknown", le="+Inf") == 3
+
+
+def test_refusal_is_logged_with_the_route_and_the_adapter_that_were_reached(start, logged):
+    body = {"messages": [], "lora": "ink", "frame_interpolation_model_path": "/etc"}
+    assert start(SM_VLLM_ENABLE_LORA="true").invoke(None, body).status_code == 403
+    (line,) = wait_until(lambda: [record.fields for record in logged.records if record.message == "request"])
+    assert (line["route"], line["adapter"]) == ("/v1/chat/completions", "ink")

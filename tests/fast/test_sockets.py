@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from omni_sm_serve.gateway import idle
 from tests.support.servers import closing_of, wait_until
 
 SPEECH, VIDEO, OPENPI = "/v1/audio/speech/stream", "/v1/realtime/video", "/v1/realtime/robot/openpi"
@@ -134,24 +135,38 @@ def test_silent_socket_is_closed_at_both_ends_with_the_reason(start, engine):
 
 
 @pytest.mark.parametrize(
-    ("path", "question", "answer"),
+    ("path", "questions", "early", "last"),
     [
-        (SPEECH, '{"type":"input.done"}', '{"type":"session.done"}'),
-        (VIDEO, '{"type":"session.start"}', '{"type":"error"}'),
-        (OPENPI, b"observation", b"action"),
+        (SPEECH, ["input.done", "input.done"], "session.done", "session.done"),
+        (VIDEO, ["session.start"], "error", "session.done"),
+        ("/v1/video/chat/stream", ["video.query"], "response.text.done", "response.audio.done"),
+        ("/v1/realtime", ["input_audio_buffer.commit"], "transcription.delta", "response.audio.done"),
+        ("/v1/duplex", ["input.commit", "response.create"], "response.created", "response.listen"),
+        (OPENPI, ["observation", "observation"], "action", "action"),
     ],
 )
-def test_socket_is_not_idle_while_the_engine_works(start, engine, path, question, answer):
+def test_socket_is_not_idle_while_the_engine_works(start, engine, path, questions, early, last):
     async def slow(websocket):
-        await websocket.receive()
-        await asyncio.sleep(0.7)
-        await (websocket.send_text if isinstance(answer, str) else websocket.send_bytes)(answer)
+        for _ in questions:
+            await websocket.receive()
+        await websocket.send_json({"type": early})
+        await asyncio.sleep(0.5)
+        await websocket.send_json({"type": last})
         await websocket.receive()
 
     engine.handlers[path] = slow
-    with start(OMNI_SM_SOCKET_IDLE_TIMEOUT="0.3").socket(path) as websocket:
-        websocket.send(question)
-        assert closing_of(websocket)[:2] == ([answer], 1008)
+    with start(OMNI_SM_SOCKET_IDLE_TIMEOUT="0.2").socket(path) as websocket:
+        for question in questions:
+            websocket.send(json.dumps({"type": question}))
+        frames, code, _ = closing_of(websocket)
+    assert ([json.loads(frame)["type"] for frame in frames], code) == ([early, last], 1008)
+
+
+def test_an_answer_is_not_awaited_for_ever(start, monkeypatch):
+    monkeypatch.setattr(idle, "OWED_SECONDS", 0.1)
+    with start(OMNI_SM_SOCKET_IDLE_TIMEOUT="0.1").socket(SPEECH) as websocket:
+        websocket.send('{"type":"input.done"}')
+        assert closing_of(websocket)[1] == 1008
 
 
 @pytest.mark.parametrize("talker", ["caller", "engine"])

@@ -1,15 +1,18 @@
 """The gateway holds when its surroundings stall or flood it."""
 
 import asyncio
+import functools
 import json
+import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
-import httpx
 import psutil
 import pytest
 from starlette.responses import Response
@@ -17,6 +20,7 @@ from starlette.responses import Response
 from benchmarks.apps import peak_bytes
 from benchmarks.uploads import LIMIT_MB, flood
 from omni_sm_serve import logs
+from omni_sm_serve.gateway.request import offload, s3_media
 from omni_sm_serve.protocol import limits
 from tests.support.fake_engine import FakeEngine, opened
 from tests.support.fake_vllm import serving
@@ -71,7 +75,7 @@ def store(monkeypatch):
 
     async def stalled(request, seen):
         await opened(store.flowing)
-        return Response(png())
+        return Response(png() if seen.method == "GET" else b"")
 
     store.handlers["/bucket/stalled"] = stalled
     store.reply("/bucket/quick", Response(png()))
@@ -102,17 +106,59 @@ def test_stalled_transfer_ends_at_its_deadline(start, engine, store, monkeypatch
 
 def test_caller_who_left_during_a_fetch_never_reaches_the_engine(start, engine, store):
     client = start(OMNI_SM_S3_PREFIXES="s3://bucket")
-    with pytest.raises(httpx.ReadTimeout):
-        client.invoke(SYNC, STALLED, timeout=0.3)
+    body = json.dumps(STALLED).encode()
+    with begin_upload(client, len(body), 0) as connection:
+        connection.sendall(body)
+        wait_until(lambda: store.seen)
     with client.socket(SPEECH_SOCKET) as websocket:
         websocket.send(json.dumps({"type": "session.config", "ref_audio": "s3://bucket/stalled"}))
         wait_until(lambda: len(store.seen) == 2)
+        websocket.send('{"type": "input.text", "text": "Hello."}')
+        websocket.send('{"type": "input.done"}')
     wait_until(lambda: client.metric("omni_sm_requests_total", status="499") == 1)
-    store.flowing.set()
     assert wait_until(lambda: engine.frames) == [(1000, "")]
+    store.flowing.set()
     assert client.invoke(SYNC, QUICK).status_code == 200
     assert [seen.method for seen in engine.seen] == ["WS", "POST"]
     assert client.metric("omni_sm_queue_bytes") == 0
+
+
+def test_messages_that_arrive_during_a_fetch_keep_their_order(start, store):
+    with start(OMNI_SM_S3_PREFIXES="s3://bucket").socket(SPEECH_SOCKET) as websocket:
+        websocket.send(json.dumps({"type": "session.config", "ref_audio": "s3://bucket/stalled"}))
+        for index in range(5):
+            websocket.send(json.dumps({"type": index, "text": "a" * 400_000}))
+        wait_until(lambda: store.seen)
+        store.flowing.set()
+        assert [json.loads(websocket.recv(10))["type"] for _ in range(6)] == ["session.config", *range(5)]
+
+
+def test_write_is_not_tried_again_once_its_request_has_failed(start, store, monkeypatch):
+    async def late_failure(request, seen):
+        await opened(store.flowing)
+        return Response("<Error><Code>InternalError</Code></Error>", 500)
+
+    store.handlers["/bucket/late"] = late_failure
+    monkeypatch.setattr(limits, "S3_SECONDS", 1.0)
+    monkeypatch.setattr(s3_media, "on_s3", offload._Threads(1, "one").run)
+    client = start(OMNI_SM_S3_PREFIXES="s3://bucket")
+    wait_until(lambda: client.invoke(SYNC, QUICK).status_code == 200)  # boto3 is loaded
+    error_of(client.invoke(SYNC, {}, attributes="output=s3://bucket/late"), 504)
+    store.flowing.set()
+    wait_until(lambda: client.invoke(SYNC, QUICK).status_code == 200)  # so the one thread is done with the write
+    assert [seen.method for seen in store.seen].count("PUT") == 1
+
+
+def test_results_that_wait_for_a_stalled_bucket_count_against_the_bound(start, engine, store):
+    engine.reply(SYNC, Response(bytes(limits.MIB), media_type="video/mp4"))
+    client = start(OMNI_SM_S3_PREFIXES="s3://bucket", OMNI_SM_MAX_BODY_MB="1")
+    storing = functools.partial(client.invoke, SYNC, {}, attributes="output=s3://bucket/stalled")
+    with ThreadPoolExecutor(limits.QUEUE_BODIES) as pool:
+        waiting = [pool.submit(storing) for _ in range(limits.QUEUE_BODIES)]
+        wait_until(lambda: len(store.seen) == limits.QUEUE_BODIES)
+        error_of(storing(), 429)
+        store.flowing.set()
+    assert {reply.result().status_code for reply in waiting} == {200}
 
 
 def test_stalled_objects_do_not_hold_up_the_exit(tmp_path, store):
@@ -169,3 +215,26 @@ def test_dropped_lines_are_the_oldest_and_are_counted(monkeypatch):
     first, warning, *last = written
     assert (first, last, output.dropped) == (b"0", [b"7", b"8", b"9"], 6)
     assert json.loads(warning)["dropped_lines"] == 6
+
+
+LOUD_EXIT = """
+from omni_sm_serve import logs
+for index in range(20_000):
+    logs.output.write_line(b"%099d" % index)
+logs.output.write_line(b"the cause")
+"""
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_slow_reader_gets_whole_lines_and_the_last_one(blocking):
+    reader, writer = os.pipe()
+    os.set_blocking(writer, blocking)
+    with subprocess.Popen([sys.executable, "-c", LOUD_EXIT], stdout=writer), open(reader, "rb", 0) as pipe:
+        os.close(writer)
+        text = b""
+        while piece := pipe.read(16_000):
+            text += piece
+            time.sleep(0.03)
+    *lines, last = text.splitlines()
+    (warning,) = (json.loads(line) for line in lines if not (line.isdigit() and len(line) == 99))
+    assert (last, len(lines) - 1 + warning["dropped_lines"]) == (b"the cause", 20_000)

@@ -4,6 +4,7 @@ from omni_sm_serve.errors import BadRequestError, EngineError
 from omni_sm_serve.gateway import forward
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
+from omni_sm_serve.gateway.queue.budget import Share
 from omni_sm_serve.profile import EngineProfile
 from omni_sm_serve.protocol.routes import IMAGES, INVOCATIONS
 
@@ -18,7 +19,10 @@ async def pass_on(core: Core, exchange: Exchange) -> None:
         await forward.stream(core, exchange, request)
         return
     result = await forward.collect(core, exchange, request, core.settings.max_body_bytes)
-    await responder.whole(responder.status, await core.s3_media.put_result(output, responder.content_type, result))
+    with Share(core.budget) as share:  # or results would pile up behind a stalled bucket
+        share.add(len(result))
+        stored = await core.s3_media.put_result(output, responder.content_type, result)
+    await responder.whole(responder.status, stored)
 
 
 async def pass_on_unrouted(core: Core, exchange: Exchange) -> None:

@@ -1,6 +1,7 @@
 """From the body that a caller sent to the body that the engine gets: parse, adapter, guard, media, encode."""
 
 import re
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -24,6 +25,13 @@ _FIELD_NAME = re.compile(r"[\w\[\]-]{1,40}", re.ASCII)
 _LOGGED_FIELDS = 10
 
 
+class Trace(Protocol):
+    """What is known of a request so far, so that a refusal is logged with it."""
+
+    call: Call
+    choice: Choice | None
+
+
 class Pipeline:
     def __init__(self, facts: EngineFacts, selector: Selector, guards: Guards, s3_media: S3Media) -> None:
         self._facts = facts
@@ -31,18 +39,24 @@ class Pipeline:
         self._guards = guards
         self._s3_media = s3_media
 
-    async def prepare(self, call: Call, body: bytes, tally: Tally) -> EngineRequest:
+    async def prepare(self, call: Call, body: bytes, tally: Tally, trace: Trace | None = None) -> EngineRequest:
         call, fields = await offload(tally.size, _parse, call, body)
+        if trace:
+            trace.call = call
+        choice = await self.resolve(call, {} if fields is None else fields, tally, trace=trace)
         if fields is None:
-            return EngineRequest(call, [body], {}, await self.resolve(call, {}, tally))
-        choice = await self.resolve(call, fields, tally)
+            return EngineRequest(call, [body], {}, choice)
         return await offload(tally.size, self.encode, call, fields, choice)
 
-    async def resolve(self, call: Call, fields: Fields, tally: Tally, so_far: Choice | None = None) -> Choice | None:
+    async def resolve(
+        self, call: Call, fields: Fields, tally: Tally, so_far: Choice | None = None, trace: Trace | None = None
+    ) -> Choice | None:
         """The steps that every door takes. The fields lose their mentions of adapters, and gain their media from S3."""
         choice = None
         if wish := await offload(tally.size, self.take_wish, call, fields):
             choice = await self._selector.resolve(call.route, wish, so_far)
+        if trace:
+            trace.choice = choice
         if in_s3 := await offload(tally.size, self.confine, call, fields):
             await self._s3_media.fetch(in_s3, tally)
         return choice

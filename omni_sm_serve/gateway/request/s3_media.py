@@ -7,14 +7,16 @@ import math
 import posixpath
 import uuid
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
-from threading import Lock
+from threading import Event, Lock
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from omni_sm_serve import s3
 from omni_sm_serve.errors import (
     BadGatewayError,
     BadRequestError,
+    CallerLeftError,
     DeadlineError,
     ForbiddenError,
     NotFoundError,
@@ -38,8 +40,10 @@ _MAX_REFERENCES = 64
 _LONGEST_URI = 1100
 _PIECE_BYTES = 64 * limits.KIB
 _ERRORS = {400: BadRequestError, 403: ForbiddenError, 404: NotFoundError}
-# With boto3's three attempts, a thread whose request has given up is free again within about a minute.
+# A thread whose request has given up is free again after one of these.
 _SOCKET_SECONDS = {"connect_timeout": 5, "read_timeout": 15}
+# In each thread, of the transfer that it runs.
+_request_is_over: ContextVar[Event] = ContextVar("request_is_over")
 
 
 class Tally(Protocol):
@@ -108,7 +112,10 @@ class S3Media:
         return found
 
     async def _transfer(self, verb: Literal["read", "write"], item: _Object, move: Callable[..., T], *more: Any) -> T:
+        over = Event()
+
         def explained() -> T:
+            _request_is_over.set(over)
             with s3.explained(verb, item.bucket, item.key):
                 return move(item, *more)
 
@@ -123,6 +130,8 @@ class S3Media:
                 "or a NAT gateway; with network isolation it cannot be reached.",
                 param=item.param,
             ) from None
+        finally:
+            over.set()
 
     def _get(self, source: _Object, tally: Tally) -> tuple[bytes, str]:
         reply = self._client().get_object(Bucket=source.bucket, Key=source.key)
@@ -146,7 +155,14 @@ class S3Media:
         with self._lock:
             if self._s3 is None:
                 self._s3 = s3.client(None, max_pool_connections=limits.S3_TRANSFERS, **_SOCKET_SECONDS)
+                self._s3.meta.events.register("before-send.s3", _stop_if_over)
             return self._s3
+
+
+def _stop_if_over(**_: object) -> None:
+    """boto3 would try again, holding its thread, and could overwrite what the caller's own retry has stored."""
+    if _request_is_over.get().is_set():
+        raise CallerLeftError
 
 
 def _object_at(uri: str | Blob, name: str) -> _Object:

@@ -38,7 +38,8 @@ def patch() -> None:
         if reason := obstacle(worker):
             stand_aside(reason)
             return
-        if worker.od_config.distributed_executor_backend in (None, "uni"):  # the engine is in this process
+        engine_is_here = worker.od_config.distributed_executor_backend in (None, "uni")
+        if engine_is_here and worker.od_config.output_type == "pil":
             pixels.attach(worker.model_runner.pipeline)
         if worker.device.type != "cuda" or torch.version.hip:
             stand_aside("the model is not on an NVIDIA GPU")

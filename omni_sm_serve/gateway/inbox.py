@@ -1,0 +1,67 @@
+"""A socket's messages, read ahead while one is screened, so that a caller who leaves meanwhile is noticed."""
+
+import asyncio
+from collections import deque
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from starlette.types import Message, Receive
+
+from omni_sm_serve.protocol import limits
+
+T = TypeVar("T")
+
+_AHEAD_MESSAGES = 4096
+_AHEAD_BYTES = limits.MIB
+
+
+class Inbox:
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self._waiting: deque[Message] = deque()
+        self._bytes = 0
+        self._arriving: asyncio.Future[Message] | None = None
+
+    async def next(self) -> Message:
+        if self._waiting:
+            message = self._waiting.popleft()
+            self._bytes -= _size(message)
+            return message
+        arriving, self._arriving = self._arriving, None
+        return await (arriving or self._receive())
+
+    async def unless_left(self, work: Coroutine[Any, Any, T]) -> T | None:
+        """If the caller leaves first, the work is cancelled, and only the disconnect is left to read."""
+        task = asyncio.create_task(work)
+        try:
+            await asyncio.sleep(0)  # most messages need no more
+            while not task.done() and self._has_room():
+                self._arriving = self._arriving or asyncio.ensure_future(self._receive())
+                either: list[asyncio.Future[Any]] = [task, self._arriving]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                if not task.done() and self._keep(self._arriving.result()):
+                    return None
+            return await task
+        finally:
+            task.cancel()
+
+    def close(self) -> None:
+        if self._arriving:
+            self._arriving.cancel()
+
+    def _has_room(self) -> bool:
+        return len(self._waiting) < _AHEAD_MESSAGES and self._bytes < _AHEAD_BYTES
+
+    def _keep(self, message: Message) -> bool:
+        """Returns whether the caller has left."""
+        self._arriving = None
+        has_left: bool = message["type"] == "websocket.disconnect"
+        if has_left:
+            self._waiting.clear()
+        self._waiting.append(message)
+        self._bytes += _size(message)
+        return has_left
+
+
+def _size(message: Message) -> int:
+    return len(message.get("text") or message.get("bytes") or b"")
