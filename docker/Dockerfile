@@ -6,6 +6,8 @@ FROM ${BASE_IMAGE}
 LABEL com.amazonaws.sagemaker.capabilities.bidirectional-streaming=true \
       com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
 
+# Extras of vLLM-Omni, separated by commas, such as indextts2.
+ARG ENGINE_EXTRAS=
 COPY . /tmp/source
 RUN python3 /tmp/source/docker/install.py && rm -r /tmp/source && omni-sm-serve doctor
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -34,8 +35,22 @@ def constraints(base: dict[str, str]) -> str:
     return "".join(f"{name}=={version}\n" for name, version in kept.items())
 
 
-def steps(base: dict[str, str], cuda: str | None, constraints_file: str) -> list[list[str]]:
-    plan = [["install", "--constraint", constraints_file, str(SOURCE), *ADDITIONS]]
+def needs_of_extras(extras: str, requirements: list[str]) -> list[str]:
+    """Only what the engine's extras add. To install `vllm-omni[extra]` would resolve all of its requirements again."""
+    from packaging.requirements import Requirement
+
+    conditional = [(parsed, parsed.marker) for parsed in map(Requirement, requirements) if parsed.marker]
+    needs = []
+    for extra in extras.replace(",", " ").split():
+        own = [it for it, marker in conditional if marker.evaluate({"extra": extra}) and not marker.evaluate()]
+        if not own:
+            sys.exit(f"ENGINE_EXTRAS names {extra}, which is no extra of this vLLM-Omni.")
+        needs += [str(requirement).partition(";")[0].strip() for requirement in own]
+    return needs
+
+
+def steps(base: dict[str, str], cuda: str | None, constraints_file: str, more: Sequence[str] = ()) -> list[list[str]]:
+    plan = [["install", "--constraint", constraints_file, str(SOURCE), *ADDITIONS, *more]]
     if "s3tokenizer" not in base:
         plan.append(["install", "--no-deps", S3TOKENIZER])
     if MOONCAKE in base and (cuda or "").startswith("13."):  # the default wheel links CUDA 12
@@ -63,10 +78,11 @@ def main() -> None:
         sys.exit(f"vLLM-Omni is not installed for {sys.executable}. BASE_IMAGE must be an image that has it.")
     import torch
 
+    more = needs_of_extras(os.environ.get("ENGINE_EXTRAS", ""), metadata.requires("vllm-omni") or [])
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as file:
         file.write(constraints(base))
         file.flush()
-        for step in steps(base, torch.version.cuda, file.name):
+        for step in steps(base, torch.version.cuda, file.name, more):
             run_installer(*step)
 
 

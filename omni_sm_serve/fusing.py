@@ -13,6 +13,7 @@ WAYS: tuple[LoraWay, ...] = ("fused", "layers", "engine")
 
 SWITCH = "OMNI_SM_FUSE_LORA"
 GRAPHS_SWITCH = "OMNI_SM_CUDA_GRAPHS"
+STAGES_SWITCH = "OMNI_SM_GUARD_STAGES"
 TESTED_VERSIONS = ("0.28.0", "0.30.0")
 # The methods that the plugin gives each diffusion worker.
 WAY_METHOD = "omni_sm_lora_way"

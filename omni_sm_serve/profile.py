@@ -29,6 +29,11 @@ class EngineProfile:
     lora_way: LoraWay = "engine"
     # Why that is not "fused".
     lora_way_reason: str = "the engine does not report the plugin"
+    stages: int = 1
+    # Whether the first stage, if it is autoregressive, runs with LoRA.
+    takes_named_adapters: bool = True
+    # Of Qwen3-TTS: "custom_voice", "voice_design" or "base".
+    speech_variant: str | None = None
 
 
 @dataclass
@@ -73,6 +78,7 @@ async def read_profile(state: Any) -> EngineProfile | None:
     outputs = {stage.final_output_type for stage in stages if stage.final_output}
     lora_path = setting("lora_path")
     way, reason = await _lora_way(state, has_diffusion=any(diffusion))
+    first_stage = None if diffusion[0] else client.vllm_config
     return EngineProfile(
         version=engine_version(),
         kind="diffusion" if diffusion == [True] else "mixed" if any(diffusion) else "autoregressive",
@@ -86,6 +92,9 @@ async def read_profile(state: Any) -> EngineProfile | None:
         lora_scale=float(setting("lora_scale", 1.0)),
         lora_way=way,
         lora_way_reason=reason,
+        stages=len(stages),
+        takes_named_adapters=getattr(first_stage, "lora_config", None) is not None,
+        speech_variant=first_stage and getattr(first_stage.model_config.hf_config, "tts_model_type", None),
     )
 
 

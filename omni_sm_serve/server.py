@@ -101,9 +101,8 @@ async def _supervise(
     await asyncio.to_thread(engine.stop, _ENGINE_STOP_SECONDS)
     server.should_exit = True
     await asyncio.wait([serving], timeout=1.0)
-    if cause and engine_exited and (errors := engine.last_errors()):
-        return f"{cause} From its log: {' ... '.join(errors)}"
-    return cause
+    detail = engine.causes.of_stage() or (engine.causes.of_exit() if engine_exited else None)
+    return f"{cause} {detail}" if cause and detail else cause
 
 
 def _config(gateway: SupervisedGateway, settings: Settings) -> uvicorn.Config:

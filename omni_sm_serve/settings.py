@@ -138,6 +138,7 @@ class Settings(BaseModel):
     )
     cpu: bool = Field(False, alias="OMNI_SM_CPU")
     fuse_lora: bool = Field(True, alias="OMNI_SM_FUSE_LORA")
+    guard_stages: bool = Field(True, alias="OMNI_SM_GUARD_STAGES")
     cuda_graphs: Annotated[Literal["auto", "off"], BeforeValidator(str.lower)] = Field(
         "auto", alias="OMNI_SM_CUDA_GRAPHS"
     )

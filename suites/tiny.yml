@@ -74,6 +74,26 @@ smoke-test:
       test_request: {input: rain on a roof, audio_length: 1.0, num_inference_steps: 2}
       validate: binary_size_gt:100000
 
+    - name: tts
+      extra_args: --deploy-config $MODEL_DIR/deploy.yaml
+      route: /v1/audio/speech
+      test_request: {input: The ferry leaves at noon., voice: ryan, language: English}
+      validate: binary_size_gt:4000
+
+    - name: tts-base
+      extra_args: --deploy-config $MODEL_DIR/deploy.yaml
+      route: /v1/audio/speech
+      test_request: {input: The ferry leaves at noon., ref_audio_s3: fixtures/tone.wav, ref_text: A steady hum., seed: 3}
+      validate: binary_size_gt:4000
+
+    - name: omni
+      extra_args: --deploy-config $MODEL_DIR/deploy.yaml
+      route: /v1/chat/completions
+      test_request:
+        messages: [{role: user, content: Name three kinds of boat.}]
+        modalities: [text, audio]
+      validate: json_field:choices[1].message.audio.data
+
 benchmark:
   cpu:
     - name: image
@@ -133,3 +153,19 @@ benchmark:
     - name: audio
       benchmark_type: audio-generate
       benchmark_config: {num_prompts: 2, audio_length: 1.0, num_inference_steps: 2, min_audio_rtf_mult: 0.01}
+
+    - name: tts
+      extra_args: --deploy-config $MODEL_DIR/deploy.yaml
+      benchmark_type: tts
+      benchmark_config: {concurrency: 2, num_prompts: 4, voice: ryan, min_audio_rtf_mult: 0.01}
+
+    - name: tts-base
+      extra_args: --deploy-config $MODEL_DIR/deploy.yaml
+      benchmark_type: tts-base
+      benchmark_config:
+        {num_prompts: 2, seed: 3, ref_audio_s3: fixtures/tone.wav, ref_text: A steady hum., min_audio_rtf_mult: 0.01}
+
+    - name: omni
+      extra_args: --deploy-config $MODEL_DIR/deploy.yaml
+      benchmark_type: chat
+      benchmark_config: {concurrency: 2, num_prompts: 4, modalities: [text], max_tokens: 8, min_output_tps: 0.01}

@@ -55,7 +55,8 @@ class Adapter:
         if way != "engine" and self.plugin_fault:
             raise self.refusal(self.plugin_fault)
         if way == "engine" and self.engine_fault:
-            raise self.refusal(f"{self.engine_fault}. The plugin, which reads more, is not in use because {reason}")
+            hint = reason and f". The plugin, which reads more, is not in use because {reason}"
+            raise self.refusal(self.engine_fault + hint)
 
     def refusal(self, fault: str) -> BadRequestError:
         return BadRequestError(

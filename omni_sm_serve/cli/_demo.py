@@ -48,6 +48,7 @@ _EXAMPLES = {
         {"size": "128x128", "num_inference_steps": 2},
     ),
     "speech": _Example("/v1/audio/speech", ".wav", {"input": "Hello from SageMaker."}, {}),
+    "tts": _Example("/v1/audio/speech", ".wav", {"input": "Hello from SageMaker.", "voice": "vivian"}, {}),
     "audio": _Example(
         "/v1/audio/generate", ".wav", {"input": "rain on a roof", "audio_length": 2}, {"num_inference_steps": 4}
     ),
@@ -70,7 +71,7 @@ def run_demo(modality: str, *, model: str | None, out: Path, port: int | None, s
         LaunchedServer(settings, out / "serve.log", port=port) as server,
         httpx.Client(base_url=server.url, timeout=None, trust_env=False) as client,
     ):
-        with _section(f"Starting the engine (about a minute; its log is {server.log})") as report:
+        with _section(f"Starting the engine (a minute or two; its log is {server.log})") as report:
             server.wait_until_ready(on_phase=report)
         _invoke(client, example, body, "", out / f"{modality}{example.suffix}")
         adapters = [card["id"] for card in client.get("/v1/models").json()["data"] if card.get("parent")]

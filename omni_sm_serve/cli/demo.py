@@ -10,6 +10,7 @@ class Modality(StrEnum):
     video = "video"
     speech = "speech"
     audio = "audio"
+    tts = "tts"
 
 
 def demo(

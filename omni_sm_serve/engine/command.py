@@ -4,9 +4,10 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from omni_sm_serve import fusing
+from omni_sm_serve.engine import model_names
 from omni_sm_serve.errors import SettingsError
 from omni_sm_serve.logs import log
 from omni_sm_serve.settings import CPU_ENVIRONMENT, Settings
@@ -42,6 +43,8 @@ class Command:
     arguments: list[str]
     environment: dict[str, str]
     secrets: tuple[str, ...]
+    # To be made before it starts: each link, and where it leads.
+    links: dict[str, str] = field(default_factory=dict)
 
 
 def engine_command(
@@ -52,7 +55,12 @@ def engine_command(
     options = settings.engine_options
     if "uds" in options:
         raise SettingsError("SM_VLLM_UDS cannot be used: SageMaker connects to a TCP port. Set SM_VLLM_PORT.")
-    arguments = ["serve", settings.model, "--omni", "--host", "127.0.0.1", "--port", str(port)]
+    model, links = settings.model, {}
+    if pipeline := model_names.pipeline_of(model):
+        options = {"served-model-name": model} | options
+        model = f"{scratch}/{pipeline}"
+        links[model] = os.path.abspath(settings.model)
+    arguments = ["serve", model, "--omni", "--host", "127.0.0.1", "--port", str(port)]
     # The gateway logs each request, and the engine's lines would be mostly health probes.
     for flag, value in {"disable-uvicorn-access-log": "true", **options}.items():
         if flag not in _NOT_PASSED:
@@ -61,7 +69,8 @@ def engine_command(
         arguments += ["--allowed-media-domains", *settings.media_domains]
     arguments += [*_lora_arguments(settings, version), "--middleware", _REPORTER]
     environment = _environment(settings, version, scratch, environ)
-    return Command(arguments, environment, tuple(filter(None, [*settings.api_keys, environment.get("HF_TOKEN")])))
+    secrets = tuple(filter(None, [*settings.api_keys, environment.get("HF_TOKEN")]))
+    return Command(arguments, environment, secrets, links)
 
 
 def translate(flag: str, value: str) -> list[str]:
@@ -100,16 +109,8 @@ def _takes_lora_flags(version: str) -> bool:
 def _lora_arguments(settings: Settings, version: str) -> Iterator[str]:
     if not settings.enable_lora:
         return
-    # --lora-modules is for autoregressive stages, which do not start with a bare file in it.
-    sources = {name: path for name, path in settings.adapter_sources.items() if not os.path.isfile(path)}
-    if _takes_lora_flags(version):
+    if _takes_lora_flags(version):  # not --lora-modules: the gateway has each adapter loaded once it has checked it
         yield "--enable-lora"
-        if sources:
-            yield "--lora-modules"
-            for name, path in sources.items():
-                plain = not re.search(r"[=,]|^-", name + path)
-                # The engine reads a value with an "=" and no "," as NAME=PATH. This JSON always has a comma.
-                yield f"{name}={path}" if plain else json.dumps({"name": name, "path": path})
     # From 0.30, a flag that no stage owns stops start-up, so there the model must be known to be a diffusion one.
     owned = _takes_lora_flags(version) or os.path.isfile(f"{settings.model}/model_index.json")
     if owned and "max-cpu-loras" not in settings.engine_options:
@@ -138,6 +139,7 @@ def _environment(settings: Settings, version: str, scratch: str, environ: Mappin
     # The relay is the engine's only client, and has to know this one.
     environment = {**defaults, **environ, "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_SECONDS)}
     environment[fusing.SWITCH] = str(settings.fuse_lora).lower()
+    environment[fusing.STAGES_SWITCH] = str(settings.guard_stages).lower()
     environment[fusing.GRAPHS_SWITCH] = settings.cuda_graphs
     for name in ("SM_VLLM_API_KEY", "SM_VLLM_HF_TOKEN"):
         environment.pop(name, None)

@@ -10,16 +10,14 @@ import subprocess
 import sys
 import threading
 import time
-from collections import deque
 from pathlib import Path
 from typing import IO
 
+from omni_sm_serve.engine.causes import Causes
 from omni_sm_serve.engine.command import Command
 from omni_sm_serve.logs import output
 
 _COLOUR = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
-_PROCESS_PREFIX = re.compile(r"^\(\w+ pid=\d+\) ")
-_ERROR_LINE = re.compile(r"\b\w*(Error|Exception): |\berror: ")
 # Waits for its input to close, which happens however we end, SIGKILL included.
 _KEEPER = 'trap "" TERM INT HUP; read -r _; kill -9 "-$1" 2>/dev/null; rm -rf -- "$2"'
 _POLL_SECONDS = 0.1
@@ -35,8 +33,10 @@ def free_port() -> int:
 class EngineProcess:
     def __init__(self, command: Command, scratch: str) -> None:
         self._secrets = [secret.encode() for secret in command.secrets]
-        self._last_lines: deque[str] = deque(maxlen=400)
+        self.causes = Causes()
         self._cpu_seen = (time.monotonic(), 0.0)
+        for link, target in command.links.items():
+            os.symlink(target, link)
         # The module behind the `vllm` script, so that it is this environment's whatever PATH says. With -P the
         # working directory is not imported from.
         self._process = subprocess.Popen(
@@ -79,12 +79,6 @@ class EngineProcess:
         self._cpu_seen = (now, used)
         return used - before > _BUSY_SHARE * (now - then)
 
-    def last_errors(self) -> list[str]:
-        """The first and the last of the recent errors in its log: the cause, and what it led to."""
-        lines = [_PROCESS_PREFIX.sub("", line) for line in self._last_lines]
-        errors = [line[found.start() :] for line in lines if (found := _ERROR_LINE.search(line))]
-        return list(dict.fromkeys(errors[:1] + errors[-1:]))
-
     def stop(self, seconds: float) -> None:
         """Asks first, and then kills the whole group. Blocks."""
         if self._keeper.returncode is not None:
@@ -113,5 +107,5 @@ class EngineProcess:
                 line = _COLOUR.sub(b"", raw).rstrip().rpartition(b"\r")[2]  # of a progress bar, only its last state
                 for secret in self._secrets:
                     line = line.replace(secret, b"***")
-                self._last_lines.append(line[:1000].decode(errors="replace"))
+                self.causes.note(line[:1000].decode(errors="replace"))
                 output.write_line(line)

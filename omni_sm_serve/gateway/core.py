@@ -68,7 +68,7 @@ class Core:
             await on_disk(registry.set_default, profile.lora_path, profile.lora_scale, plugin_reads=plugin_reads)
         self.admission = Admission.for_engine(profile, self.settings, self.backlog)
         log.info("The engine is up.", extra={"fields": {"engine": profile, "adapters": sorted(registry.named)}})
-        if self.settings.enable_lora or registry.default:
+        if (self.settings.enable_lora or registry.default) and profile.kind != "autoregressive":
             log.info(fusing.describe(profile.lora_way, profile.lora_way_reason))
         self._begin_engine_life()
-        await Warmup(self.selector, self.sampler, self.proofs, self.compiler).run()
+        await Warmup(self.selector, self.keeper, self.sampler, self.proofs, self.compiler).run()

@@ -50,7 +50,7 @@ async def _forward(core: Core, exchange: Exchange, request: EngineRequest) -> No
     call = request.call
     if request.choice:
         await exchange.unless_left(core.proofs.wait_for(request.choice.adapter, call.route))
-    if core.admission and call.route.renders and call.method == "POST":
+    if core.admission and core.admission.holds(call.route) and call.method == "POST":
         await _send_in_turn(core, core.admission, exchange, request)
     else:
         await _send(core, exchange, request, exchange.receive)

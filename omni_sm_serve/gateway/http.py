@@ -79,8 +79,8 @@ class HttpDoor:
             responder.abandon(CallerLeftError())
         route = entry.call.route
         if not route.monitoring:
-            self._core.metrics.requests[route.path, responder.status].observe(time.monotonic() - entry.started)
-            entry.write(responder.status, responder.sent_bytes, responder.error)
+            self._core.metrics.requests[route.path, responder.outcome].observe(time.monotonic() - entry.started)
+            entry.write(responder.outcome, responder.sent_bytes, responder.error)
 
     async def _ping(self, responder: Responder) -> None:
         await self._core.health.settle(0.05)

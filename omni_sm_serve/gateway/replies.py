@@ -1,17 +1,21 @@
 """What the caller gets: the engine's reply as it comes, or an error in the one shape."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable
 
 from starlette.types import Message, Send
 
 from omni_sm_serve.errors import BadGatewayError, CallerLeftError, EngineError, RequestError, TooLargeError
+from omni_sm_serve.gateway import events
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.error_shape import error_body, read_engine_error
 
 Headers = list[tuple[bytes, bytes]]
 
 _ERROR_READ_BYTES = 256 * limits.KIB  # some errors echo the whole request
+# How vLLM ends its refusal of a request, such as a prompt that is too long. Some routes send that as a 500.
+_VALIDATION = re.compile(r"\(parameter=(\w+)[^()]*\)$")
 _ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 408: [(b"connection", b"close")]}
 
 
@@ -23,6 +27,13 @@ def _fit(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     return kept
 
 
+def _engine_error(status: int, body: bytes) -> EngineError:
+    message, kind, param = read_engine_error(status, body)
+    if status == 500 and (refusal := _VALIDATION.search(message)):
+        return EngineError(400, message, None, refusal[1])
+    return EngineError(status, message, kind, param)
+
+
 class Responder:
     """The `send` that the engine gets. Errors are held back to be reshaped; so is a success, after `hold`."""
 
@@ -32,6 +43,8 @@ class Responder:
         self._held: list[bytes] | None = None
         self._held_bytes = 0
         self._complete = False
+        self._is_events = False
+        self._late_status = 0
         # Called when the engine's reply begins to go to the caller.
         self.on_stream: list[Callable[[], None]] = []
         self.status = 0
@@ -57,9 +70,15 @@ class Responder:
             return
         body = message.get("body", b"")
         self._complete = not message.get("more_body")
+        if self._is_events and self._held is None:
+            self._screen_events(body)
         if self._held is not None:
             self._keep(self._held, body)
             return
+        if not self.started:
+            if not body and not self._complete:
+                return
+            await self._begin_stream()
         self.sent_bytes += len(body)
         self.finished = self._complete
         await self._send(message)
@@ -71,10 +90,32 @@ class Responder:
             self._hold_limit = _ERROR_READ_BYTES
         if self._hold_limit:
             self._held = []
-            return
+        elif b"content-length" in (name for name, _ in self.headers):
+            await self._begin_stream()
+        else:  # the status waits for the first chunk, as the engine sends a 200 before it has tried anything
+            self._is_events = self.content_type.startswith("text/event-stream")
+
+    async def _begin_stream(self) -> None:
         for callback in self.on_stream:
             callback()
         await self._start()
+
+    def _screen_events(self, chunk: bytes) -> None:
+        """An error as the first event becomes the reply. A later one goes on, and is logged with its status."""
+        found = events.error_in(chunk)
+        if found is None:
+            return
+        status, error, is_first = found
+        if is_first and not self.started:
+            self.status, self._held, self._hold_limit = status, [error], 0  # and nothing after it
+        else:
+            self._late_status = status
+            self.error = "The stream ended with an error event."
+
+    @property
+    def outcome(self) -> int:
+        """The status for the log and the metrics."""
+        return self._late_status or self.status
 
     def _keep(self, held: list[bytes], body: bytes) -> None:
         room = self._hold_limit - self._held_bytes
@@ -89,7 +130,7 @@ class Responder:
         body = b"".join(self._held or [])
         self._held = None
         if self.status >= 400:
-            raise EngineError(self.status, *read_engine_error(self.status, body))
+            raise _engine_error(self.status, body)
         if not self._complete:
             raise BadGatewayError("The engine stopped before its reply was complete. Its log may say why.")
         if self._held_bytes > self._hold_limit:

@@ -16,6 +16,7 @@ from omni_sm_serve.gateway.inbox import Inbox
 from omni_sm_serve.gateway.queue.budget import Share
 from omni_sm_serve.gateway.queue.work import Work
 from omni_sm_serve.gateway.request.offload import offload
+from omni_sm_serve.gateway.request.voices import without_needless_labels
 from omni_sm_serve.gateway.upstream.health import Health
 from omni_sm_serve.protocol import jsoncodec, limits
 from omni_sm_serve.protocol.values import Fields
@@ -163,6 +164,8 @@ class Session:
         with Share(self._core.budget) as share:
             share.add(len(data))
             fields = await self._resolve(fields, share)
+        if self._call.route.speaks:
+            fields = without_needless_labels(fields)
         self._idle.note_question(fields)
         return {"type": "websocket.receive", "text": b"".join(jsoncodec.encode(fields)).decode()}
 

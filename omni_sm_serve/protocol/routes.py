@@ -41,6 +41,10 @@ class Route:
     lora: Lora = Lora.NEVER
     # On a diffusion model, a POST holds the GPU until the reply.
     renders: bool = False
+    # On an autoregressive model, a POST generates tokens. So does every route that renders.
+    decodes: bool = False
+    # Its fields may name a voice and hold a clip to clone.
+    speaks: bool = False
     # Whether the engine stops working when the caller leaves.
     cancels: bool = True
     # The body may be something other than JSON, and then passes unread.
@@ -78,27 +82,31 @@ _GET = ("GET",)
 
 PING = Route("/ping", ("GET", "POST"), monitoring=True)
 METRICS = Route("/metrics", _GET, monitoring=True)
-INVOCATIONS = Route("/invocations", lora=Lora.MODEL, any_body=True)
+INVOCATIONS = Route("/invocations", lora=Lora.MODEL, decodes=True, any_body=True)
 ADAPTERS = Route("/adapters")
 ADAPTER = Route("/adapters/{name}", ("DELETE",))
 MODELS = Route("/v1/models", _GET)
 CHAT = Route("/v1/chat/completions", lora=Lora.EITHER, renders=True)
+COMPLETIONS = Route("/v1/completions", lora=Lora.MODEL, decodes=True)
+RESPONSES = Route("/v1/responses", lora=Lora.MODEL, decodes=True)
+MESSAGES = Route("/v1/messages", lora=Lora.MODEL, decodes=True)
 IMAGES = Route("/v1/images/generations", lora=Lora.FIELD, renders=True)
 EDITS = Route("/v1/images/edits", form=_EDIT_FORM, lora=Lora.FIELD, renders=True, cancels=False)
 VIDEO = Route("/v1/videos/sync", form=_VIDEO_FORM, lora=Lora.FIELD, renders=True, cancels=False)
 VIDEO_JOBS = Route("/v1/videos", ("POST", "GET"), form=_VIDEO_FORM, lora=Lora.FIELD)
 VIDEO_JOB = Route("/v1/videos/{video_id}", ("GET", "DELETE"))
 VIDEO_CONTENT = Route("/v1/videos/{video_id}/content", _GET)
-SPEECH = Route("/v1/audio/speech", renders=True)
+SPEECH = Route("/v1/audio/speech", renders=True, speaks=True)
 AUDIO = Route("/v1/audio/generate", renders=True)
+VOICES = Route("/v1/audio/voices", ("POST", "GET"), form=_VOICE_FORM)
 
 ROUTES = (
     CHAT,
     Route("/v1/chat/completions/batch", lora=Lora.EITHER, renders=True),
     SPEECH,
-    Route("/v1/audio/speech/batch", renders=True),
+    Route("/v1/audio/speech/batch", renders=True, speaks=True),
     AUDIO,
-    Route("/v1/audio/voices", ("POST", "GET"), form=_VOICE_FORM),
+    VOICES,
     Route("/v1/audio/voices/{name}", ("DELETE",)),
     IMAGES,
     EDITS,
@@ -106,11 +114,11 @@ ROUTES = (
     VIDEO_JOBS,
     VIDEO_JOB,
     VIDEO_CONTENT,
-    Route("/v1/completions", lora=Lora.MODEL),
-    Route("/v1/responses", lora=Lora.MODEL),
+    COMPLETIONS,
+    RESPONSES,
     Route("/v1/responses/{response_id}", _GET),
     Route("/v1/responses/{response_id}/cancel"),
-    Route("/v1/messages", lora=Lora.MODEL),
+    MESSAGES,
     Route("/v1/messages/count_tokens", lora=Lora.MODEL),
     Route("/tokenize", lora=Lora.MODEL),
     Route("/detokenize", lora=Lora.MODEL),
@@ -132,7 +140,7 @@ ROUTES = (
 
 OPENPI = Route("/v1/realtime/robot/openpi", any_body=True)
 SOCKETS = (
-    Route("/v1/audio/speech/stream"),
+    Route("/v1/audio/speech/stream", speaks=True),
     Route("/v1/realtime"),
     Route("/v1/realtime/video", lora=Lora.FIELD, renders=True),
     Route("/v1/video/chat/stream"),

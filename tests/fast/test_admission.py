@@ -45,9 +45,9 @@ def test_requests_reach_the_engine_grouped_by_adapter(start, engine, pool):
     assert (held(client), client.metric("omni_sm_adapter_switches_total")) == ((0, 0), 3)
 
 
-def test_autoregressive_requests_are_not_held(start, engine, pool):
+def test_autoregressive_requests_are_not_held_by_default(start, engine, pool):
     engine.profile = AUTOREGRESSIVE
-    client = start(OMNI_SM_MAX_CONCURRENCY="1", OMNI_SM_MAX_QUEUE="0")
+    client = start(OMNI_SM_MAX_QUEUE="0")
     engine.gate.clear()
     replies = [pool.submit(client.invoke, route, {}) for route in ["/v1/audio/speech", "/v1/chat/completions"] * 3]
     wait_until(lambda: len(engine.seen) == 6)

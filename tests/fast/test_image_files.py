@@ -58,3 +58,18 @@ def test_every_install_is_constrained_or_resolves_nothing():
 def test_mooncake_is_replaced_only_on_cuda_13(base, cuda, removed):
     swap = [["uninstall", *removed], ["install", "--no-deps", f"{CUDA13}==0.3.11"]] if removed else []
     assert install.steps(base | {"s3tokenizer": "0.3.0"}, cuda, "base.txt")[1:] == swap
+
+
+def test_engine_extras_add_only_their_own_requirements():
+    requirements = [
+        "torch==2",
+        'uvloop; sys_platform == "linux"',
+        'fugashi>=1.2.0; extra == "indextts2"',
+        'wetext; sys_platform != "linux" and extra == "indextts2"',
+        'pytest; extra == "dev"',
+    ]
+    assert install.needs_of_extras("", requirements) == []
+    more = install.needs_of_extras("indextts2, dev", requirements)
+    assert install.steps({}, None, "base.txt", more)[0][-2:] == more == ["fugashi>=1.2.0", "pytest"]
+    with pytest.raises(SystemExit, match="names indextts,"):
+        install.needs_of_extras("indextts", requirements)

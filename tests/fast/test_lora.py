@@ -324,9 +324,11 @@ def test_autoregressive_model_gets_the_name_if_the_engine_has_loaded_it(start, e
     engine.profile = AUTOREGRESSIVE
     engine.models.append({"id": "ink", "parent": "base"})
     client = start(SM_VLLM_ENABLE_LORA="true")
-    for route in (CHAT, "/v1/completions", None):
+    assert [seen.fields["lora_name"] for seen in engine.seen] == ["oil"]
+    for route in (CHAT, "/tokenize", None):
         client.invoke(route, {"lora": "ink", "model": "base"})
         assert (engine.last.fields, engine.last.headers[HEADER.lower()]) == ({"model": "ink"}, "ink")
+    write_adapter(model_dir / "adapters" / "oil", rank=2)
     assert "has not loaded" in error_of(client.invoke(CHAT, {"model": "oil"}), 400)
     assert "scale" in error_of(client.invoke(CHAT, {"lora": {"name": "ink", "scale": 0.5}}), 400)
     assert "ignore an adapter" in error_of(client.invoke("/v1/audio/speech", {"model": "ink"}), 400)
@@ -339,7 +341,7 @@ def test_autoregressive_model_gets_the_name_if_the_engine_has_loaded_it(start, e
     )
     assert client.invoke(CHAT, {"model": "new"}).status_code == 200
     engine.reply("/v1/load_lora_adapter", JSONResponse({"detail": "Not Found"}, 404))
-    assert "0.28" in error_of(client.post("/adapters", json={"name": "newer", "src": source}), 400)
+    assert "UPDATING" in error_of(client.post("/adapters", json={"name": "newer", "src": source}), 400)
 
 
 @pytest.mark.parametrize("profile", [None, replace(DIFFUSION, kind="mixed")])

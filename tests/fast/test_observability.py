@@ -63,7 +63,7 @@ def test_secret_that_the_engine_prints_is_masked(tmp_path, capfd):
     environment = {"PYTHONPATH": str(tmp_path), "VLLM_API_KEY": "hunter2"}
     engine = EngineProcess(Command([], environment, ("hunter2",)), str(scratch))
     try:
-        assert wait_until(engine.last_errors) == ["ValueError: bad key ***"]
+        assert wait_until(engine.causes.of_exit) == "From its log: ValueError: bad key ***"
     finally:
         engine.stop(5)
     logs.output.flush()

@@ -91,7 +91,8 @@ def test_false_says_how_to_switch_a_default_off(logged):
 )
 def test_lora_modules_in_each_spelling(modules):
     arguments = added(SM_VLLM_ENABLE_LORA="true", SM_VLLM_LORA_MODULES=modules)
-    assert arguments == ["--enable-lora", "--lora-modules", "a=/x", "b=/y", "--max-cpu-loras", "6"]
+    assert arguments == ["--enable-lora", "--max-cpu-loras", "6"]
+    assert Settings.from_env({"SM_VLLM_LORA_MODULES": modules}).lora_modules == {"a": "/x", "b": "/y"}
 
 
 def test_later_engines_get_only_the_lora_flags_that_they_take(tmp_path):

@@ -15,7 +15,8 @@ from tests.support.servers import Client
 HOOKS = "tests.support.engine_hooks"
 SPECIAL = {
     "image": {"SM_VLLM_MAX_NUM_SEQS": "8", "SM_VLLM_MIDDLEWARE": f"{HOOKS}.DumpRoutes"},
-    "speech": {"SM_VLLM_MIDDLEWARE": f"{HOOKS}.SpeechSocket"},
+    **{name: {"SM_VLLM_ENABLE_LORA": "true"} for name in ("tts", "tts-base", "omni")},
+    "text": {"OMNI_SM_MAX_CONCURRENCY": "2"},
 }
 
 
@@ -55,9 +56,10 @@ def served(launch):
         def served(name):
             if name not in clients:
                 server = stack.enter_context(launch(name, **SPECIAL.get(name, {})))
-                server.wait_until_ready(400)
+                server.wait_until_ready(550)
                 clients[name] = stack.enter_context(Client(server.url))
                 clients[name].server = server
             return clients[name]
 
+        served.stop = lambda name: name in clients and clients.pop(name).server.stop()
         yield served

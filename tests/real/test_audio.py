@@ -1,5 +1,3 @@
-import json
-
 from tests.support.media import data_url, sound_of, wav
 from tests.support.servers import error_of
 
@@ -25,19 +23,6 @@ def test_voice_is_uploaded_as_json_listed_used_and_deleted(served):
     assert cloned != plain
     assert client.invoke(f"{VOICES}/ana", attributes="method=DELETE").status_code == 200
     error_of(client.invoke(SPEECH, {"input": "Hello.", "voice": "ana"}), 400)
-
-
-def test_speech_socket_returns_audio(served):
-    with served("speech").socket(f"{SPEECH}/stream") as websocket:
-        for message in (
-            {"type": "session.config"},
-            {"type": "input.text", "text": "Hello there."},
-            {"type": "input.done"},
-        ):
-            websocket.send(json.dumps(message).encode())
-        start, audio, done = (websocket.recv(60) for _ in range(3))
-    assert (json.loads(start)["type"], json.loads(done)["type"]) == ("audio.start", "audio.done")
-    assert len(sound_of(audio)[1]) > 2400
 
 
 def test_generated_audio_is_a_wav_of_the_length_asked_for(served):

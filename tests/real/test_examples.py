@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.media import b64, distance, frames_of, pixels, png, sound_of
-from tests.support.sagemaker import BUCKET, add_voice, local_s3, local_sagemaker
+from tests.support.sagemaker import BUCKET, local_s3, local_sagemaker
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL = ("--size", "96x64", "--steps", "2")
@@ -31,13 +31,7 @@ def run(tmp_path):
 @pytest.fixture
 def container(served):
     """`container(model)` gives the URL of that model's `serve`."""
-
-    def container(model):
-        if model == "speech":
-            add_voice(served(model), "vivian")
-        return served(model).url
-
-    return container
+    return lambda model: served(model).url
 
 
 @pytest.fixture
@@ -68,25 +62,29 @@ def test_every_example_has_a_test_and_is_in_the_readme():
         assert script.name in (EXAMPLES / "README.md").read_text()
 
 
+@pytest.mark.autoregressive
 def test_tts_realtime(run, endpoint, tmp_path):
-    run("tts_realtime", endpoint("speech"))
+    run("tts_realtime", endpoint("tts"))
     check_speech(tmp_path / "speech.wav")
 
 
+@pytest.mark.autoregressive
 def test_tts_async(run, endpoint, tmp_path):
-    run("tts_async", endpoint("speech"), BUCKET)
+    run("tts_async", endpoint("tts"), BUCKET)
     check_speech(tmp_path / "speech.wav")
 
 
+@pytest.mark.autoregressive
 def test_bidi_speech_stream(run, endpoint, tmp_path):
-    assert "audio.start" in run("bidi_speech_stream", endpoint("speech"))
+    assert "audio.start" in run("bidi_speech_stream", endpoint("tts"))
     audio = (tmp_path / "speech.pcm").read_bytes()
     assert len(audio) > 2000
     assert not audio.startswith(b"RIFF")
 
 
+@pytest.mark.autoregressive
 def test_bidi_default_path_rejected(run, endpoint):
-    assert "1008" in run("bidi_default_path_rejected", endpoint("speech"))
+    assert "1008" in run("bidi_default_path_rejected", endpoint("tts"))
 
 
 def test_peft_lora(run, endpoint, tmp_path):
@@ -111,8 +109,9 @@ def test_openai_edit(run, container, tmp_path):
     assert picture(tmp_path / "edited.png").ndim == 3
 
 
+@pytest.mark.autoregressive
 def test_openai_speech(run, container, tmp_path):
-    run("openai_speech", container("speech"))
+    run("openai_speech", container("tts"))
     check_speech(tmp_path / "speech.wav")
 
 

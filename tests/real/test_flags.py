@@ -54,13 +54,6 @@ def test_values_arrive_as_they_were_meant(parse, wanted):
     assert (parsed.model_tag, parsed.omni, parsed.port) == ("org/model", True, 1)
 
 
-@given(st.dictionaries(words.filter(lambda name: name[0] != "/"), words.map("/x/{}".format), min_size=1, max_size=3))
-def test_lora_modules_arrive_whatever_their_names(parse, modules):
-    text = " ".join(json.dumps({"name": name, "path": path}) for name, path in modules.items())
-    parsed = parse(enable_lora="true", lora_modules=text)
-    assert {module.name: module.path for module in parsed.lora_modules} == modules
-
-
 def test_negative_flag_switches_a_default_off(parse):
     assert parse(no_async_chunk="true").async_chunk is False
     assert parse(async_chunk="false").async_chunk == parse().async_chunk

@@ -28,8 +28,9 @@ def run(*arguments):
 
 
 @pytest.mark.parametrize("through_sagemaker", [False, True])
+@pytest.mark.autoregressive
 def test_speech_is_playable_in_all_four_modes(served, through_sagemaker):
-    url, body = served("speech").url, {"input": "Hello there.", "seed": 1}
+    url, body = served("tts").url, {"input": "Hello there.", "seed": 1}
     with local_sagemaker(url):
         client = Client("speech" if through_sagemaker else url, timeout=120)
         results = [call(SPEECH, body) for call in (client.invoke, client.invoke_stream, client.invoke_async)]
@@ -42,14 +43,16 @@ def test_speech_is_playable_in_all_four_modes(served, through_sagemaker):
         assert samples.std() > 0
 
 
+@pytest.mark.autoregressive
 def test_command_saves_speech_from_a_bidirectional_stream(served, tmp_path):
-    with local_sagemaker(served("speech").url):
+    with local_sagemaker(served("tts").url):
         run("speech", f"{SPEECH}/stream", "input=Hello there.", "--out", tmp_path / "hello")
     assert len(sound_of((tmp_path / "hello.wav").read_bytes())[1]) > 2400
 
 
+@pytest.mark.autoregressive
 def test_engine_refusal_is_shown_in_its_own_words(served):
-    with local_sagemaker(served("speech").url), pytest.raises(InvocationError, match="nobody") as caught:
+    with local_sagemaker(served("tts").url), pytest.raises(InvocationError, match="nobody") as caught:
         Client("speech").invoke(SPEECH, {"input": "Hello.", "voice": "nobody"})
     assert caught.value.status == 400
 

@@ -15,7 +15,7 @@ import boto3
 import pytest
 
 from tests.support.media import distance, frames_of, pixels, sound_of
-from tests.support.sagemaker import BUCKET, Duplex, add_voice, local_s3, local_sagemaker, outcome, runtime_client
+from tests.support.sagemaker import BUCKET, Duplex, local_s3, local_sagemaker, outcome, runtime_client
 
 HERE = Path(__file__)
 SPEECH = {"input": "Hello, how are you?", "voice": "vivian"}
@@ -57,15 +57,14 @@ def endpoint(request):
         request.getfixturevalue("own_aws_account")
         yield Endpoint(name, bucket, "512x512" if model == "image" else "480x320", 4, adapter)
         return
-    client = request.getfixturevalue("served")(model)
-    if model == "speech":
-        add_voice(client, SPEECH["voice"])
+    client = request.getfixturevalue("served")("tts" if model == "speech" else model)
     with local_s3() if mode == "async" else contextlib.nullcontext(), local_sagemaker(client.url):
         yield Endpoint(model, BUCKET, "96x64", 2, "ink")
 
 
 def needs(model, mode):
-    return pytest.mark.parametrize("endpoint", [(model, mode)], ids=[f"{model}-{mode}"], indirect=True)
+    case = pytest.param((model, mode), id=f"{model}-{mode}", marks=[pytest.mark.autoregressive] * (model == "speech"))
+    return pytest.mark.parametrize("endpoint", [case], indirect=True)
 
 
 def check_selection(items, bucket, adapter):
@@ -147,6 +146,7 @@ def test_video_async(endpoint):
 
 
 @pytest.mark.skipif("config.getoption('--aws-endpoint')", reason="it tests that option")
+@pytest.mark.autoregressive
 def test_option_sends_the_chosen_cases_where_the_callers_variables_point(served):
     """`local` stands in for the account."""
 
@@ -154,8 +154,7 @@ def test_option_sends_the_chosen_cases_where_the_callers_variables_point(served)
         command = [sys.executable, "-m", "pytest", HERE, "-p", "no:cacheprovider", "--aws-endpoint=mine", "-k", choice]
         return subprocess.run([*command, *options], capture_output=True, text=True).stdout
 
-    add_voice(served("speech"), SPEECH["voice"])
-    with local_s3(), local_sagemaker(served("speech").url):
+    with local_s3(), local_sagemaker(served("tts").url):
         assert "3 passed" in run("speech-realtime")
         assert "1 passed" in run("speech-async", f"--aws-bucket={BUCKET}")
         assert "is one endpoint" in run("tts")

@@ -20,7 +20,16 @@ DECODED = {
     "image-to-video": "96x64, 9 frames",
     "speech": "s at 24000 Hz",
     "audio": "1.00 s at 44100 Hz",
+    "tts": "s at 24000 Hz",
+    "tts-base": "s at 24000 Hz",
 }
+
+
+def models_of(entries):
+    """Omni's entries run in test_chat.py, while it is up."""
+    marks = dict.fromkeys(["tts", "tts-base"], pytest.mark.autoregressive)
+    names = dict.fromkeys(entry.model for entry in entries if entry.model != "omni")
+    return [pytest.param(name, marks=marks.get(name, ())) for name in names]
 
 
 def run(command, *options, **variables):
@@ -38,13 +47,13 @@ def passed_entries(command, entries, model, served):
     return results
 
 
-@pytest.mark.parametrize("model", dict.fromkeys(entry.model for entry in SMOKE))
+@pytest.mark.parametrize("model", models_of(SMOKE))
 def test_smoke(served, model):
     for result in passed_entries("smoke", SMOKE, model, served):
         assert result["checks"][-1]["measured"].endswith(DECODED[model])
 
 
-@pytest.mark.parametrize("model", dict.fromkeys(entry.model for entry in BENCH))
+@pytest.mark.parametrize("model", models_of(BENCH))
 def test_bench(served, model):
     """The thresholds of this suite are there to be read and compared. No machine is slow enough to miss them."""
     for result in passed_entries("bench", BENCH, model, served):

@@ -24,7 +24,6 @@ from botocore.config import Config
 from omni_sm_serve.local.app import create_app
 from omni_sm_serve.local.limits import Limits
 from omni_sm_serve.local.server import listening
-from tests.support.media import data_url, wav
 from tests.support.servers import wait_until
 
 BUCKET = "media"
@@ -49,13 +48,6 @@ def outcome(s3, accepted, seconds=10):
         return None
 
     return wait_until(look, seconds)
-
-
-def add_voice(client, name):
-    """The tiny speech model has no voices of its own. `client` is what `served("speech")` gives."""
-    if name not in client.get("/v1/audio/voices").json()["voices"]:
-        upload = {"name": name, "consent": "yes", "ref_text": "Hi.", "audio_sample": data_url(wav(), "audio/wav")}
-        client.invoke("/v1/audio/voices", upload).raise_for_status()
 
 
 class Duplex:

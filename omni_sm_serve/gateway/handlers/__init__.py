@@ -15,6 +15,9 @@ def handler_table(core: Core) -> dict[tuple[routes.Route, str], Handler]:
     jobs = VideoJobs(core.inner, core.settings.max_queue)
     return {
         (routes.INVOCATIONS, "POST"): relay.pass_on_unrouted,
+        (routes.COMPLETIONS, "POST"): relay.pass_on_text,
+        (routes.RESPONSES, "POST"): relay.pass_on_text,
+        (routes.MESSAGES, "POST"): relay.pass_on_text,
         (routes.ADAPTERS, "POST"): adapters.register,
         (routes.ADAPTER, "DELETE"): adapters.unregister,
         (routes.MODELS, "GET"): models.list_models,

@@ -68,8 +68,7 @@ async def _add(core: Core, name: str, source: str, *, preload: bool) -> None:
     adapter = await on_disk(core.registry.by_path, name, source)
     core.selector.check_files(adapter)
     _check_name_is_free(core, adapter)
-    if core.facts.profile.kind == "autoregressive":
-        await core.keeper.load_adapter(name, adapter.path)
+    await core.keeper.load_adapter(adapter)
     try:
         if preload:
             await core.compiler.add(adapter)

@@ -6,10 +6,10 @@ from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.queue.budget import Share
 from omni_sm_serve.profile import EngineProfile
-from omni_sm_serve.protocol.routes import IMAGES, INVOCATIONS
+from omni_sm_serve.protocol.routes import AUDIO, CHAT, IMAGES, INVOCATIONS, SPEECH
 
 # What the engine's own /invocations says when it has no handler for a body, by kind of model.
-_NO_HANDLER = ("openai_serving_completion", "Cannot find suitable handler")
+_NO_HANDLER = ("openai_serving_completion", "Cannot find suitable handler", "keyword argument 'session_id'")
 
 
 async def pass_on(core: Core, exchange: Exchange) -> None:
@@ -23,6 +23,18 @@ async def pass_on(core: Core, exchange: Exchange) -> None:
         share.add(len(result))
         stored = await core.s3_media.put_result(output, responder.content_type, result)
     await responder.whole(responder.status, stored)
+
+
+async def pass_on_text(core: Core, exchange: Exchange) -> None:
+    """For the text routes other than chat."""
+    profile = core.facts.profile
+    if profile.kind in ("autoregressive", "mixed") and (profile.version or "").startswith("0.28."):
+        raise BadRequestError(
+            f"vLLM-Omni 0.28 cannot serve {exchange.call.route.path}, whatever the request holds. "
+            f"Use {profile.main_route or CHAT.path}.",
+            param="route",
+        )
+    await pass_on(core, exchange)
 
 
 async def pass_on_unrouted(core: Core, exchange: Exchange) -> None:
@@ -45,5 +57,7 @@ def _found_no_handler(error: EngineError, profile: EngineProfile) -> bool:
     if error.status in (404, 415):
         return True
     if error.status == 500 and profile.kind == "diffusion":
+        return True
+    if error.status == 400 and profile.main_route in (SPEECH.path, AUDIO.path):  # it tries the body as a completion
         return True
     return any(sign in str(error) for sign in _NO_HANDLER)

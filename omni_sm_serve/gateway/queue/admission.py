@@ -1,4 +1,4 @@
-"""Holding diffusion requests in the gateway until the policy lets them in."""
+"""Holding requests in the gateway until the policy lets them in."""
 
 import asyncio
 import time
@@ -8,23 +8,27 @@ from omni_sm_serve.gateway.queue.backlog import Backlog
 from omni_sm_serve.gateway.queue.policy import Policy, Ticket
 from omni_sm_serve.profile import EngineProfile
 from omni_sm_serve.protocol import limits
+from omni_sm_serve.protocol.routes import Route
 from omni_sm_serve.settings import Settings
 
 
 class Admission:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, *, holds_decoding: bool) -> None:
         self.policy = policy
+        self._holds_decoding = holds_decoding
         self._turns: dict[Ticket, asyncio.Future[None]] = {}
 
     @classmethod
     def for_engine(cls, profile: EngineProfile, settings: Settings, backlog: Backlog) -> "Admission | None":
-        """Only pure diffusion is queued. An unknown engine is, if OMNI_SM_MAX_CONCURRENCY vouches for it."""
+        """Pure diffusion is always queued, and any other engine if OMNI_SM_MAX_CONCURRENCY is set."""
         if profile.kind == "diffusion":
             batch_size = profile.batch_size
-        elif profile.kind == "unknown" and settings.max_concurrency:
+        elif not settings.max_concurrency:
+            return None
+        elif profile.kind == "unknown":
             batch_size = max(1, settings.max_concurrency // 2)
         else:
-            return None
+            batch_size = 1  # with no groups to fill, it is first in, first out
         policy = Policy(
             backlog,
             batch_size=batch_size,
@@ -32,7 +36,10 @@ class Admission:
             capacity=settings.max_concurrency or 2 * batch_size * profile.replicas,
             window=limits.OVERTAKE_SECONDS,
         )
-        return cls(policy)
+        return cls(policy, holds_decoding=profile.kind != "diffusion")
+
+    def holds(self, route: Route) -> bool:
+        return route.renders or (route.decodes and self._holds_decoding)
 
     def arrive(self, key: Hashable) -> tuple[Ticket, asyncio.Future[None] | None]:
         """Returns a ticket to give back with `leave`, and, if it has to wait, its turn."""

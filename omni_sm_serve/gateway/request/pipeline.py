@@ -14,6 +14,7 @@ from omni_sm_serve.gateway.request.guards import Guards, Slot, check_prompt_leng
 from omni_sm_serve.gateway.request.offload import offload
 from omni_sm_serve.gateway.request.s3_media import S3Media, Tally
 from omni_sm_serve.gateway.request.selection import ADAPTER_HEADER, Choice, Selector, Wish
+from omni_sm_serve.gateway.request.voices import without_needless_labels
 from omni_sm_serve.profile import EngineFacts
 from omni_sm_serve.protocol import jsoncodec
 from omni_sm_serve.protocol.multipart import write_multipart
@@ -78,6 +79,8 @@ class Pipeline:
 
     def encode(self, call: Call, fields: Fields, choice: Choice | None) -> EngineRequest:
         request = EngineRequest(call, [], {}, choice)
+        if call.route.speaks:
+            fields = without_needless_labels(fields)
         if call.route.renders:
             request.batch_key = (call.path, choice and (choice.adapter.id, choice.scale), settings_key(fields))
         if choice:

@@ -173,7 +173,8 @@ class Selector:
         )
 
     def check_files(self, adapter: Adapter) -> None:
-        adapter.check(self.facts.profile.lora_way, self.facts.profile.lora_way_reason)
+        profile = self.facts.profile
+        adapter.check(profile.lora_way, "" if profile.kind == "autoregressive" else profile.lora_way_reason)
 
     def choice(self, adapter: Adapter, scale: float = 1.0) -> Choice:
         self.check_files(adapter)
@@ -199,6 +200,11 @@ class Selector:
             return (
                 f"An adapter on {route.path} needs to know the kind of model. Start the engine with "
                 "--middleware omni_sm_serve.engine.reporter.ProfileReporter."
+            )
+        if kind == "autoregressive" and not self.facts.profile.takes_named_adapters:
+            return (
+                "This model takes no adapters. An autoregressive one does only if the engine's class has LoRA "
+                "(Qwen3-TTS's and Qwen2.5-Omni's have not), on vLLM-Omni 0.28, with SM_VLLM_ENABLE_LORA=true."
             )
         takes = {
             "autoregressive": (Lora.MODEL, Lora.EITHER),

@@ -1,9 +1,10 @@
 """The one writer of what the gateway knows about the engine and its model."""
 
-from omni_sm_serve.errors import BadRequestError
+from omni_sm_serve.adapters.inspection import Adapter
 from omni_sm_serve.gateway.upstream.inner import Inner, failure_of
 from omni_sm_serve.logs import log
 from omni_sm_serve.profile import EngineFacts
+from omni_sm_serve.protocol.error_shape import read_engine_error
 
 
 class FactKeeper:
@@ -17,23 +18,22 @@ class FactKeeper:
         self.facts.base_names = [card["id"] for card in cards if not card.get("parent")]
         self.facts.loaded_adapters = frozenset(card["id"] for card in cards if card.get("parent"))
 
-    async def load_adapter(self, name: str, path: str) -> None:
-        if name not in self.facts.loaded_adapters:
-            await self._tell("/v1/load_lora_adapter", lora_name=name, lora_path=path)
-            self.facts.loaded_adapters |= {name}
+    async def load_adapter(self, adapter: Adapter) -> None:
+        """An autoregressive stage has to know an adapter by its name."""
+        if self.facts.profile.kind != "autoregressive" or adapter.name in self.facts.loaded_adapters:
+            return
+        body = {"lora_name": adapter.name, "lora_path": adapter.path}
+        response = await self._inner.post("/v1/load_lora_adapter", body)
+        if response.status_code == 404 and not adapter.on_hub:
+            raise adapter.refusal("the engine loads adapters only with VLLM_ALLOW_RUNTIME_LORA_UPDATING=true")
+        if not response.is_success:
+            raise adapter.refusal(read_engine_error(response.status_code, response.content)[0].rstrip("."))
+        self.facts.loaded_adapters |= {adapter.name}
 
     async def unload_adapter(self, name: str) -> None:
         if name not in self.facts.loaded_adapters:
             return
         self.facts.loaded_adapters -= {name}
-        try:
-            await self._tell("/v1/unload_lora_adapter", lora_name=name)
-        except BadRequestError as error:  # callers can no longer reach it, which is what matters
-            log.warning("%s", error)
-
-    async def _tell(self, path: str, **body: str) -> None:
-        if failure := failure_of(await self._inner.post(path, body)):
-            raise BadRequestError(
-                f"The engine refused {path} ({failure}). An autoregressive model takes adapters only on vLLM-Omni "
-                "0.28, with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=true."
-            )
+        # Callers can no longer reach it, which is what matters.
+        if failure := failure_of(await self._inner.post("/v1/unload_lora_adapter", {"lora_name": name})):
+            log.warning("The engine could not unload the adapter %r (%s).", name, failure)

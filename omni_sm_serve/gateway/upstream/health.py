@@ -104,8 +104,10 @@ class Health:
         while self.phase == "warming":
             try:
                 await self._prepare()
+                if (trouble := await self._probe()) not in (None, _SILENT):  # the warm-up may have killed a stage
+                    raise BadGatewayError(str(trouble))
             except BadGatewayError:  # the watch decides whether the engine is gone
-                await asyncio.sleep(PROBE_SECONDS)
+                await self._until_healthy()
             except Exception as error:
                 if not isinstance(error, OmniError):
                     log.exception("Start-up failed unexpectedly.")
@@ -114,6 +116,12 @@ class Health:
             else:
                 self._enter("ready")
         self._settled.set()
+
+    async def _until_healthy(self) -> None:
+        while True:
+            await asyncio.sleep(PROBE_SECONDS)
+            if await self._probe() is None:
+                return
 
     async def _watch(self) -> str:
         """Returns the cause, once the engine is lost."""

@@ -15,6 +15,7 @@ from omni_sm_serve.gateway.upstream.auth import ApiKeys
 from omni_sm_serve.logs import log
 from omni_sm_serve.profile import PROFILE_PATH, EngineProfile, read_profile
 from omni_sm_serve.protocol.error_shape import read_engine_error
+from omni_sm_serve.protocol.routes import VOICES
 
 
 class Inner:
@@ -101,6 +102,18 @@ class Inner:
 
     async def models(self) -> list[dict[str, Any]]:
         return model_cards((await self.get("/v1/models")).content)
+
+    async def voices(self) -> list[str]:
+        """Without "default", which stands for a voice that the model may not have."""
+        try:
+            listed = msgspec.json.decode((await self.get(VOICES.path)).content, type=_Voices)
+        except msgspec.DecodeError:
+            return []
+        return [name for name in listed.voices if name != "default"]
+
+
+class _Voices(msgspec.Struct):
+    voices: list[str]
 
 
 def model_cards(body: bytes) -> list[dict[str, Any]]:

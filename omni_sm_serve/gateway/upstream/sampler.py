@@ -18,12 +18,24 @@ from omni_sm_serve.gateway.upstream.samples import samples_for, seeded, shortene
 from omni_sm_serve.logs import log
 from omni_sm_serve.profile import EngineFacts
 from omni_sm_serve.protocol import jsoncodec
-from omni_sm_serve.protocol.routes import EDITS, IMAGES, VIDEO, VIDEO_JOBS, Lora, Route, RouteTable, check_method
+from omni_sm_serve.protocol.routes import (
+    EDITS,
+    IMAGES,
+    SPEECH,
+    VIDEO,
+    VIDEO_JOBS,
+    Lora,
+    Route,
+    RouteTable,
+    check_method,
+)
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.settings import Settings, WarmupRequest
 
 REQUEST_SECONDS = 900.0
 
+# The engine refuses cloned speech that ends at our bound. Every stage has run all the same.
+_CUT_SHORT = "did not emit codec EOS"
 # A stream, and a batch of speech, fail inside a 200.
 _LATE_ERROR = re.compile(rb'"error": ?(?:\{[^{}]*?"message": ?)?"((?:[^"\\]|\\.){1,1000})')
 
@@ -60,9 +72,10 @@ class Sampler:
         if self.sample or route in self._tried_routes:
             return
         first_failure = None
-        for fields in samples_for(route, needs_image=self._facts.profile.needs_image, cpu=self._settings.cpu):
+        voices = await self._inner.voices() if route is SPEECH else []
+        for fields in samples_for(route, self._facts.profile, voices, cpu=self._settings.cpu):
             failure = failure_of(await self.run(Sample(route, fields), None))
-            if failure is None:
+            if failure is None or _CUT_SHORT in failure:
                 self.sample = Sample(route, fields)
                 return
             first_failure = first_failure or failure

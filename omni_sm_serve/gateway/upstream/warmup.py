@@ -7,6 +7,7 @@ from omni_sm_serve.errors import BadRequestError, StartupError
 from omni_sm_serve.gateway.request.offload import on_disk
 from omni_sm_serve.gateway.request.selection import Selector
 from omni_sm_serve.gateway.upstream.compiler import Allowance, Compiler
+from omni_sm_serve.gateway.upstream.facts import FactKeeper
 from omni_sm_serve.gateway.upstream.proofs import Proofs
 from omni_sm_serve.gateway.upstream.sampler import Sampler
 from omni_sm_serve.logs import log
@@ -14,7 +15,10 @@ from omni_sm_serve.protocol.routes import EDITS, IMAGES, Route
 
 
 class Warmup:
-    def __init__(self, selector: Selector, sampler: Sampler, proofs: Proofs, compiler: Compiler) -> None:
+    def __init__(
+        self, selector: Selector, keeper: FactKeeper, sampler: Sampler, proofs: Proofs, compiler: Compiler
+    ) -> None:
+        self._keeper = keeper
         self._selector = selector
         self._registry = selector.registry
         self._configured = selector.settings.warmup
@@ -46,6 +50,8 @@ class Warmup:
         for adapter in await on_disk(self._registry.all_current):
             try:
                 self._selector.check_files(adapter)
+                if can_apply:
+                    await self._keeper.load_adapter(adapter)
                 if can_apply and allowance.remains:
                     await self._proofs.place(adapter)
             except BadRequestError as error:

@@ -1,0 +1,31 @@
+"""A request's own clip decides the voice. OpenAI's clients must send a `voice` too, which misleads the engine."""
+
+from omni_sm_serve.protocol.values import Fields
+
+_LABELS = ("voice", "speaker")
+_SOURCES = ("ref_audio", "references", "speaker_embedding")
+_TASKS_WITHOUT_CLIP = ("CustomVoice", "VoiceDesign")
+
+
+def without_needless_labels(fields: Fields) -> Fields:
+    """For one request, a socket's `session.config`, or a batch, whose items inherit what they do not set."""
+    items = fields.get("items")
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        return _unlabelled(fields) if _clones(fields) else fields
+    labels = {name: fields[name] for name in _LABELS if name in fields}
+    return _unlabelled(fields) | {"items": [_item(item, fields, labels) for item in items]}
+
+
+def _item(item: Fields, batch: Fields, labels: Fields) -> Fields:
+    own = {name: value for name, value in item.items() if value is not None}
+    if _clones(batch | own):
+        return _unlabelled(item)
+    return item if own.keys() & set(_LABELS) else _unlabelled(item) | labels
+
+
+def _clones(fields: Fields) -> bool:
+    return any(map(fields.get, _SOURCES)) and fields.get("task_type") not in _TASKS_WITHOUT_CLIP
+
+
+def _unlabelled(fields: Fields) -> Fields:
+    return {name: value for name, value in fields.items() if name not in _LABELS}

@@ -1,0 +1,74 @@
+"""What Qwen3-TTS's talker needs of a request. It raises for anything else, and its stage dies."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+# A hash of the clip. The talker caches its features by that, so the engine may leave the clip itself out.
+_CLIP = "_qwen3_tts_ref_audio_cache_key"
+_RATES = range(1024, 200_001)  # the talker needs 1,024 samples, and the engine takes clips from one second
+_LOUDEST = 1e4  # far beyond any real value, and short of overflowing
+
+
+def checked(prompt: Any, config: Any) -> Any:
+    given = prompt.get("additional_information") if isinstance(prompt, Mapping) else None
+    if not given or not _first(given, "text"):
+        raise ValueError("This model only turns text into speech. Use /v1/audio/speech.")
+    task = _first(given, "task_type") or "CustomVoice"
+    if task == "CustomVoice":
+        _check_speaker(str(_first(given, "speaker")), config)
+    elif task == "Base":
+        return {**prompt, "additional_information": _checked_clone(given, config)}
+    elif task != "VoiceDesign":
+        raise ValueError("task_type must be CustomVoice, VoiceDesign or Base.")
+    return prompt
+
+
+def _first(given: Mapping[str, Any], name: str) -> Any:
+    values = given.get(name)
+    return values[0] if isinstance(values, list) and values else None
+
+
+def _check_speaker(speaker: str, config: Any) -> None:
+    """Without a voice, 0.28 asks for Vivian, whom neither Base nor a fine-tuned model has."""
+    speakers = sorted(name.lower() for name in config.talker_config.spk_id or ())
+    if speaker.lower().strip() in speakers:
+        return
+    if speakers:
+        raise ValueError(f"Choose a voice. This model has: {', '.join(speakers)}.")
+    raise ValueError("This model has no voice of its own. Send ref_audio, or choose a voice from /v1/audio/voices.")
+
+
+def _checked_clone(given: Mapping[str, Any], config: Any) -> Mapping[str, Any]:
+    if embedding := _first(given, "voice_clone_prompt"):
+        _check_values(embedding.get("ref_spk_embedding"), "speaker_embedding")
+    if _CLIP not in given and "ref_audio" not in given:
+        return given  # an embedding, or a precomputed voice
+    if config.tts_model_type in ("custom_voice", "voice_design"):  # these have no speaker encoder
+        raise ValueError("This model cannot clone a voice. That takes the Base model of Qwen3-TTS.")
+    if isinstance(clip := _first(given, "ref_audio"), list):  # otherwise it has been checked and cached before
+        _check_clip(*clip)
+    # With a name, the talker looks for the voice by that name alone, and not by its clip.
+    return {name: value for name, value in given.items() if name != "speaker"}
+
+
+def _check_clip(samples: list[float], rate: int) -> None:
+    _check_values(samples, "ref_audio")
+    if rate not in _RATES:
+        raise ValueError(f"ref_audio has {rate:,} samples a second. The model takes {_RATES[0]:,} to {_RATES[-1]:,}.")
+
+
+def _check_values(values: Any, name: str) -> None:
+    array = np.asarray(values, dtype=float)
+    if array.ndim != 1 or not (np.abs(array) <= _LOUDEST).all():
+        raise ValueError(f"{name} must hold one row of finite numbers, of at most {_LOUDEST:g}.")
+
+
+@functools.cache
+def always_send_clips() -> None:
+    """For a talker with several replicas: the one that has cached a clip need not get its next request."""
+    from vllm_omni.entrypoints.openai.serving_speech import OmniOpenAIServingSpeech as Speech
+
+    Speech._mark_ref_audio_artifact_ready_for_request = Speech._discard_ref_audio_artifact_warmup

@@ -1,0 +1,162 @@
+"""What the gateway does for speech and other autoregressive requests."""
+
+import base64
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from starlette.responses import JSONResponse, StreamingResponse
+
+from omni_sm_serve.engine.causes import Causes
+from omni_sm_serve.gateway.upstream import health
+from tests.support.fake_engine import AUTOREGRESSIVE
+from tests.support.media import data_url, sound_of, wav
+from tests.support.servers import error_of, wait_until
+
+SPEECH, CHAT = "/v1/audio/speech", "/v1/chat/completions"
+TTS = replace(AUTOREGRESSIVE, main_route=SPEECH, stages=2, takes_named_adapters=False)
+CLIP = {"ref_audio": data_url(wav(0.01), "audio/wav")}
+
+
+@pytest.mark.parametrize(
+    ("sent", "passed"),
+    [
+        ({"voice": "alloy", **CLIP}, CLIP),
+        ({"speaker": {"id": "a"}, "speaker_embedding": [1]}, {"speaker_embedding": [1]}),
+        ({"voice": "ryan", "ref_audio": None}, None),
+        ({"voice": "ryan", "task_type": "CustomVoice", **CLIP}, None),
+    ],
+)
+def test_a_clip_decides_the_voice_by_either_door(client, engine, sent, passed):
+    client.invoke(SPEECH, sent)
+    with client.socket(f"{SPEECH}/stream") as websocket:
+        websocket.send(json.dumps(sent))
+        assert json.loads(websocket.recv(10)) == engine.seen[0].fields == (passed or sent)
+
+
+def test_batch_items_without_a_clip_keep_their_voice(client, engine):
+    client.invoke(f"{SPEECH}/batch", {"voice": "ana", "items": [CLIP, {"voice": None}, {"speaker": "bo"}]})
+    assert engine.last.fields == {"items": [CLIP, {"voice": "ana"}, {"speaker": "bo"}]}
+    client.invoke(f"{SPEECH}/batch", {**CLIP, "items": [{"voice": "bo", "ref_audio": None}]})
+    assert engine.last.fields == {**CLIP, "items": [{"ref_audio": None}]}
+
+
+@pytest.mark.parametrize(
+    ("variant", "voices", "needs", "tries"),
+    [
+        ("custom_voice", ["default", "ana"], {"voice"}, 1),
+        ("base", ["default", "ana"], {"ref_audio", "ref_text"}, 1),
+        ("voice_design", ["default"], {"instructions", "task_type"}, 1),
+        (None, ["default"], {"ref_audio", "ref_text"}, 2),
+        (None, ["default"], {"instructions"}, 3),
+    ],
+)
+def test_warm_up_finds_what_the_speech_model_needs(start, engine, logged, variant, voices, needs, tries):
+    async def picky(request, seen):
+        return JSONResponse({}, 200 if seen.fields.keys() == {"input", "max_new_tokens", *needs} else 400)
+
+    engine.profile, engine.handlers[SPEECH] = replace(TTS, speech_variant=variant), picky
+    engine.reply("/v1/audio/voices", JSONResponse({"voices": voices}))
+    start(OMNI_SM_WARMUP="")
+    assert ("warm-up on" in logged.text, [seen.path for seen in engine.seen].count(SPEECH)) == (False, tries)
+    assert engine.last.fields.get("voice", "ana") == "ana"
+    if clip := engine.last.fields.get("ref_audio"):
+        rate, samples = sound_of(base64.b64decode(clip.partition(",")[2]))
+        assert len(samples) == 3 * rate
+
+
+def test_warm_up_bounds_the_talker_too(start, engine):
+    engine.profile = replace(AUTOREGRESSIVE, stages=3)
+    start(OMNI_SM_WARMUP="")
+    assert [stage["max_tokens"] for stage in engine.last.fields["sampling_params_list"]] == [8, 64]
+
+
+def test_warm_up_that_kills_a_stage_is_never_ready(start, engine, logged, monkeypatch):
+    async def fatal(request, seen):
+        engine.health = 503
+        return JSONResponse({"detail": "EngineCore encountered an issue."}, 500)
+
+    monkeypatch.setattr(health, "PROBE_SECONDS", 0.02)
+    monkeypatch.setattr(health, "BAD_SECONDS", 0.3)
+    engine.profile, engine.handlers[CHAT] = AUTOREGRESSIVE, fatal
+    client = start(ready=False, OMNI_SM_WARMUP="")
+    wait_until(lambda: "has died" in client.get("/ping").text)
+    assert ("is ready" in logged.text, len(engine.seen)) == (False, 1)
+
+
+def test_max_concurrency_admits_autoregressive_requests_in_their_order(start, engine):
+    engine.profile = replace(AUTOREGRESSIVE, version="0.30.0")
+    client = start(OMNI_SM_MAX_CONCURRENCY="1")
+    engine.gate.clear()
+    with ThreadPoolExecutor(6) as pool:
+        for index, route in enumerate([SPEECH, CHAT, SPEECH, "/v1/completions", CHAT, SPEECH]):
+            pool.submit(client.invoke, route, {"user": index})
+            wait_until(lambda index=index: engine.seen and client.metric("omni_sm_queue_depth") == index)
+        assert len(engine.seen) == 1
+        engine.gate.set()
+    assert [seen.fields["user"] for seen in engine.seen] == [*range(6)]
+
+
+DELTA = 'data: {"delta": "a \\"error\\": {} b"}\n\n'
+ERROR = 'event: speech.audio.error\ndata: {"type":"speech.audio.error","error":{"message":"no voice","code":400}}\n\n'
+
+
+def test_stream_gets_its_status_from_its_first_chunk(client, engine):
+    async def breaks_at_once():
+        raise OSError
+        yield
+
+    engine.reply(SPEECH, StreamingResponse(iter(["", ERROR, "data: [DONE]\n\n"]), media_type="text/event-stream"))
+    assert error_of(client.invoke(SPEECH, {}), 400) == "no voice"
+    engine.reply(SPEECH, StreamingResponse(breaks_at_once(), media_type="audio/pcm"))
+    error_of(client.invoke(SPEECH, {}), 502)
+
+
+@pytest.mark.parametrize(
+    ("events", "status"),
+    [
+        ([DELTA], 200),
+        ([DELTA, ERROR], 400),
+        ([DELTA + ERROR], 400),
+        ([DELTA, 'data: {"error": {"code": "x"}}\n\n'], 502),
+    ],
+)
+def test_stream_that_fails_later_is_passed_on_and_counted_as_a_failure(client, engine, events, status):
+    engine.reply(CHAT, StreamingResponse(iter(events), media_type="text/event-stream"))
+    reply = client.invoke(CHAT, {})
+    assert (reply.status_code, reply.text) == (200, "".join(events))
+    wait_until(lambda: client.metric("omni_sm_requests_total", status=str(status)) == 1)
+
+
+STAGE = "(StageEngineCoreProc_stage1_replica0 pid=7) ERROR 12-26 08:01:43 [stage_engine_core_proc.py:193] "
+API = "(APIServer pid=5) "
+NOISE = [
+    API + "WARNING 12-26 07:56:10 [system_utils.py:299] This can cause errors like `OSError: Too many open files`.",
+    API + "WARNING 12-26 07:56:10 [utils.py:1] OSError: Too many open files",
+]
+DEAD = API + "ERROR 12-26 08:01:43 [orchestrator.py:1589] [Orchestrator] Stage-1 replica-0 is dead; evicting it"
+
+
+@pytest.mark.parametrize(
+    ("lines", "of_stage", "of_exit"),
+    [
+        (
+            [
+                STAGE + "StageEngineCoreProc encountered a fatal error.",
+                STAGE + '    raise ValueError(f"Unsupported speaker: {speaker}")',
+                STAGE + "ValueError: Unsupported speaker: vivian",
+                API + "vllm.v1.engine.exceptions.EngineDeadError: See above.",
+            ],
+            "Stage 1 failed with ValueError: Unsupported speaker: vivian",
+            "From its log: ValueError: Unsupported speaker: vivian ... EngineDeadError: See above.",
+        ),
+        ([DEAD], "Stage 1 ended without an exception, as it does when it is killed for lack of memory.", None),
+        (["main.py: error: unrecognized arguments: --x"], None, "From its log: error: unrecognized arguments: --x"),
+    ],
+)
+def test_cause_is_the_stage_and_its_exception(lines, of_stage, of_exit):
+    causes = Causes()
+    for line in [*NOISE, *lines]:
+        causes.note(line)
+    assert (causes.of_stage(), causes.of_exit()) == (of_stage, of_exit)

@@ -1,0 +1,156 @@
+"""Qwen3-TTS: `tts` is its CustomVoice model, and `tts-base` the one that clones."""
+
+import base64
+import io
+import json
+import re
+
+import numpy as np
+import pytest
+
+from tests.support.media import data_url, sound_of, wav
+from tests.support.sagemaker import local_sagemaker, runtime_client
+from tests.support.servers import error_of, wait_until
+
+pytestmark = pytest.mark.autoregressive
+
+SPEECH, VOICES = "/v1/audio/speech", "/v1/audio/voices"
+HELLO = {"input": "Hello there.", "seed": 3}
+ENDLESS = {"input": "Hello.", "max_new_tokens": 4000, "response_format": "pcm"}
+
+
+def clip(samples, rate=24000):
+    import soundfile
+
+    soundfile.write(buffer := io.BytesIO(), samples, rate, "FLOAT", format="WAV")
+    return data_url(buffer.getvalue(), "audio/wav")
+
+
+def noise(seed):
+    return {"ref_audio": clip(np.random.default_rng(seed).uniform(-0.5, 0.5, 36_000)), "ref_text": "Hi."}
+
+
+def speak(client, **fields):
+    reply = client.invoke(SPEECH, HELLO | fields)
+    assert reply.status_code == 200, reply.text
+    return reply.content
+
+
+def speak_on_socket(client, **config):
+    with client.socket(f"{SPEECH}/stream") as websocket:
+        say(websocket, HELLO["input"], config)
+        start, audio, done = (websocket.recv(60) for _ in range(3))
+    assert (json.loads(start)["type"], json.loads(done)["error"]) == ("audio.start", False)
+    return audio
+
+
+def say(websocket, text, config):
+    for message in ({"type": "session.config", **config}, {"type": "input.text", "text": text}, {"type": "input.done"}):
+        websocket.send(json.dumps(message).encode())
+
+
+@pytest.mark.parametrize("model", ["tts", "tts-base"])
+def test_warm_up_runs_the_model_although_lora_is_on(served, model):
+    client = served(model)
+    assert "warm-up on" not in client.server.log.read_text()
+    assert "takes no adapters" in error_of(client.invoke(SPEECH, HELLO | {"lora": "ink"}), 400)
+
+
+def test_chunked_and_sse_speech_are_the_whole_speech_in_pieces(served):
+    client, body = served("tts"), HELLO | {"voice": "ryan", "response_format": "pcm"}
+    with local_sagemaker(client.url):
+
+        def streamed(stream_format):
+            reply = runtime_client().invoke_endpoint_with_response_stream(
+                EndpointName="tts",
+                ContentType="application/json",
+                CustomAttributes=f"route={SPEECH}",
+                Body=json.dumps(body | {"stream_format": stream_format}),
+            )
+            return [event["PayloadPart"]["Bytes"] for event in reply["Body"]]
+
+        chunks, text = streamed("audio"), b"".join(streamed("sse"))
+    *deltas, done = (json.loads(event) for event in re.findall(rb"^data: (.*)", text, re.MULTILINE))
+    assert (len(chunks) > 1, len(deltas) > 1, done["type"]) == (True, True, "speech.audio.done")
+    assert b"".join(chunks) == b"".join(base64.b64decode(delta["audio"]) for delta in deltas) == speak(client, **body)
+
+
+def test_every_caller_who_leaves_a_stream_stops_its_generation(served):
+    client = served("tts")
+
+    def aborted():
+        return set(re.findall(r"\[Orchestrator\] Aborted request\(s\) \['(.+?)'", client.server.log.read_text()))
+
+    before = aborted()
+    for stream_format in ("audio", "sse") * 14:
+        with client.stream("POST", SPEECH, json=ENDLESS | {"stream_format": stream_format}) as reply:
+            next(reply.iter_raw())
+    for _ in range(2):
+        with client.socket(f"{SPEECH}/stream") as websocket:
+            say(websocket, "Hello.", ENDLESS | {"stream_audio": True})
+            websocket.recv(60), websocket.recv(60)
+    wait_until(lambda: len(aborted() - before) == 30, 60)
+
+
+@pytest.mark.parametrize("stream_format", [None, "audio", "sse"])
+def test_input_that_is_too_long_gets_a_400(served, stream_format):
+    body = {"input": "a" * 9000, "stream_format": stream_format}
+    assert "4,096" in error_of(served("tts").invoke(SPEECH, body), 400)
+
+
+def test_custom_voice_model_refuses_what_it_cannot_do(served):
+    client = served("tts")
+    assert "route=/v1/audio/speech" in error_of(client.invoke(None, HELLO), 400)
+    assert "Base" in error_of(client.invoke(SPEECH, HELLO | noise(0)), 400)
+    assert SPEECH in error_of(client.invoke("/v1/audio/generate", HELLO), 400)
+
+
+def test_base_clones_each_callers_own_clip_whatever_the_label(served):
+    client, first, second = served("tts-base"), noise(1), noise(2)
+    labelled = [speak(client, voice="alloy", **own) for own in (first, second)]
+    assert labelled == [speak(client, **own) for own in (first, second)]
+    assert labelled[0] != labelled[1]
+    assert speak(client, voice="a label that is new", **first) == labelled[0]
+
+
+def test_base_clones_the_clip_of_a_batch_item_and_of_a_socket(served):
+    """These take no seed, so the deploy file's own applies."""
+    client, clips = served("tts-base"), [noise(3), noise(4), noise(5), noise(6)]
+
+    def in_batch(own):
+        batch = {"voice": "echo", "items": [{"input": HELLO["input"], **own}]}
+        return base64.b64decode(client.invoke(f"{SPEECH}/batch", batch).json()["results"][0]["audio_data"])
+
+    heard = [*map(in_batch, clips[:2]), *(speak_on_socket(client, voice="echo", **own) for own in clips[2:])]
+    assert heard == [speak(client, seed=None, **own) for own in clips]
+    assert len(set(heard)) == 4
+
+
+def test_base_with_stored_voices(served):
+    client, own = served("tts-base"), noise(7)
+    inline = speak(client, **own)
+    for name in ("ana", "the same again"):
+        upload = {"name": name, "consent": "yes", "ref_text": "Hi.", "audio_sample": own["ref_audio"]}
+        assert client.invoke(VOICES, upload).status_code == 200
+        assert len(sound_of(speak(client, voice=name))[1]) > 0
+    assert speak(client, voice="ana") == speak(client, voice="the same again")
+    assert speak(client, voice="ana", **noise(8)) == speak(client, **noise(8)) != inline
+    error_of(client.invoke(SPEECH, HELLO), 400)
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [
+        (lambda: {"ref_audio": clip([np.nan] * 48_000)}, "finite"),
+        (lambda: {"ref_audio": data_url(wav(2, 600), "audio/wav")}, "600 samples a second"),
+        (lambda: {"ref_audio": data_url(wav(2, 384_000), "audio/wav")}, "384,000 samples a second"),
+        (lambda: {"ref_audio": None, "speaker_embedding": [[1.0, 2.0]] * 32}, "one row"),
+        (lambda: {"ref_audio": None, "speaker_embedding": [1e39] * 32}, "finite"),
+        (lambda: {"seed": None, "extra_params": {"tts_local_seed": "one"}}, "tts_local_seed"),
+        (lambda: {"extra_params": {"top_k": 2**70}, "stream_format": "audio"}, "sampling parameters"),
+    ],
+)
+def test_base_refuses_what_would_kill_its_stage(served, fields, said):
+    client = served("tts-base")
+    assert said in error_of(client.invoke(SPEECH, HELLO | noise(9) | {"task_type": "Base"} | fields()), 400)
+    speak(client, **noise(9))
