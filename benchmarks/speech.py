@@ -17,7 +17,8 @@ from omni_sm_serve.engine.process import free_port
 from omni_sm_serve.launch import LaunchedServer
 
 ROUTE = "/v1/audio/speech"
-BODY = {"input": "The next ferry leaves at half past nine.", "voice": "ryan", "seed": 1, "max_new_tokens": 30}
+BODY = {"input": "The next ferry leaves at half past nine.", "voice": "ryan", "seed": 1}
+BODY |= {"max_new_tokens": 8}  # few, so that the gateway's share shows, and many rounds fit
 
 
 async def first_audio(session: aiohttp.ClientSession, url: str) -> float:
