@@ -45,14 +45,20 @@ class Causes:
         stage = "A stage" if self._stage is None else f"Stage {self._stage}"
         if self._of_stage:
             return f"{stage} failed with {_chain(self._of_stage)}"
-        if self._stage is not None:
-            return f"{stage} ended without an exception, as it does when it is killed for lack of memory."
-        return None
+        if self._stage is None:
+            return None
+        # A stage inside the API's process leaves no line of its own. The engine's notice of a death is no cause.
+        if recent := [exception for exception in self._recent() if not exception.startswith("EngineDeadError")]:
+            return f"{stage} died. From the log: {_chain(recent)}"
+        return f"{stage} ended without an exception, as it does when it is killed for lack of memory."
 
     def of_exit(self) -> str | None:
-        since = time.monotonic() - _RECENT_SECONDS
-        recent = [exception for when, exception in self._of_any.copy() if when > since]
+        recent = self._recent()
         return f"From its log: {_chain(recent)}" if recent else None
+
+    def _recent(self) -> list[str]:
+        since = time.monotonic() - _RECENT_SECONDS
+        return [exception for when, exception in self._of_any.copy() if when > since]
 
 
 def _chain(exceptions: list[str]) -> str:

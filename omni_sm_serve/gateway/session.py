@@ -165,7 +165,7 @@ class Session:
             share.add(len(data))
             fields = await self._resolve(fields, share)
         if self._call.route.speaks:
-            fields = without_needless_labels(fields)
+            fields = without_needless_labels(self._call.route, fields)
         self._idle.note_question(fields)
         return {"type": "websocket.receive", "text": b"".join(jsoncodec.encode(fields)).decode()}
 

@@ -97,6 +97,7 @@ VIDEO_JOBS = Route("/v1/videos", ("POST", "GET"), form=_VIDEO_FORM, lora=Lora.FI
 VIDEO_JOB = Route("/v1/videos/{video_id}", ("GET", "DELETE"))
 VIDEO_CONTENT = Route("/v1/videos/{video_id}/content", _GET)
 SPEECH = Route("/v1/audio/speech", renders=True, speaks=True)
+SPEECH_BATCH = Route("/v1/audio/speech/batch", renders=True, speaks=True)
 AUDIO = Route("/v1/audio/generate", renders=True)
 VOICES = Route("/v1/audio/voices", ("POST", "GET"), form=_VOICE_FORM)
 
@@ -104,7 +105,7 @@ ROUTES = (
     CHAT,
     Route("/v1/chat/completions/batch", lora=Lora.EITHER, renders=True),
     SPEECH,
-    Route("/v1/audio/speech/batch", renders=True, speaks=True),
+    SPEECH_BATCH,
     AUDIO,
     VOICES,
     Route("/v1/audio/voices/{name}", ("DELETE",)),

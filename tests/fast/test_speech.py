@@ -23,7 +23,8 @@ CLIP = {"ref_audio": data_url(wav(0.01), "audio/wav")}
     ("sent", "passed"),
     [
         ({"voice": "alloy", **CLIP}, CLIP),
-        ({"speaker": {"id": "a"}, "speaker_embedding": [1]}, {"speaker_embedding": [1]}),
+        ({"speaker": {"id": "a"}, **CLIP}, CLIP),
+        ({"voice": "ryan", "items": [], "speaker_embedding": [1]}, None),
         ({"voice": "ryan", "ref_audio": None}, None),
         ({"voice": "ryan", "task_type": "CustomVoice", **CLIP}, None),
     ],
@@ -152,6 +153,11 @@ DEAD = API + "ERROR 12-26 08:01:43 [orchestrator.py:1589] [Orchestrator] Stage-1
             "From its log: ValueError: Unsupported speaker: vivian ... EngineDeadError: See above.",
         ),
         ([DEAD], "Stage 1 ended without an exception, as it does when it is killed for lack of memory.", None),
+        (
+            [API + "torch.AcceleratorError: CUDA error", DEAD],
+            "Stage 1 died. From the log: AcceleratorError: CUDA error",
+            "From its log: AcceleratorError: CUDA error",
+        ),
         (["main.py: error: unrecognized arguments: --x"], None, "From its log: error: unrecognized arguments: --x"),
     ],
 )

@@ -126,6 +126,24 @@ def test_base_clones_the_clip_of_a_batch_item_and_of_a_socket(served):
     assert len(set(heard)) == 4
 
 
+def test_base_speaks_with_the_embedding_that_it_is_given(served):
+    voices = [speak(served("tts-base"), task_type="Base", speaker_embedding=[sign * 9.0] * 32) for sign in (1, -1)]
+    assert voices[0] != voices[1]
+
+
+@pytest.mark.parametrize("profile", [{"ref_code_length": [12]}, {}])
+def test_base_takes_a_precomputed_voice_only_in_its_own_mode(profile):
+    from omni_sm_serve.plugins.stages.qwen3_tts import checked
+
+    def prompt(x_vector_only):
+        given = {"text": ["Hi."], "task_type": ["Base"], "speaker": ["ana"], "x_vector_only_mode": [x_vector_only]}
+        return {"additional_information": given | profile}
+
+    assert checked(prompt(not profile), None) == prompt(not profile)
+    with pytest.raises(ValueError, match="other mode"):
+        checked(prompt(bool(profile)), None)
+
+
 def test_base_with_stored_voices(served):
     client, own = served("tts-base"), noise(7)
     inline = speak(client, **own)
@@ -148,6 +166,8 @@ def test_base_with_stored_voices(served):
         (lambda: {"ref_audio": None, "speaker_embedding": [1e39] * 32}, "finite"),
         (lambda: {"seed": None, "extra_params": {"tts_local_seed": "one"}}, "tts_local_seed"),
         (lambda: {"extra_params": {"top_k": 2**70}, "stream_format": "audio"}, "sampling parameters"),
+        (lambda: {"task_type": "VoiceDesign", "instructions": "Calm.", "ref_text": None}, "VoiceDesign"),
+        (lambda: {"task_type": "VoiceDesign", "instructions": "Calm.", "ref_text": None, "ref_audio": None}, "Design"),
     ],
 )
 def test_base_refuses_what_would_kill_its_stage(served, fields, said):

@@ -80,7 +80,7 @@ class Pipeline:
     def encode(self, call: Call, fields: Fields, choice: Choice | None) -> EngineRequest:
         request = EngineRequest(call, [], {}, choice)
         if call.route.speaks:
-            fields = without_needless_labels(fields)
+            fields = without_needless_labels(call.route, fields)
         if call.route.renders:
             request.batch_key = (call.path, choice and (choice.adapter.id, choice.scale), settings_key(fields))
         if choice:

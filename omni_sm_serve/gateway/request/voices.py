@@ -1,17 +1,19 @@
 """A request's own clip decides the voice. OpenAI's clients must send a `voice` too, which misleads the engine."""
 
+from omni_sm_serve.protocol.routes import SPEECH_BATCH, Route
 from omni_sm_serve.protocol.values import Fields
 
 _LABELS = ("voice", "speaker")
-_SOURCES = ("ref_audio", "references", "speaker_embedding")
 _TASKS_WITHOUT_CLIP = ("CustomVoice", "VoiceDesign")
 
 
-def without_needless_labels(fields: Fields) -> Fields:
+def without_needless_labels(route: Route, fields: Fields) -> Fields:
     """For one request, a socket's `session.config`, or a batch, whose items inherit what they do not set."""
+    if route is not SPEECH_BATCH:
+        return _unlabelled(fields) if _clones(fields) else fields
     items = fields.get("items")
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-        return _unlabelled(fields) if _clones(fields) else fields
+        return fields  # for the engine to refuse
     labels = {name: fields[name] for name in _LABELS if name in fields}
     return _unlabelled(fields) | {"items": [_item(item, fields, labels) for item in items]}
 
@@ -24,7 +26,7 @@ def _item(item: Fields, batch: Fields, labels: Fields) -> Fields:
 
 
 def _clones(fields: Fields) -> bool:
-    return any(map(fields.get, _SOURCES)) and fields.get("task_type") not in _TASKS_WITHOUT_CLIP
+    return bool(fields.get("ref_audio")) and fields.get("task_type") not in _TASKS_WITHOUT_CLIP
 
 
 def _unlabelled(fields: Fields) -> Fields:

@@ -17,13 +17,19 @@ def checked(prompt: Any, config: Any) -> Any:
     if not given or not _first(given, "text"):
         raise ValueError("This model only turns text into speech. Use /v1/audio/speech.")
     task = _first(given, "task_type") or "CustomVoice"
+    if task == "Base":
+        return {**prompt, "additional_information": _checked_clone(given, config)}
+    if _has_clip(given):  # the engine would take it for cached from then on, and the talker would not have it
+        raise ValueError(f"ref_audio is for cloning, and task_type {task} would ignore it. Leave one of them out.")
     if task == "CustomVoice":
         _check_speaker(str(_first(given, "speaker")), config)
-    elif task == "Base":
-        return {**prompt, "additional_information": _checked_clone(given, config)}
-    elif task != "VoiceDesign":
-        raise ValueError("task_type must be CustomVoice, VoiceDesign or Base.")
+    elif task != "VoiceDesign" or config.tts_model_type in ("base", "custom_voice"):
+        raise ValueError(f"This model of Qwen3-TTS does not take task_type {task}.")
     return prompt
+
+
+def _has_clip(given: Mapping[str, Any]) -> bool:
+    return _CLIP in given or "ref_audio" in given
 
 
 def _first(given: Mapping[str, Any], name: str) -> Any:
@@ -44,14 +50,22 @@ def _check_speaker(speaker: str, config: Any) -> None:
 def _checked_clone(given: Mapping[str, Any], config: Any) -> Mapping[str, Any]:
     if embedding := _first(given, "voice_clone_prompt"):
         _check_values(embedding.get("ref_spk_embedding"), "speaker_embedding")
-    if _CLIP not in given and "ref_audio" not in given:
-        return given  # an embedding, or a precomputed voice
+        return given
+    if not _has_clip(given):
+        _check_precomputed(given)
+        return given
     if config.tts_model_type in ("custom_voice", "voice_design"):  # these have no speaker encoder
         raise ValueError("This model cannot clone a voice. That takes the Base model of Qwen3-TTS.")
     if isinstance(clip := _first(given, "ref_audio"), list):  # otherwise it has been checked and cached before
         _check_clip(*clip)
     # With a name, the talker looks for the voice by that name alone, and not by its clip.
     return {name: value for name, value in given.items() if name != "speaker"}
+
+
+def _check_precomputed(given: Mapping[str, Any]) -> None:
+    """The talker has such a voice only in the mode of its profile. Only the in-context mode has codes."""
+    if bool(_first(given, "x_vector_only_mode")) == ("ref_code_length" in given):
+        raise ValueError("This voice was precomputed for the other mode. Leave x_vector_only_mode out.")
 
 
 def _check_clip(samples: list[float], rate: int) -> None:
