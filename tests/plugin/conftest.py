@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from omni_sm_serve import tiny
+from omni_sm_serve import logs, tiny
 from omni_sm_serve.settings import CPU_ENVIRONMENT
 
 os.environ.update(CPU_ENVIRONMENT, OMNI_SM_CPU="true", OMNI_SM_FUSE_LORA="true")
@@ -60,3 +60,15 @@ def merged(models, zoo, tmp_path):
         return Worker(tmp_path / "merged")
 
     return merged
+
+
+@pytest.fixture
+def printed(capfd):
+    """`printed()` is the output since its last call. A thread writes our lines, so it waits for that."""
+
+    def printed():
+        logs.output.flush()
+        return capfd.readouterr().out
+
+    printed()
+    return printed

@@ -20,7 +20,7 @@ MIXED = ["kohya-clip", "peft-all-linear", "peft-conv", "peft-lora-bias", "peft-q
 
 @pytest.mark.parametrize("room", [True, False])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_any_sequence_gives_the_same_bits_and_then_the_base(models, adapter, monkeypatch, capfd, dtype, room):
+def test_any_sequence_gives_the_same_bits_and_then_the_base(models, adapter, monkeypatch, printed, dtype, room):
     monkeypatch.setattr(memory, "has_room", lambda *_: room)
     worker, chance = Worker(models / "image", dtype), random.Random(0)
     base, first = worker.weights(), (adapter("image", "kohya"), 0.7)
@@ -35,7 +35,7 @@ def test_any_sequence_gives_the_same_bits_and_then_the_base(models, adapter, mon
     assert differing(adapted, worker.weights()) == []
     worker.use()
     assert differing(base, worker.weights()) == []
-    assert ("weights in host memory" if room else "weights in a temporary file") in capfd.readouterr().out
+    assert ("weights in host memory" if room else "weights in a temporary file") in printed()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -123,7 +123,7 @@ def test_gpu_keeps_copies_only_while_half_of_it_stays_free(monkeypatch, free, to
     assert memory.has_room(torch.device("cuda"), 2 * 2**30) is expected
 
 
-def test_memory_is_bounded_over_hundreds_of_adapters(models, adapter, monkeypatch, tmp_path, capfd):
+def test_memory_is_bounded_over_hundreds_of_adapters(models, adapter, monkeypatch, tmp_path, printed):
     source = adapter("image", "diffusers-bare")
     monkeypatch.setattr(memory, "cache_bytes", lambda: 10 * source.stat().st_size)
     worker = Worker(models / "image")
@@ -132,7 +132,7 @@ def test_memory_is_bounded_over_hundreds_of_adapters(models, adapter, monkeypatc
     for number in range(300):
         worker.use((shutil.copy(source, tmp_path / f"{number}.safetensors"), 1))
     assert 10 <= len(worker.manager.list_adapters()) < 20
-    assert capfd.readouterr().out.count("untouched weights") == 1
+    assert printed().count("untouched weights") == 1
     worker.use((source, 1))
     assert differing(adapted, worker.weights()) == []
 

@@ -93,11 +93,11 @@ def test_placing_an_id_again_takes_the_files_as_they_are_then(worker, adapter, t
     assert placed.equal(image.pipeline.transformer.transformer_blocks[0].attn.to_out[0](torch.ones(1, 32))[0])
 
 
-def test_log_says_where_an_adapter_without_an_expert_goes(models, adapter, capfd):
+def test_log_says_where_an_adapter_without_an_expert_goes(models, adapter, printed):
     worker = Worker(models / "video-pair")
     for case, said in [("pair", False), ("Ink_LOW_v2", False), ("peft-high-only", True)]:
         assert worker.fault_of(adapter("video-pair", case)) is None
-        assert ("names no expert" in capfd.readouterr().out) is said
+        assert ("names no expert" in printed()) is said
 
 
 @pytest.mark.parametrize(("case", "key"), [("peft-conv", "pos_embed.proj"), ("kohya-clip", "lora_te1_")])
@@ -176,9 +176,11 @@ def test_model_that_changes_weights_as_it_loads_them_is_left_to_the_engine(model
 
 IS_PATCHED = """
 import sys
+from omni_sm_serve import logs
 from omni_sm_serve.plugins import lora
 lora.engine_version = lambda: sys.argv[1]
 lora.install()
+logs.output.flush()
 print("vllm_omni" in sys.modules, "torch" in sys.modules and sys.modules["torch"]._dynamo.config.recompile_limit)
 """
 
