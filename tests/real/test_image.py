@@ -11,6 +11,7 @@ from openai import OpenAI
 
 from omni_sm_serve.engine.process import free_port
 from omni_sm_serve.gateway.upstream.samples import samples_for
+from omni_sm_serve.profile import EngineProfile
 from omni_sm_serve.protocol import routes
 from tests.support.media import b64, data_url, distance, image_of, pixels, png
 from tests.support.servers import Client, error_of
@@ -113,7 +114,7 @@ def test_adapter_whose_layers_the_engine_does_not_find_is_refused(client, models
 
 def check_adapter_without_effect_is_refused_while_callers_fill_batches(client, models):
     """A batch of the sample's size changes the low bits of a result, which must not pass for the adapter's effect."""
-    (sample,) = samples_for(routes.IMAGES, needs_image=False, cpu=True)
+    (sample,) = samples_for(routes.IMAGES, EngineProfile(), [], cpu=True)
     done = threading.Event()
 
     def call():

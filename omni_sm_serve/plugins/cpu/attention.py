@@ -19,7 +19,8 @@ class PagedBackend(AttentionBackend):  # type: ignore[misc]
     def get_kv_cache_shape(
         num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, cache_dtype_str: str = "auto"
     ) -> tuple[int, ...]:
-        return num_blocks, block_size, num_kv_heads, 2 * head_size  # a key, then its value
+        """The shape that 0.30 uses without asking. A row is a key, then its value."""
+        return num_blocks, num_kv_heads, block_size, 2 * head_size
 
 
 class PassThroughBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
@@ -63,7 +64,9 @@ class PagedAttention(AttentionImpl):  # type: ignore[misc]
         if batch is None:  # a dummy run
             return output.zero_()
         count = batch.num_actual_tokens
-        kv_cache.flatten(0, 1)[batch.slot_mapping[:count]] = torch.cat([key[:count], value[:count]], dim=-1)
+        kv_cache, slots = kv_cache.transpose(1, 2), batch.slot_mapping[:count]
+        size = kv_cache.shape[1]
+        kv_cache[slots // size, slots % size] = torch.cat([key[:count], value[:count]], dim=-1)
         spans = pairwise(batch.query_start_loc.tolist())
         for (start, end), length, blocks in zip(spans, batch.seq_lens.tolist(), batch.block_table_tensor, strict=False):
             output[start:end] = self._attend(query[start:end], kv_cache, blocks, length)
