@@ -126,6 +126,14 @@ def test_base_clones_the_clip_of_a_batch_item_and_of_a_socket(served):
     assert len(set(heard)) == 4
 
 
+def test_base_takes_only_the_timbre_of_a_clip_if_asked(served):
+    tone = {"ref_audio": clip(0.9 * np.sin(np.arange(36_000) / 40))}
+    voices = [
+        speak(served("tts-base"), x_vector_only_mode=True, voice="alloy", **own) for own in (tone, noise(1), tone)
+    ]
+    assert voices[0] == voices[2] != voices[1]
+
+
 def test_base_speaks_with_the_embedding_that_it_is_given(served):
     voices = [speak(served("tts-base"), task_type="Base", speaker_embedding=[sign * 9.0] * 32) for sign in (1, -1)]
     assert voices[0] != voices[1]
@@ -174,3 +182,27 @@ def test_base_refuses_what_would_kill_its_stage(served, fields, said):
     client = served("tts-base")
     assert said in error_of(client.invoke(SPEECH, HELLO | noise(9) | {"task_type": "Base"} | fields()), 400)
     speak(client, **noise(9))
+
+
+def test_base_with_fewer_tokens_than_its_least_keeps_its_stage(served):
+    client = served("tts-base")
+    assert client.invoke(SPEECH, HELLO | noise(9) | {"max_new_tokens": 1}).status_code in (200, 400)
+    speak(client, **noise(9))
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"multi_modal_data": None}, "/v1/audio/speech"),
+        ({"mm_processor_kwargs": {}}, "/v1/audio/speech"),
+        ({"multi_modal_data": {"audio": (np.full(9, np.inf), 24000)}}, "finite"),
+        ({"prompt": "\N{CJK UNIFIED IDEOGRAPH-4E00}" * 1100}, "3,303 bytes"),
+    ],
+)
+def test_cosyvoice3_takes_only_what_its_talker_can_embed(changes, said):
+    from omni_sm_serve.plugins.stages.cosyvoice3 import check
+
+    prompt = {"prompt": "Hello.", "multi_modal_data": {"audio": (np.zeros(9), 24000)}}
+    check(prompt := prompt | {"mm_processor_kwargs": {"prompt_text": "Hi."}})
+    with pytest.raises(ValueError, match=said):
+        check(prompt | changes)

@@ -4,12 +4,11 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
+from omni_sm_serve.plugins.stages.values import check_values
 
 # A hash of the clip. The talker caches its features by that, so the engine may leave the clip itself out.
 _CLIP = "_qwen3_tts_ref_audio_cache_key"
 _RATES = range(1024, 200_001)  # the talker needs 1,024 samples, and the engine takes clips from one second
-_LOUDEST = 1e4  # far beyond any real value, and short of overflowing
 
 
 def checked(prompt: Any, config: Any) -> Any:
@@ -49,7 +48,7 @@ def _check_speaker(speaker: str, config: Any) -> None:
 
 def _checked_clone(given: Mapping[str, Any], config: Any) -> Mapping[str, Any]:
     if embedding := _first(given, "voice_clone_prompt"):
-        _check_values(embedding.get("ref_spk_embedding"), "speaker_embedding")
+        check_values(embedding.get("ref_spk_embedding"), "speaker_embedding")
         return given
     if not _has_clip(given):
         _check_precomputed(given)
@@ -69,15 +68,9 @@ def _check_precomputed(given: Mapping[str, Any]) -> None:
 
 
 def _check_clip(samples: list[float], rate: int) -> None:
-    _check_values(samples, "ref_audio")
+    check_values(samples, "ref_audio")
     if rate not in _RATES:
         raise ValueError(f"ref_audio has {rate:,} samples a second. The model takes {_RATES[0]:,} to {_RATES[-1]:,}.")
-
-
-def _check_values(values: Any, name: str) -> None:
-    array = np.asarray(values, dtype=float)
-    if array.ndim != 1 or not (np.abs(array) <= _LOUDEST).all():
-        raise ValueError(f"{name} must hold one row of finite numbers, of at most {_LOUDEST:g}.")
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from vllm.sampling_params import SamplingParams
 from vllm_omni.engine.async_omni_engine import AsyncOmniEngine
 from vllm_omni.entrypoints.async_omni import AsyncOmni
 
-from omni_sm_serve.plugins.stages import qwen3_tts
+from omni_sm_serve.plugins.stages import cosyvoice3, qwen3_tts
 
 _LEAST_PENALTY = 1.000001
 _SEEDS = range(-(2**63), 2**63)
@@ -47,6 +47,8 @@ def _checked(client: Any, prompt: Any, sampling: Any) -> Any:
         _check_length(len(prompt.get("prompt_token_ids") or ()), model.max_model_len)
     if model.hf_config.model_type == "qwen2_5_omni" and len(sampling) > 1:
         _ensure_penalty(sampling[1])
+    if model.hf_config.model_type == "cosyvoice3":
+        cosyvoice3.check(prompt)
     if model.hf_config.model_type != "qwen3_tts":
         return prompt
     if client.engine.stage_pools[0].num_replicas > 1:
@@ -66,7 +68,9 @@ def check_sampling(settings: Any) -> None:
 
 
 def _callers_part(settings: Any) -> dict[str, Any]:
-    return {name: getattr(settings, name) for name in ("temperature", "top_p", "top_k", "seed")}
+    return {
+        name: getattr(settings, name) for name in ("temperature", "top_p", "top_k", "seed", "min_tokens", "max_tokens")
+    }
 
 
 def _check_length(tokens: int, most: int) -> None:
