@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from omni_sm_serve.profile import engine_version
 from tests.real.test_suites import BENCH, SMOKE, passed_entries
 from tests.support.adapters import write_safetensors
 from tests.support.media import data_url, sound_of, wav
@@ -15,6 +16,9 @@ from tests.support.sagemaker import local_sagemaker, runtime_client
 from tests.support.servers import error_of
 
 pytestmark = pytest.mark.autoregressive
+only_on_0_28 = pytest.mark.skipif(
+    engine_version() != "0.28.0", reason="0.30 does not start `text`, and puts omni's text and audio in one choice"
+)
 
 CHAT = "/v1/chat/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello."}]}
@@ -57,12 +61,13 @@ def test_omni_takes_a_bound_for_each_stage(served):
     client = served("omni")
 
     def samples(tokens):
-        _, speech = choices_for(client, sampling_params_list=[{"max_tokens": 4}, {"max_tokens": tokens, "seed": 1}])
+        *_, speech = choices_for(client, sampling_params_list=[{"max_tokens": 4}, {"max_tokens": tokens, "seed": 1}])
         return len(sound_of(base64.b64decode(speech["message"]["audio"]["data"]))[1])
 
     assert samples(8) == 2 * samples(4)
 
 
+@only_on_0_28
 def test_omni_passes_its_suite(served):
     """It comes last: while idle, the stages poll, and take a core from the other tests."""
     (smoke,), (bench,) = passed_entries("smoke", SMOKE, "omni", served), passed_entries("bench", BENCH, "omni", served)
@@ -81,6 +86,7 @@ def register(client, folder, layer, rank):
     return client.post("/adapters", json={"name": folder.name, "src": str(folder)})
 
 
+@only_on_0_28
 def test_text_model_takes_an_adapter_whole_or_not_at_all(served, models):
     client, folder = served("text"), models / "text" / "later"
     base, adapted = text_for(client), text_for(client, model="pirate")
@@ -94,6 +100,7 @@ def test_text_model_takes_an_adapter_whole_or_not_at_all(served, models):
     assert (text_for(client), text_for(client, model="pirate")) == (base, adapted)
 
 
+@only_on_0_28
 def test_text_model_explains_its_refusals(served):
     client = served("text")
     for route in ("/v1/completions", "/v1/responses", "/v1/messages"):
@@ -103,6 +110,7 @@ def test_text_model_explains_its_refusals(served):
     assert "4096 tokens" in error_of(client.invoke(CHAT, too_long), 400)
 
 
+@only_on_0_28
 def test_text_model_waits_its_turn_in_the_gateway(served):
     client = served("text")
     before = client.metric("omni_sm_queue_wait_seconds_count")
@@ -111,6 +119,7 @@ def test_text_model_waits_its_turn_in_the_gateway(served):
     assert client.metric("omni_sm_queue_wait_seconds_count") == before + 6
 
 
+@only_on_0_28
 def test_text_model_whose_stage_is_killed_names_it_in_the_last_line(served):
     """It comes last, as it ends that model."""
     server = served("text").server

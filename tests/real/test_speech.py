@@ -173,7 +173,8 @@ def test_base_with_stored_voices(served):
         (lambda: {"ref_audio": None, "speaker_embedding": [[1.0, 2.0]] * 32}, "one row"),
         (lambda: {"ref_audio": None, "speaker_embedding": [1e39] * 32}, "finite"),
         (lambda: {"seed": None, "extra_params": {"tts_local_seed": "one"}}, "tts_local_seed"),
-        (lambda: {"extra_params": {"top_k": 2**70}, "stream_format": "audio"}, "sampling parameters"),
+        (lambda: {"extra_params": {"top_k": 0.5}, "stream_format": "audio"}, "sampling parameters"),
+        (lambda: {"extra_params": {"top_k": 2**70}}, "parameter"),
         (lambda: {"task_type": "VoiceDesign", "instructions": "Calm.", "ref_text": None}, "VoiceDesign"),
         (lambda: {"task_type": "VoiceDesign", "instructions": "Calm.", "ref_text": None, "ref_audio": None}, "Design"),
     ],
@@ -186,7 +187,7 @@ def test_base_refuses_what_would_kill_its_stage(served, fields, said):
 
 def test_base_with_fewer_tokens_than_its_least_keeps_its_stage(served):
     client = served("tts-base")
-    assert client.invoke(SPEECH, HELLO | noise(9) | {"max_new_tokens": 1}).status_code in (200, 400)
+    assert "token" in client.invoke(SPEECH, HELLO | noise(9) | {"max_new_tokens": 1}).json()["error"]["message"]
     speak(client, **noise(9))
 
 
