@@ -69,6 +69,10 @@ class TooLargeError(RequestError):
     status = 413
 
 
+class UnsupportedEncodingError(RequestError):
+    status = 415
+
+
 class QueueFullError(RequestError):
     status = 429
 

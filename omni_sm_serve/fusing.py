@@ -14,10 +14,12 @@ WAYS: tuple[LoraWay, ...] = ("fused", "layers", "engine")
 SWITCH = "OMNI_SM_FUSE_LORA"
 GRAPHS_SWITCH = "OMNI_SM_CUDA_GRAPHS"
 STAGES_SWITCH = "OMNI_SM_GUARD_STAGES"
+STALL_SETTING = "OMNI_SM_STALL_TIMEOUT"
 TESTED_VERSIONS = ("0.28.0", "0.30.0")
 # The methods that the plugin gives each diffusion worker.
 WAY_METHOD = "omni_sm_lora_way"
 PLACE_METHOD = "omni_sm_place_adapter"
+ABILITIES_METHOD = "omni_sm_abilities"
 # The engine's API key covers /v1, and the gateway closes /v1/omni to callers.
 PLACE_PATH = "/v1/omni/sm-serve/place-adapter"
 

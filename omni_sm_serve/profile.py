@@ -1,11 +1,22 @@
 """What the gateway knows about the engine, which registers every route for every model and does not say."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal
 
-from omni_sm_serve.fusing import SWITCH, LoraWay, plugin_obstacle, way_of_workers
+from omni_sm_serve.abilities import Abilities, of_pipeline
+from omni_sm_serve.fusing import (
+    ABILITIES_METHOD,
+    STAGES_SWITCH,
+    SWITCH,
+    LoraWay,
+    ask_workers,
+    plugin_obstacle,
+    version_obstacle,
+    way_of_workers,
+)
 from omni_sm_serve.settings import switched_on
 
 PROFILE_PATH = "/omni-sm-serve/profile"
@@ -34,6 +45,7 @@ class EngineProfile:
     takes_named_adapters: bool = True
     # Of Qwen3-TTS: "custom_voice", "voice_design" or "base".
     speech_variant: str | None = None
+    abilities: Abilities = field(default_factory=Abilities)
 
 
 @dataclass
@@ -45,6 +57,9 @@ class EngineFacts:
     base_names: list[str] = field(default_factory=list)
     # The adapters that an autoregressive stage knows by name.
     loaded_adapters: frozenset[str] = frozenset()
+    # The engine's OpenAPI document, and from it the fields of each path's body.
+    schema: dict[str, Any] = field(default_factory=dict)
+    field_names: dict[str, frozenset[str]] = field(default_factory=dict)
 
 
 def engine_version() -> str | None:
@@ -95,7 +110,32 @@ async def read_profile(state: Any) -> EngineProfile | None:
         stages=len(stages),
         takes_named_adapters=getattr(first_stage, "lora_config", None) is not None,
         speech_variant=first_stage and getattr(first_stage.model_config.hf_config, "tts_model_type", None),
+        abilities=await _abilities(state, setting, outputs, is_diffusion=diffusion == [True]),
     )
+
+
+async def _abilities(state: Any, setting: Callable[..., Any], outputs: set[str], *, is_diffusion: bool) -> Abilities:
+    found: dict[str, Any] = {"max_pixels": setting("max_generated_image_size")}
+    kinds = {kind.removesuffix("s") for kind in outputs}
+    if kinds and kinds <= {"image", "video", "audio", "text"}:
+        found["outputs"] = tuple(sorted(kinds))
+    if version_obstacle(engine_version()):
+        return Abilities(**found)
+    if chat := getattr(state, "openai_serving_chat", None):
+        own = (chat._diffusion_serving_root_fields, chat._diffusion_root_field_aliases)
+        found["chat_fields"] = tuple(sorted(chat._get_diffusion_extra_body_params().union(*own)))
+    if not is_diffusion:
+        found["uses_alpha"] = False
+    elif setting("custom_pipeline_args") or setting("diffusion_load_format") == "diffusers":
+        found["chooses_length"] = True
+    else:
+        found |= of_pipeline(setting("model_class_name", ""))
+    if is_diffusion and switched_on(STAGES_SWITCH):
+        for answer in (await ask_workers(state, ABILITIES_METHOD))[:1]:
+            found |= answer.get("abilities", {})
+    if any(getattr(own, "num_frames", 1) != 1 for own in state.engine_client.default_sampling_params_list):
+        found["chooses_length"] = True  # the deploy file does
+    return Abilities(**found)
 
 
 async def _lora_way(state: Any, *, has_diffusion: bool) -> tuple[LoraWay, str]:

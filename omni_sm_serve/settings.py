@@ -23,6 +23,7 @@ from pydantic import (
 
 from omni_sm_serve import s3
 from omni_sm_serve.errors import SettingsError
+from omni_sm_serve.fusing import STALL_SETTING
 from omni_sm_serve.logs import log
 
 _OURS = "OMNI_SM_"
@@ -131,8 +132,12 @@ class Settings(BaseModel):
     max_body_mb: float = Field(100, gt=0, alias="OMNI_SM_MAX_BODY_MB")
     max_queue: int = Field(256, ge=0, alias="OMNI_SM_MAX_QUEUE")
     max_concurrency: int | None = Field(None, ge=1, alias="OMNI_SM_MAX_CONCURRENCY")
+    max_steps: int = Field(1000, ge=1, alias="OMNI_SM_MAX_STEPS")
+    max_frames: int = Field(2000, ge=1, alias="OMNI_SM_MAX_FRAMES")
+    max_outputs: int = Field(64, ge=1, alias="OMNI_SM_MAX_OUTPUTS")
     request_timeout: float | None = Field(None, gt=0, alias="OMNI_SM_REQUEST_TIMEOUT")
     socket_idle_timeout: float = Field(300, ge=0, alias="OMNI_SM_SOCKET_IDLE_TIMEOUT")
+    stall_timeout: float = Field(900, ge=0, alias="OMNI_SM_STALL_TIMEOUT")
     s3_prefixes: Annotated[tuple[Annotated[str, AfterValidator(_s3_prefix)], ...], BeforeValidator(_words)] = Field(
         (), alias="OMNI_SM_S3_PREFIXES"
     )
@@ -159,6 +164,7 @@ class Settings(BaseModel):
     media_domains: Annotated[tuple[str, ...], BeforeValidator(_words)] = Field(
         (), alias="SM_VLLM_ALLOWED_MEDIA_DOMAINS"
     )
+    media_redirects: bool | None = Field(None, alias="VLLM_MEDIA_URL_ALLOW_REDIRECTS")
 
     # Every SM_VLLM_* value as written, by the name of its flag.
     engine_options: dict[str, str] = Field({}, repr=False)
@@ -232,6 +238,10 @@ def inside(path: str, roots: tuple[Path, ...]) -> Path | None:
 
 def cpu_requested() -> bool:
     return switched_on("OMNI_SM_CPU")
+
+
+def stall_timeout() -> float:
+    return Settings.from_env({STALL_SETTING: os.environ.get(STALL_SETTING, "")}).stall_timeout
 
 
 def switched_on(name: str) -> bool:

@@ -36,8 +36,8 @@ Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="The longest wai
 
 
 def require_extra() -> None:
-    if not all(find_spec(name) for name in ("av", "PIL", "yaml")):
-        raise OmniError('Suites need av, pillow and pyyaml. Install the extra `suite`: pip install ".[suite]"')
+    if not find_spec("yaml"):
+        raise OmniError('Suites need pyyaml. Install the extra `suite`: pip install ".[suite]"')
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,8 @@ def invoke(
     else:
         result = client.invoke(route, request, attributes=attributes)
 
+    if result.ignored:
+        print(f"Ignored by the server: {', '.join(result.ignored)}. /openapi.json lists the fields.", file=sys.stderr)
     _save(result, out)
     if as_json or not (result.text or result.media):
         for document in result.documents:

@@ -1,14 +1,21 @@
-"""Runs inside the engine, to tell a gateway in another process what the model is, and to place its adapters."""
+"""Runs inside the engine, for a gateway in another process: reports the model, places adapters, heeds disconnects."""
 
+import asyncio
+import contextlib
 from dataclasses import asdict
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from omni_sm_serve.errors import CallerLeftError
 from omni_sm_serve.fusing import PLACE_PATH, place_in_workers
+from omni_sm_serve.interrupt import Interruptible
 from omni_sm_serve.profile import PROFILE_PATH, EngineProfile, read_profile
+from omni_sm_serve.protocol.routes import ROUTES
+
+_DEAF_PATHS = frozenset(route.path for route in ROUTES if not route.cancels)
 
 
 class ProfileReporter:
@@ -23,7 +30,38 @@ class ProfileReporter:
             scope["app"].router.add_route(PLACE_PATH, _place, methods=["POST"], include_in_schema=False)
         elif scope["type"] == "http" and scope["path"] == PROFILE_PATH:
             app = JSONResponse(asdict(await read_profile(scope["app"].state) or EngineProfile()))
-        await app(scope, receive, send)
+        elif scope["type"] == "http" and scope["path"] in _DEAF_PATHS:
+            return await _Heeding(receive).run(app, scope, send)
+        return await app(scope, receive, send)
+
+
+class _Heeding(Interruptible):
+    """Cancels a handler that would not notice that its caller has left. That aborts its render."""
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def run(self, app: ASGIApp, scope: Scope, send: Send) -> None:
+        async def sending(message: Message) -> None:
+            self._stop_watching()  # the end of a reply looks like a disconnect
+            await send(message)
+
+        try:
+            with contextlib.suppress(CallerLeftError), self:
+                await app(scope, self._receiving, sending)
+        finally:
+            self._stop_watching()
+
+    async def _receiving(self) -> Message:
+        message = await self._receive()
+        if message["type"] == "http.request" and not message.get("more_body"):
+            self._watcher = self.watch(self._receive)
+        return message
+
+    def _stop_watching(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
 
 
 async def _place(request: Request) -> JSONResponse:

@@ -11,7 +11,6 @@ from omni_sm_serve.gateway.queue.admission import Admission
 from omni_sm_serve.gateway.queue.backlog import Backlog
 from omni_sm_serve.gateway.queue.budget import BodyBudget
 from omni_sm_serve.gateway.queue.work import InFlight
-from omni_sm_serve.gateway.request.guards import Guards
 from omni_sm_serve.gateway.request.offload import on_disk
 from omni_sm_serve.gateway.request.pipeline import Pipeline
 from omni_sm_serve.gateway.request.s3_media import S3Media
@@ -39,7 +38,7 @@ class Core:
         self.registry = Registry(settings)
         self.selector = Selector(self.registry, settings, self.facts)
         self.s3_media = S3Media(settings)
-        self.pipeline = Pipeline(self.facts, self.selector, Guards(settings), self.s3_media)
+        self.pipeline = Pipeline(settings, self.facts, self.selector, self.s3_media)
         self.in_flight = InFlight()
         self.health = Health(self.inner, self.in_flight, self._meet_engine, busy)
         self.metrics = Metrics()

@@ -2,7 +2,9 @@
 
 import asyncio
 import functools
+import sys
 import time
+from collections.abc import Awaitable
 
 from starlette.types import Message, Receive, Send
 
@@ -11,6 +13,7 @@ from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.queue.admission import Admission
 from omni_sm_serve.gateway.replies import Responder
+from omni_sm_serve.gateway.request import fit, ignored
 from omni_sm_serve.gateway.request.call import EngineRequest
 from omni_sm_serve.gateway.request.offload import on_disk
 from omni_sm_serve.gateway.transfer import playback
@@ -24,9 +27,11 @@ async def prepare(core: Core, exchange: Exchange) -> EngineRequest:
     """Reads the caller's body, and makes the engine's request of it."""
     body = await exchange.read_body(core.settings.max_body_bytes)
     if exchange.call.method != "POST":
+        fit.check_route(exchange.call.route, core.facts.profile)
         return EngineRequest.bodiless(exchange.call)  # InvokeEndpoint always sends a body
     request = await exchange.unless_left(core.pipeline.prepare(exchange.call, body, exchange.share, exchange.entry))
-    exchange.entry.ignored_fields = request.ignored_fields
+    if exchange.entry.ignored_fields:
+        exchange.responder.custom_attributes = ignored.attribute(exchange.entry.ignored_fields)
     return request
 
 
@@ -46,6 +51,13 @@ async def collect(core: Core, exchange: Exchange, request: EngineRequest, limit:
     return body
 
 
+async def collect_if_whole(core: Core, exchange: Exchange, request: EngineRequest) -> bytes | None:
+    """Like `collect`, but a stream goes to the caller as it comes, and gives None."""
+    exchange.responder.hold(sys.maxsize, streams_too=False)
+    await _forward(core, exchange, request)
+    return exchange.responder.take_held()
+
+
 async def _forward(core: Core, exchange: Exchange, request: EngineRequest) -> None:
     call = request.call
     if request.choice:
@@ -53,7 +65,7 @@ async def _forward(core: Core, exchange: Exchange, request: EngineRequest) -> No
     if core.admission and core.admission.holds(call.route) and call.method == "POST":
         await _send_in_turn(core, core.admission, exchange, request)
     else:
-        await _send(core, exchange, request, exchange.receive)
+        await _send_until_left(core, exchange, request)
 
 
 async def _send_in_turn(core: Core, admission: Admission, exchange: Exchange, request: EngineRequest) -> None:
@@ -68,8 +80,8 @@ async def _send_in_turn(core: Core, admission: Admission, exchange: Exchange, re
             finally:
                 exchange.entry.queue_seconds = time.monotonic() - ticket.arrived
         core.metrics.queue_wait.observe(exchange.entry.queue_seconds)
-        if request.call.route.cancels:
-            await _send(core, exchange, request, exchange.receive)
+        if request.call.route.cancels or core.facts.profile.abilities.stops_renders:
+            await _send_until_left(core, exchange, request)
         else:
             # The GPU stays busy whatever the caller does, so the slot stays taken until the engine answers.
             # Freeing it sooner would let each of a client's retries join the engine's queue.
@@ -80,6 +92,12 @@ async def _send_in_turn(core: Core, admission: Admission, exchange: Exchange, re
             rendering.add_done_callback(lambda _: admission.leave(ticket))
         else:
             admission.leave(ticket)
+
+
+def _send_until_left(core: Core, exchange: Exchange, request: EngineRequest) -> Awaitable[None]:
+    if request.call.route.cancels:
+        return _send(core, exchange, request, exchange.receive)
+    return exchange.unless_left(_send(core, exchange, request, _never))
 
 
 async def _never() -> Message:

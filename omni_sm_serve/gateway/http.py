@@ -16,8 +16,9 @@ from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.handlers import handler_table, relay
 from omni_sm_serve.gateway.queue.budget import Share
 from omni_sm_serve.gateway.replies import Responder
+from omni_sm_serve.gateway.request import delivery
 from omni_sm_serve.gateway.request.call import Call
-from omni_sm_serve.protocol import routes
+from omni_sm_serve.protocol import limits, routes
 from omni_sm_serve.protocol.error_shape import error_body
 
 _ENGINE_METRICS_SECONDS = 2.0
@@ -69,6 +70,7 @@ class HttpDoor:
         await core.admit_caller()
         if call.attributes.output:
             core.s3_media.check_output(call.attributes.output, call.route)
+            delivery.format_of_output(call.route, call.attributes.output)
         handler = self._handlers.get((call.route, call.method), relay.pass_on)
         with core.in_flight.begin(core.settings.request_timeout) as work, Share(core.budget) as share:
             responder.on_stream.append(work.lift_deadline)  # a stream that has begun may run on
@@ -81,6 +83,14 @@ class HttpDoor:
         if not route.monitoring:
             self._core.metrics.requests[route.path, responder.outcome].observe(time.monotonic() - entry.started)
             entry.write(responder.outcome, responder.sent_bytes, responder.error)
+        if responder.is_whole and responder.sent_bytes > limits.SAGEMAKER_REPLY_BYTES:
+            logs.log.warning(
+                "A reply on %s has %s bytes, and InvokeEndpoint returns at most %s. Store it in S3 with the custom "
+                "attribute output=, or use an asynchronous endpoint.",
+                route.path,
+                f"{responder.sent_bytes:,}",
+                f"{limits.SAGEMAKER_REPLY_BYTES:,}",
+            )
 
     async def _ping(self, responder: Responder) -> None:
         await self._core.health.settle(0.05)

@@ -8,30 +8,22 @@ from starlette.types import Message, Send
 
 from omni_sm_serve.errors import BadGatewayError, CallerLeftError, EngineError, RequestError, TooLargeError
 from omni_sm_serve.gateway import events
-from omni_sm_serve.protocol import limits
-from omni_sm_serve.protocol.error_shape import error_body, read_engine_error
+from omni_sm_serve.protocol import attributes, limits
+from omni_sm_serve.protocol.error_shape import engine_error, error_body
 
 Headers = list[tuple[bytes, bytes]]
 
 _ERROR_READ_BYTES = 256 * limits.KIB  # some errors echo the whole request
-# How vLLM ends its refusal of a request, such as a prompt that is too long. Some routes send that as a 500.
-_VALIDATION = re.compile(r"\(parameter=(\w+)[^()]*\)$")
+_ABOUT_BODY = re.compile(rb"content-|transfer-", re.IGNORECASE)
 _ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 408: [(b"connection", b"close")]}
 
 
-def _fit(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+def _fit(headers: Iterable[tuple[bytes, bytes]], room: int = limits.RESPONSE_HEADER_BYTES) -> Headers:
     """Drops the largest headers until the rest fit."""
     kept = list(headers)
-    while sum(map(len, itertools.chain(*kept))) + 4 * len(kept) > limits.RESPONSE_HEADER_BYTES:
+    while sum(map(len, itertools.chain(*kept))) + 4 * len(kept) > room:
         kept.remove(max(kept, key=lambda header: len(header[0]) + len(header[1])))
     return kept
-
-
-def _engine_error(status: int, body: bytes) -> EngineError:
-    message, kind, param = read_engine_error(status, body)
-    if status == 500 and (refusal := _VALIDATION.search(message)):
-        return EngineError(400, message, None, refusal[1])
-    return EngineError(status, message, kind, param)
 
 
 class Responder:
@@ -40,6 +32,7 @@ class Responder:
     def __init__(self, send: Send) -> None:
         self._send = send
         self._hold_limit = 0
+        self._holds_streams = True
         self._held: list[bytes] | None = None
         self._held_bytes = 0
         self._complete = False
@@ -49,7 +42,9 @@ class Responder:
         self.on_stream: list[Callable[[], None]] = []
         self.status = 0
         self.headers: Headers = []
+        self.custom_attributes = b""
         self.started = False
+        self.is_whole = False
         self.finished = False
         self.sent_bytes = 0
         # Only the message: an exception kept here would form a cycle that holds the body until the next collection.
@@ -59,8 +54,8 @@ class Responder:
     def content_type(self) -> str:
         return dict(self.headers).get(b"content-type", b"").decode("latin-1")
 
-    def hold(self, limit: int) -> None:
-        self._hold_limit = limit
+    def hold(self, limit: int, *, streams_too: bool = True) -> None:
+        self._hold_limit, self._holds_streams = limit, streams_too
 
     async def __call__(self, message: Message) -> None:
         if self.finished:
@@ -86,11 +81,12 @@ class Responder:
     async def _begin(self, message: Message) -> None:
         self.status = message["status"]
         self.headers = _fit(message.get("headers", ()))
+        self.is_whole = b"content-length" in (name for name, _ in self.headers)
         if self.status >= 400:
-            self._hold_limit = _ERROR_READ_BYTES
-        if self._hold_limit:
+            self.hold(_ERROR_READ_BYTES)
+        if self._hold_limit and (self.is_whole or self._holds_streams):
             self._held = []
-        elif b"content-length" in (name for name, _ in self.headers):
+        elif self.is_whole:
             await self._begin_stream()
         else:  # the status waits for the first chunk, as the engine sends a 200 before it has tried anything
             self._is_events = self.content_type.startswith("text/event-stream")
@@ -130,7 +126,7 @@ class Responder:
         body = b"".join(self._held or [])
         self._held = None
         if self.status >= 400:
-            raise _engine_error(self.status, body)
+            raise engine_error(self.status, body)
         if not self._complete:
             raise BadGatewayError("The engine stopped before its reply was complete. Its log may say why.")
         if self._held_bytes > self._hold_limit:
@@ -138,7 +134,9 @@ class Responder:
         return body
 
     async def whole(self, status: int, body: bytes, content_type: bytes = b"application/json") -> None:
-        kept = [header for header in self.headers if not header[0].lower().startswith((b"content-", b"transfer-"))]
+        kept = [header for header in self.headers if not _ABOUT_BODY.match(header[0])]
+        if status < 400 and content_type.decode("latin-1") == self.content_type:
+            kept += [header for header in self.headers if header[0] == b"content-disposition"]
         own = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
         self.status, self.headers = status, kept + own + _ERROR_HEADERS.get(status, [])
         self.finished, self.sent_bytes = True, len(body)
@@ -163,4 +161,7 @@ class Responder:
 
     async def _start(self) -> None:
         self.started = True
+        if self.custom_attributes:
+            own = (attributes.HEADER, self.custom_attributes)
+            self.headers = [*_fit(self.headers, limits.RESPONSE_HEADER_BYTES - 100 - len(own[1])), own]
         await self._send({"type": "http.response.start", "status": self.status, "headers": self.headers})

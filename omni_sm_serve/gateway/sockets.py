@@ -8,6 +8,7 @@ from omni_sm_serve.errors import ForbiddenError, RequestError, quoted
 from omni_sm_serve.gateway.access_log import LogEntry
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.queue.budget import Share
+from omni_sm_serve.gateway.request import fit
 from omni_sm_serve.gateway.request.call import Call
 from omni_sm_serve.gateway.session import CallerSocket, Session
 from omni_sm_serve.logs import log
@@ -55,6 +56,7 @@ class SocketDoor:
     async def _converse(self, entry: LogEntry, scope: Scope, caller: CallerSocket) -> None:
         core, call = self._core, entry.call
         await core.admit_caller()
+        fit.check_route(call.route, core.facts.profile)
         entry.choice = await core.pipeline.resolve(call, {}, Share(core.budget))
         with core.in_flight.begin() as work, Session(core, entry, caller, work) as session:
             entry.sent_at = time.monotonic()

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
+from urllib.parse import unquote
 
 from omni_sm_serve.errors import BadRequestError, quoted
 from omni_sm_serve.protocol import limits
@@ -26,6 +27,7 @@ class Attributes:
     adapter: str | None = None
     adapter_scale: str | None = None
     output: str | None = None
+    strict: bool = False
     # The caller's own pairs. They choose nothing, but a caller who meant `adapter` by one can be told.
     others: tuple[tuple[str, str], ...] = field(default=(), compare=False)
 
@@ -53,7 +55,10 @@ def parse_attributes(header: str) -> Attributes:
         raise BadRequestError("Custom attributes are key=value pairs, such as route=/v1/audio/speech.", param="route")
     if _MISSPELLED_ADAPTER.search(header):
         raise BadRequestError("Custom attributes are key=value pairs, such as adapter=ink.", param="adapter")
-    return Attributes(**found, others=tuple(others))
+    strict = found.pop("strict", "false").lower()
+    if strict not in ("true", "false"):
+        raise BadRequestError(f"strict= takes true or false, not {quoted(strict)}.", param="strict")
+    return Attributes(**found, strict=strict == "true", others=tuple(others))
 
 
 def _pairs(header: str) -> Iterator[tuple[str, str]]:
@@ -69,3 +74,8 @@ def _pairs(header: str) -> Iterator[tuple[str, str]]:
                 param="output",
             )
         yield key, value
+
+
+def ignored_in(header: str) -> tuple[str, ...]:
+    """The fields that a reply's custom attributes name as ignored."""
+    return tuple(unquote(name) for key, value in _pairs(header) if key == "ignored" for name in value.split("+"))

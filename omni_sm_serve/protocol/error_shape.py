@@ -7,10 +7,21 @@ from typing import Any
 
 import msgspec
 
+from omni_sm_serve.errors import EngineError
 from omni_sm_serve.protocol import limits
 
 _MESSAGE_START = re.compile(r'"(?:message|detail|msg)"\s*:\s*"((?:[^"\\]|\\[^u]|\\u\w{4}){0,2048})')
 _INLINE_MEDIA = re.compile(r"[A-Za-z0-9+/]{200,}=*")
+# The two ways in which the engine prints what its validator found. Both quote the caller's value.
+_DUMP = re.compile(r"\d+ validation errors?\b")
+_PROBLEMS = (
+    re.compile(r"""'loc': [(\[](?P<place>.*?)[)\]], 'msg': (?P<quote>['"])(?P<problem>.*?)(?<!\\)(?P=quote)[,}]"""),
+    re.compile(r"^(?P<place>\S*)\n  (?P<problem>.*?) \[type=", re.MULTILINE),
+)
+# How vLLM ends its refusal of a request, such as a prompt that is too long.
+_PARAMETER = re.compile(r"\(parameter=(\w+)[^()]*\)$")
+_NO_FIELDS = ("body", "str", "int", "float", "bool", "none")
+_SOURCE_LINE = re.compile(r'\s*File "[^"\n]*", line \d+.*', re.DOTALL)
 
 
 def error_body(status: int, message: str, kind: Any = None, param: Any = None, **beside: str) -> bytes:
@@ -29,7 +40,34 @@ def _clip(text: str, length: int) -> str:
     return (text if len(text) <= length else text[:length] + "...").encode(errors="replace").decode()
 
 
-def read_engine_error(status: int, body: bytes) -> tuple[str, Any, Any]:
+def engine_error(status: int, body: bytes) -> EngineError:
+    """Some routes send a refusal of the request as a 500."""
+    message, kind, param = _read(status, body)
+    if status == 500 and ((refusal := _PARAMETER.search(message)) or _DUMP.search(message)):
+        status, kind, param = 400, None, refusal and refusal[1]
+    return EngineError(status, _in_plain_words(message), kind, param)
+
+
+def _in_plain_words(message: str) -> str:
+    if _DUMP.search(message):
+        found = (match for pattern in _PROBLEMS for match in pattern.finditer(message))
+        problems = {_field_at(match["place"]): match["problem"].removeprefix("Value error, ") for match in found}
+        plain = " ".join(f"{name}: {problem.rstrip('.')}." for name, problem in problems.items())
+        message = plain or message
+    return _SOURCE_LINE.sub("", message)
+
+
+def _field_at(place: str) -> str:
+    """A place also names each member of a union that was tried, as in messages.0.content.list[str]."""
+    steps = [step.strip(" '") for step in re.split(r"', |(?<=\d), |\.", place.rstrip(","))]
+    return ".".join(step for step in steps if re.fullmatch(r"[a-z\d_]+", step) and step not in _NO_FIELDS) or "body"
+
+
+def read_engine_error(status: int, body: bytes) -> str:
+    return str(engine_error(status, body))
+
+
+def _read(status: int, body: bytes) -> tuple[str, Any, Any]:
     """The message, type and param of an error in any of the engine's shapes."""
     text = body.decode(errors="replace")
     try:

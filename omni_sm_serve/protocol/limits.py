@@ -16,6 +16,12 @@ FORM_PARTS = 1000  # the engine's own limit
 FORM_TEXT_BYTES = MIB  # the engine's own limit
 SOCKET_MESSAGE_BYTES = 16 * MIB  # the engine's own limit
 
+IMAGE_PIXELS = 64_000_000  # of an input. Decoding takes 4 bytes for each, and mending it up to three times that
+VOICE_SECONDS = (1, 30)  # the engine's own limit
+VOICE_BYTES = 10 * MIB  # the engine's own limit
+FETCH_SECONDS = 45.0
+SAGEMAKER_REPLY_BYTES = 6 * MIB  # InvokeEndpoint's, in SageMaker's API model
+
 UPLOAD_PAUSE_SECONDS = 15.0
 UPLOAD_BYTES_PER_SECOND = 32 * KIB
 

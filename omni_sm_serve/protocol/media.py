@@ -24,6 +24,7 @@ _FORMATS = (
     (rb"BM....\0\0\0\0", "image/bmp", ".bmp"),
     (rb"II\*\0|MM\0\*", "image/tiff", ".tiff"),
     (rb"....ftyp(heic|heix|mif1)", "image/heic", ".heic"),
+    (rb"....ftypavi[fs]", "image/avif", ".avif"),
     (rb"RIFF....WAVE", "audio/wav", ".wav"),
     (rb"fLaC", "audio/flac", ".flac"),
     (rb"OggS", "audio/ogg", ".ogg"),
@@ -99,8 +100,9 @@ def _decode_base64(pieces: Iterable[bytes]) -> Iterator[bytes]:
     yield binascii.a2b_base64(rest + b"=" * (-len(rest) % 4), strict_mode=True)
 
 
-def to_data_url(data: bytes, content_type: str) -> str | Blob:
+def to_data_url(data: bytes, content_type: str | None) -> str | Blob:
+    """Without a type, bare base64."""
     view, step = memoryview(data), SLICE * 3
     encoded = (binascii.b2a_base64(view[i : i + step], newline=False) for i in range(0, len(data), step))
-    text = b"".join([f"data:{content_type};base64,".encode(), *encoded])
+    text = b"".join([f"data:{content_type};base64,".encode() if content_type else b"", *encoded])
     return Blob(memoryview(text)) if len(text) > SLICE else text.decode()

@@ -39,13 +39,15 @@ class Route:
     methods: tuple[str, ...] = ("POST",)
     form: Form | None = None
     lora: Lora = Lora.NEVER
+    # What a model must be able to make, for the route to fit it.
+    makes: str | None = None
     # On a diffusion model, a POST holds the GPU until the reply.
     renders: bool = False
     # On an autoregressive model, a POST generates tokens. So does every route that renders.
     decodes: bool = False
     # Its fields may name a voice and hold a clip to clone.
     speaks: bool = False
-    # Whether the engine stops working when the caller leaves.
+    # Whether the engine's own handler notices that the caller has left.
     cancels: bool = True
     # The body may be something other than JSON, and then passes unread.
     any_body: bool = False
@@ -86,20 +88,21 @@ INVOCATIONS = Route("/invocations", lora=Lora.MODEL, decodes=True, any_body=True
 ADAPTERS = Route("/adapters")
 ADAPTER = Route("/adapters/{name}", ("DELETE",))
 MODELS = Route("/v1/models", _GET)
+OPENAPI = Route("/openapi.json", _GET)
 CHAT = Route("/v1/chat/completions", lora=Lora.EITHER, renders=True)
-COMPLETIONS = Route("/v1/completions", lora=Lora.MODEL, decodes=True)
-RESPONSES = Route("/v1/responses", lora=Lora.MODEL, decodes=True)
-MESSAGES = Route("/v1/messages", lora=Lora.MODEL, decodes=True)
-IMAGES = Route("/v1/images/generations", lora=Lora.FIELD, renders=True)
-EDITS = Route("/v1/images/edits", form=_EDIT_FORM, lora=Lora.FIELD, renders=True, cancels=False)
-VIDEO = Route("/v1/videos/sync", form=_VIDEO_FORM, lora=Lora.FIELD, renders=True, cancels=False)
-VIDEO_JOBS = Route("/v1/videos", ("POST", "GET"), form=_VIDEO_FORM, lora=Lora.FIELD)
-VIDEO_JOB = Route("/v1/videos/{video_id}", ("GET", "DELETE"))
-VIDEO_CONTENT = Route("/v1/videos/{video_id}/content", _GET)
-SPEECH = Route("/v1/audio/speech", renders=True, speaks=True)
-SPEECH_BATCH = Route("/v1/audio/speech/batch", renders=True, speaks=True)
-AUDIO = Route("/v1/audio/generate", renders=True)
-VOICES = Route("/v1/audio/voices", ("POST", "GET"), form=_VOICE_FORM)
+COMPLETIONS = Route("/v1/completions", lora=Lora.MODEL, decodes=True, makes="text")
+RESPONSES = Route("/v1/responses", lora=Lora.MODEL, decodes=True, makes="text")
+MESSAGES = Route("/v1/messages", lora=Lora.MODEL, decodes=True, makes="text")
+IMAGES = Route("/v1/images/generations", lora=Lora.FIELD, renders=True, makes="image")
+EDITS = Route("/v1/images/edits", form=_EDIT_FORM, lora=Lora.FIELD, renders=True, cancels=False, makes="image")
+VIDEO = Route("/v1/videos/sync", form=_VIDEO_FORM, lora=Lora.FIELD, renders=True, cancels=False, makes="video")
+VIDEO_JOBS = Route("/v1/videos", ("POST", "GET"), form=_VIDEO_FORM, lora=Lora.FIELD, makes="video")
+VIDEO_JOB = Route("/v1/videos/{video_id}", ("GET", "DELETE"), makes="video")
+VIDEO_CONTENT = Route("/v1/videos/{video_id}/content", _GET, makes="video")
+SPEECH = Route("/v1/audio/speech", renders=True, speaks=True, makes="audio")
+SPEECH_BATCH = Route("/v1/audio/speech/batch", renders=True, speaks=True, makes="audio")
+AUDIO = Route("/v1/audio/generate", renders=True, makes="audio")
+VOICES = Route("/v1/audio/voices", ("POST", "GET"), form=_VOICE_FORM, makes="audio")
 
 ROUTES = (
     CHAT,
@@ -108,7 +111,7 @@ ROUTES = (
     SPEECH_BATCH,
     AUDIO,
     VOICES,
-    Route("/v1/audio/voices/{name}", ("DELETE",)),
+    Route("/v1/audio/voices/{name}", ("DELETE",), makes="audio"),
     IMAGES,
     EDITS,
     VIDEO,
@@ -117,8 +120,8 @@ ROUTES = (
     VIDEO_CONTENT,
     COMPLETIONS,
     RESPONSES,
-    Route("/v1/responses/{response_id}", _GET),
-    Route("/v1/responses/{response_id}/cancel"),
+    Route("/v1/responses/{response_id}", _GET, makes="text"),
+    Route("/v1/responses/{response_id}/cancel", makes="text"),
     MESSAGES,
     Route("/v1/messages/count_tokens", lora=Lora.MODEL),
     Route("/tokenize", lora=Lora.MODEL),
@@ -129,6 +132,7 @@ ROUTES = (
     Route("/v1/realtime/sessions/{session_id}/close"),
     Route("/v1/realtime/sessions/{session_id}/status", _GET),
     MODELS,
+    OPENAPI,
     Route("/health", _GET, monitoring=True),
     Route("/version", _GET),
     Route("/load", _GET),
@@ -141,9 +145,9 @@ ROUTES = (
 
 OPENPI = Route("/v1/realtime/robot/openpi", any_body=True)
 SOCKETS = (
-    Route("/v1/audio/speech/stream", speaks=True),
+    Route("/v1/audio/speech/stream", speaks=True, makes="audio"),
     Route("/v1/realtime"),
-    Route("/v1/realtime/video", lora=Lora.FIELD, renders=True),
+    Route("/v1/realtime/video", lora=Lora.FIELD, renders=True, makes="video"),
     Route("/v1/video/chat/stream"),
     Route("/v1/duplex"),
     OPENPI,

@@ -56,8 +56,9 @@ def test_each_http_mode_gives_the_file_or_the_containers_message(engine, target)
     caller = aws.Client(target)
     for mode in HTTP_MODES:
         engine.reply(SPEECH, Response(SOUND, media_type="audio/wav"))
-        assert getattr(caller, mode)(SPEECH, {"input": "Hi"}).media == (aws.Media("audio/wav", SOUND),)
-        assert engine.last.fields.get("stream", False) == (mode == "invoke_stream")
+        result = getattr(caller, mode)(SPEECH, {"input": "Hi"})
+        assert result.media == (aws.Media("audio/wav", SOUND),)
+        assert len(result.documents) == (2 if mode == "invoke_stream" else 0)
         engine.reply(SPEECH, JSONResponse({"detail": "No such voice."}, 422))
         with pytest.raises(InvocationError, match=r"^The container answered 422: No such voice\.$") as caught:
             getattr(caller, mode)(SPEECH, {"input": "Hi"})

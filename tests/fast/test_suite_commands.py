@@ -299,6 +299,6 @@ def test_wrong_command_line(run, options, expected):
 
 
 def test_missing_extra_says_what_to_install(run, monkeypatch):
-    monkeypatch.setattr(_suite_options, "find_spec", lambda name: name != "av")
+    monkeypatch.setattr(_suite_options, "find_spec", lambda name: name != "yaml")
     with pytest.raises(OmniError, match=r"\[suite\]"):
         run("smoke", [SAY], "--list")

@@ -242,16 +242,9 @@ def test_model_that_does_not_repeat_itself_gets_a_warning(start, engine, logged)
     assert "no adapter can be proved" in logged.text
 
 
-def test_seed_and_steps_in_an_extra_body_that_the_engine_ignores_do_not_count(start, engine):
-    request = {"route": IMAGES, "body": {"extra_body": {"seed": 42, "num_inference_steps": 9}}}
-    start(**WITH_LORA | {"OMNI_SM_WARMUP": json.dumps([request])})
-    assert (engine.last.fields["seed"], engine.last.fields["num_inference_steps"]) == (1, 2)
-
-
 @pytest.mark.parametrize(("given", "sent"), [(42, 42), (None, 1)])
 def test_configured_seed_and_steps_are_not_given_twice(start, engine, given, sent):
     extra = {"seed": given, "num_inference_steps": 9}
     request = {"route": "/v1/chat/completions", "body": {"messages": [], "extra_body": extra}}
     start(**WITH_LORA | {"OMNI_SM_WARMUP": json.dumps([request])})
-    assert [extra.keys() & seen.fields.keys() for seen in engine.seen] == [set()] * 7
-    assert engine.last.fields["extra_body"] == {"seed": sent, "num_inference_steps": 2}
+    assert engine.last.fields | {"lora": 0} == {"messages": [], "seed": sent, "num_inference_steps": 2, "lora": 0}

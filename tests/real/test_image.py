@@ -203,6 +203,6 @@ def test_edit_from_json_and_from_the_openai_sdk(served):
     assert distance(first, adapted) > 1
     with OpenAI(base_url=f"{client.url}/v1", api_key="unused", max_retries=0) as sdk:
         extra = {"num_inference_steps": 2, "seed": 7, "lora": {"name": "sketch"}}
-        reply = sdk.images.edit(image=png(seed=1), mask=png(), prompt="make it blue", size="64x64", extra_body=extra)
+        reply = sdk.images.edit(image=png(seed=1), prompt="make it blue", size="64x64", extra_body=extra)
     assert distance(adapted, pixels(reply.data[0].b64_json)) == 0
     assert "warm-up on" not in client.server.log.read_text()

@@ -13,12 +13,14 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.websockets import WebSocket
 
+from omni_sm_serve.abilities import Abilities
 from omni_sm_serve.fusing import PLACE_PATH
 from omni_sm_serve.profile import PROFILE_PATH, EngineProfile
 
 DIFFUSION = EngineProfile("0.28.0", "diffusion", "/v1/images/generations", lora_backend="peft")
 FUSED = replace(DIFFUSION, lora_way="fused", lora_way_reason="")
 LAYERS = replace(DIFFUSION, lora_way="layers", lora_way_reason="the weights are quantised")
+KNOWN = replace(DIFFUSION, abilities=Abilities(("image",), uses_alpha=False, max_pixels=2048**2))
 AUTOREGRESSIVE = EngineProfile("0.28.0", "autoregressive", "/v1/chat/completions", lora_backend="peft")
 
 
@@ -60,6 +62,7 @@ class FakeEngine:
     def __init__(self):
         self.profile = DIFFUSION
         self.models = [{"id": "base", "object": "model", "parent": None}]
+        self.schema = None
         self.health = 200
         self.handlers = {}
         self.seen = []
@@ -126,6 +129,8 @@ class FakeEngine:
             return JSONResponse(asdict(self.profile)) if self.profile else JSONResponse({"detail": "Not Found"}, 404)
         if path == "/v1/models":
             return JSONResponse({"object": "list", "data": self.models})
+        if path == "/openapi.json":
+            return JSONResponse(self.schema) if self.schema else JSONResponse({"detail": "Not Found"}, 404)
         if path == "/metrics":
             return PlainTextResponse("# TYPE vllm_omni:num_requests_running gauge\nvllm_omni:num_requests_running 3\n")
         return None

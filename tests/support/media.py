@@ -55,3 +55,33 @@ def sound_of(data):
 
 def distance(a, b):
     return float(np.abs(a - b).mean())
+
+
+def saved(image, kind="PNG", **options):
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def phone_photo(width=96, height=64):
+    """A JPEG that lies on its side, with EXIF orientation 6, and the PNG that a viewer would show."""
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    jpeg = saved(Image.open(io.BytesIO(png(height, width))), "JPEG", exif=exif)
+    return jpeg, saved(Image.fromarray(np.rot90(np.asarray(Image.open(io.BytesIO(jpeg))), -1)))
+
+
+def cut_out(hidden):
+    """The left half is transparent, and of that colour."""
+    values = np.asarray(Image.open(io.BytesIO(png())).convert("RGBA")).copy()
+    values[:, :32] = (*hidden, 0)
+    return saved(Image.fromarray(values))
+
+
+def recording(container, codec, seconds=2.0, rate=48000):
+    samples = (8000 * np.sin(np.arange(int(seconds * rate)) * 0.03)).astype("<i2")
+    frame = av.AudioFrame.from_ndarray(samples[None], "s16", "mono")
+    frame.sample_rate = rate
+    with av.open(buffer := io.BytesIO(), "w", container) as file:
+        stream = file.add_stream(codec, rate, layout="mono")
+        file.mux([*stream.encode(frame), *stream.encode(None)])
+    return buffer.getvalue()

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import http.client
+import json
 import socket
 import threading
 import time
@@ -72,6 +74,14 @@ class Client(httpx.Client):
     def invoke(self, route, body=None, *, attributes="", headers=None, **request):
         header = {ATTRIBUTES: f"route={route},{attributes}" if route else attributes}
         return self.post("/invocations", headers=header | (headers or {}), json=body, **request)
+
+    @contextlib.contextmanager
+    def raw_call(self, route, body):
+        """A caller who sends a request, and leaves at the end of the block."""
+        connection = http.client.HTTPConnection(self.base_url.host, self.base_url.port)
+        with contextlib.closing(connection):
+            connection.request("POST", route, json.dumps(body))
+            yield
 
     def socket(self, path, **options):
         return connect(self.url.replace("http", "ws") + path, proxy=None, max_size=None, **options)

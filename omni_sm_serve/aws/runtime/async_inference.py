@@ -122,4 +122,4 @@ def _failure(body: bytes) -> InvocationError:
     """AWS does not document what a failure's object holds. The gateway's own errors carry their status."""
     if status := re.search(rb'"code"\s*:\s*([45]\d\d)\b', body):
         return wire.refusal(int(status[1]), body)
-    return InvocationError(f"The request failed: {read_engine_error(500, body)[0]}")
+    return InvocationError(f"The request failed: {read_engine_error(500, body)}")

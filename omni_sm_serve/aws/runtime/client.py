@@ -1,7 +1,8 @@
 """One client for an endpoint or a container, in SageMaker's four modes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from omni_sm_serve.aws import sdk
@@ -13,6 +14,7 @@ from omni_sm_serve.aws.runtime.result import Result
 from omni_sm_serve.aws.runtime.wire import Reply, Request, Socket, Stream
 from omni_sm_serve.errors import InvocationError, quoted
 from omni_sm_serve.progress import Progress
+from omni_sm_serve.protocol.attributes import ignored_in
 from omni_sm_serve.protocol.routes import CHAT, SPEECH, canonical
 
 if TYPE_CHECKING:
@@ -57,7 +59,7 @@ class Client:
     def invoke(self, route: str | None, body: Body | None = None, *, attributes: str = "") -> Result:
         """A realtime call."""
         reply = self.send(_request(route, body, attributes))
-        return read_reply(reply.content_type, [reply.body], _asked_format(body))
+        return _result(reply, [reply.body], body)
 
     def invoke_stream(
         self, route: str | None, body: Body | None = None, *, attributes: str = "", on_text: OnText | None = None
@@ -69,7 +71,7 @@ class Client:
         if body and _path(route) in _STREAMING_ROUTES and "stream_format" not in body:
             body = {"stream": True, **body}
         with self.open_stream(_request(route, body, attributes)) as stream:
-            return read_reply(stream.content_type, stream, _asked_format(body), on_text)
+            return _result(stream, stream, body, on_text)
 
     def invoke_async(
         self,
@@ -82,7 +84,7 @@ class Client:
     ) -> Result:
         """An asynchronous call, waited for. See `send_async`."""
         reply = self.send_async(_request(route, body, attributes), s3_input=s3_input, on_progress=on_progress)
-        return read_reply(reply.content_type, [reply.body], _asked_format(body))
+        return _result(reply, [reply.body], body)
 
     def converse(self, route: str, messages: Body | Messages, *, on_text: OnText | None = None) -> Result:
         """Sends the messages on a bidirectional stream, and collects the answers until the engine has finished.
@@ -131,6 +133,11 @@ class Client:
     def connect(self, route: str) -> AbstractContextManager[Socket]:
         """InvokeEndpointWithBidirectionalStream. Use it in `with`. The route may have a query string."""
         return self._target.connect(route)
+
+
+def _result(reply: Reply | Stream, chunks: Iterable[bytes], body: Body | None, on_text: OnText | None = None) -> Result:
+    result = read_reply(reply.content_type, chunks, _asked_format(body), on_text)
+    return replace(result, ignored=ignored_in(reply.custom_attributes))
 
 
 def _endpoint(name: str, region: str | None, timeout: float) -> "Endpoint":

@@ -33,7 +33,7 @@ class Container:
 
     def send(self, request: Request) -> Reply:
         with self.open_stream(request) as stream:
-            return Reply(stream.content_type, b"".join(stream))
+            return Reply(stream.content_type, b"".join(stream), stream.custom_attributes)
 
     def send_async(self, request: Request, s3_input: str | None, on_progress: Progress) -> Reply:
         """The queue and S3 are SageMaker's part. To a container, an asynchronous call is an ordinary one."""
@@ -52,7 +52,11 @@ class Container:
                 response = stack.enter_context(call)
                 if not response.is_success:
                     raise wire.refusal(response.status_code, response.read())
-            yield Stream(response.headers.get("Content-Type", ""), self._chunks(response))
+            yield Stream(
+                response.headers.get("Content-Type", ""),
+                self._chunks(response),
+                response.headers.get(HEADER.decode(), ""),
+            )
 
     @contextlib.contextmanager
     def connect(self, route: str) -> Iterator[Socket]:

@@ -46,7 +46,7 @@ class Endpoint:
     def send(self, request: Request) -> Reply:
         with self._errors():
             response = self._runtime.invoke_endpoint(**self._parameters(request), Body=request.body)
-            return Reply(response.get("ContentType", ""), response["Body"].read())
+            return Reply(response.get("ContentType", ""), response["Body"].read(), response.get("CustomAttributes", ""))
 
     def send_async(self, request: Request, s3_input: str | None, on_progress: Progress) -> Reply:
         with self._errors():
@@ -59,7 +59,7 @@ class Endpoint:
                 **self._parameters(request), Body=request.body
             )
         with contextlib.closing(response["Body"]) as events:
-            yield Stream(response.get("ContentType", ""), self._chunks(events))
+            yield Stream(response.get("ContentType", ""), self._chunks(events), response.get("CustomAttributes", ""))
 
     def connect(self, route: str) -> contextlib.AbstractContextManager[Socket]:
         if sys.version_info < (3, 12):

@@ -31,6 +31,8 @@ class Result:
     documents: tuple[Any, ...] = ()
     # Why items of a batch failed. The other items are in `media`.
     failures: tuple[str, ...] = ()
+    # The request's fields that nothing read. SageMaker does not return them for an asynchronous call.
+    ignored: tuple[str, ...] = ()
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
         """Writes the media and returns the files. A missing suffix is added; several files get -0, -1 and so on."""

@@ -40,6 +40,7 @@ class Reply:
 
     content_type: str
     body: bytes = field(repr=False)
+    custom_attributes: str = ""
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Stream:
 
     content_type: str
     chunks: Iterator[bytes]
+    custom_attributes: str = ""
 
     def __iter__(self) -> Iterator[bytes]:
         return self.chunks
@@ -64,7 +66,7 @@ class Socket(Protocol):
 
 
 def refusal(status: int, body: bytes) -> InvocationError:
-    return InvocationError(f"The container answered {status}: {read_engine_error(status, body)[0]}", status=status)
+    return InvocationError(f"The container answered {status}: {read_engine_error(status, body)}", status=status)
 
 
 def closure(code: int | None, reason: str) -> InvocationError:

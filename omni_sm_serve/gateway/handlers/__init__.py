@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
-from omni_sm_serve.gateway.handlers import adapters, models, relay
+from omni_sm_serve.gateway.handlers import adapters, models, openapi, relay
 from omni_sm_serve.gateway.handlers.videos import VideoJobs
 from omni_sm_serve.protocol import routes
 
@@ -15,9 +15,7 @@ def handler_table(core: Core) -> dict[tuple[routes.Route, str], Handler]:
     jobs = VideoJobs(core.inner, core.settings.max_queue)
     return {
         (routes.INVOCATIONS, "POST"): relay.pass_on_unrouted,
-        (routes.COMPLETIONS, "POST"): relay.pass_on_text,
-        (routes.RESPONSES, "POST"): relay.pass_on_text,
-        (routes.MESSAGES, "POST"): relay.pass_on_text,
+        (routes.OPENAPI, "GET"): openapi.describe,
         (routes.ADAPTERS, "POST"): adapters.register,
         (routes.ADAPTER, "DELETE"): adapters.unregister,
         (routes.MODELS, "GET"): models.list_models,

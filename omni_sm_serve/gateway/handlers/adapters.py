@@ -19,7 +19,7 @@ _LONGEST_NAME = 128
 
 async def register(core: Core, exchange: Exchange) -> None:
     body = await exchange.read_body(core.settings.max_body_bytes)
-    fields = await offload(len(body), parse_body, body, b"", exchange.call.route) or {}
+    fields = await offload(len(body), parse_body, body, {}, exchange.call.route) or {}
     fields = dict(parse_qsl(exchange.call.query.decode(errors="replace"))) | fields
     name, source = _name_and_source(fields, core.facts.base_names)
     _check_takes_adapters(core)

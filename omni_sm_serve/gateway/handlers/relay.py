@@ -1,12 +1,16 @@
 """The usual way: the engine's reply goes to the caller, or to S3."""
 
+import functools
+
 from omni_sm_serve.errors import BadRequestError, EngineError
-from omni_sm_serve.gateway import forward
+from omni_sm_serve.gateway import forward, results
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.queue.budget import Share
+from omni_sm_serve.gateway.request.call import EngineRequest
+from omni_sm_serve.gateway.request.offload import SMALL, on_results
 from omni_sm_serve.profile import EngineProfile
-from omni_sm_serve.protocol.routes import AUDIO, CHAT, IMAGES, INVOCATIONS, SPEECH
+from omni_sm_serve.protocol.routes import AUDIO, IMAGES, INVOCATIONS, SPEECH
 
 # What the engine's own /invocations says when it has no handler for a body, by kind of model.
 _NO_HANDLER = ("openai_serving_completion", "Cannot find suitable handler", "keyword argument 'session_id'")
@@ -16,7 +20,7 @@ async def pass_on(core: Core, exchange: Exchange) -> None:
     request = await forward.prepare(core, exchange)
     output, responder = exchange.call.attributes.output, exchange.responder
     if not output:
-        await forward.stream(core, exchange, request)
+        await _deliver(core, exchange, request)
         return
     result = await forward.collect(core, exchange, request, core.settings.max_body_bytes)
     with Share(core.budget) as share:  # or results would pile up behind a stalled bucket
@@ -25,16 +29,14 @@ async def pass_on(core: Core, exchange: Exchange) -> None:
     await responder.whole(responder.status, stored)
 
 
-async def pass_on_text(core: Core, exchange: Exchange) -> None:
-    """For the text routes other than chat."""
-    profile = core.facts.profile
-    if profile.kind in ("autoregressive", "mixed") and (profile.version or "").startswith("0.28."):
-        raise BadRequestError(
-            f"vLLM-Omni 0.28 cannot serve {exchange.call.route.path}, whatever the request holds. "
-            f"Use {profile.main_route or CHAT.path}.",
-            param="route",
-        )
-    await pass_on(core, exchange)
+async def _deliver(core: Core, exchange: Exchange, request: EngineRequest) -> None:
+    profile, responder = core.facts.profile, exchange.responder
+    if not results.need_finishing(request, profile):
+        await forward.stream(core, exchange, request)
+    elif (body := await forward.collect_if_whole(core, exchange, request)) is not None:
+        work = functools.partial(results.finished, request, responder.content_type, body, profile)
+        content_type, body = work() if len(body) <= SMALL else await on_results(work)
+        await responder.whole(responder.status, body, content_type.encode("latin-1"))
 
 
 async def pass_on_unrouted(core: Core, exchange: Exchange) -> None:
@@ -42,7 +44,7 @@ async def pass_on_unrouted(core: Core, exchange: Exchange) -> None:
     request = await forward.prepare(core, exchange)
     profile = core.facts.profile
     try:
-        await forward.stream(core, exchange, request)
+        await _deliver(core, exchange, request)
     except EngineError as error:
         if request.call.route is not INVOCATIONS or not _found_no_handler(error, profile):
             raise

@@ -4,10 +4,10 @@ import re
 
 from python_multipart.multipart import parse_options_header
 
-from omni_sm_serve.errors import BadRequestError, quoted
+from omni_sm_serve.errors import BadRequestError, UnsupportedEncodingError, quoted
 from omni_sm_serve.gateway.request import forms
 from omni_sm_serve.protocol import jsoncodec, multipart
-from omni_sm_serve.protocol.routes import Route
+from omni_sm_serve.protocol.routes import INVOCATIONS, Route
 from omni_sm_serve.protocol.values import Fields
 
 # Python knows many more codecs, of which some are no charsets and some take quadratic time.
@@ -16,13 +16,18 @@ _CHARSETS = re.compile(
     rb"|gbk|gb2312|gb18030|big5|koi8-[ru]",
     re.IGNORECASE,
 )
+_COMPRESSED = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f": "zstd"}
+_ENCODINGS = re.compile(rb"gzip|zstd|deflate|compress|\bbr\b", re.IGNORECASE)
 _FORM_TYPES = (b"multipart/form-data", b"application/x-www-form-urlencoded")
 
 
-def parse_body(body: bytes, content_type: bytes, route: Route) -> Fields | None:
+def parse_body(body: bytes, headers: dict[bytes, bytes], route: Route) -> Fields | None:
     """None is a body that passes unread. What the bytes look like counts for more than what they are called."""
     if not body:
         return {} if route.form else None
+    if route is INVOCATIONS or not route.any_body:
+        _check_encoding(body, headers.get(b"content-encoding", b""))
+    content_type = headers.get(b"content-type", b"")
     kind, options = (content_type, {}) if content_type == b"application/json" else parse_options_header(content_type)
     kind = kind.lower()
     options = {key.lower(): value for key, value in options.items()}
@@ -44,3 +49,12 @@ def parse_body(body: bytes, content_type: bytes, route: Route) -> Fields | None:
     raise BadRequestError(
         f"{route.path} takes {wanted}, and this body (content type {quoted(kind.decode('latin-1'))}) is not one."
     )
+
+
+def _check_encoding(body: bytes, declared: bytes) -> None:
+    """SageMaker drops the header, and some clients send it with a plain body."""
+    encoding = _COMPRESSED.get(body[:3])
+    if declared and not encoding and not body.startswith((b"{", b"--")) and (found := _ENCODINGS.search(declared)):
+        encoding = found[0].decode()
+    if encoding:
+        raise UnsupportedEncodingError(f"The body is compressed with {encoding}. Send it uncompressed.")

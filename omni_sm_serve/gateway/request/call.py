@@ -80,6 +80,14 @@ class Call(msgspec.Struct, frozen=True):
         return method
 
 
+@dataclass(frozen=True)
+class Events:
+    """The caller wants a stream, which the gateway has to make of the engine's whole reply."""
+
+    audio_format: str | None = None
+    with_usage: bool = False
+
+
 @dataclass(slots=True)
 class EngineRequest:
     call: Call
@@ -88,7 +96,7 @@ class EngineRequest:
     headers: dict[bytes, bytes]
     choice: Choice | None = None
     batch_key: object = None
-    ignored_fields: list[str] | None = None
+    events: Events | None = None
 
     @classmethod
     def bodiless(cls, call: Call) -> Self:

@@ -81,13 +81,6 @@ def _nest(target: Any, keys: list[str], value: Any, name: str) -> None:
 
 def normalise(fields: Fields, form: Form) -> None:
     """Gives every value the engine's name and its real structure, so that each later rule needs one spelling."""
-    for extra in each(fields.pop("extra_body", None)):  # an SDK's argument, copied into the body
-        extra = jsoncodec.decode(extra.encode(), "extra_body") if isinstance(extra, str) else extra
-        if not isinstance(extra, dict):
-            raise BadRequestError("extra_body must be a JSON object.", param="extra_body")
-        for name, value in extra.items():
-            if fields.setdefault(name, value) != value:
-                raise BadRequestError(f"{quoted(name)} is given both in extra_body and beside it.")
     for name in [name for name, value in fields.items() if value is None or (value == "" and name in form.files)]:
         del fields[name]
     if form.knows("mask_image"):

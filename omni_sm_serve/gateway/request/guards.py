@@ -67,7 +67,7 @@ class Guards:
             elif head.startswith("s3://"):
                 found.in_s3.append(slot)
             elif head.startswith(("http://", "https://")):
-                self._check_host(value, slot.name)
+                self.check_host(value, slot.name)
             elif head.startswith("file:"):
                 path = self._local(unquote(_FILE_URL_START.sub("", value)), slot.name)
                 found.local.append((slot, Path(path).as_uri()))
@@ -86,7 +86,7 @@ class Guards:
             )
         return str(path)
 
-    def _check_host(self, url: str, name: str) -> None:
+    def check_host(self, url: str, name: str) -> None:
         if not self._domains:
             return
         try:

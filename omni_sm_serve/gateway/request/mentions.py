@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from omni_sm_serve.errors import BadRequestError, quoted
-from omni_sm_serve.gateway.request import strays
+from omni_sm_serve.gateway.request import spellings, strays
 from omni_sm_serve.protocol import jsoncodec, limits
 from omni_sm_serve.protocol.values import Fields, Repeated, each
 
@@ -16,7 +16,7 @@ _NAME_KEYS = ("name", "lora_name", "adapter")
 _PATH_KEYS = ("local_path", "path", "lora_path", "lora_local_path")
 _SCALE_KEYS = ("scale", "lora_scale")
 # The engine reads `lora` in some of these and ignores it in the rest. A caller means the same by all.
-_CONTAINERS = ("extra_body", "sampling_params", "extra_params", "extra_args", "session", "items")
+_CONTAINERS = (*spellings.CONTAINERS, "sampling_params", "extra_params", "extra_args", "session", "items")
 KEYS = frozenset({"lora", "model", *_CONTAINERS, *strays.KEYS})
 _LARGEST_SCALE = 1_000_000  # far beyond any use, and short of overflowing the weights
 _JSON_START = re.compile(r'\s*(\{|\[\s*[]{"])')  # a name may begin with a bracket

@@ -54,6 +54,9 @@ def _settle(outcome: Future[T], call: Callable[[], T]) -> None:
 _on_body = _Threads(1, "omni-sm-body").run
 # Each has its own, so that a stalled mount or bucket holds up only the requests that need it.
 on_disk = _Threads(4, "omni-sm-disk").run
+# Pillow and FFmpeg let go of the GIL. Two, as each may hold a decoded image of the largest size.
+on_media = _Threads(2, "omni-sm-media").run
+on_results = _Threads(4, "omni-sm-results").run
 on_s3 = _Threads(S3_TRANSFERS, "omni-sm-s3").run
 
 

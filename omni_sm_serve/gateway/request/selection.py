@@ -225,6 +225,11 @@ class Selector:
                 elif self._could_mean_adapter(route, name):
                     known = ", ".join([*self.facts.base_names, *sorted(self.registry.named)])
                     raise NotFoundError(f"Unknown model or adapter {quoted(name)}. Known: {known}", param="model")
+                elif route.lora is Lora.FIELD and holder is fields and self.facts.profile.abilities.outputs:
+                    raise BadRequestError(  # the engine refuses it too, but hides a name that is a path
+                        f"Unknown model {quoted(name)}. Leave model out, or use: {', '.join(self.facts.base_names)}",
+                        param="model",
+                    )
 
     def _could_mean_adapter(self, route: Route, name: str) -> bool:
         """Diffusion chat takes any `model`, so a misspelled adapter would get the base model."""

@@ -5,6 +5,7 @@ from omni_sm_serve.gateway.upstream.inner import Inner, failure_of
 from omni_sm_serve.logs import log
 from omni_sm_serve.profile import EngineFacts
 from omni_sm_serve.protocol.error_shape import read_engine_error
+from omni_sm_serve.protocol.schema import field_names
 
 
 class FactKeeper:
@@ -14,6 +15,8 @@ class FactKeeper:
 
     async def learn(self) -> None:
         self.facts.profile = await self._inner.profile()
+        self.facts.schema = await self._inner.schema()
+        self.facts.field_names = field_names(self.facts.schema)
         cards = await self._inner.models()
         self.facts.base_names = [card["id"] for card in cards if not card.get("parent")]
         self.facts.loaded_adapters = frozenset(card["id"] for card in cards if card.get("parent"))
@@ -27,7 +30,7 @@ class FactKeeper:
         if response.status_code == 404 and not adapter.on_hub:
             raise adapter.refusal("the engine loads adapters only with VLLM_ALLOW_RUNTIME_LORA_UPDATING=true")
         if not response.is_success:
-            raise adapter.refusal(read_engine_error(response.status_code, response.content)[0].rstrip("."))
+            raise adapter.refusal(read_engine_error(response.status_code, response.content).rstrip("."))
         self.facts.loaded_adapters |= {adapter.name}
 
     async def unload_adapter(self, name: str) -> None:

@@ -6,9 +6,11 @@ from collections.abc import Awaitable, Callable
 from typing import Literal
 
 from omni_sm_serve.errors import BadGatewayError, OmniError, RequestError, UnavailableError
+from omni_sm_serve.fusing import STALL_SETTING
 from omni_sm_serve.gateway.queue.work import InFlight
 from omni_sm_serve.gateway.upstream.inner import Inner
 from omni_sm_serve.logs import log
+from omni_sm_serve.protocol.error_shape import read_engine_error
 
 Phase = Literal["loading", "warming", "ready", "unhealthy", "failed", "draining"]
 
@@ -142,9 +144,13 @@ class Health:
     async def _probe(self) -> str | None:
         try:
             async with asyncio.timeout(PROBE_TIMEOUT_SECONDS):
-                status = (await self._inner.get("/health")).status_code
+                response = await self._inner.get("/health")
         except TimeoutError:
             return _SILENT
         except BadGatewayError as error:
             return str(error)
-        return f"The engine's health check answers {status}: one of its stages has died." if status >= 500 else None
+        if not response.is_server_error:
+            return None
+        if STALL_SETTING in response.text:
+            return read_engine_error(response.status_code, response.content)
+        return f"The engine's health check answers {response.status_code}: one of its stages has died."

@@ -15,7 +15,7 @@ from omni_sm_serve.gateway.upstream.auth import ApiKeys
 from omni_sm_serve.logs import log
 from omni_sm_serve.profile import PROFILE_PATH, EngineProfile, read_profile
 from omni_sm_serve.protocol.error_shape import read_engine_error
-from omni_sm_serve.protocol.routes import VOICES
+from omni_sm_serve.protocol.routes import OPENAPI, VOICES
 
 
 class Inner:
@@ -100,6 +100,13 @@ class Inner:
             return Verdict(error=failure)
         return msgspec.json.decode(response.content, type=Verdict)
 
+    async def schema(self) -> dict[str, Any]:
+        response = await self.get(OPENAPI.path)
+        try:
+            return msgspec.json.decode(response.content, type=dict) if response.is_success else {}
+        except msgspec.DecodeError:
+            return {}
+
     async def models(self) -> list[dict[str, Any]]:
         return model_cards((await self.get("/v1/models")).content)
 
@@ -126,4 +133,4 @@ def model_cards(body: bytes) -> list[dict[str, Any]]:
 def failure_of(response: httpx.Response) -> str | None:
     if response.is_success:
         return None
-    return f"{response.status_code}: {read_engine_error(response.status_code, response.content)[0][:1000]}"
+    return f"{response.status_code}: {read_engine_error(response.status_code, response.content)[:1000]}"

@@ -1,7 +1,6 @@
 """Finding a small request that the model takes, and running it."""
 
 import asyncio
-import copy
 import re
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ import httpx
 
 from omni_sm_serve.errors import RequestError, StartupError
 from omni_sm_serve.gateway.queue.budget import BodyBudget, Share
-from omni_sm_serve.gateway.request import forms
+from omni_sm_serve.gateway.request import delivery
 from omni_sm_serve.gateway.request.call import Call, EngineRequest
 from omni_sm_serve.gateway.request.pipeline import Pipeline
 from omni_sm_serve.gateway.request.selection import Choice
@@ -98,24 +97,17 @@ class Sampler:
             raise StartupError(f"The OMNI_SM_WARMUP request to {configured.route} failed: {failure}")
         return request.call
 
-    async def repeat_briefly(self, route: Route, configured: WarmupRequest) -> None:
+    async def repeat_briefly(self, call: Call, body: Fields) -> None:
         """A model that refuses so few steps loses nothing by that."""
-        short = configured.model_copy(update={"body": shortened(route, configured.body)})
-        await self._send(await self._prepare(short))
+        await self.run(Sample(call.route, shortened(await self._as_sent(call, body))), None)
 
     async def adopt(self, call: Call, body: Fields) -> None:
-        """Makes a configured request the sample, unless it names an object in S3."""
-        fields = copy.deepcopy(body)
-        if call.route.form:
-            forms.normalise(fields, call.route.form)
-        self._pipeline.take_wish(call, fields)  # a sample runs with every adapter, and not with its own
-        if self._pipeline.confine(call, fields):
-            return
-        self.sample = Sample(call.route, seeded(call.route, fields))
+        """Makes a configured request the sample."""
+        self.sample = Sample(call.route, seeded(await self._as_sent(call, body)))
         if self._facts.profile.kind == "autoregressive":
             return
         # It runs many times, so it takes few steps where the model allows that.
-        short = Sample(call.route, shortened(call.route, self.sample.fields))
+        short = Sample(call.route, shortened(self.sample.fields))
         if not failure_of(await self.run(short, None)):
             self.sample = short
 
@@ -129,8 +121,18 @@ class Sampler:
         if call.route is VIDEO_JOBS:  # which would answer before anything has run
             call = call.redirected(VIDEO.path, self._table)
         body = b"".join(jsoncodec.encode(configured.body))
-        share = Share(BodyBudget(self._settings.max_body_bytes))  # no caller competes yet
-        return await self._pipeline.prepare(call, body, share)
+        return await self._pipeline.prepare(call, body, self._share())
+
+    async def _as_sent(self, call: Call, body: Fields) -> Fields:
+        """Without its adapter: a sample runs with every one."""
+        fields = self._pipeline.read(call, b"".join(jsoncodec.encode(body)))[1] or {}
+        delivery.settle(call, fields, self._facts.profile)
+        self._pipeline.take_wish(call, fields)
+        await self._pipeline.complete(call, fields, self._share())
+        return fields
+
+    def _share(self) -> Share:
+        return Share(BodyBudget(self._settings.max_body_bytes))  # no caller competes yet
 
     async def _send(self, request: EngineRequest) -> httpx.Response:
         try:

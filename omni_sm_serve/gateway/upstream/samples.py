@@ -4,11 +4,10 @@ import io
 import math
 import struct
 import wave
-import zlib
 
 from omni_sm_serve.profile import EngineProfile
 from omni_sm_serve.protocol.media import to_data_url
-from omni_sm_serve.protocol.routes import AUDIO, CHAT, EDITS, IMAGES, SPEECH, VIDEO, Lora, Route
+from omni_sm_serve.protocol.routes import AUDIO, CHAT, EDITS, IMAGES, SPEECH, VIDEO, Route
 from omni_sm_serve.protocol.values import Fields
 
 # Not square, and no power of two: torch.compile takes sizes that happen to be equal for sizes that always are.
@@ -64,37 +63,21 @@ def _chat(profile: EngineProfile) -> Fields:
     return chat
 
 
-def seeded(route: Route, fields: Fields) -> Fields:
+def seeded(fields: Fields) -> Fields:
     """A configured body that gives the same result each time."""
-    has_seed = any(holder.get("seed") is not None for holder in (fields, _extra_body(route, fields)))
-    return fields if has_seed else _updated(route, fields, {"seed": 1})
+    return {"seed": 1} | fields
 
 
-def shortened(route: Route, fields: Fields) -> Fields:
+def shortened(fields: Fields) -> Fields:
     """A configured body with few steps. Its sizes stay, as they are what the engine compiles for."""
-    return _updated(route, fields, _STEPS)
-
-
-def _updated(route: Route, fields: Fields, setting: Fields) -> Fields:
-    extra = _extra_body(route, fields)
-    return fields | ({"extra_body": extra | setting} if setting.keys() <= extra.keys() else setting)
-
-
-def _extra_body(route: Route, fields: Fields) -> Fields:
-    """Only chat reads it, and refuses a key that is also beside it."""
-    extra = fields.get("extra_body")
-    return extra if route.lora is Lora.EITHER and isinstance(extra, dict) else {}
+    return fields | _STEPS
 
 
 def _gradient() -> bytes:
-    """A PNG, written out here because serving needs no imaging library."""
+    from PIL import Image
 
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-    rows = b"".join(b"\0" + bytes([y % 256, 128, 255 - y % 256]) * _WIDTH for y in range(_HEIGHT))
-    header = struct.pack(">IIBBBBB", _WIDTH, _HEIGHT, 8, 2, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    Image.linear_gradient("L").resize((_WIDTH, _HEIGHT)).convert("RGB").save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()
 
 
 def _hum() -> bytes:

@@ -70,7 +70,7 @@ class Warmup:
             if takes_adapters and sampler.sample is None:
                 await sampler.adopt(call, configured.body)
             elif self._may_get_a_graph(call.route):
-                await sampler.repeat_briefly(call.route, configured)
+                await sampler.repeat_briefly(call, configured.body)
 
     def _may_get_a_graph(self, route: Route) -> bool:
         """A CUDA graph is captured in the second render of its size."""

@@ -1,4 +1,4 @@
-"""Keeps autoregressive stages alive. Every engine process loads this, so without its setting it does nothing."""
+"""Keeps the stages alive. Every engine process loads this, so without its setting it does nothing."""
 
 from omni_sm_serve.fusing import STAGES_SWITCH, version_obstacle
 from omni_sm_serve.logs import configure_logging, log
@@ -11,9 +11,11 @@ def install() -> None:
         return
     configure_logging()
     if obstacle := version_obstacle(engine_version()):
-        log.warning("Autoregressive stages are not guarded, because %s.", obstacle)
+        log.warning("The stages are not guarded, because %s.", obstacle)
         return
+    from omni_sm_serve.plugins import renders
     from omni_sm_serve.plugins.stages import adapters, requests
 
     adapters.patch()
     requests.patch()
+    renders.patch()

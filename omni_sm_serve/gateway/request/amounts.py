@@ -1,0 +1,187 @@
+"""How much one request may ask for: steps, frames, outputs and pixels."""
+
+import math
+import re
+from collections.abc import Container, Iterator
+from functools import lru_cache
+from typing import Any
+
+from omni_sm_serve.abilities import Abilities
+from omni_sm_serve.errors import BadRequestError, quoted
+from omni_sm_serve.gateway.request.spellings import size_in
+from omni_sm_serve.protocol.routes import CHAT, VIDEO, VIDEO_JOBS, Route
+from omni_sm_serve.protocol.values import Fields, each
+from omni_sm_serve.settings import Settings
+
+# Pipelines read their own settings in these, under names of their own.
+_NESTS = frozenset(
+    ["extra_body", "extra_params", "extra_args", "sampling_params", "sampling_params_list", "video_params", "session"]
+)
+_COUNTS = (
+    (
+        "steps",
+        re.compile(r"(num_)?(inference_|sampling_|time)?steps?|num_inference_steps_\w+|\w+_inference_steps(_list)?"),
+    ),
+    ("steps", re.compile(r"sigmas")),
+    ("frames", re.compile(r"num_frames|frame_num|video_length")),
+    ("outputs", re.compile(r"n|num_(outputs|images|videos|waveforms)_per_prompt")),
+)
+_SCHEDULES = ("sigmas", "timesteps")  # one entry a step
+_WHOLE = frozenset(
+    [
+        "n",
+        "num_outputs_per_prompt",
+        "num_inference_steps",
+        "num_frames",
+        "width",
+        "height",
+        "resolution",
+        "layers",
+        "fps",
+    ]
+)
+_NUMBERS = _WHOLE | {"seed", "guidance_scale", "guidance_scale_2", "true_cfg_scale", "cfg_scale"}
+_SEEDS = range(-(2**63), 2**64)
+_ENGINE_FPS, _ENGINE_SIDE = 24, 1024
+_USUAL_SECONDS = 4
+
+
+class Amounts:
+    def __init__(self, settings: Settings) -> None:
+        self._most = {"steps": settings.max_steps, "frames": settings.max_frames, "outputs": settings.max_outputs}
+
+    def check(self, fields: Fields, ignored: Container[str], abilities: Abilities) -> None:
+        read = {name: value for name, value in fields.items() if name not in ignored}
+        for holder in _holders(read):
+            for name, value in holder.items():
+                if what := _counted_by(name[:64]):
+                    self._bound(name, what, _largest(name, value))
+            if holder.keys() & {"seconds", "duration", "enable_frame_interpolation"}:
+                self._bound("The video", "frames", _frames_of(holder))
+            _check_pixels(holder, abilities.max_pixels)
+        if isinstance(batch := read.get("items", read.get("messages")), list) and _is_batch(read, batch):
+            self._bound("The batch", "outputs", len(batch) * max(1, _largest("n", read.get("n"))))
+
+    def _bound(self, name: str, what: str, count: float) -> None:
+        if count > self._most[what]:
+            raise BadRequestError(
+                f"{name} asks for {count:,.0f} {what}. The limit is {self._most[what]:,} (OMNI_SM_MAX_{what.upper()}).",
+                param=name if name.isidentifier() else None,
+            )
+
+
+def settle_render(route: Route, fields: Fields, ignored: Container[str], abilities: Abilities) -> None:
+    """For a diffusion stage, which finds a bad value only on the GPU's time, and takes its batch down with it."""
+    for name in _NUMBERS.intersection(fields):
+        if name not in ignored and fields[name] not in ("", None):
+            number = _valid(name, fields[name])
+            if route is CHAT:  # the other routes have schemas that do this
+                fields[name] = number
+    if route is CHAT and not isinstance(fields.get("negative_prompt") or "", str):
+        raise BadRequestError("negative_prompt must be text.", param="negative_prompt")
+    is_video = route in (VIDEO, VIDEO_JOBS)
+    if fields.get("size"):
+        fields["size"] = _size_made(fields["size"], abilities, is_video=is_video)
+    if is_video:
+        _settle_length(fields, abilities)
+
+
+def _valid(name: str, value: Any) -> float:
+    number = _number(each(value)[-1]) if each(value) and not isinstance(value, bool) else math.nan
+    if name == "seed":
+        # Text and floats lose digits on their way through float().
+        seed = value if isinstance(value, int) else int(value) if re.fullmatch(r"-?\d{1,30}", str(value)) else number
+        if not number.is_integer() or int(seed) not in _SEEDS:
+            raise BadRequestError("seed must be a whole number that fits in 64 bits.", param=name)
+        return int(seed)
+    if name in _WHOLE and not (number.is_integer() and number >= 1):
+        raise BadRequestError(f"{name} must be a whole number from 1 up, not {quoted(value, 20)}.", param=name)
+    if not math.isfinite(number):
+        raise BadRequestError(f"{name} must be a number, not {quoted(value, 20)}.", param=name)
+    return int(number) if name in _WHOLE else number
+
+
+def _size_made(given: Any, abilities: Abilities, *, is_video: bool) -> str:
+    """A video job states its size before it has run, so it is asked for the one that it will have."""
+    size, multiple = size_in(given), abilities.size_multiple or 1
+    if size is None or not all(size):
+        raise BadRequestError(f"size must be WIDTHxHEIGHT, such as 1024x768, not {quoted(given, 30)}.", param="size")
+    nearest = "x".join(str(max(multiple, side - side % multiple)) for side in size)
+    if nearest != given and (min(size) < multiple or not abilities.rounds_size):
+        raise BadRequestError(
+            f"This model needs a width and height that are multiples of {multiple}. {nearest} would work.", param="size"
+        )
+    return nearest if is_video else str(given)
+
+
+def _settle_length(fields: Fields, abilities: Abilities) -> None:
+    if _largest("", fields.get("num_outputs_per_prompt")) > 1:
+        raise BadRequestError(
+            "The engine would render them all and return only the first. Send one request for each video.",
+            param="num_outputs_per_prompt",
+        )
+    if "video" not in (abilities.outputs or ()) or abilities.chooses_length or fields.get("seconds"):
+        return
+    if not fields.get("num_frames") and abilities.usual_frames:
+        fields["num_frames"] = str(abilities.usual_frames)
+    # A job reports this, and otherwise always 4. The engine goes by the frames, where it has both.
+    seconds = _largest("", fields.get("num_frames")) / (_largest("", fields.get("fps")) or _ENGINE_FPS)
+    fields["seconds"] = str(max(1, round(seconds)) if seconds else _USUAL_SECONDS)
+
+
+def _holders(holder: Fields) -> Iterator[Fields]:
+    yield holder
+    for name in _NESTS.intersection(holder):
+        for inner in each(holder[name]):
+            if isinstance(inner, dict):
+                yield from _holders(inner)
+
+
+@lru_cache(maxsize=1024)
+def _counted_by(name: str) -> str | None:
+    return next((what for what, pattern in _COUNTS if pattern.fullmatch(name)), None)
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def _largest(name: str, value: Any) -> float:
+    """Zero for what is no number."""
+    if name in _SCHEDULES and isinstance(value, list):
+        return len(value)
+    return max((number for number in map(_number, each(value)) if number > 0), default=0)
+
+
+def _frames_of(holder: Fields) -> float:
+    seconds = _largest("", holder.get("seconds")) or _largest("", holder.get("duration"))
+    frames = _largest("", holder.get("num_frames")) or seconds * (_largest("", holder.get("fps")) or _ENGINE_FPS)
+    if str(holder.get("enable_frame_interpolation")).lower() in ("true", "1", "on", "yes", "t", "y"):
+        return float(max(1, frames) * 2 ** min(64, _largest("", holder.get("frame_interpolation_exp")) or 1))
+    return frames
+
+
+def _is_batch(fields: Fields, batch: list[Any]) -> bool:
+    return "items" in fields or (bool(batch) and isinstance(batch[0], list))
+
+
+def _check_pixels(holder: Fields, most: int | None) -> None:
+    if most is None:
+        return
+    sizes: list[tuple[float, float]] = [size for text in each(holder.get("size")) if (size := size_in(text))]
+    if "width" in holder or "height" in holder:
+        width, height = (_largest("", holder.get(side)) or min(_ENGINE_SIDE, most**0.5) for side in ("width", "height"))
+        sizes.append((width, height))
+    if "resolution" in holder:
+        sizes.append((side := _largest("", holder["resolution"]), side))
+    for width, height in sizes:
+        if width * height > most:
+            raise BadRequestError(
+                f"{width:.0f}x{height:.0f} is over the limit of {most:,} pixels (SM_VLLM_MAX_GENERATED_IMAGE_SIZE).",
+                param="size",
+            )

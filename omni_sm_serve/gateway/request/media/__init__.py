@@ -1,0 +1,1 @@
+"""Input media as people have it: found in a request, fetched, and made what the engine expects."""

@@ -1,0 +1,72 @@
+"""Fetching media by URL. The engine would do it without a limit on size, and on some routes not at all."""
+
+import asyncio
+import functools
+import io
+from pathlib import Path
+
+import httpx
+
+from omni_sm_serve.errors import BadRequestError, DeadlineError, TooLargeError
+from omni_sm_serve.gateway.request.guards import Guards
+from omni_sm_serve.gateway.request.offload import on_disk
+from omni_sm_serve.gateway.request.s3_media import Tally
+from omni_sm_serve.protocol import limits
+from omni_sm_serve.settings import Settings
+
+_REDIRECTS = 5
+
+
+class Fetcher:
+    """Its messages never quote a URL, which may hold a signature."""
+
+    def __init__(self, settings: Settings, guards: Guards) -> None:
+        self._limit = settings.max_body_bytes
+        self._redirects = settings.media_redirects
+        self._guards = guards
+        self._tls = functools.cache(httpx.create_ssl_context)
+
+    async def from_url(self, url: str, name: str, tally: Tally) -> bytes:
+        try:
+            async with (
+                asyncio.timeout(limits.FETCH_SECONDS),
+                httpx.AsyncClient(verify=await on_disk(self._tls), timeout=None) as client,
+            ):
+                return await self._follow(client, url.strip(), name, tally)
+        except TimeoutError:
+            raise DeadlineError(f"The URL in {name} took over {limits.FETCH_SECONDS:g} s.", param=name) from None
+        except (httpx.HTTPError, httpx.InvalidURL, OverflowError, UnicodeError) as error:
+            raise BadRequestError(
+                f"The URL in {name} cannot be fetched ({type(error).__name__}).", param=name
+            ) from None
+
+    async def from_disk(self, path: Path, name: str, tally: Tally) -> bytes:
+        try:
+            self._count((await on_disk(path.stat)).st_size, name, tally)
+            return await on_disk(path.read_bytes)
+        except OSError as error:
+            raise BadRequestError(f"The file in {name} cannot be read: {error.strerror}.", param=name) from None
+
+    async def _follow(self, client: httpx.AsyncClient, url: str, name: str, tally: Tally) -> bytes:
+        for _ in range(_REDIRECTS + 1):
+            async with client.stream("GET", url, headers={"accept-encoding": "identity"}) as response:
+                if response.is_success:
+                    return await self._read(response, name, tally)
+                if response.next_request is None or self._redirects is False:
+                    raise BadRequestError(f"The URL in {name} answered {response.status_code}.", param=name)
+                url = str(response.next_request.url)
+            if not self._redirects:
+                self._guards.check_host(url, name)
+        raise BadRequestError(f"The URL in {name} redirects more than {_REDIRECTS} times.", param=name)
+
+    async def _read(self, response: httpx.Response, name: str, tally: Tally) -> bytes:
+        data = io.BytesIO()
+        async for piece in response.aiter_raw():
+            self._count(len(piece), name, tally)
+            data.write(piece)
+        return data.getvalue()
+
+    def _count(self, size: int, name: str, tally: Tally) -> None:
+        if tally.size + size > self._limit:
+            raise TooLargeError(f"The file in {name} takes the request over OMNI_SM_MAX_BODY_MB.", param=name)
+        tally.add(size)

@@ -1,0 +1,81 @@
+"""An image as the pipelines expect it: upright, with 8 bits of sRGB, and nothing hidden under its transparency."""
+
+import contextlib
+import io
+
+from PIL import ExifTags, Image, ImageCms, ImageOps
+
+from omni_sm_serve.errors import BadRequestError, TooLargeError
+from omni_sm_serve.protocol import limits
+from omni_sm_serve.protocol.media import sniff_type
+
+_DEEP_GREY = ("I;16", "I;16L", "I;16B", "I")
+_BACKGROUND = (255, 255, 255, 255)
+
+
+def cleaned(data: bytes, name: str, *, keep_alpha: bool, is_mask: bool = False) -> bytes | None:
+    """A PNG, or None for a file that needs nothing."""
+    try:
+        with _opened(data, name) as original:
+            image = _converted(original, keep_alpha=keep_alpha, is_mask=is_mask)
+            if image is original:
+                return None
+            image.info = {}
+            image.save(buffer := io.BytesIO(), "PNG", compress_level=1)
+            return buffer.getvalue()
+    except (BadRequestError, TooLargeError):
+        raise
+    except Exception:  # Pillow's decoders raise many kinds
+        raise BadRequestError(_why_not(data, name), param=name) from None
+
+
+def _opened(data: bytes, name: str) -> Image.Image:
+    too_large = TooLargeError(f"{name} has more than the limit of {limits.IMAGE_PIXELS:,} pixels.", param=name)
+    try:
+        image = Image.open(io.BytesIO(data))
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise too_large from None
+    if image.width * image.height > limits.IMAGE_PIXELS:
+        raise too_large
+    if image.format == "EPS":  # Pillow would run Ghostscript on it
+        raise ValueError
+    image.load()
+    return image
+
+
+def _why_not(data: bytes, name: str) -> str:
+    kind = sniff_type(data) or ""
+    if kind == "image/heic":
+        return f"{name} is a HEIC image, which cannot be read here. Export it as JPEG or PNG."
+    if kind.startswith("image/"):
+        return f"{name} begins as {kind}, but is damaged or cut off."
+    return f"{name} is {kind or 'no known kind of file'}, where an image is needed: PNG, JPEG, WebP, GIF, BMP or TIFF."
+
+
+def _converted(image: Image.Image, *, keep_alpha: bool, is_mask: bool) -> Image.Image:
+    profile = image.info.get("icc_profile")
+    if image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9):
+        image = ImageOps.exif_transpose(image) or image
+    if image.mode in _DEEP_GREY:  # `convert` would clip it to white
+        image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
+    if is_mask and image.mode in ("1", "L", "LA") and "transparency" not in image.info:
+        return image
+    if image.has_transparency_data and image.mode != "RGBA":
+        image = image.convert("RGBA")
+    if profile and not is_mask:
+        image = _in_srgb(image, profile)
+    if image.mode != "RGBA":
+        return image if image.mode == "RGB" else image.convert("RGB")
+    if keep_alpha or is_mask:
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, _BACKGROUND), image).convert("RGB")
+
+
+def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    """Phones and screenshots use Display P3, and print CMYK. A profile that cannot be applied is passed over."""
+    with contextlib.suppress(ImageCms.PyCMSError, OSError):
+        own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if image.mode in ("RGB", "RGBA", "CMYK") and "srgb" not in ImageCms.getProfileDescription(own).lower():
+            mode = "RGBA" if image.mode == "RGBA" else "RGB"
+            return ImageCms.profileToProfile(image, own, ImageCms.createProfile("sRGB"), outputMode=mode) or image
+    return image

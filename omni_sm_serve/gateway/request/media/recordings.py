@@ -1,0 +1,64 @@
+"""Sound and video: whether they decode, and a voice sample in a form that the engine can store."""
+
+import contextlib
+import io
+import itertools
+import wave
+from collections.abc import Iterator
+from typing import Literal
+
+import av
+
+from omni_sm_serve.errors import BadRequestError
+from omni_sm_serve.protocol import limits
+from omni_sm_serve.protocol.media import sniff_type
+
+# The engine reads a voice sample with libsndfile.
+_STORABLE = ("audio/wav", "audio/flac", "audio/mpeg")
+# FFmpeg also knows playlists, which would make it open other files and URLs.
+_CONTAINERS = "wav,w64,flac,ogg,mp3,aac,mov,matroska,avi,aiff,caf,amr,asf,au,mpegts,mpeg,flv,gif"
+
+
+def check(data: bytes, name: str, kind: Literal["audio", "video"]) -> None:
+    with _opened(data, name, kind) as container:
+        next(container.decode(getattr(container.streams, kind)[0]))
+
+
+def storable_voice(data: bytes, name: str) -> bytes | None:
+    """A WAV, or None for a file that needs nothing. The engine drops a voice before it looks at its replacement."""
+    shortest, longest = limits.VOICE_SECONDS
+    with _opened(data, name, "audio") as container:
+        frames = container.decode(container.streams.audio[0])
+        first = next(frames)
+        rate, channels = first.sample_rate, min(2, len(first.layout.channels))
+        resampler = av.AudioResampler("s16", "mono" if channels == 1 else "stereo", rate)
+        pcm = bytearray()
+        for frame in itertools.chain([first], frames):
+            for piece in resampler.resample(frame):
+                pcm += bytes(piece.planes[0])[: 2 * channels * piece.samples]
+            if len(pcm) > min(2 * channels * rate * longest, 10 * limits.VOICE_BYTES):
+                raise BadRequestError(f"{name} is too long. A voice takes {shortest} to {longest} s.", param=name)
+        seconds = len(pcm) / (2 * channels * rate)
+    if seconds < shortest:
+        raise BadRequestError(
+            f"{name} is too short: {seconds:.1f} s. A voice takes {shortest} to {longest} s.", param=name
+        )
+    if sniff_type(data) in _STORABLE and len(data) <= limits.VOICE_BYTES:
+        return None
+    with wave.open(buffer := io.BytesIO(), "wb") as file:
+        file.setparams((channels, 2, rate, 0, "NONE", ""))
+        file.writeframes(pcm)
+    return buffer.getvalue()
+
+
+@contextlib.contextmanager
+def _opened(data: bytes, name: str, kind: str) -> Iterator[av.container.InputContainer]:
+    try:
+        options = {"format_whitelist": _CONTAINERS}
+        with av.open(io.BytesIO(data), "r", container_options=options) as container:
+            yield container
+    except (av.FFmpegError, ArithmeticError, IndexError, StopIteration, ValueError):
+        found = sniff_type(data) or "no known kind of file"
+        raise BadRequestError(
+            f"{name} holds no {kind} that can be decoded. It begins as {found}.", param=name
+        ) from None

@@ -1,0 +1,94 @@
+"""A small file for each request that is being rendered, shared by the API, the stage and its workers.
+
+They may be three processes, and the engine's own messages wait until a render is over.
+"""
+
+import atexit
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import struct
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+_FOLDER = "_OMNI_SM_RENDERS"
+# The stage writes the first byte, and the workers what follows the thread's id.
+_LAYOUT = struct.Struct("=?Q?Bd")
+_ADVANCE = struct.Struct("=?Bd")
+
+
+class Card(NamedTuple):
+    unwanted: bool
+    # The stage's thread, which tells the cards of one batch from another's.
+    batch: int
+    # Whether this pipeline is known to report its steps.
+    watched: bool
+    percent: int
+    advanced_at: float
+
+
+def set_up() -> None:
+    """In the first process, before it starts the others."""
+    if not os.path.isdir(os.environ.get(_FOLDER, "")):
+        os.environ[_FOLDER] = folder = tempfile.mkdtemp(prefix="renders-", dir=os.environ.get("VLLM_RPC_BASE_PATH"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+
+
+def _path(request_id: str) -> Path:
+    digest = hashlib.sha256(request_id.encode(errors="replace")).hexdigest()[:16]
+    return Path(os.environ[_FOLDER], re.sub(r"\W", "-", request_id[:64], flags=re.ASCII) + digest)
+
+
+def post(request_ids: Iterable[str], *, watched: bool) -> None:
+    card = _LAYOUT.pack(*Card(False, threading.get_native_id(), watched, 0, time.monotonic()))
+    for request_id in request_ids:
+        with contextlib.suppress(OSError):  # a full disk must not fail a render
+            _path(request_id).write_bytes(card)
+
+
+def remove(request_ids: Iterable[str]) -> None:
+    for request_id in request_ids:
+        _path(request_id).unlink(missing_ok=True)
+
+
+def mark_unwanted(request_id: str) -> None:
+    _write(request_id, b"\1", 0)
+
+
+def advance(request_id: str, percent: int) -> None:
+    _write(request_id, _ADVANCE.pack(True, percent, time.monotonic()), _LAYOUT.size - _ADVANCE.size)
+
+
+def _write(request_id: str, data: bytes, offset: int) -> None:
+    with contextlib.suppress(OSError), _path(request_id).open("r+b", buffering=0) as file:
+        os.pwrite(file.fileno(), data, offset)
+
+
+def read(request_id: str) -> Card | None:
+    return _card_at(_path(request_id))
+
+
+def cards(prefix: str = "") -> Iterator[Card]:
+    return filter(None, map(_card_at, Path(os.environ[_FOLDER]).glob(f"{prefix}*")))
+
+
+def _card_at(path: Path) -> Card | None:
+    try:
+        return Card(*_LAYOUT.unpack(path.read_bytes()))
+    except (OSError, struct.error):
+        return None
+
+
+def longest_standstill() -> float:
+    """In seconds, of any batch. Its requests may run one after another."""
+    latest: dict[int, float] = {}
+    for card in cards():
+        if card.watched:
+            latest[card.batch] = max(card.advanced_at, latest.get(card.batch, 0))
+    return time.monotonic() - min(latest.values()) if latest else 0.0

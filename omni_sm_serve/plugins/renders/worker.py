@@ -1,0 +1,118 @@
+"""In a diffusion worker: a render reports each step, and ends there when nobody waits for it any more."""
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+from vllm_omni.diffusion.data import DiffusionOutput
+from vllm_omni.diffusion.distributed.parallel_state import get_world_group
+from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
+from vllm_omni.errors import OmniClientError
+
+from omni_sm_serve.fusing import ABILITIES_METHOD
+from omni_sm_serve.logs import log
+from omni_sm_serve.plugins.renders import board, measures
+
+# What a pipeline calls in every step, if it does not say. The last is OmniVoice's.
+_DENOISERS = ("transformer", "transformer_2", "unet", "dit", "generator.layers.0")
+
+
+class _UnwantedError(Exception):
+    pass
+
+
+def patch() -> None:
+    initialise = DiffusionWorker.__init__
+
+    @functools.wraps(initialise)
+    def looked_after(worker: Any, *arguments: Any, **options: Any) -> None:
+        initialise(worker, *arguments, **options)
+        if (pipeline := worker.model_runner.pipeline) is not None:
+            can_stop = _Render(pipeline, worker).can_stop
+            found = measures.of_pipeline(pipeline) | {"stops_renders": can_stop}
+            setattr(worker, ABILITIES_METHOD, lambda: {"abilities": found})
+
+    DiffusionWorker.__init__ = looked_after
+
+
+def _denoisers(pipeline: Any) -> list[Any]:
+    found = []
+    for name in getattr(pipeline, "_dit_modules", None) or _DENOISERS:
+        with contextlib.suppress(AttributeError):
+            found.append(pipeline.get_submodule(name))
+    return found
+
+
+def _stop_obstacle(parallel: Any) -> str | None:
+    for kind in ("cfg", "pipeline", "data"):
+        if getattr(parallel, f"{kind}_parallel_size") > 1:
+            return f"under {kind} parallelism the workers do not all take the same steps"
+    return None
+
+
+class _Render:
+    def __init__(self, pipeline: Any, worker: Any) -> None:
+        self._pipeline = pipeline
+        self._forward = pipeline.forward
+        self._request_ids: list[str] = []
+        self._on_gpu = worker.device.type == "cuda"
+        self._launched: Any = None
+        parallel, denoisers = worker.od_config.parallel_config, _denoisers(pipeline)
+        self._has_peers = parallel.world_size > 1
+        obstacle = _stop_obstacle(parallel) if denoisers else "the pipeline's denoiser is not known"
+        self.can_stop = obstacle is None
+        if obstacle:
+            also = "" if denoisers else " Nor is its progress known, or a hang noticed."
+            log.info("A render runs to its end after its callers have left, because %s.%s", obstacle, also)
+        for denoiser in denoisers:
+            denoiser.register_forward_pre_hook(torch.compiler.disable(self._before_step))
+        pipeline.forward = functools.wraps(self._forward)(functools.partial(self._run))
+
+    def _run(self, batch: Any, *arguments: Any, **options: Any) -> Any:
+        self._request_ids = [request.request_id for request in batch.requests]
+        try:
+            return self._forward(batch, *arguments, **options)
+        except _UnwantedError:
+            log.info("A render was stopped at %s%%: its callers have left.", self._percent())
+            return [DiffusionOutput(aborted=True) for _ in batch.requests]
+        except ValueError as error:  # the engine's routes take it for the request's fault too, but not from here
+            if len(batch.requests) > 1:
+                raise
+            log.warning("The pipeline refused a request.", exc_info=True)
+            blamed = error if isinstance(error, OmniClientError) else OmniClientError(str(error))
+            return [DiffusionOutput.from_exception(blamed)]
+        finally:
+            self._request_ids = []
+
+    def _before_step(self, *_: object) -> None:
+        if not self._request_ids:
+            return
+        if self._on_gpu and not torch.cuda.is_current_stream_capturing():
+            self._keep_pace()
+        percent = self._percent()
+        for request_id in self._request_ids:
+            board.advance(request_id, percent)
+        if self.can_stop and self._agreed(all(card and card.unwanted for card in map(board.read, self._request_ids))):
+            raise _UnwantedError
+
+    def _keep_pace(self) -> None:
+        """The host could launch all steps long before the GPU has run them. This leaves the GPU one in hand."""
+        earlier, self._launched = self._launched, torch.cuda.Event()
+        self._launched.record()
+        if earlier is not None:
+            earlier.synchronize()
+
+    def _agreed(self, unwanted: bool) -> bool:
+        if not self._has_peers:
+            return unwanted
+        vote = torch.tensor([int(unwanted)], device="cpu")
+        torch.distributed.all_reduce(vote, torch.distributed.ReduceOp.MIN, group=get_world_group().cpu_group)
+        return bool(vote.item())
+
+    def _percent(self) -> int:
+        scheduler = getattr(self._pipeline, "scheduler", None)
+        done, timesteps = getattr(scheduler, "step_index", None), getattr(scheduler, "timesteps", None)
+        if not isinstance(done, int) or timesteps is None or not len(timesteps):
+            return 0
+        return max(0, min(99, 100 * done // len(timesteps)))

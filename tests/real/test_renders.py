@@ -1,0 +1,103 @@
+"""A render stops when its callers have left, reports its progress, and ends the container if it hangs."""
+
+import contextlib
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.files import chat_about
+from tests.support.media import b64, distance, image_of, png
+from tests.support.servers import Client, error_of, wait_until
+
+IMAGES, EDITS, CHAT = "/v1/images/generations", "/v1/images/edits", "/v1/chat/completions"
+SYNC, JOBS = "/v1/videos/sync", "/v1/videos"
+SHORT = {"prompt": "a red fox", "size": "64x64", "num_inference_steps": 2, "seed": 7}
+LONG = {"size": "512x512", "num_inference_steps": 200}
+CLIP = {"num_frames": 17}
+
+
+def stops(client):
+    return [int(percent) for percent in re.findall(r"A render was stopped at (\d+)%", client.server.log.read_text())]
+
+
+def leave(client, route, body, seconds=1.5):
+    with pytest.raises(httpx.ReadTimeout):
+        client.invoke(route, body, timeout=seconds)
+
+
+@contextlib.contextmanager
+def stopping_a_render(client):
+    before = len(stops(client))
+    yield
+    assert wait_until(lambda: stops(client)[before:], 30)[0] < 50
+
+
+@pytest.mark.parametrize(
+    ("model", "route", "fields"),
+    [
+        ("image", IMAGES, {}),
+        ("image", CHAT, {"messages": chat_about(), "prompt": None}),
+        ("edit", EDITS, {"image": b64(png())}),
+        ("video", SYNC, CLIP),
+        ("audio", "/v1/audio/generate", {"input": "rain", "audio_length": 2}),
+    ],
+)
+def test_render_stops_when_its_caller_leaves_and_the_next_is_unchanged(served, model, route, fields):
+    client = served(model)
+
+    def media():
+        reply = client.invoke(route, SHORT | fields)
+        assert reply.status_code == 200, reply.text
+        return re.findall(rb"[\w+/]{999,}", reply.content) or reply.content
+
+    before = media()
+    with stopping_a_render(client):
+        leave(client, route, SHORT | fields | LONG | {"num_inference_steps": 200 if route in (IMAGES, SYNC) else 1000})
+    assert media() == before
+
+
+def test_batch_goes_on_for_the_neighbour_who_still_waits(served):
+    client, body = served("image"), SHORT | {"size": "256x256", "num_inference_steps": 100}
+    alone = client.invoke(IMAGES, body)
+    with ThreadPoolExecutor(3) as pool:
+        first = pool.submit(client.invoke, IMAGES, body)  # the next two wait for it, and then share a batch
+        wait_until(lambda: client.metric("omni_sm_admitted_requests") == 1)
+        waiting = pool.submit(client.invoke, IMAGES, body)
+        with client.raw_call(IMAGES, body | {"seed": 8}):
+            first.result()
+            before = stops(client)
+        assert distance(image_of(waiting.result()), image_of(alone)) < 1
+    assert stops(client) == before
+
+
+def test_job_reports_its_steps_and_stops_when_deleted(served):
+    client = served("video")
+    job = f"{JOBS}/{client.invoke(JOBS, SHORT | CLIP | LONG | {'size': '256x256'}).json()['id']}"
+    first = wait_until(lambda: client.invoke(job).json()["progress"], 60)
+    wait_until(lambda: first < client.invoke(job).json()["progress"] < 50, 60)
+    with stopping_a_render(client):
+        assert client.invoke(job, attributes="method=DELETE").json()["deleted"]
+
+
+def test_two_workers_stop_together_and_one_that_hangs_ends_the_container(launch):
+    settings = {"SM_VLLM_TENSOR_PARALLEL_SIZE": "2", "OMNI_SM_STALL_TIMEOUT": "6", "OMP_NUM_THREADS": "1"}
+    with launch("image", **settings) as server, Client(server.url) as client, ThreadPoolExecutor() as pool:
+        client.server = server
+        server.wait_until_ready(500)
+        before = image_of(client.invoke(IMAGES, SHORT))
+        long = SHORT | {"size": "1024x1024", "num_inference_steps": 200}
+        leave(client, IMAGES, long, 9)  # longer than a hang may last
+        assert client.get("/ping").status_code == 200
+        first, second = wait_until(lambda: len(found := stops(client)) == 2 and found, 30)
+        assert 0 < first == second < 99
+        assert distance(before, image_of(client.invoke(IMAGES, SHORT))) == 0
+
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        worker = next(process for process in family if "DiffusionWorker" in " ".join(process.cmdline()))
+        worker.suspend()
+        assert "A render hangs" in error_of(pool.submit(client.invoke, IMAGES, SHORT).result(90), 502)
+        assert server.process.wait(60) == 1
+        assert "A render hangs" in server.last_message()
