@@ -1,7 +1,10 @@
 """The servers that the benchmarks without a real engine run under uvicorn, each in a process of its own."""
 
 import asyncio
+import base64
 import contextlib
+import io
+import math
 import os
 import re
 import subprocess
@@ -15,14 +18,27 @@ import aiohttp
 import httpx
 import msgspec
 import psutil
+from PIL import Image
 from starlette.types import Receive, Scope, Send
 
+from omni_sm_serve.abilities import Abilities
 from omni_sm_serve.engine.process import free_port
 from omni_sm_serve.profile import PROFILE_PATH, EngineProfile
 
 GATEWAY = "omni_sm_serve.app:app"
-_PROFILE = EngineProfile(kind="diffusion", main_route="/v1/images/generations", batch_size=8, lora_backend="peft")
-_REPLY = msgspec.json.encode({"id": "job", "data": [{"b64_json": "A" * 1000}]})
+_IMAGES = "/v1/images/generations"
+_ABILITIES = Abilities(("audio", "image", "video"), size_multiple=16, max_pixels=2**25)
+_PROFILE = EngineProfile(kind="diffusion", main_route=_IMAGES, batch_size=8, lora_backend="peft", abilities=_ABILITIES)
+_BODY = {"properties": {name: {} for name in ("prompt", "size", "seed", "num_inference_steps")}}
+_OWN_REPLIES = {
+    PROFILE_PATH: msgspec.json.encode(asdict(_PROFILE)),
+    "/metrics": b"",
+    "/openapi.json": msgspec.json.encode(
+        {"paths": {_IMAGES: {"post": {"requestBody": {"content": {"application/json": {"schema": _BODY}}}}}}}
+    ),
+}
+_PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + (512).to_bytes(4) * 2 + bytes(726)).decode()
+_REPLY = msgspec.json.encode({"id": "job", "size": "512x512", "data": [{"b64_json": _PNG}]})
 
 
 async def engine(scope: Scope, receive: Receive, send: Send) -> None:
@@ -35,7 +51,7 @@ async def engine(scope: Scope, receive: Receive, send: Send) -> None:
         return
     while (await receive()).get("more_body"):
         pass
-    body = {PROFILE_PATH: msgspec.json.encode(asdict(_PROFILE)), "/metrics": b""}.get(scope["path"], _REPLY)
+    body = _OWN_REPLIES.get(scope["path"], _REPLY)
     pieces = 3 if scope["query_string"] == b"slow" else 1
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % (pieces * len(body)))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -69,6 +85,13 @@ class Running:
 
     def cpu_seconds(self) -> float:
         return sum(self.process.cpu_times()[:2])
+
+
+def noise_png(size: int) -> bytes:
+    """Of about that many bytes."""
+    side = math.isqrt(size // 3)
+    Image.frombytes("RGB", (side, side), os.urandom(3 * side * side)).save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()
 
 
 def peak_bytes(pid: int) -> int:

@@ -2,12 +2,11 @@
 
 import base64
 import http.client
-import os
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.apps import GATEWAY, Running, peak_bytes, running
+from benchmarks.apps import GATEWAY, Running, noise_png, peak_bytes, running
 
 MEGABYTES, REPEATS = (6.25, 12.5, 25, 50, 74), 5
 
@@ -26,7 +25,7 @@ def seconds_for(server: Running, path: str, body: bytes = b"") -> float:
 def main() -> None:
     with running("benchmarks.apps:engine") as engine, ThreadPoolExecutor(1) as sender:
         for megabytes in MEGABYTES:
-            image = base64.b64encode(os.urandom(int(megabytes * 2**20)))
+            image = base64.b64encode(noise_png(int(megabytes * 2**20)))
             body = (
                 '{"prompt": "a fox 🦊", "image_reference": {"image_url": "data:image/png;base64,%s"}}'.encode() % image
             )

@@ -13,7 +13,7 @@ from benchmarks.apps import GATEWAY, Running, running
 IN_FLIGHT, REQUESTS, ROUNDS = 256, 5_000, 21
 BODY = json.dumps({"prompt": "word " * 190, "size": "512x512", "num_inference_steps": 8, "seed": 1}).encode()
 # The second is held in the queue, which lets 16 into the engine.
-ROUTES = {"gateway": "/v1/completions", "gateway, through the queue": "/v1/images/generations"}
+ROUTES = {"gateway": "/v1/realtime/sessions", "gateway, through the queue": "/v1/images/generations"}
 
 
 async def cpu_per_request(server: Running, route: str) -> float:

@@ -15,12 +15,12 @@ import aiohttp
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.apps import GATEWAY, Running, running
+from benchmarks.apps import GATEWAY, Running, noise_png, running
 from tests.support.adapters import write_adapter
 
 ROUNDS, REQUESTS, CLIENTS, SOCKETS = 10, 10_000, 64, 500
 LIMIT_SECONDS = 900
-IMAGE = base64.b64encode(b"\x89PNG" + bytes(60_000)).decode()
+IMAGE = base64.b64encode(noise_png(60_000)).decode()
 MIX = [
     ("/v1/images/generations", {"prompt": "x", "lora": "ink"}, 200),
     ("/v1/images/generations", {"prompt": "x", "lora": "oil"}, 200),
@@ -28,7 +28,7 @@ MIX = [
     ("/v1/videos/sync?slow", {"prompt": "x", "input_reference": IMAGE}, 200),
     ("/v1/videos", {"prompt": "x"}, 200),
     ("/v1/chat/completions", {"messages": []}, 200),
-    ("/v1/completions?slow", {"prompt": "x"}, 200),
+    ("/v1/realtime/sessions?slow", {"prompt": "x"}, 200),
     ("/v1/images/generations", {"lora": "unknown"}, 404),
     ("/v1/omni/sleep", {}, 403),
 ]
