@@ -24,7 +24,7 @@ CLIP = {"ref_audio": data_url(wav(0.01), "audio/wav")}
     [
         ({"voice": "alloy", **CLIP}, CLIP),
         ({"speaker": {"id": "a"}, **CLIP}, CLIP),
-        ({"voice": "ryan", "items": [], "speaker_embedding": [1]}, None),
+        ({"voice": "ryan", "items": [], "speaker_embedding": [1]}, {"items": [], "speaker_embedding": [1]}),
         ({"voice": "ryan", "ref_audio": ""}, None),
         ({"voice": "ryan", "task_type": "CustomVoice", **CLIP}, None),
     ],

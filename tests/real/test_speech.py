@@ -98,8 +98,20 @@ def test_input_that_is_too_long_gets_a_400(served, stream_format):
     assert "4,096" in error_of(served("tts").invoke(SPEECH, body), 400)
 
 
+def test_input_that_leaves_room_for_one_token_gets_a_400(served):
+    assert "4,095 tokens" in error_of(served("tts").invoke(SPEECH, {"input": "a" * 4085}, timeout=30), 400)
+
+
+def test_batch_item_with_a_null_voice_keeps_its_speaker(served):
+    def heard(item, **batch):
+        return served("tts").invoke(f"{SPEECH}/batch", batch | {"items": [{"input": "Hi.", **item}]}).json()["results"]
+
+    assert heard({"speaker": "ryan", "voice": None}, voice="vivian") == heard({}, voice="ryan") != heard({})
+
+
 def test_custom_voice_model_refuses_what_it_cannot_do(served):
     client = served("tts")
+    assert "Base" in error_of(client.invoke(SPEECH, HELLO | {"task_type": "Base", "speaker_embedding": [1] * 32}), 400)
     assert "route=/v1/audio/speech" in error_of(client.invoke(None, HELLO), 400)
     assert "Base" in error_of(client.invoke(SPEECH, HELLO | noise(0)), 400)
     assert SPEECH in error_of(client.invoke("/v1/audio/generate", HELLO), 400)
@@ -162,6 +174,24 @@ def test_base_with_stored_voices(served):
     assert speak(client, voice="ana") == speak(client, voice="the same again")
     assert speak(client, voice="ana", **noise(8)) == speak(client, **noise(8)) != inline
     error_of(client.invoke(SPEECH, HELLO), 400)
+    stored, embedding = speak(client, voice="ana"), {"task_type": "Base", "speaker_embedding": [9.0] * 32}
+    assert speak(client, voice="ana", **embedding) == speak(client, **embedding)
+    assert speak(client, voice="ana") == stored
+
+
+def test_base_sends_a_clip_again_that_its_talker_may_have_forgotten(served):
+    """On 0.28, the API and the talker each keep 256 clips, and a refused request renews a clip in the API alone."""
+    client = served("tts-base")
+    first, *others = (
+        {"ref_audio": data_url(wav(1 + n / 999), "audio/wav"), "x_vector_only_mode": True} for n in range(257)
+    )
+    before = speak(client, **first)
+    for start in range(0, 255, 15):
+        items = [HELLO | own for own in others[start : start + 15]]
+        assert client.invoke(f"{SPEECH}/batch", {"items": items}).json()["succeeded"] == 15
+    error_of(client.invoke(SPEECH, HELLO | first | {"extra_params": {"top_k": 0.5}}), 400)
+    speak(client, **others[-1])
+    assert speak(client, **first) == before
 
 
 @pytest.mark.parametrize(
@@ -172,6 +202,7 @@ def test_base_with_stored_voices(served):
         (lambda: {"ref_audio": data_url(wav(2, 384_000), "audio/wav")}, "384,000 samples a second"),
         (lambda: {"ref_audio": None, "speaker_embedding": [[1.0, 2.0]] * 32}, "one row"),
         (lambda: {"ref_audio": None, "speaker_embedding": [1e39] * 32}, "finite"),
+        (lambda: {"ref_audio": [noise(9)["ref_audio"]], "speaker_embedding": [1.0] * 32}, "not both"),
         (lambda: {"seed": None, "extra_params": {"tts_local_seed": "one"}}, "tts_local_seed"),
         (lambda: {"extra_params": {"top_k": 0.5}, "stream_format": "audio"}, "sampling parameters"),
         (lambda: {"extra_params": {"top_k": 2**70}}, "parameter"),

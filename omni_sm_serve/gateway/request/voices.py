@@ -1,4 +1,4 @@
-"""A request's own clip decides the voice. OpenAI's clients must send a `voice` too, which misleads the engine."""
+"""A request's clip or embedding decides the voice. OpenAI's clients must send a `voice` too, which misleads."""
 
 from omni_sm_serve.protocol.routes import SPEECH_BATCH, Route
 from omni_sm_serve.protocol.values import Fields
@@ -10,7 +10,7 @@ _TASKS_WITHOUT_CLIP = ("CustomVoice", "VoiceDesign")
 def without_needless_labels(route: Route, fields: Fields) -> Fields:
     """For one request, a socket's `session.config`, or a batch, whose items inherit what they do not set."""
     if route is not SPEECH_BATCH:
-        return _unlabelled(fields) if _clones(fields) else fields
+        return _unlabelled(fields) if _clones(fields) or fields.get("speaker_embedding") else fields
     items = fields.get("items")
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
         return fields  # for the engine to refuse
@@ -21,8 +21,8 @@ def without_needless_labels(route: Route, fields: Fields) -> Fields:
 def _item(item: Fields, batch: Fields, labels: Fields) -> Fields:
     own = {name: value for name, value in item.items() if value is not None}
     if _clones(batch | own):
-        return _unlabelled(item)
-    return item if own.keys() & set(_LABELS) else _unlabelled(item) | labels
+        return _unlabelled(own)
+    return own if own.keys() & set(_LABELS) else own | labels
 
 
 def _clones(fields: Fields) -> bool:

@@ -21,4 +21,4 @@ def check(prompt: Any) -> None:
         raise ValueError("This model only turns text into speech, in a cloned voice. Use /v1/audio/speech.")
     check_values(clip[0], "ref_audio")
     if (size := len((given["prompt"] + transcript).encode())) > _TEXT_BYTES:
-        raise ValueError(f"input and ref_text take {size:,} bytes, and this model {_TEXT_BYTES:,}. Split the text.")
+        raise ValueError(f"The prompt, with input and ref_text, has {size:,} bytes of at most {_TEXT_BYTES:,}.")

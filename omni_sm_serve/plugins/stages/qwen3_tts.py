@@ -6,7 +6,7 @@ from typing import Any
 
 from omni_sm_serve.plugins.stages.values import check_values
 
-# A hash of the clip. The talker caches its features by that, so the engine may leave the clip itself out.
+# A hash of the clip. The talker caches its features by that.
 _CLIP = "_qwen3_tts_ref_audio_cache_key"
 _RATES = range(1024, 200_001)  # the talker needs 1,024 samples, and the engine takes clips from one second
 
@@ -18,7 +18,7 @@ def checked(prompt: Any, config: Any) -> Any:
     task = _first(given, "task_type") or "CustomVoice"
     if task == "Base":
         return {**prompt, "additional_information": _checked_clone(given, config)}
-    if _has_clip(given):  # the engine would take it for cached from then on, and the talker would not have it
+    if _has_clip(given):
         raise ValueError(f"ref_audio is for cloning, and task_type {task} would ignore it. Leave one of them out.")
     if task == "CustomVoice":
         _check_speaker(str(_first(given, "speaker")), config)
@@ -47,15 +47,18 @@ def _check_speaker(speaker: str, config: Any) -> None:
 
 
 def _checked_clone(given: Mapping[str, Any], config: Any) -> Mapping[str, Any]:
-    if embedding := _first(given, "voice_clone_prompt"):
-        check_values(embedding.get("ref_spk_embedding"), "speaker_embedding")
-        return given
-    if not _has_clip(given):
+    embedding = _first(given, "voice_clone_prompt")
+    if not embedding and not _has_clip(given):
         _check_precomputed(given)
         return given
     if config.tts_model_type in ("custom_voice", "voice_design"):  # these have no speaker encoder
         raise ValueError("This model cannot clone a voice. That takes the Base model of Qwen3-TTS.")
-    if isinstance(clip := _first(given, "ref_audio"), list):  # otherwise it has been checked and cached before
+    if embedding and _has_clip(given):  # the talker would keep the embedding as that clip's, for all callers
+        raise ValueError("Send speaker_embedding, or a clip or stored voice, not both.")
+    if embedding:
+        check_values(embedding.get("ref_spk_embedding"), "speaker_embedding")
+        return given
+    if isinstance(clip := _first(given, "ref_audio"), list):
         _check_clip(*clip)
     # With a name, the talker looks for the voice by that name alone, and not by its clip.
     return {name: value for name, value in given.items() if name != "speaker"}
@@ -75,7 +78,10 @@ def _check_clip(samples: list[float], rate: int) -> None:
 
 @functools.cache
 def always_send_clips() -> None:
-    """For a talker with several replicas: the one that has cached a clip need not get its next request."""
+    """The engine leaves out a clip that it believes the talker to have cached. If it is wrong, the stage dies.
+
+    It is wrong with several replicas, and after a refused request has kept a clip fresh in its own cache alone.
+    """
     from vllm_omni.entrypoints.openai.serving_speech import OmniOpenAIServingSpeech as Speech
 
     Speech._mark_ref_audio_artifact_ready_for_request = Speech._discard_ref_audio_artifact_warmup

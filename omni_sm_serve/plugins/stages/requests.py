@@ -44,15 +44,14 @@ def _checked(client: Any, prompt: Any, sampling: Any) -> Any:
             check_sampling(settings)
     model = client.model_config
     if isinstance(prompt, Mapping):
-        _check_length(len(prompt.get("prompt_token_ids") or ()), model.max_model_len)
+        _check_length(len(prompt.get("prompt_token_ids") or ()), model)
     if model.hf_config.model_type == "qwen2_5_omni" and len(sampling) > 1:
         _ensure_penalty(sampling[1])
     if model.hf_config.model_type == "cosyvoice3":
         cosyvoice3.check(prompt)
     if model.hf_config.model_type != "qwen3_tts":
         return prompt
-    if client.engine.stage_pools[0].num_replicas > 1:
-        qwen3_tts.always_send_clips()
+    qwen3_tts.always_send_clips()
     return qwen3_tts.checked(prompt, model.hf_config)
 
 
@@ -73,8 +72,10 @@ def _callers_part(settings: Any) -> dict[str, Any]:
     }
 
 
-def _check_length(tokens: int, most: int) -> None:
-    if tokens >= most:
+def _check_length(tokens: int, model: Any) -> None:
+    most = model.max_model_len
+    least_output = 2 if model.hf_config.model_type == "qwen3_tts" else 1  # its talker hangs with room for one
+    if tokens + least_output > most:
         raise ValueError(f"The input takes {tokens:,} tokens, and the model has {most:,} for input and output.")
 
 
