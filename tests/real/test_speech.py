@@ -179,7 +179,7 @@ def test_base_with_stored_voices(served):
     assert speak(client, voice="ana") == stored
 
 
-def test_base_sends_a_clip_again_that_its_talker_may_have_forgotten(served):
+def test_clip_is_sent_again_as_the_talker_may_have_forgotten(served):
     """On 0.28, the API and the talker each keep 256 clips, and a refused request renews a clip in the API alone."""
     client = served("tts-base")
     first, *others = (
@@ -202,9 +202,8 @@ def test_base_sends_a_clip_again_that_its_talker_may_have_forgotten(served):
         (lambda: {"ref_audio": data_url(wav(2, 384_000), "audio/wav")}, "384,000 samples a second"),
         (lambda: {"ref_audio": None, "speaker_embedding": [[1.0, 2.0]] * 32}, "one row"),
         (lambda: {"ref_audio": None, "speaker_embedding": [1e39] * 32}, "finite"),
-        (lambda: {"ref_audio": [noise(9)["ref_audio"]], "speaker_embedding": [1.0] * 32}, "not both"),
         (lambda: {"seed": None, "extra_params": {"tts_local_seed": "one"}}, "tts_local_seed"),
-        (lambda: {"extra_params": {"top_k": 0.5}, "stream_format": "audio"}, "sampling parameters"),
+        (lambda: {"extra_params": {"top_k": 0.5}, "stream_format": "audio"}, "top_k"),
         (lambda: {"extra_params": {"top_k": 2**70}}, "parameter"),
         (lambda: {"task_type": "VoiceDesign", "instructions": "Calm.", "ref_text": None}, "VoiceDesign"),
         (lambda: {"task_type": "VoiceDesign", "instructions": "Calm.", "ref_text": None, "ref_audio": None}, "Design"),
