@@ -21,7 +21,7 @@ from pathlib import Path
 import aiohttp
 import numpy as np
 
-from benchmarks.graphs import check_replays, measure_busy_share
+from benchmarks.graphs import check_replays, measure_busy_share, measure_stop
 from benchmarks.images import ROUTE, Target, check_own_adapter
 from omni_sm_serve.engine.process import free_port
 from omni_sm_serve.launch import LaunchedServer
@@ -86,9 +86,8 @@ async def with_adapters(gateway: Target, bare: Target, options: argparse.Namespa
 
 
 async def with_graphs(gateway: Target, bare: Target, options: argparse.Namespace) -> None:
-    # First, as the graphs of large batches can use up the budget.
-    await check_replays(gateway, adapters_in(options.model, "adapters"), options.log)
     large = replace(gateway, size=options.large_size, steps=options.large_steps)
+    await measure_stop(large)
     await measure_busy_share(large, options.busy_requests)
 
 
@@ -123,6 +122,8 @@ async def measure(server: LaunchedServer, engine: LaunchedServer, options: argpa
         await replace(bare, steps=2).loop(8, [None] * 8)
         await asyncio.to_thread(server.wait_until_ready)
         try:
+            if "graphs" in options.only:  # first, as the graphs of large batches can use up the budget
+                await check_replays(gateway, adapters_in(options.model, "adapters"), options.log)
             for part, compare in (("plain", without_adapters), ("adapters", with_adapters), ("graphs", with_graphs)):
                 if part in options.only:
                     await compare(gateway, bare, options)
@@ -136,7 +137,7 @@ def servers(options: argparse.Namespace) -> Iterator[tuple[LaunchedServer, Launc
     port, batch = free_port(), str(options.batch)
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(options.model), "--omni"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--max-num-seqs", batch]
-    theirs = {"OMNI_SM_FUSE_LORA": "false", "OMNI_SM_CUDA_GRAPHS": "off"}
+    theirs = {"OMNI_SM_FUSE_LORA": "false", "OMNI_SM_GUARD_STAGES": "false", "OMNI_SM_CUDA_GRAPHS": "off"}
     theirs |= {"VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600", "VLLM_NO_USAGE_STATS": "1"}
     ours = {"SM_VLLM_MODEL": str(options.model), "SM_VLLM_ENABLE_LORA": "true", "SM_VLLM_MAX_NUM_SEQS": batch}
     with tempfile.TemporaryDirectory() as scratch:

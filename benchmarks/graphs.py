@@ -1,7 +1,11 @@
-"""The part `graphs` of benchmarks.adapters: are replayed images right, and how busy do they keep the GPU?"""
+"""The part `graphs` of benchmarks.adapters: are replays right, how busy is the GPU, and how soon does a render stop?"""
 
+import asyncio
+import contextlib
 import itertools
+import math
 import subprocess
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,13 +46,49 @@ def _graphs_in(log: Path) -> int:
 async def measure_busy_share(target: Target, requests: int) -> None:
     """As the driver sees it: the share of time in which a kernel was running."""
     await target.loop(_CALLERS, [None] * _CALLERS)
-    with _sampler() as sampler:
-        seconds, _ = await target.loop(_CALLERS, [None] * requests)
-        sampler.terminate()
-        busy = np.mean([int(sample) for sample in sampler.communicate()[0].split()])
-    print(f"{target.size}, {_CALLERS} callers: {requests / seconds:.2f}/s, GPU busy {busy:.0f}% of the time")
+    with _sampler() as whole, contextlib.ExitStack() as stack:
+        turns = _Turns(requests, stack)
+        seconds, _ = await target.loop(_CALLERS, turns)
+        print(
+            f"{target.size}, {_CALLERS} callers: {requests / seconds:.2f}/s, GPU busy {_mean(whole):.1f}% of the time, "
+            f"and {turns.busy:.1f}% while all of them wait"
+        )
+
+
+class _Turns:
+    """The requests of a loop. Samples the stretch in which all callers wait, without its start and its tail."""
+
+    def __init__(self, count: int, stack: contextlib.ExitStack) -> None:
+        self._count = count
+        self._stack = stack
+        self.busy = math.nan
+
+    def __iter__(self) -> Iterator[None]:
+        yield from [None] * _CALLERS
+        sampler = self._stack.enter_context(_sampler())
+        yield from [None] * (self._count - _CALLERS)
+        self.busy = _mean(sampler)
+
+
+def _mean(sampler: subprocess.Popen[str]) -> float:
+    sampler.terminate()
+    return float(np.mean([int(sample) for sample in sampler.communicate()[0].split()]))
 
 
 def _sampler() -> subprocess.Popen[str]:
     command = ["nvidia-smi", "--id=0", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "--loop-ms=100"]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+async def measure_stop(target: Target) -> None:
+    """How long a short request takes behind a long render whose caller has just left, and whether it is unchanged."""
+    short = replace(target, steps=4)
+    *_, alone = [await short.image(None) for _ in range(3)]
+    step = ((await replace(target, steps=24).image(None)).seconds - alone.seconds) / 20
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(replace(target, steps=200).image(None), 10 * step)
+    after = await short.image(None)
+    delay = after.seconds - alone.seconds
+    print(f"Behind an abandoned render of 200 steps: {delay:+.3f} s, or {delay / step:.1f} steps of {step:.3f} s")
+    if after.png != alone.png:
+        raise SystemExit("The image after an abandoned render differs from the one before it.")

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import io
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,7 +58,7 @@ class Target:
         results = await asyncio.gather(*(after(*pair) for pair in enumerate(adapters)))
         return time.perf_counter() - started, results
 
-    async def loop(self, clients: int, adapters: Sequence[str | None]) -> tuple[float, list[Result]]:
+    async def loop(self, clients: int, adapters: Iterable[str | None]) -> tuple[float, list[Result]]:
         """Each client sends the next request of the list as soon as its last one is answered."""
         todo, results = iter(adapters), []
 

@@ -1,5 +1,7 @@
 """When a graph is made and trusted. On the CPU a trace of the operators stands in for one, and freezes as much."""
 
+import base64
+import io
 import os
 import subprocess
 import sys
@@ -7,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -102,6 +105,7 @@ def test_replayed_renders_equal_plain_ones_under_changing_adapters(models, adapt
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_bytes_made_in_the_worker_give_the_engines_own_pixels(worker, model, dtype):
     from vllm_omni.diffusion.registry import get_diffusion_post_process_func
+    from vllm_omni.entrypoints.openai.image_api_utils import encode_image_base64_with_compression as encode
 
     from omni_sm_serve.plugins.graphs import pixels
 
@@ -112,7 +116,11 @@ def test_bytes_made_in_the_worker_give_the_engines_own_pixels(worker, model, dty
     pixels.attach(pipeline)
     converted, untouched = (result.output for result in pipeline.forward())
     assert converted.dtype == torch.uint8
-    assert finish(converted) == finish(decoded) == expected
+    assert finish(decoded) == expected
+    for kind in ("png", "jpeg"):
+        for ours, theirs in zip(finish(converted), expected, strict=True):
+            first, second = (Image.open(io.BytesIO(base64.b64decode(encode(it, kind)))) for it in (ours, theirs))
+            assert (first.format, first.size, first.tobytes()) == (second.format, second.size, second.tobytes())
     assert untouched is latents
 
 

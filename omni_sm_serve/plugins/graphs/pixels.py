@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from diffusers.image_processor import VaeImageProcessor
-from PIL import Image
 from torch import Tensor
+
+from omni_sm_serve.plugins.graphs import png
 
 
 def attach(pipeline: Any) -> None:
@@ -46,7 +47,7 @@ def _teach_processor() -> None:
     @functools.wraps(postprocess)
     def taking_bytes(processor: Any, image: Any, *arguments: Any, **options: Any) -> Any:
         if isinstance(image, Tensor) and image.dtype == torch.uint8:
-            return [Image.fromarray(pixels) for pixels in image.cpu().numpy()]
+            return [png.image_of(pixels) for pixels in image.cpu().numpy()]
         return postprocess(processor, image, *arguments, **options)
 
     VaeImageProcessor.postprocess = taking_bytes

@@ -45,6 +45,7 @@ def patch() -> None:
             stand_aside("the model is not on an NVIDIA GPU")
         else:
             attach(worker.model_runner.pipeline, CudaRecorder(worker.device))
+            _wait_without_the_gil(worker.model_runner.pipeline)
 
     DiffusionWorker.__init__ = with_graphs
 
@@ -83,3 +84,14 @@ def attach(pipeline: Any, recorder: Recorder) -> None:
 
     pipeline.transformer.forward = replayer
     pipeline.forward = counting_renders
+
+
+def _wait_without_the_gil(pipeline: Any) -> None:
+    """FLUX.2 takes a size from a tensor, which waits for the last steps with the GIL held. No reply goes out then."""
+    if unpack := getattr(pipeline, "_unpack_latents_with_ids", None):
+
+        def when_denoised(*arguments: Any) -> Any:
+            torch.cuda.current_stream().synchronize()
+            return unpack(*arguments)
+
+        pipeline._unpack_latents_with_ids = when_denoised

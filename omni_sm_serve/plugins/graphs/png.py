@@ -1,0 +1,34 @@
+"""An image that writes an uncompressed PNG as a copy. Pillow tries five filters on every row, even to store it."""
+
+import struct
+import zlib
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+
+def image_of(pixels: Any) -> Image.Image:
+    """`pixels` are rows of RGB bytes."""
+    image = Image.fromarray(pixels)
+    image.__class__ = _QuickImage
+    return image
+
+
+class _QuickImage(Image.Image):
+    def save(self, fp: Any, format: str | None = None, **params: Any) -> None:  # noqa: A002
+        if format == "png" and params == {"compress_level": 0} and self.mode == "RGB":
+            fp.write(_stored(np.asarray(self)))
+        else:
+            super().save(fp, format, **params)
+
+
+def _stored(pixels: Any) -> bytes:
+    height, width, _ = pixels.shape
+    rows = np.zeros((height, 1 + 3 * width), np.uint8)  # each begins with its filter, which is none
+    rows[:, 1:] = pixels.reshape(height, -1)
+    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    parts = [b"\x89PNG\r\n\x1a\n"]
+    for kind, data in ((b"IHDR", header), (b"IDAT", zlib.compress(rows.data, 0)), (b"IEND", b"")):
+        parts += [len(data).to_bytes(4), kind, data, zlib.crc32(data, zlib.crc32(kind)).to_bytes(4)]
+    return b"".join(parts)
