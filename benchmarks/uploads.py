@@ -2,14 +2,13 @@
 
 import asyncio
 import base64
-import os
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
 
 import aiohttp
 
-from benchmarks.apps import GATEWAY, peak_bytes, running
+from benchmarks.apps import GATEWAY, noise_png, peak_bytes, running
 from omni_sm_serve.protocol.limits import MIB, QUEUE_BODIES
 
 UPLOADS, LIMIT_MB = 200, 10
@@ -18,7 +17,7 @@ _PIECE = MIB // 4
 
 async def flood(url: str, *, declared: bool) -> Counter[int]:
     """Returns how often each status came."""
-    image = base64.b64encode(os.urandom(LIMIT_MB * MIB * 3 // 4 - 999))
+    image = base64.b64encode(noise_png(int(LIMIT_MB * MIB * 0.745)))
     body = memoryview(b'{"prompt": "a fox", "image_reference": {"image_url": "data:image/png;base64,%s"}}' % image)
     headers = {"content-type": "application/json"} | ({"content-length": str(len(body))} if declared else {})
 

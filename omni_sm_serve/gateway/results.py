@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from PIL import Image
+
 from omni_sm_serve.errors import BadGatewayError, BadRequestError
 from omni_sm_serve.gateway.request.call import EngineRequest, Events
 from omni_sm_serve.profile import EngineProfile
@@ -84,14 +86,10 @@ def _size_of(encoded: str | Blob) -> tuple[int, int] | None:
         return int.from_bytes(start[16:20]), int.from_bytes(start[20:24])
     if kind not in ("image/jpeg", "image/webp"):
         return None
-    from PIL import Image
-
     return Image.open(io.BytesIO(b"".join(media.to_upload("b64_json", encoded).chunks))).size
 
 
 def _deflated(png: bytes) -> bytes:
-    from PIL import Image
-
     Image.open(io.BytesIO(png)).save(buffer := io.BytesIO(), "PNG", compress_level=4)
     return min(buffer.getvalue(), png, key=len)
 

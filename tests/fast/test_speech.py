@@ -40,7 +40,7 @@ def test_batch_items_without_a_clip_keep_their_voice(client, engine):
     client.invoke(f"{SPEECH}/batch", {"voice": "ana", "items": [CLIP, {"voice": None}, {"speaker": "bo"}]})
     assert engine.last.fields == {"items": [CLIP, {"voice": "ana"}, {"speaker": "bo"}]}
     client.invoke(f"{SPEECH}/batch", {**CLIP, "items": [{"voice": "bo", "ref_audio": None}]})
-    assert engine.last.fields == {**CLIP, "items": [{"ref_audio": None}]}
+    assert engine.last.fields == {**CLIP, "items": [{}]}
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ import math
 import struct
 import wave
 
+from PIL import Image
+
 from omni_sm_serve.profile import EngineProfile
 from omni_sm_serve.protocol.media import to_data_url
 from omni_sm_serve.protocol.routes import AUDIO, CHAT, EDITS, IMAGES, SPEECH, VIDEO, Route
@@ -74,8 +76,6 @@ def shortened(fields: Fields) -> Fields:
 
 
 def _gradient() -> bytes:
-    from PIL import Image
-
     Image.linear_gradient("L").resize((_WIDTH, _HEIGHT)).convert("RGB").save(buffer := io.BytesIO(), "PNG")
     return buffer.getvalue()
 

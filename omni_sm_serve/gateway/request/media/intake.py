@@ -6,6 +6,7 @@ from urllib.parse import unquote
 
 from omni_sm_serve.abilities import Abilities
 from omni_sm_serve.errors import BadRequestError
+from omni_sm_serve.gateway.request.media import images
 from omni_sm_serve.gateway.request.media.fetch import Fetcher
 from omni_sm_serve.gateway.request.media.places import MediaInput, Role, is_voice_sample
 from omni_sm_serve.gateway.request.offload import on_media
@@ -84,22 +85,22 @@ def _settle(
 
 def _examine(route: Route, place: MediaInput, data: bytes, abilities: Abilities) -> tuple[bytes | None, str]:
     """What has to go in the file's stead, if anything, and the type of what goes."""
-    from omni_sm_serve.gateway.request.media import images, recordings  # they take 0.1 s to import
-
     role, name, kind = place.role, place.field, media.sniff_type(data) or ""
     if role is Role.IMAGE_OR_VIDEO and kind.startswith(("video/", "audio/")):
         role = Role.VIDEO if kind.startswith("video/") else Role.AUDIO
+    if role not in (Role.AUDIO, Role.VIDEO):
+        png = images.cleaned(data, name, keep_alpha=abilities.uses_alpha is not False, is_mask=role is Role.MASK)
+        return png, "image/png" if png or not kind.startswith("image/") else kind
+    from omni_sm_serve.gateway.request.media import recordings  # FFmpeg takes 0.1 s and 25 MB to load
+
     if is_voice_sample(route, place):
         wav = recordings.storable_voice(data, name)
         return wav, "audio/wav" if wav else kind
     if role is Role.AUDIO:
         recordings.check(data, name, "audio")
         return None, "audio/mp4" if kind == "video/quicktime" else media.type_in_field("audio", kind) or "audio/wav"
-    if role is Role.VIDEO:
-        recordings.check(data, name, "video")
-        return None, kind if kind.startswith("video/") else "video/mp4"
-    png = images.cleaned(data, name, keep_alpha=abilities.uses_alpha is not False, is_mask=role is Role.MASK)
-    return png, "image/png" if png or not kind.startswith("image/") else kind
+    recordings.check(data, name, "video")
+    return None, kind if kind.startswith("video/") else "video/mp4"
 
 
 def _is_labelled(value: str | Blob | Upload, head: str, kind: str, place: MediaInput) -> bool:
