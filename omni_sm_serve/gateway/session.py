@@ -88,6 +88,7 @@ class Session:
         self._work = work
         self._idle = IdleWatch(work, entry.call.route.path, core.settings.socket_idle_timeout)
         self._greeted = False
+        self._rendering = False
         self._reading: asyncio.Task[Message] | None = None
         self._inbox = Inbox(caller.receive)
 
@@ -126,6 +127,8 @@ class Session:
         self._idle.note_answer(ending)
         if ending.get("type") in _CONCLUSIONS:
             self._work.running = False
+        if ending.get("type") == "session.done":
+            self._rendering = False
 
     async def _read(self) -> Message:
         caller = self._caller
@@ -133,10 +136,15 @@ class Session:
             message = await self._inbox.next()
             if message["type"] == "websocket.disconnect":
                 caller.code = caller.code or message.get("code", 1005)
-                return message
+                return self._last_word() or message
             if screened := await self._inbox.unless_left(self._screen_or_refuse(message)):
                 return screened
-        return {"type": "websocket.disconnect", "code": caller.code}
+        return self._last_word() or {"type": "websocket.disconnect", "code": caller.code}
+
+    def _last_word(self) -> Message | None:
+        """The engine's video socket renders on when it is closed, but not when it is told to stop."""
+        rendering, self._rendering = self._rendering, False
+        return {"type": "websocket.receive", "text": '{"type":"session.stop"}'} if rendering else None
 
     async def _screen_or_refuse(self, message: Message) -> Message | None:
         self._work.running = self._idle.screening = True
@@ -166,6 +174,7 @@ class Session:
             fields = await self._resolve(fields, share)
         if self._call.route.speaks:
             fields = without_needless_labels(self._call.route, fields)
+        self._rendering |= self._call.route.renders and fields.get("type") == "session.start"
         self._idle.note_question(fields)
         return {"type": "websocket.receive", "text": b"".join(jsoncodec.encode(fields)).decode()}
 

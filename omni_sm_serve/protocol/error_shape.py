@@ -15,7 +15,7 @@ _INLINE_MEDIA = re.compile(r"[A-Za-z0-9+/]{200,}=*")
 # The two ways in which the engine prints what its validator found. Both quote the caller's value.
 _DUMP = re.compile(r"\d+ validation errors?\b")
 _PROBLEMS = (
-    re.compile(r"""'loc': [(\[](?P<place>.*?)[)\]], 'msg': (?P<quote>['"])(?P<problem>.*?)(?<!\\)(?P=quote)[,}]"""),
+    re.compile(r"""'loc': [(\['](?P<place>.*?)[)\]'], 'msg': (?P<quote>['"])(?P<problem>.*?)(?<!\\)(?P=quote)[,}]"""),
     re.compile(r"^(?P<place>\S*)\n  (?P<problem>.*?) \[type=", re.MULTILINE),
 )
 # How vLLM ends its refusal of a request, such as a prompt that is too long.

@@ -143,8 +143,15 @@ def test_reply_has_the_true_size_is_never_empty_and_keeps_its_file_name(client, 
     assert client.invoke(IMAGES, {}).headers["content-disposition"] == "attachment"
 
 
-def test_validators_dump_becomes_plain_words_without_the_value():
-    dump = "1 validation error for Request\nfps\n  Input should be less than 9 [type=less, input_value='secret']\n"
+@pytest.mark.parametrize(
+    "dump",
+    [
+        "1 validation error for Request\nfps\n  Input should be less than 9 [type=less, input_value='secret']\n",
+        "1 validation error:\n  {'loc': ('body', 'fps', 'int'), 'msg': 'Input should be less than 9', 'input': 'a'}",
+        "1 validation error:\n  {'loc': 'body.fps', 'msg': 'Input should be less than 9', 'input': 'secret'}",
+    ],
+)
+def test_validators_dump_becomes_plain_words_without_the_value(dump):
     error = engine_error(500, json.dumps({"detail": dump}).encode())
     assert (error.status, str(error)) == (400, "fps: Input should be less than 9.")
 

@@ -1,10 +1,13 @@
 """The edges of stopping and of failed batches. tests/real/test_renders.py has the whole way."""
 
 import queue
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
+from tqdm import tqdm
 
 
 @pytest.fixture
@@ -19,9 +22,10 @@ class Pipeline(torch.nn.Module):
     def __init__(self, each_step):
         super().__init__()
         self.transformer, self.each_step, self.steps = torch.nn.Identity(), each_step, 0
+        self.progress_bar = tqdm
 
     def forward(self, batch):
-        for _ in range(10):
+        for _ in self.progress_bar(range(10), mininterval=0):
             self.transformer(None)
             self.steps += 1
             self.each_step(self.steps)
@@ -45,6 +49,19 @@ def test_batch_stops_at_the_step_at_which_its_last_caller_leaves(board, leaving,
     result = rendered(pipeline, *"ab", cfg=cfg)
     assert pipeline.steps == steps
     assert result == "done" if steps == 10 else [output.aborted for output in result] == [True, True]
+
+
+def test_pipeline_without_a_scheduler_reports_by_its_progress_bar(board):
+    board.post("a", watched=False)
+    seen = []
+    rendered(Pipeline(lambda step: seen.append(board.read("a").percent)), "a")
+    assert seen == list(range(0, 100, 10))
+
+
+def test_card_of_a_stage_that_has_died_is_no_hang(board):
+    script = "from omni_sm_serve.plugins.renders import board; board.post('a', watched=True)"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert (board.read("a").watched, board.longest_standstill()) == (True, 0)
 
 
 def test_only_a_pipeline_that_reports_its_steps_can_stand_still(board, monkeypatch):

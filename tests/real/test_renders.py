@@ -1,7 +1,9 @@
 """A render stops when its callers have left, reports its progress, and ends the container if it hangs."""
 
 import contextlib
+import json
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -80,6 +82,14 @@ def test_job_reports_its_steps_and_stops_when_deleted(served):
     wait_until(lambda: first < client.invoke(job).json()["progress"] < 50, 60)
     with stopping_a_render(client):
         assert client.invoke(job, attributes="method=DELETE").json()["deleted"]
+
+
+def test_closing_the_video_socket_stops_its_render(served):
+    client = served("video")
+    with stopping_a_render(client), client.socket("/v1/realtime/video") as websocket:
+        websocket.send(json.dumps({"type": "session.start", **SHORT, **CLIP, **LONG}))
+        assert "video.start" in websocket.recv(30)
+        time.sleep(1)  # so that it has begun, and is not merely taken out of the engine's queue
 
 
 def test_two_workers_stop_together_and_one_that_hangs_ends_the_container(launch):

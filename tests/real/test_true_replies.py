@@ -132,7 +132,8 @@ def test_image_reply_over_sagemakers_limit_is_deflated(served):
 def test_image_schema_holds_what_fits_and_nothing_dangles(served):
     reply = served("image").invoke("/openapi.json")
     paths = reply.json()["paths"]
-    assert {path for path in paths if "post" in paths[path]} <= {IMAGES, CHAT, f"{CHAT}/batch", "/ping"}
+    posted = {path for path in paths if "post" in paths[path] and "/realtime/" not in path}  # 0.30 does not say
+    assert posted <= {IMAGES, CHAT, f"{CHAT}/batch", "/ping"}
     for route in (IMAGES, CHAT):
         fields = paths[route]["post"]["requestBody"]["content"]["application/json"]["schema"]["properties"]
         assert {"lora", "width", "stream", "num_inference_steps"} <= fields.keys() - {"temperature"}

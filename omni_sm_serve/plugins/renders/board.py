@@ -11,22 +11,23 @@ import re
 import shutil
 import struct
 import tempfile
-import threading
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 _FOLDER = "_OMNI_SM_RENDERS"
-# The stage writes the first byte, and the workers what follows the thread's id.
+# The stage writes the first byte, and the workers what follows its process id.
 _LAYOUT = struct.Struct("=?Q?Bd")
 _ADVANCE = struct.Struct("=?Bd")
 
 
 class Card(NamedTuple):
     unwanted: bool
-    # The stage's thread, which tells the cards of one batch from another's.
-    batch: int
+    # The stage's process, which runs one batch at a time.
+    pid: int
     # Whether this pipeline is known to report its steps.
     watched: bool
     percent: int
@@ -46,7 +47,7 @@ def _path(request_id: str) -> Path:
 
 
 def post(request_ids: Iterable[str], *, watched: bool) -> None:
-    card = _LAYOUT.pack(*Card(False, threading.get_native_id(), watched, 0, time.monotonic()))
+    card = _LAYOUT.pack(*Card(False, os.getpid(), watched, 0, time.monotonic()))
     for request_id in request_ids:
         with contextlib.suppress(OSError):  # a full disk must not fail a render
             _path(request_id).write_bytes(card)
@@ -89,6 +90,13 @@ def longest_standstill() -> float:
     """In seconds, of any batch. Its requests may run one after another."""
     latest: dict[int, float] = {}
     for card in cards():
-        if card.watched:
-            latest[card.batch] = max(card.advanced_at, latest.get(card.batch, 0))
+        if card.watched and _lives(card.pid):  # the engine carries on without a replica that has died
+            latest[card.pid] = max(card.advanced_at, latest.get(card.pid, 0))
     return time.monotonic() - min(latest.values()) if latest else 0.0
+
+
+def _lives(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False

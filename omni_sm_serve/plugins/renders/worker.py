@@ -28,12 +28,19 @@ def patch() -> None:
     @functools.wraps(initialise)
     def looked_after(worker: Any, *arguments: Any, **options: Any) -> None:
         initialise(worker, *arguments, **options)
-        if (pipeline := worker.model_runner.pipeline) is not None:
+        if (pipeline := worker.model_runner.pipeline) is None:
+            _cannot_follow("the pipeline is a custom one")
+        else:
             can_stop = _Render(pipeline, worker).can_stop
             found = measures.of_pipeline(pipeline) | {"stops_renders": can_stop}
             setattr(worker, ABILITIES_METHOD, lambda: {"abilities": found})
 
     DiffusionWorker.__init__ = looked_after
+
+
+@functools.cache
+def _cannot_follow(reason: str) -> None:
+    log.info("Renders are not stopped, report no progress and are not watched for a hang, because %s.", reason)
 
 
 def _denoisers(pipeline: Any) -> list[Any]:
@@ -60,11 +67,13 @@ class _Render:
         self._launched: Any = None
         parallel, denoisers = worker.od_config.parallel_config, _denoisers(pipeline)
         self._has_peers = parallel.world_size > 1
-        obstacle = _stop_obstacle(parallel) if denoisers else "the pipeline's denoiser is not known"
-        self.can_stop = obstacle is None
-        if obstacle:
-            also = "" if denoisers else " Nor is its progress known, or a hang noticed."
-            log.info("A render runs to its end after its callers have left, because %s.%s", obstacle, also)
+        self._bar: Any = None
+        self._has_stepped = False
+        if obstacle := _stop_obstacle(parallel):
+            log.info("A render runs to its end after its callers have left, because %s.", obstacle)
+        self.can_stop = bool(denoisers) and obstacle is None
+        if hasattr(pipeline, "progress_bar"):
+            pipeline.progress_bar = functools.partial(self._noting_bar, pipeline.progress_bar)
         for denoiser in denoisers:
             denoiser.register_forward_pre_hook(torch.compiler.disable(self._before_step))
         pipeline.forward = functools.wraps(self._forward)(functools.partial(self._run))
@@ -72,7 +81,7 @@ class _Render:
     def _run(self, batch: Any, *arguments: Any, **options: Any) -> Any:
         self._request_ids = [request.request_id for request in batch.requests]
         try:
-            return self._forward(batch, *arguments, **options)
+            outputs = self._forward(batch, *arguments, **options)
         except _UnwantedError:
             log.info("A render was stopped at %s%%: its callers have left.", self._percent())
             return [DiffusionOutput(aborted=True) for _ in batch.requests]
@@ -83,12 +92,20 @@ class _Render:
             blamed = error if isinstance(error, OmniClientError) else OmniClientError(str(error))
             return [DiffusionOutput.from_exception(blamed)]
         finally:
-            self._request_ids = []
+            self._request_ids, self._bar = [], None
+        if not self._has_stepped:
+            _cannot_follow("the pipeline's denoiser is not known")
+        return outputs
+
+    def _noting_bar(self, make: Any, *arguments: Any, **options: Any) -> Any:
+        self._bar = make(*arguments, **options)
+        return self._bar
 
     def _before_step(self, *_: object) -> None:
-        if not self._request_ids:
+        if not self._request_ids or (self._on_gpu and torch.cuda.is_current_stream_capturing()):
             return
-        if self._on_gpu and not torch.cuda.is_current_stream_capturing():
+        self._has_stepped = True
+        if self._on_gpu:
             self._keep_pace()
         percent = self._percent()
         for request_id in self._request_ids:
@@ -113,6 +130,7 @@ class _Render:
     def _percent(self) -> int:
         scheduler = getattr(self._pipeline, "scheduler", None)
         done, timesteps = getattr(scheduler, "step_index", None), getattr(scheduler, "timesteps", None)
-        if not isinstance(done, int) or timesteps is None or not len(timesteps):
-            return 0
-        return max(0, min(99, 100 * done // len(timesteps)))
+        total = 0 if timesteps is None else len(timesteps)
+        if not isinstance(done, int):  # LTX-2 counts for itself
+            done, total = getattr(self._bar, "n", 0), getattr(self._bar, "total", 0)
+        return max(0, min(99, int(100 * done / total))) if total else 0
