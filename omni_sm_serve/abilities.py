@@ -37,6 +37,8 @@ READS_MASK = frozenset({"Flux2KleinPipeline"})
 USES_ALPHA = frozenset({"QwenImageLayeredPipeline"})
 # The engine gives these one frame unless it is told more, so that their own default never applies.
 _USUAL_FRAMES = {"Wan(?!S2V)": 81, "HunyuanVideo15|LTX2": 121, "Helios": 132, "LongCatVideo": 93}
+# Chat cannot write a video, and labels OmniVoice's sound with twice its rate.
+_FAILS_IN_CHAT = re.compile("Wan|OmniVoice")
 _CHOOSES_LENGTH = re.compile("WanS2V|Sana|Cosmos|MiniMax|LingBot|Magi")
 
 
@@ -55,6 +57,7 @@ class Abilities:
     usual_frames: int | None = None
     chooses_length: bool = False
     sample_rate: int | None = None
+    takes_chat: bool = True
     # Whether a render ends when its callers have left.
     stops_renders: bool = False
     # What chat hands to a diffusion stage. Its schema does not list them.
@@ -68,5 +71,6 @@ def of_pipeline(name: str) -> dict[str, Any]:
         "reads_mask": name in READS_MASK,
         "uses_alpha": name in USES_ALPHA,
         "usual_frames": next((frames for start, frames in _USUAL_FRAMES.items() if re.match(start, name)), None),
+        "takes_chat": not _FAILS_IN_CHAT.match(name),
         "chooses_length": bool(_CHOOSES_LENGTH.match(name)),
     }

@@ -15,6 +15,7 @@ from omni_sm_serve.gateway.idle import IdleWatch
 from omni_sm_serve.gateway.inbox import Inbox
 from omni_sm_serve.gateway.queue.budget import Share
 from omni_sm_serve.gateway.queue.work import Work
+from omni_sm_serve.gateway.request import spellings
 from omni_sm_serve.gateway.request.offload import offload
 from omni_sm_serve.gateway.request.voices import without_needless_labels
 from omni_sm_serve.gateway.upstream.health import Health
@@ -180,6 +181,8 @@ class Session:
 
     async def _resolve(self, fields: Fields, share: Share) -> Fields:
         core, so_far = self._core, self._entry.choice
+        if fields.get("type") == "session.start" and self._call.route.renders:
+            spellings.translate(self._call.route, fields, core.facts.profile)
         choice = await core.pipeline.resolve(self._call, fields, share, so_far)
         if choice is None:
             return fields

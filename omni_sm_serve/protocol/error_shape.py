@@ -45,6 +45,7 @@ def engine_error(status: int, body: bytes) -> EngineError:
     message, kind, param = _read(status, body)
     if status == 500 and ((refusal := _PARAMETER.search(message)) or _DUMP.search(message)):
         status, kind, param = 400, None, refusal and refusal[1]
+    param = param.removeprefix("body.") if isinstance(param, str) else None
     return EngineError(status, _in_plain_words(message), kind, param)
 
 

@@ -81,7 +81,7 @@ def test_language_model_keeps_its_nulls_and_batch_items_are_looked_at(start, eng
         (CHAT, {"sampling_params_list": [{}, {"num_inference_steps": 11}]}, "STEPS"),
         (SYNC, {"seconds": "3", "fps": 10}, "FRAMES"),
         (SYNC, {"num_frames": 9, "enable_frame_interpolation": True, "frame_interpolation_exp": 2}, "FRAMES"),
-        (SYNC, {"fps": 1000}, "FRAMES"),
+        (SYNC, {"fps": 100}, "FRAMES"),
         (f"{CHAT}/batch", {"messages": [[], []], "n": 2}, "OUTPUTS"),
     ],
 )

@@ -47,6 +47,8 @@ def swapped_primaries():
         (lambda: saved(Image.new("I;16", (1, 1), 100 * 257)), [100] * 3),
         (lambda: saved(Image.new("CMYK", (1, 1), (0, 255, 255, 0)), "TIFF"), [255, 0, 0]),
         (lambda: saved(Image.new("LA", (1, 1), (0, 0))), [255] * 3),
+        (lambda: saved(Image.new("F", (1, 1), 0.5), "TIFF"), [128] * 3),
+        (lambda: saved(Image.new("L", (1, 1), 7), exif=b"Exif\0\0nonsense"), [7] * 3),
         (lambda: saved(Image.new("1", (1, 1), 1)), [255] * 3),
         (lambda: saved(Image.new("RGB", (1, 1), (1, 2, 3)), transparency=(1, 2, 3)), [255] * 3),
         (lambda: saved(Image.new("P", (1, 1)), "GIF", transparency=0), [255] * 3),
@@ -107,8 +109,9 @@ def test_pixels_are_counted_before_they_are_decoded(client):
         lambda data: data_url(data, "video/webm;codecs=opus"),
     ],
 )
-def test_clip_reaches_the_engine_as_a_plain_data_url(client, engine, written):
-    client.invoke(f"{SPEECH}/batch", {"items": [{"input": "Hi.", "ref_audio": written(wav())}]})
+def test_clip_reaches_the_engine_as_a_plain_data_url(start, engine, written):
+    engine.profile = replace(ALL_ROUND, kind="autoregressive")
+    start().invoke(f"{SPEECH}/batch", {"items": [{"input": "Hi.", "ref_audio": written(wav())}]})
     assert engine.last.fields["items"][0]["ref_audio"] == data_url(wav(), "audio/wav")
 
 

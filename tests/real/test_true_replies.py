@@ -73,6 +73,10 @@ def test_image_ignored_fields_reach_the_caller_through_sagemaker(served):
         assert aws.Client("image").invoke(IMAGES, body).ignored == ("steps", "sample_rate")
         assert aws.Client("image").invoke_stream(CHAT, ASK | {"temperature": 1}).ignored == ("temperature",)
     assert "'num_inference_steps'" in error_of(client.invoke(IMAGES, body, attributes="strict=true"), 400)
+    earlier = {"messages": [{"role": "assistant", "content": chat_about(b64(png()))[0]["content"]}, *chat_about()]}
+    assert client.invoke(CHAT, ASK | earlier).headers[ATTRIBUTES] == "ignored=messages.0"
+    batch = client.invoke(f"{CHAT}/batch", ASK | {"messages": [chat_about()], "stream": True, "steps": 9})
+    assert (batch.status_code, batch.headers[ATTRIBUTES]) == (200, "ignored=stream+steps")
     assert client.invoke(CHAT, ASK | {"negative_prompt": "", "cfg_scale": 2}, attributes="strict=true").is_success
 
 
@@ -94,6 +98,11 @@ def test_image_ignored_fields_reach_the_caller_through_sagemaker(served):
         (IMAGES, BODY | {"response_format": "url"}, "output="),
         (IMAGES, BODY | {"n": 11, "prompt": 5}, "prompt: Input should be a valid string. n: Input should be less"),
         (CHAT, {"messages": "hello"}, "messages"),
+        (CHAT, ASK | {"messages": chat_about(None)}, "without its file"),
+        (CHAT, ASK | {"modalities": 5}, "a list"),
+        (IMAGES, BODY | {"generator_device": "banana"}, "cpu or cuda"),
+        (f"{CHAT}/batch", ASK | {"messages": [chat_about()], "size": "+9000x9000"}, "WIDTHxHEIGHT"),
+        (f"{CHAT}/batch", ASK | {"messages": [chat_about()] * 5, "n": 14}, "OMNI_SM_MAX_OUTPUTS"),
     ],
 )
 def test_image_model_refuses_in_plain_words(served, route, body, said):
@@ -149,6 +158,9 @@ def test_edit_takes_an_image_by_any_means(served):
     with hosted(image=image) as url:
         for form in (f"{url}/image", b64(image), data_url(image, "application/octet-stream")):
             assert distance(expected, chat_image(client.invoke(CHAT, ASK | {"messages": chat_about(form)}))) == 0
+    for part in ({"type": "input_image", "image_url": b64(image)}, {"image": b64(image)}):
+        messages = [{"role": "user", "content": [{"type": "input_text", "text": "a red fox"}, part]}]
+        assert distance(expected, chat_image(client.invoke(CHAT, ASK | {"messages": messages}))) == 0
 
 
 @pytest.mark.parametrize(
@@ -197,6 +209,8 @@ def test_video_without_a_length_has_the_models_own_and_its_job_says_so(served):
         ({"num_frames": 2001}, "OMNI_SM_MAX_FRAMES"),
         ({"num_frames": None, "seconds": 600}, "OMNI_SM_MAX_FRAMES"),
         ({"width": 9000, "height": 9000, "size": None}, "SM_VLLM_MAX_GENERATED_IMAGE_SIZE"),
+        ({"audio_reference": b64(wav())}, "text alone"),
+        ({"flow_shift": 0}, "above 0"),
         ({"guidance_scale": 500}, "guidance_scale: Input should be less than or equal to 20"),
         ({"extra_params": {"sample_solver": "none"}}, "sample_solver"),
     ],
@@ -210,6 +224,9 @@ def test_video_socket_has_the_same_bounds_and_a_wrong_model_gets_a_usable_name(s
     with client.socket("/v1/realtime/video") as websocket:
         websocket.send(json.dumps({"type": "session.start", **CLIP, "num_frames": 9999}))
         assert "OMNI_SM_MAX_FRAMES" in closing_of(websocket)[0][0]
+    assert SYNC in error_of(client.invoke(CHAT, ASK), 400)
+    lone = client.invoke(JOBS, CLIP | {"seconds": 4.0, "width": 32})
+    assert (lone.json()["seconds"], lone.headers[ATTRIBUTES]) == ("1", "ignored=width+seconds")
     name = client.get("/v1/models").json()["data"][0]["id"]
     assert name in client.invoke(SYNC, CLIP | {"model": "sora-2"}).json()["error"]["message"]
     assert client.invoke(SYNC, CLIP | {"model": name}).is_success
@@ -228,11 +245,19 @@ def test_image_to_video_names_the_field_for_its_image(served, fields):
         ("speech", CHAT, {"messages": chat_about()}),
         ("audio", IMAGES, BODY),
         ("audio", SPEECH, {"input": "Hi."}),
-        ("audio", CHAT, {"messages": chat_about()}),
+        ("speech", f"{CHAT}/batch", {"messages": [chat_about()]}),
+        ("speech", f"{SPEECH}/batch", {"items": [{"input": "Hi."}]}),
     ],
 )
 def test_sound_models_name_their_own_route(served, model, route, body):
     assert f"Use {SPEECH if model == 'speech' else AUDIO}" in error_of(served(model).invoke(route, body), 400)
+
+
+def test_sound_of_stable_audio_has_its_rate_in_chat_and_is_never_empty(served):
+    client = served("audio")
+    message = client.invoke(CHAT, {"messages": chat_about(), "num_inference_steps": 2}).json()["choices"][0]["message"]
+    assert sound_of(base64.b64decode(message["audio"]["data"]))[0] == 44100
+    assert "above 0" in error_of(client.invoke(AUDIO, {"input": "rain", "audio_length": 0}), 400)
 
 
 def test_sound_is_the_same_as_events_and_with_extra_body_or_bare_base64(served):

@@ -2,14 +2,14 @@
 
 import math
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import lru_cache
 from typing import Any
 
 from omni_sm_serve.abilities import Abilities
 from omni_sm_serve.errors import BadRequestError, quoted
 from omni_sm_serve.gateway.request.spellings import size_in
-from omni_sm_serve.protocol.routes import CHAT, VIDEO, VIDEO_JOBS, Route
+from omni_sm_serve.protocol.routes import VIDEO, VIDEO_JOBS, Lora, Route
 from omni_sm_serve.protocol.values import Fields, each
 from omni_sm_serve.settings import Settings
 
@@ -37,10 +37,18 @@ _WHOLE = frozenset(
         "height",
         "resolution",
         "layers",
-        "fps",
     ]
 )
-_NUMBERS = _WHOLE | {"seed", "guidance_scale", "guidance_scale_2", "true_cfg_scale", "cfg_scale"}
+_POSITIVE = frozenset({"fps", "flow_shift", "audio_length"})
+_DEVICE = re.compile(r"(cpu|cuda|npu|xpu|musa)(:\d+)?")
+_MOST_FPS = 1000
+_NUMBERS = _WHOLE | _POSITIVE | {"seed", "guidance_scale", "guidance_scale_2", "true_cfg_scale", "cfg_scale"}
+_OTHER_VALUES: dict[str, tuple[Callable[[Any], object], str]] = {
+    "negative_prompt": (lambda value: not isinstance(value, (dict, int, float)), "text"),
+    "modalities": (lambda value: isinstance(value, list), 'a list, such as ["image"]'),
+    "generator_device": (lambda value: _DEVICE.fullmatch(str(value)), "cpu or cuda"),
+    "fps": (lambda value: _largest("", value) <= _MOST_FPS, f"at most {_MOST_FPS:,}"),
+}
 _SEEDS = range(-(2**63), 2**64)
 _ENGINE_FPS, _ENGINE_SIDE = 24, 1024
 _USUAL_SECONDS = 4
@@ -60,7 +68,11 @@ class Amounts:
                 self._bound("The video", "frames", _frames_of(holder))
             _check_pixels(holder, abilities.max_pixels)
         if isinstance(batch := read.get("items", read.get("messages")), list) and _is_batch(read, batch):
-            self._bound("The batch", "outputs", len(batch) * max(1, _largest("n", read.get("n"))))
+            self._bound(
+                "The batch",
+                "outputs",
+                len(batch) * max(1, _largest("", [read.get("n"), read.get("num_outputs_per_prompt")])),
+            )
 
     def _bound(self, name: str, what: str, count: float) -> None:
         if count > self._most[what]:
@@ -75,10 +87,11 @@ def settle_render(route: Route, fields: Fields, ignored: Container[str], abiliti
     for name in _NUMBERS.intersection(fields):
         if name not in ignored and fields[name] not in ("", None):
             number = _valid(name, fields[name])
-            if route is CHAT:  # the other routes have schemas that do this
+            if route.lora is Lora.EITHER:  # the other routes have schemas that do this
                 fields[name] = number
-    if route is CHAT and not isinstance(fields.get("negative_prompt") or "", str):
-        raise BadRequestError("negative_prompt must be text.", param="negative_prompt")
+    for name, (is_valid, wanted) in _OTHER_VALUES.items():
+        if fields.get(name) and name not in ignored and not is_valid(fields[name]):
+            raise BadRequestError(f"{name} must be {wanted}.", param=name)
     is_video = route in (VIDEO, VIDEO_JOBS)
     if fields.get("size"):
         fields["size"] = _size_made(fields["size"], abilities, is_video=is_video)
@@ -94,11 +107,14 @@ def _valid(name: str, value: Any) -> float:
         if not number.is_integer() or int(seed) not in _SEEDS:
             raise BadRequestError("seed must be a whole number that fits in 64 bits.", param=name)
         return int(seed)
-    if name in _WHOLE and not (number.is_integer() and number >= 1):
+    is_whole = name in _WHOLE or name == "seconds"
+    if is_whole and not (number.is_integer() and number >= 1):
         raise BadRequestError(f"{name} must be a whole number from 1 up, not {quoted(value, 20)}.", param=name)
-    if not math.isfinite(number):
-        raise BadRequestError(f"{name} must be a number, not {quoted(value, 20)}.", param=name)
-    return int(number) if name in _WHOLE else number
+    if not math.isfinite(number) or (name in _POSITIVE and number <= 0):
+        raise BadRequestError(
+            f"{name} must be a number{' above 0' * (name in _POSITIVE)}, not {quoted(value, 20)}.", param=name
+        )
+    return int(number) if is_whole else number
 
 
 def _size_made(given: Any, abilities: Abilities, *, is_video: bool) -> str:
@@ -120,13 +136,24 @@ def _settle_length(fields: Fields, abilities: Abilities) -> None:
             "The engine would render them all and return only the first. Send one request for each video.",
             param="num_outputs_per_prompt",
         )
-    if "video" not in (abilities.outputs or ()) or abilities.chooses_length or fields.get("seconds"):
+    if given := fields.get("seconds"):
+        fields["seconds"] = str(_valid("seconds", given))
+    if "video" not in (abilities.outputs or ()) or abilities.chooses_length or (given and not lengths_differ(fields)):
         return
     if not fields.get("num_frames") and abilities.usual_frames:
         fields["num_frames"] = str(abilities.usual_frames)
     # A job reports this, and otherwise always 4. The engine goes by the frames, where it has both.
-    seconds = _largest("", fields.get("num_frames")) / (_largest("", fields.get("fps")) or _ENGINE_FPS)
+    seconds = _seconds_of_frames(fields)
     fields["seconds"] = str(max(1, round(seconds)) if seconds else _USUAL_SECONDS)
+
+
+def lengths_differ(fields: Fields) -> bool:
+    asked, made = _largest("", fields.get("seconds")), _seconds_of_frames(fields)
+    return bool(asked and made) and abs(asked - made) >= 1
+
+
+def _seconds_of_frames(fields: Fields) -> float:
+    return min(1e9, _largest("", fields.get("num_frames")) / (_largest("", fields.get("fps")) or _ENGINE_FPS))
 
 
 def _holders(holder: Fields) -> Iterator[Fields]:
@@ -175,7 +202,7 @@ def _check_pixels(holder: Fields, most: int | None) -> None:
         return
     sizes: list[tuple[float, float]] = [size for text in each(holder.get("size")) if (size := size_in(text))]
     if "width" in holder or "height" in holder:
-        width, height = (_largest("", holder.get(side)) or min(_ENGINE_SIDE, most**0.5) for side in ("width", "height"))
+        width, height = (_largest("", holder.get(side)) or _ENGINE_SIDE for side in ("width", "height"))
         sizes.append((width, height))
     if "resolution" in holder:
         sizes.append((side := _largest("", holder["resolution"]), side))

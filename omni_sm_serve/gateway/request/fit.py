@@ -3,10 +3,21 @@
 from omni_sm_serve.errors import BadRequestError
 from omni_sm_serve.gateway.request.media.places import FORM_FIELDS, MediaInput, Role
 from omni_sm_serve.profile import EngineProfile
-from omni_sm_serve.protocol.routes import AUDIO, CHAT, EDITS, IMAGES, SPEECH, VIDEO, VIDEO_JOBS, Lora, Route
+from omni_sm_serve.protocol.routes import (
+    AUDIO,
+    CHAT,
+    EDITS,
+    IMAGES,
+    SPEECH,
+    SPEECH_BATCH,
+    VIDEO,
+    VIDEO_JOBS,
+    Lora,
+    Route,
+)
 
 # The rate that each route writes into its file when a diffusion pipeline does not report its own.
-_ASSUMED_RATES = {SPEECH: 24_000, AUDIO: 44_100, CHAT: 48_000}
+_ASSUMED_RATES = {SPEECH: 24_000, AUDIO: 44_100}
 _WHERE_IMAGES_GO = {
     EDITS: "Send it in image.",
     VIDEO: "Send it in input_reference.",
@@ -26,6 +37,10 @@ def route_obstacle(route: Route, profile: EngineProfile) -> str | None:
         return "This is a diffusion model, and that route is for language models."
     if route.makes == "text" and (profile.version or "").startswith("0.28."):
         return "vLLM-Omni 0.28 cannot serve that route, whatever the request holds."
+    if route.lora is Lora.EITHER and not abilities.takes_chat:
+        return "Chat cannot carry what it makes."
+    if route is SPEECH_BATCH and profile.kind == "diffusion":
+        return "A diffusion model takes no batches."
     if route is EDITS and abilities.image_input == "never":
         return "This model takes no input image."
     if route is IMAGES and abilities.image_input == "needed":
@@ -59,16 +74,15 @@ def unread_inputs(route: Route, profile: EngineProfile) -> list[str]:
     """The route's media fields that this model would pass over."""
     abilities = profile.abilities
     if route.form and abilities.image_input == "never":
-        return [name for name, role in FORM_FIELDS.items() if role is not Role.AUDIO]
+        return list(FORM_FIELDS)
     return ["mask_image", "reference_image"] if route is EDITS and abilities.reads_mask is False else []
 
 
 def check_inputs(route: Route, places: list[MediaInput], profile: EngineProfile) -> None:
     image_input = profile.abilities.image_input
-    seen = [place.field for place in places if place.role is not Role.AUDIO]
-    for name in seen:
+    for name in (place.field for place in places):
         if image_input == "never" or name in unread_inputs(route, profile):
             reason = "works from text alone, and " if image_input == "never" else ""
             raise BadRequestError(f"This model {reason}would ignore {name}. Leave it out.", param=name)
-    if not seen and image_input == "needed" and route in _WHERE_IMAGES_GO:
+    if image_input == "needed" and route in _WHERE_IMAGES_GO and all(place.role is Role.AUDIO for place in places):
         raise BadRequestError(f"This model needs an input image. {_WHERE_IMAGES_GO[route]}")

@@ -6,6 +6,7 @@ from functools import lru_cache
 from urllib.parse import quote
 
 from omni_sm_serve.errors import BadRequestError, quoted
+from omni_sm_serve.gateway.request import amounts, conversation
 from omni_sm_serve.gateway.request.spellings import CONTAINERS
 from omni_sm_serve.profile import EngineFacts
 from omni_sm_serve.protocol import limits
@@ -54,9 +55,10 @@ def _known(route: Route, listed: frozenset[str] | None, kind: str, drawing: tupl
         return listed | _UNLISTED.get(route, frozenset())
     if kind == "autoregressive":
         return listed | _OMNI_CHAT
-    if not drawing or route is not CHAT:
+    if not drawing:
         return None
-    return _DIFFUSION_CHAT.union(drawing, () if kind == "diffusion" else listed | _OMNI_CHAT)
+    known = _DIFFUSION_CHAT.union(drawing, () if kind == "diffusion" else listed | _OMNI_CHAT)
+    return known if route is CHAT else known - {"stream", "stream_options"}
 
 
 def find(route: Route, fields: Fields, facts: EngineFacts) -> list[str]:
@@ -73,16 +75,25 @@ def find(route: Route, fields: Fields, facts: EngineFacts) -> list[str]:
         items = [item for item in each(fields.get("items")) if isinstance(item, dict)]
         inner = (f"items.{name}" for item in items for name, value in item.items() if value is not None)
         names += [name for name in dict.fromkeys(inner) if name not in known]
-    if fields.get("size"):  # they differ from it. Chat goes by the two sides, and the other routes by the size
-        sides = [side for side in ("width", "height") if fields.get(side) and side in known]
-        names += ["size"] if route is CHAT and len(sides) == 2 else sides
-    return names
+    if route.lora is Lora.EITHER and facts.profile.kind == "diffusion":
+        names += conversation.unread(fields.get("messages"))
+    return names + _overruled(route, fields, known)
+
+
+def _overruled(route: Route, fields: Fields, known: frozenset[str]) -> list[str]:
+    """Two sides that agreed with the size have become that size by now."""
+    sides: list[str] = [side for side in ("width", "height") if fields.get(side) and side in known]
+    if route.lora is Lora.EITHER:  # chat goes by the sides, and can do with one
+        return [] if not fields.get("size") else ["size"] if len(sides) == 2 else sides
+    return sides + ["seconds"] * ("seconds" in known and amounts.lengths_differ(fields))
 
 
 def refusal(name: str, route: Route, facts: EngineFacts) -> BadRequestError:
     known = sorted(known_names(route, facts) or ())
     if name in known or name.partition(".")[0] in CONTAINERS:
-        hint = "Another field contradicts it."
+        hint = "Another field contradicts it, or is missing."
+    elif name.startswith("messages."):
+        hint = "This model reads only the text and media of the user's messages."
     elif nearest := _nearest(name[:60].lower(), known):
         hint = f"Did you mean {nearest!r}?"
     else:

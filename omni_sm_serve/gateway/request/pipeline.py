@@ -20,7 +20,7 @@ from omni_sm_serve.gateway.request.voices import without_needless_labels
 from omni_sm_serve.profile import EngineFacts
 from omni_sm_serve.protocol import jsoncodec
 from omni_sm_serve.protocol.multipart import write_multipart
-from omni_sm_serve.protocol.routes import CHAT, INVOCATIONS, Lora
+from omni_sm_serve.protocol.routes import AUDIO, CHAT, INVOCATIONS, Lora
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.settings import Settings
 
@@ -103,7 +103,7 @@ class Pipeline:
             raise ignored.refusal(unread[0], route, self._facts)
         if (route.renders and profile.kind == "diffusion") or route.lora is Lora.FIELD:
             check_prompt_length(fields)
-        places = places_in(route, fields)
+        places = places_in(route, fields, users_alone=profile.kind == "diffusion")
         sources = self._guards.check(fields)
         for slot, path in sources.local:  # as they were checked
             slot.replace(path)
@@ -113,7 +113,7 @@ class Pipeline:
 
     def _check_amounts(self, call: Call, fields: Fields, unread: Container[str]) -> None:
         route, profile = call.route, self._facts.profile
-        if spellings.draws(route, profile):
+        if spellings.draws(route, profile) or route is AUDIO:
             amounts.settle_render(route, fields, unread, profile.abilities)
         if route.renders or route.decodes or route.lora is Lora.FIELD:
             self._amounts.check(fields, unread, profile.abilities)

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from omni_sm_serve.errors import BadRequestError, quoted
+from omni_sm_serve.gateway.request import conversation
 from omni_sm_serve.profile import EngineProfile
 from omni_sm_serve.protocol import jsoncodec
 from omni_sm_serve.protocol.routes import AUDIO, CHAT, EDITS, IMAGES, SPEECH, VIDEO, VIDEO_JOBS, Lora, Route
@@ -12,8 +13,8 @@ from omni_sm_serve.protocol.values import Fields, each
 # An argument of OpenAI's SDK that was copied into the body, and Hugging Face's name for the settings.
 CONTAINERS = ("extra_body", "parameters")
 _SIZE = re.compile(r"\s*(\d{1,9})\s*[xX*\N{MULTIPLICATION SIGN}]\s*(\d{1,9})\s*", re.ASCII)
-_COUNT = {"num_outputs_per_prompt": "n", "num_images_per_prompt": "n"}
-_OTHER_NAMES = {IMAGES: _COUNT, EDITS: _COUNT, CHAT: {"n": "num_outputs_per_prompt"}}
+_OF_IMAGES = {"num_outputs_per_prompt": "n", "num_images_per_prompt": "n"}
+_OF_CHAT = {"n": "num_outputs_per_prompt"}
 # What Hugging Face's `inputs` is: the first of these that the body lacks.
 _INPUTS = {
     IMAGES: ("prompt",),
@@ -27,7 +28,7 @@ _INPUTS = {
 
 def draws(route: Route, profile: EngineProfile) -> bool:
     """Whether the request's size and steps go to a diffusion stage."""
-    return route.lora is Lora.FIELD or (route is CHAT and profile.kind in ("diffusion", "mixed"))
+    return route.lora is Lora.FIELD or (route.lora is Lora.EITHER and profile.kind in ("diffusion", "mixed"))
 
 
 def translate(route: Route, fields: Fields, profile: EngineProfile) -> None:
@@ -43,10 +44,13 @@ def translate(route: Route, fields: Fields, profile: EngineProfile) -> None:
             del fields[name]
     if draws(route, profile):
         _one_size(fields)
-    if route is not CHAT or profile.kind == "diffusion":
-        for old, new in _OTHER_NAMES.get(route, {}).items():
-            if old in fields and fields.setdefault(new, fields[old]) == fields[old]:
-                del fields[old]
+    other_names = _OF_IMAGES if route in (IMAGES, EDITS) else {}
+    if route.lora is Lora.EITHER and profile.kind == "diffusion":
+        conversation.translate(fields.get("messages"))
+        other_names = _OF_CHAT
+    for old, new in other_names.items():
+        if old in fields and fields.setdefault(new, fields[old]) == fields[old]:
+            del fields[old]
 
 
 def size_in(text: Any) -> tuple[int, int] | None:

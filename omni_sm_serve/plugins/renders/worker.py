@@ -10,9 +10,10 @@ from vllm_omni.diffusion.distributed.parallel_state import get_world_group
 from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
 from vllm_omni.errors import OmniClientError
 
+from omni_sm_serve.abilities import READS_MASK
 from omni_sm_serve.fusing import ABILITIES_METHOD
 from omni_sm_serve.logs import log
-from omni_sm_serve.plugins.renders import board, measures
+from omni_sm_serve.plugins.renders import board, inpainting, measures
 
 # What a pipeline calls in every step, if it does not say. The last is OmniVoice's.
 _DENOISERS = ("transformer", "transformer_2", "unet", "dit", "generator.layers.0")
@@ -81,6 +82,8 @@ class _Render:
     def _run(self, batch: Any, *arguments: Any, **options: Any) -> Any:
         self._request_ids = [request.request_id for request in batch.requests]
         try:
+            if type(self._pipeline).__name__ in READS_MASK:
+                inpainting.prepare(batch.requests[0], self._pipeline.vae_scale_factor * 2)
             outputs = self._forward(batch, *arguments, **options)
         except _UnwantedError:
             log.info("A render was stopped at %s%%: its callers have left.", self._percent())

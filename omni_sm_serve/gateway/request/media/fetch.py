@@ -61,7 +61,7 @@ class Fetcher:
 
     async def _read(self, response: httpx.Response, name: str, tally: Tally) -> bytes:
         data = io.BytesIO()
-        async for piece in response.aiter_raw():
+        async for piece in response.aiter_bytes():
             self._count(len(piece), name, tally)
             data.write(piece)
         return data.getvalue()

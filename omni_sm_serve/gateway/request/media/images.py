@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import struct
 
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
@@ -54,8 +55,11 @@ def _why_not(data: bytes, name: str) -> str:
 
 def _converted(image: Image.Image, *, keep_alpha: bool, is_mask: bool) -> Image.Image:
     profile = image.info.get("icc_profile")
-    if image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9):
-        image = ImageOps.exif_transpose(image) or image
+    with contextlib.suppress(SyntaxError, ValueError, struct.error):  # broken EXIF, around pixels that are sound
+        if image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9):
+            image = ImageOps.exif_transpose(image) or image
+    if image.mode == "F" and image.getextrema()[1] <= 1:  # type: ignore[operator]
+        image = image.point(lambda value: value * 255 + 0.5)
     if image.mode in _DEEP_GREY:  # `convert` would clip it to white
         image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
     if is_mask and image.mode in ("1", "L", "LA") and "transparency" not in image.info:

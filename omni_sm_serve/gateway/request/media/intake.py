@@ -72,7 +72,7 @@ def _settle(
 ) -> None:
     value = place.slot.value
     head = "" if isinstance(value, Upload) else media.head_of(value)
-    if head.startswith(_FRAME_LIST):
+    if place.role is Role.VIDEO and head.startswith(_FRAME_LIST):
         return
     data = _inline_bytes(place) if fetched is None else fetched
     better, kind = _examine(route, place, data, abilities)

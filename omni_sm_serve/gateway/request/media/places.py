@@ -40,7 +40,8 @@ _CLIPS = dict.fromkeys(("ref_audio", "ref_audio_2"), Role.AUDIO)
 _PARTS = {"image_url": Role.IMAGE, "audio_url": Role.AUDIO, "video_url": Role.VIDEO}
 
 
-def places_in(route: Route, fields: Fields) -> list[MediaInput]:
+def places_in(route: Route, fields: Fields, *, users_alone: bool) -> list[MediaInput]:
+    """`users_alone` is for a chat whose other messages are not read."""
     if form := route.form:
         names = {name: role for name, role in FORM_FIELDS.items() if name in fields and form.knows(name)}
         return list(_named(fields, names))
@@ -48,7 +49,9 @@ def places_in(route: Route, fields: Fields) -> list[MediaInput]:
         holders = [fields, *(item for item in each(fields.get("items")) if isinstance(item, dict))]
         return [place for holder in holders for place in _named(holder, _CLIPS)]
     if route.lora is Lora.EITHER:
-        return list(_in_messages(fields.get("messages"))) + list(_named(fields, _CLIPS if route is CHAT else {}))
+        return list(_in_messages(fields.get("messages"), users_alone)) + list(
+            _named(fields, _CLIPS if route is CHAT else {})
+        )
     return list(_named(fields, _REFERENCES)) if route.lora is Lora.FIELD and "type" in fields else []
 
 
@@ -74,19 +77,19 @@ def _leaves(holder: Any, index: Any, name: str) -> Iterator[Slot]:
         yield Slot(holder, index, name)
 
 
-def _in_messages(messages: Any) -> Iterator[MediaInput]:
+def _in_messages(messages: Any, users_alone: bool) -> Iterator[MediaInput]:
     for message in each(messages):
         if isinstance(message, list):  # one conversation of a batch
-            yield from _in_messages(message)
+            yield from _in_messages(message, users_alone)
         elif isinstance(message, dict) and isinstance(message.get("content"), list):
-            for part in message["content"]:
+            for part in message["content"] if message.get("role") == "user" or not users_alone else ():
                 if isinstance(part, dict):
                     yield from _in_part(part)
 
 
 def _in_part(part: Fields) -> Iterator[MediaInput]:
     for name in part.keys() & _PARTS.keys():
-        if part.get("type", name) == name and isinstance(part[name], (str, Blob)):  # diffusion chat reads only this
+        if part.get("type", name) == name and isinstance(part[name], (str, Blob)):  # a diffusion stage reads only this
             part["type"], part[name] = name, {"url": part[name]}
     yield from _named(part, _PARTS)
     if isinstance(part.get("image"), (str, Blob)):
