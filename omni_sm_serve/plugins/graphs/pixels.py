@@ -7,7 +7,7 @@ import torch
 from diffusers.image_processor import VaeImageProcessor
 from torch import Tensor
 
-from omni_sm_serve.plugins.graphs import png
+from omni_sm_serve.plugins.graphs import handover, png
 
 
 def attach(pipeline: Any) -> None:
@@ -47,7 +47,9 @@ def _teach_processor() -> None:
     @functools.wraps(postprocess)
     def taking_bytes(processor: Any, image: Any, *arguments: Any, **options: Any) -> Any:
         if isinstance(image, Tensor) and image.dtype == torch.uint8:
-            return [png.image_of(pixels) for pixels in image.cpu().numpy()]
+            fetched = image.cpu().numpy()
+            handover.let_the_next_render_start()
+            return [png.image_of(pixels) for pixels in fetched]
         return postprocess(processor, image, *arguments, **options)
 
     VaeImageProcessor.postprocess = taking_bytes

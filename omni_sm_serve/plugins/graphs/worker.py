@@ -8,7 +8,7 @@ from vllm_omni.diffusion.attention.layer import Attention
 from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
 
 from omni_sm_serve.fusing import WAY_METHOD
-from omni_sm_serve.plugins.graphs import pixels, stand_aside
+from omni_sm_serve.plugins.graphs import handover, pixels, stand_aside
 from omni_sm_serve.plugins.graphs.cuda import CudaRecorder
 from omni_sm_serve.plugins.graphs.replayer import Recorder, Replayer
 
@@ -45,7 +45,7 @@ def patch() -> None:
             stand_aside("the model is not on an NVIDIA GPU")
         else:
             attach(worker.model_runner.pipeline, CudaRecorder(worker.device))
-            _wait_without_the_gil(worker.model_runner.pipeline)
+            handover.attach(worker.model_runner.pipeline, worker.lora_manager)
 
     DiffusionWorker.__init__ = with_graphs
 
@@ -84,14 +84,3 @@ def attach(pipeline: Any, recorder: Recorder) -> None:
 
     pipeline.transformer.forward = replayer
     pipeline.forward = counting_renders
-
-
-def _wait_without_the_gil(pipeline: Any) -> None:
-    """FLUX.2 takes a size from a tensor, which waits for the last steps with the GIL held. No reply goes out then."""
-    if unpack := getattr(pipeline, "_unpack_latents_with_ids", None):
-
-        def when_denoised(*arguments: Any) -> Any:
-            torch.cuda.current_stream().synchronize()
-            return unpack(*arguments)
-
-        pipeline._unpack_latents_with_ids = when_denoised

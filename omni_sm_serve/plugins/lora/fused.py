@@ -44,6 +44,8 @@ class FusedManager:
         self._originals: dict[Place, Tensor] = {}
         self._changed: set[Place] = set()
         self._active: tuple[int, float] | None = None
+        # Whether any adapter so far has.
+        self.reach_text_encoder = False
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def set_active_adapter(self, lora_request: Any, lora_scale: float = 1.0) -> None:
@@ -70,8 +72,10 @@ class FusedManager:
         """Always from the originals: subtracting an adapter would not give the same bits back."""
         stale = self._changed.difference(terms)
         self._changed.update(terms)
-        if self._prompts is not None and any(place.name.startswith("text_encoder") for place in self._changed):
-            self._prompts.clear()
+        if any(place.name.startswith("text_encoder") for place in self._changed):
+            self.reach_text_encoder = True
+            if self._prompts is not None:
+                self._prompts.clear()
         for place in stale:
             place.weights.copy_(self._originals[place], non_blocking=True)
         self._changed -= stale

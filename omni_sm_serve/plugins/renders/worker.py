@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from omni_sm_serve.plugins.renders import board, inpainting, measures
 
 # What a pipeline calls in every step, if it does not say. The last is OmniVoice's.
 _DENOISERS = ("transformer", "transformer_2", "unet", "dit", "generator.layers.0")
+# Waiting for a step leaves the GPU idle until the next is launched, about a millisecond.
+_SHORT_STEP_SECONDS = 0.2
 
 
 class _UnwantedError(Exception):
@@ -66,6 +69,7 @@ class _Render:
         self._request_ids: list[str] = []
         self._on_gpu = worker.device.type == "cuda"
         self._launched: Any = None
+        self._step_seconds = self._paced_at = 0.0
         parallel, denoisers = worker.od_config.parallel_config, _denoisers(pipeline)
         self._has_peers = parallel.world_size > 1
         self._bar: Any = None
@@ -95,7 +99,7 @@ class _Render:
             blamed = error if isinstance(error, OmniClientError) else OmniClientError(str(error))
             return [DiffusionOutput.from_exception(blamed)]
         finally:
-            self._request_ids, self._bar = [], None
+            self._request_ids, self._bar, self._launched = [], None, None
         if not self._has_stepped:
             _cannot_follow("the pipeline's denoiser is not known")
         return outputs
@@ -117,11 +121,13 @@ class _Render:
             raise _UnwantedError
 
     def _keep_pace(self) -> None:
-        """The host could launch all steps long before the GPU has run them. This leaves the GPU one in hand."""
+        """The host could launch all steps long before the GPU has run them. Of short steps, it stays one ahead."""
         earlier, self._launched = self._launched, torch.cuda.Event()
         self._launched.record()
         if earlier is not None:
-            earlier.synchronize()
+            (self._launched if self._step_seconds > _SHORT_STEP_SECONDS else earlier).synchronize()
+        now = time.monotonic()
+        self._step_seconds, self._paced_at = (now - self._paced_at if earlier else 0), now
 
     def _agreed(self, unwanted: bool) -> bool:
         if not self._has_peers:
