@@ -3,6 +3,7 @@
 import io
 import time
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from PIL import Image
@@ -71,22 +72,30 @@ def _mend_images(reply: Fields, profile: EngineProfile, *, deflate: bool) -> boo
     images = [item for item in reply["data"] if isinstance(item, dict) and item.get("b64_json")]
     said = reply.get("size")
     if images and (size := _size_of(images[0]["b64_json"])):
-        reply["size"] = "{}x{}".format(*size)
+        reply["size"] = size
     for item in images if deflate else ():
-        data = b"".join(media.to_upload("b64_json", item["b64_json"]).chunks)
+        data = _decoded(item["b64_json"])
         if media.sniff_type(data) == "image/png":
             item["b64_json"] = media.to_data_url(_deflated(data), None)
     return deflate or reply.get("size") != said
 
 
-def _size_of(encoded: str | Blob) -> tuple[int, int] | None:
-    start = b"".join(media.to_upload("b64_json", media.head_of(encoded)[:32]).chunks)
-    kind = media.sniff_type(start)
-    if kind == "image/png":
-        return int.from_bytes(start[16:20]), int.from_bytes(start[20:24])
-    if kind not in ("image/jpeg", "image/webp"):
-        return None
-    return Image.open(io.BytesIO(b"".join(media.to_upload("b64_json", encoded).chunks))).size
+def _size_of(encoded: str | Blob) -> str | None:
+    kind, size = _header(media.head_of(encoded)[:32])
+    if kind in ("image/jpeg", "image/webp"):
+        return "{}x{}".format(*Image.open(io.BytesIO(_decoded(encoded))).size)
+    return size if kind == "image/png" else None
+
+
+@lru_cache(maxsize=256)
+def _header(start: str) -> tuple[str | None, str]:
+    """The type, and the size if it is a PNG."""
+    data = _decoded(start)
+    return media.sniff_type(data), f"{int.from_bytes(data[16:20])}x{int.from_bytes(data[20:24])}"
+
+
+def _decoded(encoded: str | Blob) -> bytes:
+    return b"".join(media.to_upload("b64_json", encoded).chunks)
 
 
 def _deflated(png: bytes) -> bytes:

@@ -15,29 +15,17 @@ from omni_sm_serve.settings import Settings
 
 # Pipelines read their own settings in these, under names of their own.
 _NESTS = frozenset(
-    ["extra_body", "extra_params", "extra_args", "sampling_params", "sampling_params_list", "video_params", "session"]
+    {"extra_body", "extra_params", "extra_args", "sampling_params", "sampling_params_list", "video_params", "session"}
 )
-_COUNTS = (
-    (
-        "steps",
-        re.compile(r"(num_)?(inference_|sampling_|time)?steps?|num_inference_steps_\w+|\w+_inference_steps(_list)?"),
-    ),
-    ("steps", re.compile(r"sigmas")),
-    ("frames", re.compile(r"num_frames|frame_num|video_length")),
-    ("outputs", re.compile(r"n|num_(outputs|images|videos|waveforms)_per_prompt")),
-)
+_COUNTS = {
+    "steps": re.compile(r"(num_)?(inference_|sampling_|time)?steps?|\w*_inference_steps(_\w+)?|sigmas"),
+    "frames": re.compile(r"num_frames|frame_num|video_length"),
+    "outputs": re.compile(r"n|num_(outputs|images|videos|waveforms)_per_prompt"),
+}
+_LENGTHS = frozenset({"seconds", "duration", "enable_frame_interpolation"})
 _SCHEDULES = ("sigmas", "timesteps")  # one entry a step
 _WHOLE = frozenset(
-    [
-        "n",
-        "num_outputs_per_prompt",
-        "num_inference_steps",
-        "num_frames",
-        "width",
-        "height",
-        "resolution",
-        "layers",
-    ]
+    {"n", "num_outputs_per_prompt", "num_inference_steps", "num_frames", "width", "height", "resolution", "layers"}
 )
 _POSITIVE = frozenset({"fps", "flow_shift", "audio_length"})
 _DEVICE = re.compile(r"(cpu|cuda|npu|xpu|musa)(:\d+)?")
@@ -59,20 +47,17 @@ class Amounts:
         self._most = {"steps": settings.max_steps, "frames": settings.max_frames, "outputs": settings.max_outputs}
 
     def check(self, fields: Fields, ignored: Container[str], abilities: Abilities) -> None:
-        read = {name: value for name, value in fields.items() if name not in ignored}
+        read = {name: value for name, value in fields.items() if name not in ignored} if ignored else fields
         for holder in _holders(read):
             for name, value in holder.items():
                 if what := _counted_by(name[:64]):
                     self._bound(name, what, _largest(name, value))
-            if holder.keys() & {"seconds", "duration", "enable_frame_interpolation"}:
+            if not _LENGTHS.isdisjoint(holder):
                 self._bound("The video", "frames", _frames_of(holder))
             _check_pixels(holder, abilities.max_pixels)
         if isinstance(batch := read.get("items", read.get("messages")), list) and _is_batch(read, batch):
-            self._bound(
-                "The batch",
-                "outputs",
-                len(batch) * max(1, _largest("", [read.get("n"), read.get("num_outputs_per_prompt")])),
-            )
+            outputs = _largest("", [1, read.get("n"), read.get("num_outputs_per_prompt")])
+            self._bound("The batch", "outputs", len(batch) * outputs)
 
     def _bound(self, name: str, what: str, count: float) -> None:
         if count > self._most[what]:
@@ -89,8 +74,9 @@ def settle_render(route: Route, fields: Fields, ignored: Container[str], abiliti
             number = _valid(name, fields[name])
             if route.lora is Lora.EITHER:  # the other routes have schemas that do this
                 fields[name] = number
-    for name, (is_valid, wanted) in _OTHER_VALUES.items():
-        if fields.get(name) and name not in ignored and not is_valid(fields[name]):
+    for name in _OTHER_VALUES.keys() & fields.keys():
+        is_valid, wanted = _OTHER_VALUES[name]
+        if fields[name] and name not in ignored and not is_valid(fields[name]):
             raise BadRequestError(f"{name} must be {wanted}.", param=name)
     is_video = route in (VIDEO, VIDEO_JOBS)
     if fields.get("size"):
@@ -100,6 +86,8 @@ def settle_render(route: Route, fields: Fields, ignored: Container[str], abiliti
 
 
 def _valid(name: str, value: Any) -> float:
+    if type(value) is int and 0 < value < 2**63:  # as nearly all are
+        return value
     number = _number(each(value)[-1]) if each(value) and not isinstance(value, bool) else math.nan
     if name == "seed":
         # Text and floats lose digits on their way through float().
@@ -122,8 +110,10 @@ def _size_made(given: Any, abilities: Abilities, *, is_video: bool) -> str:
     size, multiple = size_in(given), abilities.size_multiple or 1
     if size is None or not all(size):
         raise BadRequestError(f"size must be WIDTHxHEIGHT, such as 1024x768, not {quoted(given, 30)}.", param="size")
+    if not (size[0] % multiple or size[1] % multiple):
+        return str(given)
     nearest = "x".join(str(max(multiple, side - side % multiple)) for side in size)
-    if nearest != given and (min(size) < multiple or not abilities.rounds_size):
+    if min(size) < multiple or not abilities.rounds_size:
         raise BadRequestError(
             f"This model needs a width and height that are multiples of {multiple}. {nearest} would work.", param="size"
         )
@@ -166,7 +156,7 @@ def _holders(holder: Fields) -> Iterator[Fields]:
 
 @lru_cache(maxsize=1024)
 def _counted_by(name: str) -> str | None:
-    return next((what for what, pattern in _COUNTS if pattern.fullmatch(name)), None)
+    return next((what for what, pattern in _COUNTS.items() if pattern.fullmatch(name)), None)
 
 
 def _number(value: Any) -> float:
@@ -180,9 +170,11 @@ def _number(value: Any) -> float:
 
 def _largest(name: str, value: Any) -> float:
     """Zero for what is no number."""
-    if name in _SCHEDULES and isinstance(value, list):
-        return len(value)
-    return max((number for number in map(_number, each(value)) if number > 0), default=0)
+    if not isinstance(value, list):
+        return number if (number := _number(value)) > 0 else 0
+    return (
+        len(value) if name in _SCHEDULES else max((number for number in map(_number, value) if number > 0), default=0)
+    )
 
 
 def _frames_of(holder: Fields) -> float:

@@ -39,6 +39,7 @@ _DIFFUSION_CHAT = frozenset(
 )
 # Plain text that is sent as a form parses to one long name, and that must not be logged.
 _FIELD_NAME = re.compile(r"[\w\[\].-]{1,60}")
+_MAY_BE_OVERRULED = frozenset({"width", "height", "seconds"})
 _NAMED = 20
 
 
@@ -82,6 +83,8 @@ def find(route: Route, fields: Fields, facts: EngineFacts) -> list[str]:
 
 def _overruled(route: Route, fields: Fields, known: frozenset[str]) -> list[str]:
     """Two sides that agreed with the size have become that size by now."""
+    if _MAY_BE_OVERRULED.isdisjoint(fields):
+        return []
     sides: list[str] = [side for side in ("width", "height") if fields.get(side) and side in known]
     if route.lora is Lora.EITHER:  # chat goes by the sides, and can do with one
         return [] if not fields.get("size") else ["size"] if len(sides) == 2 else sides

@@ -1,6 +1,7 @@
 """What callers write for other APIs, and the engine would pass over, in the engine's own words."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 from omni_sm_serve.errors import BadRequestError, quoted
@@ -54,7 +55,12 @@ def translate(route: Route, fields: Fields, profile: EngineProfile) -> None:
 
 
 def size_in(text: Any) -> tuple[int, int] | None:
-    found = _SIZE.fullmatch(text) if isinstance(text, str) else None
+    return _size_in(text) if isinstance(text, str) and len(text) < 64 else None
+
+
+@lru_cache(maxsize=256)
+def _size_in(text: str) -> tuple[int, int] | None:
+    found = _SIZE.fullmatch(text)
     return (int(found[1]), int(found[2])) if found else None
 
 
@@ -88,10 +94,10 @@ def _place_inputs(route: Route, fields: Fields) -> None:
 
 def _one_size(fields: Fields) -> None:
     size = fields.get("size")
-    if isinstance(size, str) and size.strip().lower() == "auto":
+    if pair := size_in(size):
+        fields["size"] = f"{pair[0]}x{pair[1]}"
+    elif isinstance(size, str) and size.strip().lower() == "auto":
         del fields["size"]
-    elif pair := size_in(size):
-        fields["size"] = "{}x{}".format(*pair)
     if "width" in fields and "height" in fields:
         given = "x".join(str(fields[side]).removesuffix(".0") for side in ("width", "height"))
         if (fields.get("size") or given) == given and all(fields[side] != "" for side in ("width", "height")):
