@@ -61,6 +61,7 @@ class Core:
 
     async def _meet_engine(self) -> None:
         await self.keeper.learn()
+        self.pipeline.plain.forget()  # it may be another model now
         profile, registry = self.facts.profile, self.registry
         if profile.lora_path and profile.lora_backend == "peft" and not registry.default:
             plugin_reads = profile.lora_way != "engine"

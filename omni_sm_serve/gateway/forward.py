@@ -51,9 +51,9 @@ async def collect(core: Core, exchange: Exchange, request: EngineRequest, limit:
     return body
 
 
-async def collect_if_whole(core: Core, exchange: Exchange, request: EngineRequest) -> bytes | None:
-    """Like `collect`, but a stream goes to the caller as it comes, and gives None."""
-    exchange.responder.hold(sys.maxsize, streams_too=False)
+async def collect_if_whole(core: Core, exchange: Exchange, request: EngineRequest, least: int) -> bytes | None:
+    """Like `collect`, but a stream or a reply of fewer bytes goes to the caller as it comes, and gives None."""
+    exchange.responder.hold(sys.maxsize, whole_from=least)
     await _forward(core, exchange, request)
     return exchange.responder.take_held()
 

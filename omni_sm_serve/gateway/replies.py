@@ -32,7 +32,7 @@ class Responder:
     def __init__(self, send: Send) -> None:
         self._send = send
         self._hold_limit = 0
-        self._holds_streams = True
+        self._whole_from: int | None = None
         self._held: list[bytes] | None = None
         self._held_bytes = 0
         self._complete = False
@@ -54,8 +54,9 @@ class Responder:
     def content_type(self) -> str:
         return dict(self.headers).get(b"content-type", b"").decode("latin-1")
 
-    def hold(self, limit: int, *, streams_too: bool = True) -> None:
-        self._hold_limit, self._holds_streams = limit, streams_too
+    def hold(self, limit: int, *, whole_from: int | None = None) -> None:
+        """With `whole_from`, only a reply that declares at least so many bytes."""
+        self._hold_limit, self._whole_from = limit, whole_from
 
     async def __call__(self, message: Message) -> None:
         if self.finished:
@@ -81,10 +82,11 @@ class Responder:
     async def _begin(self, message: Message) -> None:
         self.status = message["status"]
         self.headers = _fit(message.get("headers", ()))
-        self.is_whole = b"content-length" in (name for name, _ in self.headers)
+        length = int(dict(self.headers).get(b"content-length", -1))
+        self.is_whole = length >= 0
         if self.status >= 400:
             self.hold(_ERROR_READ_BYTES)
-        if self._hold_limit and (self.is_whole or self._holds_streams):
+        if self._hold_limit and (self._whole_from is None or length >= self._whole_from):
             self._held = []
         elif self.is_whole:
             await self._begin_stream()

@@ -19,11 +19,16 @@ _EVENT_STREAM = "text/event-stream"
 _NO_IMAGE = "Image generation completed but no images were produced."
 
 
-def need_finishing(request: EngineRequest, profile: EngineProfile) -> bool:
+def least_to_finish(request: EngineRequest, profile: EngineProfile) -> int | None:
+    """From how many bytes a whole reply has to be looked at. None if it never has."""
     route = request.call.route
     if request.call.method != "POST":
-        return False
-    return route in (IMAGES, EDITS) or request.events is not None or (route is CHAT and profile.kind == "diffusion")
+        return None
+    if request.events or (route is CHAT and profile.kind == "diffusion"):
+        return 0
+    if request.size_is_certain:
+        return limits.SAGEMAKER_REPLY_BYTES
+    return 0 if route in (IMAGES, EDITS) else None
 
 
 def finished(request: EngineRequest, content_type: str, body: bytes, profile: EngineProfile) -> tuple[str, bytes]:

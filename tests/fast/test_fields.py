@@ -93,6 +93,14 @@ def test_bounds_hold_wherever_the_amount_is_written(start, engine, route, body, 
     assert start().invoke(route, body | {"fps": 10}).status_code == 200
 
 
+def test_settings_that_have_passed_vouch_for_no_other_value(client):
+    body = {"prompt": "a", "seed": 1, "size": "64x64", "num_inference_steps": 2}
+    assert [client.invoke(IMAGES, body).status_code for _ in range(2)] == [200, 200]
+    changes = [{"prompt": "a" * 40_000}, {"seed": 2**64}, {"size": "9999x9999"}, {"num_inference_steps": 2000}]
+    assert [client.invoke(IMAGES, body | change).status_code for change in changes] == [413, 400, 400, 400]
+    assert [client.invoke(IMAGES, body | {"steps": 1}).headers[ATTRIBUTES] for _ in range(2)] == ["ignored=steps"] * 2
+
+
 def test_video_of_an_unlisted_model_lasts_four_seconds(start, engine):
     engine.profile = VIDEO
     start().invoke(SYNC, {"prompt": "a"})
@@ -116,12 +124,15 @@ def test_suffix_of_output_must_be_a_format_that_the_request_gets(start, engine):
     assert engine.last.fields == {"output_format": "jpeg"}
 
 
-def test_only_a_reply_over_sagemakers_limit_is_deflated(client, engine, logged):
+@pytest.mark.parametrize("body", [{}, {"size": "1024x1024"}])
+def test_only_a_reply_over_sagemakers_limit_is_deflated(start, engine, logged, body):
+    engine.profile = replace(KNOWN, abilities=Abilities(("image",), size_multiple=16))
+    client = start()
     plain = b64(saved(Image.linear_gradient("L").resize((1024, 1024)).convert("RGB"), compress_level=0))
 
     def images_for(*encoded):
         engine.reply(IMAGES, JSONResponse({"data": [{"b64_json": image} for image in encoded]}))
-        return [item["b64_json"] for item in client.invoke(IMAGES, {}).json()["data"]]
+        return [item["b64_json"] for item in client.invoke(IMAGES, body).json()["data"]]
 
     assert images_for(plain) == [plain]
     first, second = images_for(plain, plain)

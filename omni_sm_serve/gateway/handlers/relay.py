@@ -31,9 +31,9 @@ async def pass_on(core: Core, exchange: Exchange) -> None:
 
 async def _deliver(core: Core, exchange: Exchange, request: EngineRequest) -> None:
     profile, responder = core.facts.profile, exchange.responder
-    if not results.need_finishing(request, profile):
+    if (least := results.least_to_finish(request, profile)) is None:
         await forward.stream(core, exchange, request)
-    elif (body := await forward.collect_if_whole(core, exchange, request)) is not None:
+    elif (body := await forward.collect_if_whole(core, exchange, request, least)) is not None:
         work = functools.partial(results.finished, request, responder.content_type, body, profile)
         content_type, body = work() if len(body) <= SMALL else await on_results(work)
         await responder.whole(responder.status, body, content_type.encode("latin-1"))

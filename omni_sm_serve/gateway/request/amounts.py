@@ -120,6 +120,11 @@ def _size_made(given: Any, abilities: Abilities, *, is_video: bool) -> str:
     return nearest if is_video else str(given)
 
 
+def is_made_as_asked(fields: Fields, abilities: Abilities) -> bool:
+    size, multiple = size_in(fields.get("size")), abilities.size_multiple
+    return bool(size and multiple and not (size[0] % multiple or size[1] % multiple))
+
+
 def _settle_length(fields: Fields, abilities: Abilities) -> None:
     if _largest("", fields.get("num_outputs_per_prompt")) > 1:
         raise BadRequestError(

@@ -97,6 +97,8 @@ class EngineRequest:
     choice: Choice | None = None
     batch_key: object = None
     events: Events | None = None
+    # Whether the image is known to have the size that the reply will state.
+    size_is_certain: bool = False
 
     @classmethod
     def bodiless(cls, call: Call) -> Self:

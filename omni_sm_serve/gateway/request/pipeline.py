@@ -14,13 +14,14 @@ from omni_sm_serve.gateway.request.media.fetch import Fetcher
 from omni_sm_serve.gateway.request.media.intake import Intake
 from omni_sm_serve.gateway.request.media.places import MediaInput, places_in
 from omni_sm_serve.gateway.request.offload import offload
+from omni_sm_serve.gateway.request.plain import PlainRequests
 from omni_sm_serve.gateway.request.s3_media import S3Media, Tally
 from omni_sm_serve.gateway.request.selection import ADAPTER_HEADER, Choice, Selector, Wish
 from omni_sm_serve.gateway.request.voices import without_needless_labels
 from omni_sm_serve.profile import EngineFacts
 from omni_sm_serve.protocol import jsoncodec
 from omni_sm_serve.protocol.multipart import write_multipart
-from omni_sm_serve.protocol.routes import AUDIO, CHAT, INVOCATIONS, Lora
+from omni_sm_serve.protocol.routes import AUDIO, CHAT, IMAGES, INVOCATIONS, Lora
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.settings import Settings
 
@@ -41,6 +42,7 @@ class Pipeline:
         self._amounts = amounts.Amounts(settings)
         self._intake = Intake(Fetcher(settings, self._guards))
         self._s3_media = s3_media
+        self.plain = PlainRequests()
 
     async def prepare(self, call: Call, body: bytes, tally: Tally, trace: Trace | None = None) -> EngineRequest:
         call, fields = await offload(tally.size, self.read, call, body)
@@ -53,6 +55,9 @@ class Pipeline:
         choice = await self.resolve(call, fields, tally, trace=trace)
         request = await offload(tally.size, self.encode, call, fields, choice)
         request.events = events
+        request.size_is_certain = call.route is IMAGES and amounts.is_made_as_asked(
+            fields, self._facts.profile.abilities
+        )
         return request
 
     def read(self, call: Call, body: bytes) -> tuple[Call, Fields | None]:
@@ -77,7 +82,8 @@ class Pipeline:
             choice = await self._selector.resolve(call.route, wish, so_far)
         if trace:
             trace.choice = choice
-        await self.complete(call, fields, tally, trace)
+        if call.route is not IMAGES or not self.plain.has_passed(fields):
+            await self.complete(call, fields, tally, trace)
         return choice
 
     def take_wish(self, call: Call, fields: Fields) -> Wish | None:
@@ -108,7 +114,9 @@ class Pipeline:
         for slot, path in sources.local:  # as they were checked
             slot.replace(path)
         fit.check_inputs(route, places, profile)
-        self._check_amounts(call, fields, frozenset(unread))
+        self._check_amounts(call, fields, frozenset(unread) if unread else ())
+        if route is IMAGES and not unread:
+            self.plain.note_passed(fields)
         return places, sources
 
     def _check_amounts(self, call: Call, fields: Fields, unread: Container[str]) -> None:

@@ -110,9 +110,12 @@ def _is_labelled(value: str | Blob | Upload, head: str, kind: str, place: MediaI
     prefix = "" if place.bare else f"data:{kind};base64,"
     if place.bare == head.startswith("data:") or not head.startswith(prefix):
         return False
-    pieces = list(value.pieces()) if isinstance(value, Blob) else [value.encode()]
-    pieces[0] = pieces[0][len(prefix) :]
-    return sum(map(len, pieces)) % 4 == 0 and not any(odd in piece for piece in pieces for odd in b" \r\n-_")
+    length = -len(prefix)
+    for piece in value.pieces() if isinstance(value, Blob) else [value.encode()]:
+        if any(piece.find(odd, max(0, -length)) >= 0 for odd in b" \r\n-_"):
+            return False
+        length += len(piece)
+    return length % 4 == 0
 
 
 def _written(route: Route, place: MediaInput, data: bytes, kind: str) -> str | Blob | Upload:
