@@ -34,6 +34,7 @@ NEEDS_IMAGE = frozenset(
     ]
 )
 READS_MASK = frozenset({"Flux2KleinPipeline"})
+MASKED_PIXELS = 1024 * 1024  # it shrinks a larger image, and with a mask the result must be of that size
 USES_ALPHA = frozenset({"QwenImageLayeredPipeline"})
 # The engine gives these one frame unless it is told more, so that their own default never applies.
 _USUAL_FRAMES = {"Wan(?!S2V)": 81, "HunyuanVideo15|LTX2": 121, "Helios": 132, "LongCatVideo": 93}

@@ -13,7 +13,8 @@ from omni_sm_serve.abilities import Abilities
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.error_shape import engine_error
 from tests.support.fake_engine import AUTOREGRESSIVE, KNOWN
-from tests.support.media import b64, pixels, png, saved
+from tests.support.files import chat_about
+from tests.support.media import b64, data_url, pixels, png, saved
 from tests.support.servers import ATTRIBUTES, error_of, wait_until
 
 IMAGES, CHAT, SYNC, BATCH = (
@@ -22,6 +23,7 @@ IMAGES, CHAT, SYNC, BATCH = (
     "/v1/videos/sync",
     "/v1/audio/speech/batch",
 )
+PICTURE = data_url(png())
 VIDEO = replace(KNOWN, main_route=SYNC, abilities=Abilities(("video",)))
 
 
@@ -99,6 +101,26 @@ def test_settings_that_have_passed_vouch_for_no_other_value(client):
     changes = [{"prompt": "a" * 40_000}, {"seed": 2**64}, {"size": "9999x9999"}, {"num_inference_steps": 2000}]
     assert [client.invoke(IMAGES, body | change).status_code for change in changes] == [413, 400, 400, 400]
     assert [client.invoke(IMAGES, body | {"steps": 1}).headers[ATTRIBUTES] for _ in range(2)] == ["ignored=steps"] * 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        ["a cat", {"image": PICTURE}],
+        [{"text": "a cat"}, {"type": "image", "image": {"url": PICTURE}}],
+        [{"type": "text", "text": "a cat", "image_url": {"url": PICTURE}}],
+    ],
+)
+def test_diffusion_chat_gets_every_part_in_the_one_spelling(client, engine, content):
+    client.invoke(CHAT, {"messages": [{"role": "user", "content": content}]})
+    assert engine.last.fields["messages"] == chat_about(PICTURE, text="a cat")
+
+
+def test_size_that_a_mask_rules_out_is_named(start, engine):
+    engine.profile = replace(KNOWN, abilities=Abilities(("image",), reads_mask=True))
+    client, body = start(), {"image": PICTURE, "mask": PICTURE}
+    replies = [client.invoke("/v1/images/edits", body | {"size": size}) for size in ("1024x1024", "1536x1024")]
+    assert [reply.headers.get(ATTRIBUTES) for reply in replies] == [None, "ignored=size"]
 
 
 def test_video_of_an_unlisted_model_lasts_four_seconds(start, engine):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from omni_sm_serve.errors import TooLargeError
 from omni_sm_serve.gateway.request.call import Call
 from omni_sm_serve.protocol import jsoncodec, limits
+from tests.support.fake_engine import AUTOREGRESSIVE
 from tests.support.media import b64, data_url, png
 from tests.support.servers import closing_of, error_of, wait_until
 
@@ -65,7 +66,9 @@ def test_paths_inside_the_roots_pass_resolved(start, engine, model_dir, tmp_path
     assert engine.last.fields["ref_audio"] == f"file://{tmp_path}/media/a.wav"
 
 
-def test_what_only_looks_like_a_path_passes(client, engine):
+def test_what_only_looks_like_a_path_passes(start, engine):
+    engine.profile = AUTOREGRESSIVE
+    client = start()
     tool = {"type": "function", "function": {"parameters": {"properties": {"file_path": {"default": "/etc/hosts"}}}}}
     bodies = [
         {"messages": [{"role": "user", "content": "/etc/hosts"}], "tools": [tool], "audio": {"format": "audio/pcm"}},

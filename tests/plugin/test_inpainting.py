@@ -37,11 +37,24 @@ def halves(mode, left, right):
 def test_transparent_hole_and_white_strokes_both_mark_what_is_edited(edit):
     expected = edit(halves("L", 255, 0))
     assert not torch.equal(expected, edit(halves("L", 0, 255)))
-    for left, right in [((0, 0, 0, 0), (9, 9, 9, 255)), ((255, 255, 255, 0), (255,) * 4), ((255,) * 4, (0,) * 4)]:
+    pale, nearly_opaque = ((0, 0, 0, 0), (200, 200, 200, 255)), ((255, 255, 255, 254), (0, 0, 0, 255))
+    for left, right in [
+        pale,
+        nearly_opaque,
+        ((0, 0, 0, 0), (9, 9, 9, 255)),
+        ((255, 255, 255, 0), (255,) * 4),
+        ((255,) * 4, (0,) * 4),
+    ]:
         assert torch.equal(expected, edit(halves("RGBA", left, right)))
+
+
+def test_mask_is_stretched_with_its_image_and_not_cropped(edit):
+    untouched, at_the_edge = Image.new("L", (192, 64)), Image.new("L", (192, 64))
+    at_the_edge.paste(255, (0, 0, 48, 64))
+    assert not torch.equal(edit(at_the_edge), edit(untouched))
 
 
 def test_image_is_scaled_to_the_result_and_that_to_a_megapixel(edit, monkeypatch):
     assert edit(halves("L", 255, 0), (96, 64)).shape[-2:] == (64, 96)
-    monkeypatch.setattr("omni_sm_serve.plugins.renders.inpainting._MOST_PIXELS", 64 * 128)
+    monkeypatch.setattr("omni_sm_serve.plugins.renders.inpainting.MASKED_PIXELS", 64 * 128)
     assert edit(Image.new("L", (256, 128), 255), (256, 128)).shape[-2:] == (64, 128)

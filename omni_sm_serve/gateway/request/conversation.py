@@ -12,7 +12,7 @@ _MEDIA = ("image_url", "video_url", "audio_url")
 def translate(messages: Any) -> None:
     for _, message in _numbered(messages):
         if message.get("role") == "user" and isinstance(message.get("content"), list):
-            message["content"] = [_in_engines_words(part) for part in message["content"]]
+            message["content"] = [plain for part in message["content"] for plain in _in_engines_words(part)]
 
 
 def unread(messages: Any) -> Iterator[str]:
@@ -22,7 +22,7 @@ def unread(messages: Any) -> Iterator[str]:
             yield name
         elif isinstance(content, list):
             for index, part in enumerate(content):
-                if not _is_read(part):
+                if not isinstance(part, dict) or part.get("type") not in ("text", *_MEDIA):
                     yield f"{name}.content.{index}"
 
 
@@ -34,36 +34,29 @@ def _numbered(messages: Any, prefix: str = "messages") -> Iterator[tuple[str, Fi
             yield f"{prefix}.{index}", message
 
 
-def _is_read(part: Any) -> bool:
+def _in_engines_words(part: Any) -> list[Any]:
+    """The engine has code for other spellings too, but its schema drops a message that has only those."""
+    if isinstance(part, str):
+        return [{"type": "text", "text": part}]
     if not isinstance(part, dict):
-        return isinstance(part, str)
-    if (kind := part.get("type")) in _MEDIA:
-        return isinstance(part.get(kind), dict) and _is_file(part[kind].get("url"))
-    is_text = "text" in part and kind in ("text", None)
-    return is_text or any(_is_file(part.get(name.removesuffix("_url"))) for name in _MEDIA)
-
-
-def _is_file(value: Any) -> bool:
-    return isinstance(value, (str, Blob)) and bool(value)
-
-
-def _in_engines_words(part: Any) -> Any:
-    if _is_read(part) or not isinstance(part, dict):
-        return part
-    if part.get("type") == "input_text" and "text" in part:
-        return {"type": "text", "text": part["text"]}
+        return [part]
+    kind, parts = part.get("type"), []
+    if kind in ("text", "input_text") or part.get("text"):
+        if not isinstance(part.get("text"), (str, Blob)):
+            raise BadRequestError('A message has a text part without its "text".', param="messages")
+        parts.append({"type": "text", "text": part["text"]})
     for name in _MEDIA:
-        short = name.removesuffix("_url")
-        if part.get("type") in (name, short, f"input_{short}") or ("type" not in part and part.keys() & {name, short}):
-            return {"type": name, name: {"url": _url_in(part, (name, short, f"input_{short}", "url"))}}
-    return part
+        keys = (name, short := name.removesuffix("_url"), f"input_{short}")
+        if kind in keys or any(map(part.get, keys)):
+            parts.append({"type": name, name: {"url": _url_in(part, (*keys, "url"))}})
+    return parts or [part]
 
 
 def _url_in(part: Fields, keys: tuple[str, ...]) -> Any:
     value = next((part[key] for key in keys if part.get(key)), None)
     if isinstance(value, dict):
         value = value.get("url") or value.get("data")
-    if not _is_file(value):
+    if not isinstance(value, (str, Blob)) or not value:
         raise BadRequestError(
             f'A message has a part without its file. Write "{keys[0]}": {{"url": ...}}.', param="messages"
         )

@@ -1,13 +1,15 @@
 """The fields of a request that nothing will read."""
 
 import difflib
+import math
 import re
 from functools import lru_cache
 from urllib.parse import quote
 
+from omni_sm_serve.abilities import MASKED_PIXELS
 from omni_sm_serve.errors import BadRequestError, quoted
 from omni_sm_serve.gateway.request import amounts, conversation
-from omni_sm_serve.gateway.request.spellings import CONTAINERS
+from omni_sm_serve.gateway.request.spellings import CONTAINERS, size_in
 from omni_sm_serve.profile import EngineFacts
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.routes import CHAT, IMAGES, SPEECH, SPEECH_BATCH, Lora, Route
@@ -78,6 +80,8 @@ def find(route: Route, fields: Fields, facts: EngineFacts) -> list[str]:
         names += [name for name in dict.fromkeys(inner) if name not in known]
     if route.lora is Lora.EITHER and facts.profile.kind == "diffusion":
         names += conversation.unread(fields.get("messages"))
+    if "mask_image" in fields and facts.profile.abilities.reads_mask:
+        names += ["size"] * (math.prod(size_in(fields.get("size")) or ()) > MASKED_PIXELS)
     return names + _overruled(route, fields, known)
 
 

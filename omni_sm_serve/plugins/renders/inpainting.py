@@ -4,9 +4,11 @@ import math
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
-_MOST_PIXELS = 1024 * 1024  # it shrinks a larger image, and not the result
+from omni_sm_serve.abilities import MASKED_PIXELS
+
+_WHITE = 250
 
 
 def prepare(request: Any, multiple: int) -> None:
@@ -15,19 +17,18 @@ def prepare(request: Any, multiple: int) -> None:
         return
     settings, image = request.sampling_params, inputs["image"][0]
     width, height = settings.width or image.width, settings.height or image.height
-    scale = min(1, math.sqrt(_MOST_PIXELS / (width * height)))
+    scale = min(1, math.sqrt(MASKED_PIXELS / (width * height)))
     size = settings.width, settings.height = tuple(
         max(1, int(side * scale) // multiple) * multiple for side in (width, height)
     )
-    if any(side - side % multiple != wanted for side, wanted in zip(image.size, size, strict=True)) or scale < 1:
-        inputs["image"][0] = image.resize(size, Image.Resampling.LANCZOS)
-    inputs["mask_image"] = _white_where_edited(inputs["mask_image"])
+    inputs["image"][0] = image.resize(size, Image.Resampling.LANCZOS)
+    inputs["mask_image"] = _white_where_edited(inputs["mask_image"]).resize(size)  # the pipeline would crop it
 
 
 def _white_where_edited(mask: Any) -> Any:
-    """OpenAI's masks are transparent there. White strokes on a transparent ground are as the pipeline wants them."""
-    if "A" not in mask.getbands() or (alpha := np.asarray(mask.getchannel("A"))).min() == 255:
-        return mask
-    is_bright, shows = np.asarray(mask.convert("L")) >= 128, alpha >= 128
-    has_strokes = shows.any() and is_bright[shows].all() and not is_bright.all()
-    return mask if has_strokes else Image.fromarray(255 - alpha)
+    """OpenAI's masks are transparent there. A canvas gives white strokes on transparent black instead."""
+    if "A" not in mask.getbands() or (shows := np.asarray(mask.getchannel("A")) >= 128).all():
+        return mask.convert("L")
+    is_white = np.asarray(mask.convert("L")) >= _WHITE
+    has_strokes = shows.any() and is_white[shows].all() and not is_white.all()
+    return mask.getchannel("A") if has_strokes else ImageOps.invert(mask.getchannel("A"))
