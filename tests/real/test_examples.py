@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.media import b64, distance, frames_of, pixels, png, sound_of
+from tests.support.media import b64, cut_out, distance, frames_of, pixels, png, sound_of
 from tests.support.sagemaker import BUCKET, local_s3, local_sagemaker
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -102,11 +102,12 @@ def test_openai_image(run, container, tmp_path):
     assert picture(tmp_path / "image.png").shape == (64, 96, 3)
 
 
-def test_openai_edit(run, container, tmp_path):
+def test_openai_edit(run, container, served, tmp_path):
     (tmp_path / "photo.png").write_bytes(png(seed=1))
-    (tmp_path / "mask.png").write_bytes(png(seed=2))
-    run("openai_edit", container("edit"), "photo.png", "mask.png", "--size", "64x64", "--steps", "2")
-    assert picture(tmp_path / "edited.png").ndim == 3
+    (tmp_path / "mask.png").write_bytes(cut_out((0, 0, 0)))
+    run("openai_edit", container("klein"), "photo.png", "mask.png", "--size", "96x64", "--steps", "2")
+    served.stop("klein")
+    assert picture(tmp_path / "edited.png").shape == (64, 96, 3)
 
 
 @pytest.mark.autoregressive

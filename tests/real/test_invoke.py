@@ -61,7 +61,7 @@ def test_command_saves_an_async_video_made_from_an_attached_image(served, tmp_pa
     (tmp_path / "first.png").write_bytes(png(256, 256))  # too large to travel inline
     fields = ["prompt=waves", "size=64x64", "num_frames:=5", "num_inference_steps:=2"]
     options = ["--mode", "async", "--s3-input", f"s3://{BUCKET}/in", "--out", tmp_path / "waves.mp4"]
-    with local_sagemaker(served("video").url):
+    with local_sagemaker(served("image-to-video").url):
         done = run("video", "/v1/videos/sync", *fields, f"input_reference=@{tmp_path}/first.png", *options)
     assert f"Waiting for s3://{BUCKET}/" in done.stderr
     assert frames_of((tmp_path / "waves.mp4").read_bytes()).shape == (5, 64, 64, 3)
