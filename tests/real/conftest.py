@@ -20,6 +20,11 @@ SPECIAL = {
 }
 
 
+def pytest_collection_modifyitems(items):
+    """Tests with an engine of their own go first: each shared one takes a fifth of a core even while idle."""
+    items.sort(key=lambda item: "served" in item.fixturenames)
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """The folder of all tiny models."""
