@@ -20,6 +20,7 @@ _PROBLEMS = (
 )
 # How vLLM ends its refusal of a request, such as a prompt that is too long.
 _PARAMETER = re.compile(r"\(parameter=(\w+)[^()]*\)$")
+_SAMPLING = re.compile(r"\b(temperature|top_p|top_k) must be ")  # 0.30 names no parameter for these
 _NO_FIELDS = ("body", "str", "int", "float", "bool", "none")
 _SOURCE_LINE = re.compile(r'\s*File "[^"\n]*", line \d+.*', re.DOTALL)
 
@@ -43,7 +44,9 @@ def _clip(text: str, length: int) -> str:
 def engine_error(status: int, body: bytes) -> EngineError:
     """Some routes send a refusal of the request as a 500."""
     message, kind, param = _read(status, body)
-    if status == 500 and ((refusal := _PARAMETER.search(message)) or _DUMP.search(message)):
+    if status == 500 and (
+        (refusal := _PARAMETER.search(message) or _SAMPLING.search(message)) or _DUMP.search(message)
+    ):
         status, kind, param = 400, None, refusal and refusal[1]
     param = param.removeprefix("body.") if isinstance(param, str) else None
     return EngineError(status, _in_plain_words(message), kind, param)

@@ -189,6 +189,11 @@ def test_validators_dump_becomes_plain_words_without_the_value(dump):
     assert (error.status, str(error)) == (400, "fps: Input should be less than 9.")
 
 
+def test_sampling_value_that_the_engine_refuses_with_a_500_gets_a_400():
+    error = engine_error(500, b'{"detail": "Speech generation failed: top_k must be an integer, got float"}')
+    assert (error.status, error.param) == (400, "top_k")
+
+
 def test_schema_lists_no_admin_route_even_if_it_is_opened(start, engine):
     assert list(start(OMNI_SM_EXTRA_ROUTES="/v1/omni/sleep").get("/openapi.json").json()["paths"]) == [CHAT, IMAGES]
     engine.schema = None
