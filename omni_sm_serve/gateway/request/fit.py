@@ -36,7 +36,7 @@ def route_obstacle(route: Route, profile: EngineProfile) -> str | None:
     if route.lora is Lora.MODEL and not route.any_body and profile.kind == "diffusion":
         return "This is a diffusion model, and that route is for language models."
     if route.makes == "text" and (profile.version or "").startswith("0.28."):
-        return "vLLM-Omni 0.28 cannot serve that route, whatever the request holds."
+        return f"vLLM-Omni 0.28 cannot serve {route.path}, whatever the request holds."
     if route.lora is Lora.EITHER and not abilities.takes_chat:
         return "Chat cannot carry what it makes."
     if route is SPEECH_BATCH and profile.kind == "diffusion":
