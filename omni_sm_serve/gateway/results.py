@@ -100,7 +100,7 @@ def _header(start: str) -> tuple[str | None, str]:
 
 
 def _decoded(encoded: str | Blob) -> bytes:
-    return b"".join(media.to_upload("b64_json", encoded).chunks)
+    return media.to_upload("b64_json", encoded).read()
 
 
 def _deflated(png: bytes) -> bytes:

@@ -41,6 +41,9 @@ class Upload:
     content_type: str | None
     chunks: list[Chunk]
 
+    def read(self) -> bytes:
+        return b"".join(self.chunks)
+
 
 class Repeated(list[Any]):
     """The values of a form field that came, or must go, as several parts."""

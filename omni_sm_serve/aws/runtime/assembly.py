@@ -169,7 +169,7 @@ def _parse(text: str | bytes) -> Any:
 
 def _take(holder: dict[str, Any], key: str) -> bytes:
     try:
-        data = b"".join(media.to_upload(key, holder[key]).chunks)
+        data = media.to_upload(key, holder[key]).read()
     except BadRequestError:
         raise InvocationError(f"The reply's {key} is not base64.") from None
     holder[key] = _TAKEN

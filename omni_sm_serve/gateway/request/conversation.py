@@ -10,13 +10,13 @@ _MEDIA = ("image_url", "video_url", "audio_url")
 
 
 def translate(messages: Any) -> None:
-    for _, message in _numbered(messages):
+    for _, message in numbered(messages):
         if message.get("role") == "user" and isinstance(message.get("content"), list):
             message["content"] = [plain for part in message["content"] for plain in _in_engines_words(part)]
 
 
 def unread(messages: Any) -> Iterator[str]:
-    for name, message in _numbered(messages):
+    for name, message in numbered(messages):
         content = message.get("content")
         if message.get("role") != "user" and content:
             yield name
@@ -26,10 +26,10 @@ def unread(messages: Any) -> Iterator[str]:
                     yield f"{name}.content.{index}"
 
 
-def _numbered(messages: Any, prefix: str = "messages") -> Iterator[tuple[str, Fields]]:
+def numbered(messages: Any, prefix: str = "messages") -> Iterator[tuple[str, Fields]]:
     for index, message in enumerate(each(messages)):
         if isinstance(message, list):  # one conversation of a batch
-            yield from _numbered(message, f"{prefix}.{index}")
+            yield from numbered(message, f"{prefix}.{index}")
         elif isinstance(message, dict):
             yield f"{prefix}.{index}", message
 

@@ -80,8 +80,6 @@ def unread_inputs(route: Route, profile: EngineProfile) -> list[str]:
 
 def check_inputs(route: Route, places: list[MediaInput], profile: EngineProfile) -> None:
     image_input = profile.abilities.image_input
-    if not places and image_input != "needed":
-        return
     for name in (place.field for place in places):
         if image_input == "never" or name in unread_inputs(route, profile):
             reason = "works from text alone, and " if image_input == "never" else ""

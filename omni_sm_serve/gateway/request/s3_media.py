@@ -205,4 +205,4 @@ def _files_in(content_type: str, body: bytes) -> list[tuple[str, bytes]]:
         images = []
     if not images:
         raise BadGatewayError("The engine's reply holds no media to store.", param="output")
-    return [(image.content_type or media.UNKNOWN_TYPE, b"".join(image.chunks)) for image in images]
+    return [(image.content_type or media.UNKNOWN_TYPE, image.read()) for image in images]

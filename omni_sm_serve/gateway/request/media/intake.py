@@ -56,7 +56,7 @@ def _mend_if_image(route: Route, place: MediaInput, abilities: Abilities, tally:
 
 def _inline_bytes(place: MediaInput) -> bytes:
     value = place.slot.value
-    return b"".join((value if isinstance(value, Upload) else media.to_upload(place.field, value)).chunks)
+    return (value if isinstance(value, Upload) else media.to_upload(place.field, value)).read()
 
 
 def _must_stay_url(route: Route, place: MediaInput, places: list[MediaInput], data: bytes) -> bool:

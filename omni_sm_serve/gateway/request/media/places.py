@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+from omni_sm_serve.gateway.request.conversation import numbered
 from omni_sm_serve.gateway.request.guards import Slot
 from omni_sm_serve.protocol.routes import CHAT, VOICES, Lora, Route
 from omni_sm_serve.protocol.values import Blob, Fields, Upload, each
@@ -78,11 +79,9 @@ def _leaves(holder: Any, index: Any, name: str) -> Iterator[Slot]:
 
 
 def _in_messages(messages: Any, users_alone: bool) -> Iterator[MediaInput]:
-    for message in each(messages):
-        if isinstance(message, list):  # one conversation of a batch
-            yield from _in_messages(message, users_alone)
-        elif isinstance(message, dict) and isinstance(message.get("content"), list):
-            for part in message["content"] if message.get("role") == "user" or not users_alone else ():
+    for _, message in numbered(messages):
+        if isinstance(message.get("content"), list) and (message.get("role") == "user" or not users_alone):
+            for part in message["content"]:
                 if isinstance(part, dict):
                     yield from _in_part(part)
 
