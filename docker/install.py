@@ -1,8 +1,10 @@
 """Installs omni-sm-serve into the base image's Python, and changes the version of nothing that is already there."""
 
+import compileall
 import os
 import re
 import shutil
+import site
 import subprocess
 import sys
 import tempfile
@@ -72,6 +74,17 @@ def run_installer(action: str, *arguments: str) -> None:
         sys.exit(f"Failed: {action} {' '.join(arguments)}")
 
 
+def compile_bytecode() -> None:
+    """uv leaves it out, and each new container would compile the engine's imports again. Some files never compile."""
+    for folder in filter(os.path.isdir, {*site.getsitepackages(), *package_folders("vllm", "vllm_omni")}):
+        compileall.compile_dir(folder, quiet=2, workers=0)
+
+
+def package_folders(*names: str) -> list[str]:
+    """An editable install lies outside site-packages."""
+    return [folder for name in names if (spec := find_spec(name)) for folder in spec.submodule_search_locations or ()]
+
+
 def main() -> None:
     base = installed()
     if "vllm-omni" not in base:
@@ -84,6 +97,7 @@ def main() -> None:
         file.flush()
         for step in steps(base, torch.version.cuda, file.name, more):
             run_installer(*step)
+    compile_bytecode()
 
 
 if __name__ == "__main__":

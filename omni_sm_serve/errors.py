@@ -90,6 +90,10 @@ class BadGatewayError(RequestError):
     status = 502
 
 
+class StoreError(BadGatewayError):
+    """OMNI_SM_STORE failed. A write may have taken effect all the same."""
+
+
 class UnavailableError(RequestError):
     status = 503
 

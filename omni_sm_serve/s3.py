@@ -14,11 +14,14 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 SCHEME = "s3://"
+Verb = Literal["read", "write", "delete", "list"]
 
 _URI = re.compile(rf"{SCHEME}([^/\s]+)(?:/(.*))?")
 _PERMISSIONS = {
     "read": "s3:GetObject. Without s3:ListBucket, S3 says the same of a key that does not exist",
     "write": "s3:PutObject",
+    "delete": "s3:DeleteObject",
+    "list": "s3:ListBucket",
 }
 _SESSION_LOCK = Lock()
 
@@ -32,18 +35,20 @@ class TransferError(OmniError):
 
     `status` is what a server should answer: 400 if the location names no object, 403 or 404 if S3 said so, and
     otherwise 502. The message is for that server's callers. `detail` is for someone who uses their own credentials:
-    boto3's words, and the permission that a 403 asks for.
+    boto3's words, and the permission that a 403 asks for. `code` is S3's own, if it answered.
     """
 
-    def __init__(self, message: str, status: int, detail: str) -> None:
+    def __init__(self, message: str, status: int, detail: str, code: str | None = None) -> None:
         super().__init__(message)
+        self.code = code
         self.status = status
         self.detail = detail
 
 
-def check_installed(prefixes: tuple[str, ...]) -> None:
-    if prefixes and not find_spec("boto3"):
-        raise SettingsError("OMNI_SM_S3_PREFIXES needs boto3. Install this package with its extra `aws`.")
+def check_installed(prefixes: tuple[str, ...], store: str | None) -> None:
+    setting = "OMNI_SM_S3_PREFIXES" if prefixes else "OMNI_SM_STORE" if (store or "").startswith(SCHEME) else None
+    if setting and not find_spec("boto3"):
+        raise SettingsError(f"{setting} needs boto3. Install this package with its extra `aws`.")
 
 
 def split(uri: str) -> tuple[str, str]:
@@ -68,7 +73,7 @@ def client(session: "Session | None" = None, **botocore_config: Any) -> "S3Clien
 
 
 @contextlib.contextmanager
-def explained(verb: Literal["read", "write"], bucket: str, key: str) -> Iterator[None]:
+def explained(verb: Verb, bucket: str, key: str) -> Iterator[None]:
     """Turns boto3's errors into a TransferError, whose `__cause__` they become."""
     from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
 
@@ -77,13 +82,14 @@ def explained(verb: Literal["read", "write"], bucket: str, key: str) -> Iterator
     try:
         yield
     except ClientError as error:
-        refused = f"{failed} ({error.response['Error'].get('Code')})."
+        code = error.response["Error"].get("Code")
+        refused = f"{failed} ({code})."
         status = error.response["ResponseMetadata"]["HTTPStatusCode"]
         if status == 403:
             needed = _PERMISSIONS[verb]
             detail = f"{str(error).rstrip('.')}. It takes {needed}."
-            raise TransferError(f"{refused} The execution role needs {needed}.", 403, detail) from error
-        raise TransferError(refused, 404 if status == 404 else 502, str(error)) from error
+            raise TransferError(f"{refused} The execution role needs {needed}.", 403, detail, code) from error
+        raise TransferError(refused, 404 if status == 404 else 502, str(error), code) from error
     except ParamValidationError as error:
         raise TransferError(f"{failed}: that names no object.", 400, str(error)) from error
     except (BotoCoreError, ValueError) as error:  # ValueError: a malformed endpoint URL

@@ -12,7 +12,9 @@ from typing import Any
 import uvicorn
 import uvloop
 
+from omni_sm_serve import store
 from omni_sm_serve.engine.command import KEEP_ALIVE_SECONDS, TLS_FLAGS, engine_command
+from omni_sm_serve.engine.compile_cache import CompileCache
 from omni_sm_serve.engine.headless import HeadlessStage
 from omni_sm_serve.engine.process import EngineProcess, free_port
 from omni_sm_serve.engine.relay import Relay
@@ -51,6 +53,9 @@ def serve(settings: Settings) -> None:
         gateway = SupervisedGateway(relay, settings, busy=lambda: engine.busy())
         server = _Server(_config(gateway, settings))
         with _listen(settings) as listener:
+            if cache := _compile_cache(settings):
+                command.environment.update(cache.restore(settings, version))
+                gateway.on_ready(cache.note_ready)
             log.info("Listening on port %d. Starting: vllm %s", settings.port, shlex.join(command.arguments))
             engine = EngineProcess(command, scratch)
             try:
@@ -61,8 +66,18 @@ def serve(settings: Settings) -> None:
                     signal.signal(number, signal.SIG_IGN)
                 engine.stop(0)
     if cause:
+        if cache:
+            cache.note_failure()
         raise StartupError(cause)
     log.info("Stopped.")
+
+
+def _compile_cache(settings: Settings) -> CompileCache | None:
+    """The store is tried first, as the model takes minutes to load."""
+    if not settings.store:
+        return None
+    store.check(shared := store.open_store(settings.store))
+    return None if settings.headless else CompileCache(shared)  # a headless stage cannot tell when it has compiled
 
 
 def _scratch_directory() -> tempfile.TemporaryDirectory[str]:
@@ -98,7 +113,7 @@ async def _supervise(
         await gateway.drain(DRAIN_SECONDS)
     exited.cancel()
     await asyncio.sleep(0.05)  # the interrupted requests and sockets say why, before the engine goes
-    await asyncio.to_thread(engine.stop, _ENGINE_STOP_SECONDS)
+    await asyncio.gather(asyncio.to_thread(engine.stop, _ENGINE_STOP_SECONDS), gateway.wind_up(_ENGINE_STOP_SECONDS))
     server.should_exit = True
     await asyncio.wait([serving], timeout=1.0)
     detail = engine.causes.of_stage() or (engine.causes.of_exit() if engine_exited else None)

@@ -69,6 +69,14 @@ def _s3_prefix(text: str) -> str:
     return text.rstrip("/") + "/"
 
 
+def _store(text: str) -> str:
+    if text.startswith(s3.SCHEME):
+        return _s3_prefix(text)
+    if re.match(r"""["']|\w+:""", text):  # S3://, s3:/, an ARN or a URL would become a directory on one instance
+        raise ValueError("expected s3://BUCKET/PREFIX or a directory")
+    return os.path.realpath(os.path.expanduser(text))
+
+
 def _lora_modules(text: str) -> dict[str, str]:
     """Reads `a=/x b=/y`, the same with commas, a JSON list, or a run of JSON objects."""
     entries: list[Any] = []
@@ -141,6 +149,7 @@ class Settings(BaseModel):
     s3_prefixes: Annotated[tuple[Annotated[str, AfterValidator(_s3_prefix)], ...], BeforeValidator(_words)] = Field(
         (), alias="OMNI_SM_S3_PREFIXES"
     )
+    store: Annotated[str, AfterValidator(_store)] | None = Field(None, alias="OMNI_SM_STORE")
     cpu: bool = Field(False, alias="OMNI_SM_CPU")
     fuse_lora: bool = Field(True, alias="OMNI_SM_FUSE_LORA")
     guard_stages: bool = Field(True, alias="OMNI_SM_GUARD_STAGES")
@@ -165,6 +174,14 @@ class Settings(BaseModel):
         (), alias="SM_VLLM_ALLOWED_MEDIA_DOMAINS"
     )
     media_redirects: bool | None = Field(None, alias="VLLM_MEDIA_URL_ALLOW_REDIRECTS")
+    video_folder: str | None = Field(
+        None, validation_alias=AliasChoices("VLLM_OMNI_SERVER_STORAGE__PATH", "VLLM_OMNI_STORAGE_PATH")
+    )
+    video_ttl: int | None = Field(None, alias="VLLM_OMNI_SERVER_STORAGE__FILE_TTL")
+    # Batch Transform sets the first, and the others if the job does.
+    batch: bool = Field(False, alias="SAGEMAKER_BATCH")
+    transform_concurrency: int | None = Field(None, alias="SAGEMAKER_MAX_CONCURRENT_TRANSFORMS")
+    transform_payload_mb: int | None = Field(None, alias="SAGEMAKER_MAX_PAYLOAD_IN_MB")
 
     # Every SM_VLLM_* value as written, by the name of its flag.
     engine_options: dict[str, str] = Field({}, repr=False)
@@ -188,6 +205,11 @@ class Settings(BaseModel):
     @property
     def max_body_bytes(self) -> int:
         return int(self.max_body_mb * 2**20)
+
+    @property
+    def video_seconds(self) -> int | None:
+        """How long a job's video is kept. The engine's expiry would remove every old file of a user's own folder."""
+        return self.video_ttl or (None if self.video_folder else 3600)
 
     @cached_property
     def model(self) -> str | None:

@@ -19,7 +19,7 @@ def check_configuration(environ: Mapping[str, str], engine_version: str) -> Iter
         yield from _command(settings, environ, engine_version)
         yield from check_adapters(settings, engine_version)
         route_table(settings)
-        s3.check_installed(settings.s3_prefixes)
+        s3.check_installed(settings.s3_prefixes, settings.store)
     except (SettingsError, OSError) as error:
         yield Finding("fail", "settings", str(error))
 

@@ -1,13 +1,12 @@
 """Whether the GPUs and their driver can run this build of torch."""
 
-import csv
 import subprocess
 from collections.abc import Iterator
 
 from omni_sm_serve.doctor.finding import Finding
 from omni_sm_serve.doctor.installed import TorchBuild
+from omni_sm_serve.engine.gpus import Gpu, visible_gpus
 
-_QUERY = ("nvidia-smi", "--query-gpu=index,name,memory.total,compute_cap,driver_version", "--format=csv,noheader")
 # By CUDA's major version.
 _MIN_DRIVER = {12: 525, 13: 580}
 _MIN_CAPABILITY = {13: 7.5}
@@ -19,10 +18,8 @@ def check_gpus(build: TorchBuild) -> Iterator[Finding]:
         yield Finding("warn", "GPU", "AMD GPUs are not examined. Use amd-smi.")
         return
     try:
-        reply = subprocess.run(_QUERY, capture_output=True, text=True, timeout=30, check=True).stdout
-        rows = list(csv.reader(reply.strip().splitlines(), skipinitialspace=True))
-        findings = [_gpu(index, name, memory, float(capability), build) for index, name, memory, capability, _ in rows]
-        findings.append(_driver(rows[0][-1], build))
+        gpus = visible_gpus()
+        findings = [*(_gpu(gpu, build) for gpu in gpus), _driver(gpus[0].driver, build)]
     except FileNotFoundError:
         yield Finding("warn", "GPU", "none is visible, as in any image build. Without one, set OMNI_SM_CPU=true.")
     except subprocess.CalledProcessError as error:
@@ -33,8 +30,9 @@ def check_gpus(build: TorchBuild) -> Iterator[Finding]:
         yield from findings
 
 
-def _gpu(index: str, name: str, memory: str, capability: float, build: TorchBuild) -> Finding:
-    subject, text = f"GPU {index}", f"{name}, {memory}, compute capability {capability}"
+def _gpu(gpu: Gpu, build: TorchBuild) -> Finding:
+    capability = gpu.capability
+    subject, text = f"GPU {gpu.number}", f"{gpu.name}, {gpu.memory}, compute capability {capability}"
     if capability < (needed := _MIN_CAPABILITY.get(build.cuda_major or 0, 0)):
         return Finding("fail", subject, f"{text}, but CUDA {build.cuda} needs {needed} or more.")
     if capability < _BFLOAT16_CAPABILITY:

@@ -3,9 +3,11 @@
 The wanted versions come from the engine's own metadata wherever it has them, so they hold for any release.
 """
 
+import os
 import re
 from collections.abc import Iterator
 from importlib import metadata
+from importlib.util import cache_from_source, find_spec
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -20,6 +22,7 @@ DEEPEP_MIN_NCCL = Version("2.30.4")
 
 _ENGINE = ("vllm", "vllm-omni")
 _WATCHED = ("torch", "transformers", "diffusers", "flashinfer-python")
+_SLOW_IMPORTS = ("torch", "transformers", "diffusers", "vllm", "vllm_omni")
 _MOONCAKE = "mooncake-transfer-engine"
 # It dropped ReplicateConfig.with_soft_pin, which vLLM-Omni sets up to 0.30 at least.
 _MOONCAKE_TOO_NEW = Version("0.3.13")
@@ -33,12 +36,21 @@ def check_stack(engine_version: str, build: TorchBuild) -> Iterator[Finding]:
     yield from _flashinfer_kernels()
     toolkit = f"CUDA {build.cuda}" if build.cuda else f"ROCm {build.rocm}" if build.rocm else "the CPU only"
     yield Finding("ok", "toolkit", f"torch is built for {toolkit}")
+    yield _bytecode()
     yield from _deepep(release, build)
     yield _mooncake(release, build)
     if version := version_of("s3tokenizer"):
         yield Finding("ok", "s3tokenizer", version)
     else:
         yield Finding("warn", "s3tokenizer", "not installed. CosyVoice3 needs it.")
+
+
+def _bytecode() -> Finding:
+    sources = {name: spec.origin for name in _SLOW_IMPORTS if (spec := find_spec(name)) and spec.origin}
+    if bare := [name for name, source in sources.items() if not os.path.exists(cache_from_source(source))]:
+        advice = "Every new container compiles them. Run python -m compileall on site-packages in the image."
+        return Finding("warn", "bytecode", f"none for {', '.join(bare)}. {advice}")
+    return Finding("ok", "bytecode", "the engine's is compiled")
 
 
 def _vllm(release: tuple[int, ...]) -> Finding:

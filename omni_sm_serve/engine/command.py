@@ -32,7 +32,6 @@ _TAKES_AS_WRITTEN = frozenset({"allowed-origins", "allowed-methods", "allowed-he
 _GATEWAYS = ("omni_sagemaker_serve.", "omni_sm_serve.SageMakerMiddleware")
 _SPARE_ADAPTERS = 4  # room for POST /adapters
 _MAX_CACHED_ADAPTERS = 64
-_VIDEO_FILE_SECONDS = 3600
 KEEP_ALIVE_SECONDS = 3600
 
 
@@ -128,10 +127,11 @@ def _environment(settings: Settings, version: str, scratch: str, environ: Mappin
     }
     if not environ.keys() & {"DO_NOT_TRACK", "VLLM_DO_NOT_TRACK"}:
         defaults["VLLM_NO_USAGE_STATS"] = "1"
-    # Expiry removes every old file in the directory, so it is on by default only in a directory of our own.
-    if not environ.keys() & {"VLLM_OMNI_SERVER_STORAGE__PATH", "VLLM_OMNI_STORAGE_PATH"}:
+    if not settings.video_folder:
         defaults["VLLM_OMNI_SERVER_STORAGE__PATH"] = f"{scratch}/videos"
-        defaults["VLLM_OMNI_SERVER_STORAGE__FILE_TTL"] = str(_VIDEO_FILE_SECONDS)
+        defaults["VLLM_OMNI_SERVER_STORAGE__FILE_TTL"] = str(settings.video_seconds)
+    if settings.store:  # the engine then holds only copies of voices, whose number the gateway bounds
+        defaults |= {"SPEAKER_SAMPLES_DIR": f"{scratch}/voices", "SPEAKER_MAX_UPLOADED": "1000000"}
     if settings.media_domains:
         defaults["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] = "0"  # the engine does not check where a redirect leads
     if settings.enable_lora and _takes_lora_flags(version):

@@ -11,10 +11,15 @@ from omni_sm_serve.gateway.queue.admission import Admission
 from omni_sm_serve.gateway.queue.backlog import Backlog
 from omni_sm_serve.gateway.queue.budget import BodyBudget
 from omni_sm_serve.gateway.queue.work import InFlight
+from omni_sm_serve.gateway.request import fit
 from omni_sm_serve.gateway.request.offload import on_disk
 from omni_sm_serve.gateway.request.pipeline import Pipeline
 from omni_sm_serve.gateway.request.s3_media import S3Media
 from omni_sm_serve.gateway.request.selection import Selector
+from omni_sm_serve.gateway.shared.access import Access
+from omni_sm_serve.gateway.shared.job_runner import JobRunner
+from omni_sm_serve.gateway.shared.jobs import Jobs
+from omni_sm_serve.gateway.shared.voices import Voices
 from omni_sm_serve.gateway.upstream.auth import ApiKeys
 from omni_sm_serve.gateway.upstream.compiler import Compiler
 from omni_sm_serve.gateway.upstream.facts import FactKeeper
@@ -24,7 +29,7 @@ from omni_sm_serve.gateway.upstream.proofs import Proofs
 from omni_sm_serve.gateway.upstream.sampler import Sampler
 from omni_sm_serve.gateway.upstream.warmup import Warmup
 from omni_sm_serve.logs import log
-from omni_sm_serve.protocol.routes import route_table
+from omni_sm_serve.protocol.routes import VOICES, route_table
 from omni_sm_serve.settings import Settings
 
 
@@ -45,6 +50,16 @@ class Core:
         self.backlog = Backlog(settings.max_queue)
         self.budget = BodyBudget(settings.max_body_bytes)
         self.admission: Admission | None = None
+        self._store: Access | None = None
+        self.voices: Voices | None = None
+        self.job_runner: JobRunner | None = None
+        if settings.store:
+            self._store = Access(settings.store, settings.max_body_bytes)
+            self.voices = Voices(self._store, self.inner, self.in_flight)
+            jobs = Jobs(self._store, settings.video_seconds)
+            self.job_runner = JobRunner(
+                jobs, self.inner, self.in_flight, self.s3_media, self.metrics, settings.max_queue
+            )
         self._begin_engine_life()
 
     async def admit_caller(self) -> None:
@@ -70,5 +85,9 @@ class Core:
         log.info("The engine is up.", extra={"fields": {"engine": profile, "adapters": sorted(registry.named)}})
         if (self.settings.enable_lora or registry.default) and profile.kind != "autoregressive":
             log.info(fusing.describe(profile.lora_way, profile.lora_way_reason))
+        if self._store:
+            await self._store.check()
+        if self.voices and not fit.route_obstacle(VOICES, profile):
+            await self.voices.meet_engine()
         self._begin_engine_life()
         await Warmup(self.selector, self.keeper, self.sampler, self.proofs, self.compiler).run()

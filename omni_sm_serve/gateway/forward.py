@@ -14,7 +14,7 @@ from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.queue.admission import Admission
 from omni_sm_serve.gateway.replies import Responder
 from omni_sm_serve.gateway.request import fit, ignored
-from omni_sm_serve.gateway.request.call import EngineRequest
+from omni_sm_serve.gateway.request.call import Draft, EngineRequest
 from omni_sm_serve.gateway.request.offload import on_disk
 from omni_sm_serve.gateway.transfer import playback
 
@@ -25,14 +25,27 @@ _JSON_REPLY_BYTES = 16 * 2**20
 
 async def prepare(core: Core, exchange: Exchange) -> EngineRequest:
     """Reads the caller's body, and makes the engine's request of it."""
-    body = await exchange.read_body(core.settings.max_body_bytes)
     if exchange.call.method != "POST":
-        fit.check_route(exchange.call.route, core.facts.profile)
-        return EngineRequest.bodiless(exchange.call)  # InvokeEndpoint always sends a body
-    request = await exchange.unless_left(core.pipeline.prepare(exchange.call, body, exchange.share, exchange.entry))
+        await accept_bodiless(core, exchange)
+        return EngineRequest.bodiless(exchange.call)
+    checked = await draft(core, exchange)
+    if core.voices and checked.call.route.speaks:
+        lending = core.voices.lend(checked.call.route, checked.fields, exchange.work.at_end)
+        checked.fields = await exchange.unless_left(lending)
+    return await core.pipeline.finish(checked, exchange.share)
+
+
+async def accept_bodiless(core: Core, exchange: Exchange) -> None:
+    await exchange.read_body(core.settings.max_body_bytes)  # InvokeEndpoint always sends one
+    fit.check_route(exchange.call.route, core.facts.profile)
+
+
+async def draft(core: Core, exchange: Exchange) -> Draft:
+    body = await exchange.read_body(core.settings.max_body_bytes)
+    checked = await exchange.unless_left(core.pipeline.draft(exchange.call, body, exchange.share, exchange.entry))
     if exchange.entry.ignored_fields:
         exchange.responder.custom_attributes = ignored.attribute(exchange.entry.ignored_fields)
-    return request
+    return checked
 
 
 async def stream(core: Core, exchange: Exchange, request: EngineRequest) -> None:

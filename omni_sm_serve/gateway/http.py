@@ -13,7 +13,7 @@ from omni_sm_serve.gateway import metrics
 from omni_sm_serve.gateway.access_log import LogEntry
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
-from omni_sm_serve.gateway.handlers import handler_table, relay
+from omni_sm_serve.gateway.handlers import handler_table, relay, transform
 from omni_sm_serve.gateway.queue.budget import Share
 from omni_sm_serve.gateway.replies import Responder
 from omni_sm_serve.gateway.request import delivery
@@ -27,12 +27,15 @@ _ENGINE_METRICS_SECONDS = 2.0
 class HttpDoor:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._handlers = handler_table(core)
+        self._handlers = handler_table(core, self._answer)
         # Answered in any phase.
         self._monitors = {routes.PING: self._ping, routes.METRICS: self._metrics}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        entry, responder = LogEntry(Call.from_scope(scope)), Responder(send)
+        await self._answer(Call.from_scope(scope), scope, receive, send)
+
+    async def _answer(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
+        entry, responder = LogEntry(call), Responder(send)
         try:
             call = self._route(entry)
             if monitor := self._monitors.get(call.route):
@@ -56,7 +59,9 @@ class HttpDoor:
             if call.route.monitoring:
                 return call
             entry.call = call = call.with_attributes()
-            if call.route is routes.INVOCATIONS and call.method == "POST":
+            if call.route is routes.INVOCATIONS and transform.holds_records(call):
+                entry.call = call = call.with_route(transform.RECORDS)
+            elif call.route is routes.INVOCATIONS and call.method == "POST":
                 target = call.attributes.route or core.settings.default_route or call.path
                 entry.call = call = call.redirected(target, core.table)
                 routes.check_method(call.route, call.method)
@@ -68,8 +73,8 @@ class HttpDoor:
     async def _handle(self, entry: LogEntry, scope: Scope, receive: Receive, responder: Responder) -> None:
         core, call = self._core, entry.call
         await core.admit_caller()
-        if call.attributes.output:
-            core.s3_media.check_output(call.attributes.output, call.route)
+        if call.attributes.output and call.route is not transform.RECORDS:
+            core.s3_media.check_output(call.attributes.output, call.route, call.method)
             delivery.format_of_output(call.route, call.attributes.output)
         handler = self._handlers.get((call.route, call.method), relay.pass_on)
         with core.in_flight.begin(core.settings.request_timeout) as work, Share(core.budget) as share:
@@ -83,7 +88,7 @@ class HttpDoor:
         if not route.monitoring:
             self._core.metrics.requests[route.path, responder.outcome].observe(time.monotonic() - entry.started)
             entry.write(responder.outcome, responder.sent_bytes, responder.error)
-        if responder.is_whole and responder.sent_bytes > limits.SAGEMAKER_REPLY_BYTES:
+        if responder.is_whole and responder.sent_bytes > limits.SAGEMAKER_REPLY_BYTES and not self._core.settings.batch:
             logs.log.warning(
                 "A reply on %s has %s bytes, and InvokeEndpoint returns at most %s. Store it in S3 with the custom "
                 "attribute output=, or use an asynchronous endpoint.",

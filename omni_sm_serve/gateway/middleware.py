@@ -1,5 +1,6 @@
 """The gateway as an ASGI app around another."""
 
+import asyncio
 from collections.abc import Callable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -19,6 +20,7 @@ class Gateway:
         self._doors: dict[str, ASGIApp] = {"http": HttpDoor(self._core), "websocket": SocketDoor(self._core)}
         self._health = self._core.health
         self._started = False
+        self._sweeping: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -31,12 +33,16 @@ class Gateway:
         self._started = True
         self._core.inner.mount_in(scope.get("app"))
         self._health.start()
+        if runner := self._core.job_runner:
+            self._sweeping = asyncio.create_task(runner.jobs.keep_sweeping())
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def receive_event() -> Message:
             message = await receive()
             if message["type"] == "lifespan.shutdown":
                 self._health.stop()
+                if self._sweeping:
+                    self._sweeping.cancel()
             return message
 
         async def send_event(message: Message) -> None:
@@ -53,6 +59,9 @@ class SupervisedGateway(Gateway):
     def on_failure(self, callback: Callable[[str], None]) -> None:
         self._health.on_failure = callback
 
+    def on_ready(self, callback: Callable[[], None]) -> None:
+        self._health.on_ready = callback
+
     def fail(self, cause: str) -> None:
         self._health.fail(cause)
 
@@ -60,6 +69,11 @@ class SupervisedGateway(Gateway):
         """Refuses new work, and gives what is in the engine this long to finish."""
         self._health.drain()
         await self._core.in_flight.drain(seconds, self._health.refusal())
+
+    async def wind_up(self, seconds: float) -> None:
+        """After `drain` or `fail`: what they have ended gets this long to say so in the store."""
+        if runner := self._core.job_runner:
+            await runner.wind_up(seconds)
 
 
 class SageMakerMiddleware(Gateway):

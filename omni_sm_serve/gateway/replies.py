@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable
 
+import msgspec
 from starlette.types import Message, Send
 
 from omni_sm_serve.errors import BadGatewayError, CallerLeftError, EngineError, RequestError, TooLargeError
@@ -141,9 +142,12 @@ class Responder:
             kept += [header for header in self.headers if header[0] == b"content-disposition"]
         own = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
         self.status, self.headers = status, kept + own + _ERROR_HEADERS.get(status, [])
-        self.finished, self.sent_bytes = True, len(body)
+        self.finished, self.is_whole, self.sent_bytes = True, True, len(body)
         await self._start()
         await self._send({"type": "http.response.body", "body": body})
+
+    async def json(self, value: object) -> None:
+        await self.whole(200, msgspec.json.encode(value))
 
     async def fail(self, error: RequestError) -> None:
         """A stream that has begun is left without its last chunk, which tells the caller that it broke."""

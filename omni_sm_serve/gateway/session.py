@@ -18,8 +18,10 @@ from omni_sm_serve.gateway.queue.work import Work
 from omni_sm_serve.gateway.request import spellings
 from omni_sm_serve.gateway.request.offload import offload
 from omni_sm_serve.gateway.request.voices import without_needless_labels
+from omni_sm_serve.gateway.shared.socket_voice import SocketVoice
 from omni_sm_serve.gateway.upstream.health import Health
 from omni_sm_serve.protocol import jsoncodec, limits
+from omni_sm_serve.protocol.error_shape import COPY_MARK
 from omni_sm_serve.protocol.values import Fields
 
 _REASON_BYTES = 123  # the protocol's limit
@@ -92,6 +94,9 @@ class Session:
         self._rendering = False
         self._reading: asyncio.Task[Message] | None = None
         self._inbox = Inbox(caller.receive)
+        self._voice = SocketVoice(core.voices, work.at_end) if core.voices and entry.call.route.speaks else None
+        # Screened, and not yet with the engine.
+        self._ready: list[Message] = []
 
     def __enter__(self) -> Self:
         return self
@@ -119,6 +124,8 @@ class Session:
             return
         if message["type"] == "websocket.send":
             self._note_answer(message)
+            if self._voice and self._caller.ending.get("type") == "error":
+                message = {**message, "text": COPY_MARK.sub("", message["text"])}
         await self._caller.send(message)
 
     def _note_answer(self, message: Message) -> None:
@@ -133,13 +140,16 @@ class Session:
 
     async def _read(self) -> Message:
         caller = self._caller
+        if self._ready:
+            return self._ready.pop(0)
         while caller.code is None:
             message = await self._inbox.next()
             if message["type"] == "websocket.disconnect":
                 caller.code = caller.code or message.get("code", 1005)
                 return self._last_word() or message
             if screened := await self._inbox.unless_left(self._screen_or_refuse(message)):
-                return screened
+                first, *self._ready = screened
+                return first
         return self._last_word() or {"type": "websocket.disconnect", "code": caller.code}
 
     def _last_word(self) -> Message | None:
@@ -147,7 +157,7 @@ class Session:
         rendering, self._rendering = self._rendering, False
         return {"type": "websocket.receive", "text": '{"type":"session.stop"}'} if rendering else None
 
-    async def _screen_or_refuse(self, message: Message) -> Message | None:
+    async def _screen_or_refuse(self, message: Message) -> list[Message] | None:
         self._work.running = self._idle.screening = True
         try:
             return await self._screen(message)
@@ -160,7 +170,7 @@ class Session:
         finally:
             self._idle.screening = False
 
-    async def _screen(self, message: Message) -> Message:
+    async def _screen(self, message: Message) -> list[Message]:
         text = message.get("text")
         data = message.get("bytes") or b"" if text is None else text.encode()
         self._entry.received_bytes += len(data)
@@ -169,7 +179,7 @@ class Session:
         fields = None if self._call.route.any_body else await _fields_in(data, is_text=text is not None)
         if fields is None:
             self._idle.note_question({})
-            return message
+            return [message]
         with Share(self._core.budget) as share:
             share.add(len(data))
             fields = await self._resolve(fields, share)
@@ -177,7 +187,8 @@ class Session:
             fields = without_needless_labels(self._call.route, fields)
         self._rendering |= self._call.route.renders and fields.get("type") == "session.start"
         self._idle.note_question(fields)
-        return {"type": "websocket.receive", "text": b"".join(jsoncodec.encode(fields)).decode()}
+        passed = await self._voice.messages_for(fields) if self._voice else [fields]
+        return [{"type": "websocket.receive", "text": b"".join(jsoncodec.encode(one)).decode()} for one in passed]
 
     async def _resolve(self, fields: Fields, share: Share) -> Fields:
         core, so_far = self._core, self._entry.choice

@@ -10,6 +10,9 @@ import msgspec
 from omni_sm_serve.errors import EngineError
 from omni_sm_serve.protocol import limits
 
+# How the name of the engine's copy of a stored voice ends.
+COPY_MARK = re.compile(r"~[0-9a-f]{24}\b")
+
 _MESSAGE_START = re.compile(r'"(?:message|detail|msg)"\s*:\s*"((?:[^"\\]|\\[^u]|\\u\w{4}){0,2048})')
 _INLINE_MEDIA = re.compile(r"[A-Za-z0-9+/]{200,}=*")
 # The two ways in which the engine prints what its validator found. Both quote the caller's value.
@@ -58,7 +61,7 @@ def _in_plain_words(message: str) -> str:
         problems = {_field_at(match["place"]): match["problem"].removeprefix("Value error, ") for match in found}
         plain = " ".join(f"{name}: {problem.rstrip('.')}." for name, problem in problems.items())
         message = plain or message
-    return _SOURCE_LINE.sub("", message)
+    return COPY_MARK.sub("", _SOURCE_LINE.sub("", message))
 
 
 def _field_at(place: str) -> str:

@@ -30,7 +30,7 @@ def looks_like_object(data: bytes) -> bool:
 
 def decode(data: bytes, what: str = "The body", charset: str | None = None) -> Any:
     if charset or not data.startswith(b'{"'):
-        data = _as_utf8(data, what, charset)
+        data = as_utf8(data, what, charset)
     spans = _blob_spans(data)
     if not spans:
         return _parse(data, what, data, spans)
@@ -57,7 +57,7 @@ def encode(value: Any) -> list[Chunk]:
     return [first, *(chunk for blob, text in zip(blobs, rest, strict=True) for chunk in (blob.text, text))]
 
 
-def _as_utf8(data: bytes, what: str, charset: str | None) -> bytes:
+def as_utf8(data: bytes, what: str, charset: str | None) -> bytes:
     encoding = json.detect_encoding(data)
     if encoding == "utf-8-sig":
         return b"".join([memoryview(data)[3:], b""])  # join lets go of the GIL; a slice does not

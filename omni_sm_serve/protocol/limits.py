@@ -1,5 +1,7 @@
 """The fixed limits. docs/limits.md states them, and a test keeps it true."""
 
+import math
+
 KIB = 2**10
 MIB = 2**20
 
@@ -29,6 +31,16 @@ S3_TRANSFERS = 32
 S3_SECONDS = 45.0  # under SageMaker's 60, so that a caller learns the cause
 S3_BYTES_IN_THAT_TIME = 100 * MIB
 
+STORE_SECONDS = 10.0  # for a record. Media get as long as from S3
+PAGE_ITEMS = 100
+VOICE_NAME_CHARS = 256
+VOICE_FRESH_SECONDS = 4.0  # how old an instance's knowledge of a stored voice may be
+JOB_LOST_SECONDS = 45.0
+
 QUEUE_BODIES = 10  # the gateway holds this many times OMNI_SM_MAX_BODY_MB
 SMALL_BODY_BYTES = 64 * KIB  # taken even when that is used up
 OVERTAKE_SECONDS = 30.0
+
+
+def s3_seconds(size: int) -> float:
+    return S3_SECONDS * math.ceil(size / S3_BYTES_IN_THAT_TIME)

@@ -85,6 +85,7 @@ _GET = ("GET",)
 PING = Route("/ping", ("GET", "POST"), monitoring=True)
 METRICS = Route("/metrics", _GET, monitoring=True)
 INVOCATIONS = Route("/invocations", lora=Lora.MODEL, decodes=True, any_body=True)
+EXECUTION_PARAMETERS = Route("/execution-parameters", _GET)
 ADAPTERS = Route("/adapters")
 ADAPTER = Route("/adapters/{name}", ("DELETE",))
 MODELS = Route("/v1/models", _GET)
@@ -103,6 +104,7 @@ SPEECH = Route("/v1/audio/speech", renders=True, speaks=True, makes="audio")
 SPEECH_BATCH = Route("/v1/audio/speech/batch", renders=True, speaks=True, makes="audio")
 AUDIO = Route("/v1/audio/generate", renders=True, makes="audio")
 VOICES = Route("/v1/audio/voices", ("POST", "GET"), form=_VOICE_FORM, makes="audio")
+VOICE = Route("/v1/audio/voices/{name}", ("DELETE",), makes="audio")
 
 ROUTES = (
     CHAT,
@@ -111,7 +113,7 @@ ROUTES = (
     SPEECH_BATCH,
     AUDIO,
     VOICES,
-    Route("/v1/audio/voices/{name}", ("DELETE",), makes="audio"),
+    VOICE,
     IMAGES,
     EDITS,
     VIDEO,
@@ -139,9 +141,11 @@ ROUTES = (
     PING,
     METRICS,
     INVOCATIONS,
+    EXECUTION_PARAMETERS,
     ADAPTERS,
     ADAPTER,
 )
+OF_SAGEMAKER = (INVOCATIONS, EXECUTION_PARAMETERS, ADAPTERS, ADAPTER)
 
 OPENPI = Route("/v1/realtime/robot/openpi", any_body=True)
 SOCKETS = (
@@ -192,7 +196,7 @@ class RouteTable:
             )
         if path in WS_ALLOWED_PATHS:
             raise NotFoundError(f"{path} is a WebSocket. Call it with InvokeEndpointWithBidirectionalStream.")
-        known = ", ".join(route.path for route in ROUTES if route not in (INVOCATIONS, ADAPTERS, ADAPTER))
+        known = ", ".join(route.path for route in ROUTES if route not in OF_SAGEMAKER)
         raise NotFoundError(f"Unknown route {quoted(path)}. OMNI_SM_EXTRA_ROUTES can add one. Known routes: {known}")
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import secrets
+from unittest import mock
 
 import pytest
 
@@ -11,6 +13,7 @@ from omni_sm_serve.logs import log
 from omni_sm_serve.settings import Settings
 from tests.support.adapters import write_adapter, write_safetensors
 from tests.support.fake_engine import FakeEngine
+from tests.support.sagemaker import BUCKET, local_s3
 from tests.support.servers import Client, run_app, wait_until
 
 
@@ -61,3 +64,40 @@ def logged(caplog, monkeypatch):
     monkeypatch.setattr(log, "propagate", True)
     caplog.set_level(logging.INFO, log.name)
     return caplog
+
+
+@pytest.fixture(scope="module")
+def moto():
+    with local_s3() as client:
+        yield client
+
+
+@pytest.fixture
+def bucket(moto):
+    """`bucket.store` is an unused prefix. A call that fails is not retried after a pause, but at once."""
+    moto.store = f"s3://{BUCKET}/{secrets.token_hex(4)}/store"
+    moto.weather.clear()
+    with mock.patch("botocore.retries.standard.ExponentialBackoff.delay_amount", return_value=0):
+        yield moto
+    moto.weather.clear()
+
+
+@pytest.fixture(params=["s3", "directory"])
+def location(request, tmp_path):
+    """Of an empty store."""
+    return request.getfixturevalue("bucket").store if request.param == "s3" else str(tmp_path / "store")
+
+
+@pytest.fixture
+def instance(request):
+    """`instance(kind, store, **variables)` gives a client of a gateway with an engine of its own, `client.engine`."""
+    with contextlib.ExitStack() as stack:
+        start = request.getfixturevalue("start")
+
+        def instance(kind, store, **variables):
+            engine = kind()
+            client = start(upstream=stack.enter_context(run_app(engine)), OMNI_SM_STORE=store, **variables)
+            client.engine = engine
+            return client
+
+        yield instance

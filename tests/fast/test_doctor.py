@@ -1,3 +1,4 @@
+import py_compile
 import sys
 from importlib import metadata
 
@@ -218,3 +219,12 @@ def test_a_failure_fails_the_command_after_the_whole_report(machine, run_doctor)
     status, output = run_doctor()
     assert status == "Error: These checks failed: torch."
     assert "adapter oil" in output
+
+
+def test_engine_without_bytecode_is_a_warning(machine, tmp_path, monkeypatch):
+    (tmp_path / "vllm.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    finding = machine()["bytecode"]
+    assert (finding.level, "none for vllm" in finding.text) == ("warn", True)
+    py_compile.compile(tmp_path / "vllm.py")
+    assert {finding.subject: finding.level for finding in examine()}["bytecode"] == "ok"

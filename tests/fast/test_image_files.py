@@ -73,3 +73,12 @@ def test_engine_extras_add_only_their_own_requirements():
     assert install.steps({}, None, "base.txt", more)[0][-2:] == more == ["fugashi>=1.2.0", "pytest"]
     with pytest.raises(SystemExit, match="names indextts,"):
         install.needs_of_extras("indextts", requirements)
+
+
+def test_the_image_gets_bytecode_whatever_does_not_compile(tmp_path, monkeypatch):
+    for name, text in (("broken.py", "print 1"), ("sound.py", "")):
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr("site.getsitepackages", lambda: [str(tmp_path), str(tmp_path / "absent")])
+    monkeypatch.setitem(install.compile_bytecode.__globals__, "find_spec", lambda name: None)
+    install.compile_bytecode()
+    assert [file.name.partition(".")[0] for file in tmp_path.glob("__pycache__/*")] == ["sound"]

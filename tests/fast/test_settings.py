@@ -190,6 +190,7 @@ def test_docs_list_each_route_and_limit():
             f"{limits.S3_SECONDS:g} s for each {limits.S3_BYTES_IN_THAT_TIME // limits.MIB} MiB of "
             f"`OMNI_SM_MAX_BODY_MB`, including the wait for one of {limits.S3_TRANSFERS} threads"
         ),
+        "A call to [the store](store.md)": f"{limits.STORE_SECONDS:g} s, and for media as long as to S3",
         "Custom attributes": f"{limits.ATTRIBUTE_CHARS:,} characters",
     }
     assert {what: rows[what] for what in stated} == stated

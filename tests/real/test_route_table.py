@@ -40,7 +40,7 @@ def test_table_has_the_engines_routes_and_methods(engine):
             theirs.setdefault(path, set()).update(methods or ["GET"])
     ours = {route.path: set(route.methods) for route in ROUTES if route.path not in not_yet()}
     for routes in (ours, theirs):  # the gateway's own; the engine has them only with some settings
-        for path in [path for path in routes if path.startswith(("/adapters", "/openapi.json"))]:
+        for path in [path for path in routes if path.startswith(("/adapters", "/openapi.json", "/execution-"))]:
             del routes[path]
     assert ours == theirs
 

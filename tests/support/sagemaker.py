@@ -12,6 +12,7 @@ or two to import moto, so keep that one in a module's fixture; `local_sagemaker`
 
 import asyncio
 import contextlib
+import io
 import os
 import threading
 import time
@@ -111,18 +112,47 @@ def _as_boto3_does():
     }
 
 
+class Weather:
+    """In front of moto. `before` and `after` get the method and path of a call. They may wait, or give an error."""
+
+    def __init__(self, app):
+        self._app = app
+        self._one_at_a_time = threading.Lock()  # moto checks a condition and writes in two steps
+        self.clear()
+
+    def clear(self):
+        self.calls = []
+        self.before = self.after = lambda method, path: None
+
+    def __call__(self, environ, start_response):
+        from werkzeug.wrappers import Request, Response
+
+        environ["wsgi.input"] = io.BytesIO(Request(environ).get_data())
+        call = environ["REQUEST_METHOD"], environ["PATH_INFO"]
+        self.calls.append(call)
+        if not (error := self.before(*call)):
+            with self._one_at_a_time:
+                response = Response.from_app(self._app, environ, buffered=True)
+            error = self.after(*call)
+        if error:
+            response = Response(f"<Error><Code>{error[1]}</Code></Error>", error[0])
+        return response(environ, start_response)
+
+
 @contextlib.contextmanager
 def local_s3():
-    """Starts moto's server with the bucket BUCKET, and yields a boto3 client of it."""
+    """Starts moto's server with the bucket BUCKET, and yields a boto3 client of it. `client.weather` spoils it."""
     from moto.server import create_backend_app
     from werkzeug.serving import make_server
 
-    server = make_server("127.0.0.1", 0, create_backend_app("s3"), threaded=True)
+    weather = Weather(create_backend_app("s3"))
+    server = make_server("127.0.0.1", 0, weather, threaded=True)
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     try:
         with mock.patch.dict(os.environ, AWS_ENDPOINT_URL_S3=f"http://127.0.0.1:{server.server_port}"):
             client = boto3.client("s3")
             client.create_bucket(Bucket=BUCKET)
+            client.weather = weather
             yield client
     finally:
         server.shutdown()

@@ -1,20 +1,25 @@
 """The routes that the gateway answers or rewrites. Every other goes to `relay.pass_on`."""
 
+import functools
 from collections.abc import Awaitable, Callable
 
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
-from omni_sm_serve.gateway.handlers import adapters, models, openapi, relay
+from omni_sm_serve.gateway.handlers import adapters, models, openapi, relay, transform
+from omni_sm_serve.gateway.handlers.stored_videos import StoredVideos
 from omni_sm_serve.gateway.handlers.videos import VideoJobs
+from omni_sm_serve.gateway.handlers.voices import StoredVoices
 from omni_sm_serve.protocol import routes
 
 Handler = Callable[[Core, Exchange], Awaitable[None]]
 
 
-def handler_table(core: Core) -> dict[tuple[routes.Route, str], Handler]:
+def handler_table(core: Core, door: transform.Door) -> dict[tuple[routes.Route, str], Handler]:
     jobs = VideoJobs(core.inner, core.settings.max_queue)
-    return {
+    table: dict[tuple[routes.Route, str], Handler] = {
         (routes.INVOCATIONS, "POST"): relay.pass_on_unrouted,
+        (transform.RECORDS, "POST"): functools.partial(transform.answer_records, door),
+        (routes.EXECUTION_PARAMETERS, "GET"): transform.execution_parameters,
         (routes.OPENAPI, "GET"): openapi.describe,
         (routes.ADAPTERS, "POST"): adapters.register,
         (routes.ADAPTER, "DELETE"): adapters.unregister,
@@ -22,3 +27,16 @@ def handler_table(core: Core) -> dict[tuple[routes.Route, str], Handler]:
         (routes.VIDEO_JOBS, "POST"): jobs.create,
         (routes.VIDEO_JOB, "DELETE"): jobs.delete,
     }
+    if core.voices and core.job_runner:
+        voices, videos = StoredVoices(core.voices), StoredVideos(core.job_runner)
+        table |= {
+            (routes.VOICES, "POST"): voices.upload,
+            (routes.VOICES, "GET"): voices.page,
+            (routes.VOICE, "DELETE"): voices.delete,
+            (routes.VIDEO_JOBS, "POST"): videos.create,
+            (routes.VIDEO_JOBS, "GET"): videos.page,
+            (routes.VIDEO_JOB, "GET"): videos.poll,
+            (routes.VIDEO_JOB, "DELETE"): videos.delete,
+            (routes.VIDEO_CONTENT, "GET"): videos.download,
+        }
+    return table

@@ -15,7 +15,6 @@ from omni_sm_serve.gateway.request.offload import on_media
 from omni_sm_serve.protocol import routes, schema
 from omni_sm_serve.protocol.schema import Schema
 
-_OF_SAGEMAKER = (routes.INVOCATIONS, routes.ADAPTERS, routes.ADAPTER)
 _FILE = {"type": "string", "description": "A data URL, base64, an http(s) URL or an allowed s3:// URI."}
 _SIDE = {"type": "integer", "minimum": 1, "description": "In pixels. Give both sides, or size."}
 _ADAPTER = {"type": "object", "properties": {"name": {"type": "string"}, "scale": {"type": "number"}}}
@@ -42,7 +41,7 @@ async def describe(core: Core, exchange: Exchange) -> None:
 def _document(core: Core) -> bytes:
     theirs, paths = core.facts.schema, {}
     for route in routes.ROUTES:
-        if route not in _OF_SAGEMAKER and (operations := _operations(core, route)):
+        if route not in routes.OF_SAGEMAKER and (operations := _operations(core, route)):
             paths[route.path] = operations
     used: Schema = {}
     wanted = list(_references(paths))

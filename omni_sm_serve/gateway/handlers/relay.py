@@ -18,15 +18,18 @@ _NO_HANDLER = ("openai_serving_completion", "Cannot find suitable handler", "key
 
 async def pass_on(core: Core, exchange: Exchange) -> None:
     request = await forward.prepare(core, exchange)
-    output, responder = exchange.call.attributes.output, exchange.responder
-    if not output:
+    if not (output := exchange.call.attributes.output):
         await _deliver(core, exchange, request)
         return
     result = await forward.collect(core, exchange, request, core.settings.max_body_bytes)
+    await put_output(core, exchange, output, exchange.responder.content_type, result)
+
+
+async def put_output(core: Core, exchange: Exchange, output: str, content_type: str, result: bytes) -> None:
     with Share(core.budget) as share:  # or results would pile up behind a stalled bucket
         share.add(len(result))
-        stored = await core.s3_media.put_result(output, responder.content_type, result)
-    await responder.whole(responder.status, stored)
+        stored = await core.s3_media.put_result(output, content_type, result)
+    await exchange.responder.json({"outputs": stored})
 
 
 async def _deliver(core: Core, exchange: Exchange, request: EngineRequest) -> None:

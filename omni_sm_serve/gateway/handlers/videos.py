@@ -1,4 +1,4 @@
-"""The cap on open video jobs. They cannot wait in the gateway, because POST /v1/videos answers at once."""
+"""The cap on open video jobs, without OMNI_SM_STORE. They are then the engine's own, and wait in its queue."""
 
 import contextlib
 from collections.abc import AsyncIterator

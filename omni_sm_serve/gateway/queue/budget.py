@@ -43,6 +43,12 @@ class Share:
             self.size += size
             self._budget.used += size
 
+    def handed_over(self) -> "Share":
+        """For work that outlives its request."""
+        other = Share(self._budget)
+        other.size, self._released = self.size, True
+        return other
+
     def release(self) -> None:
         with self._budget.lock:
             if not self._released:

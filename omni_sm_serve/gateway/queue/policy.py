@@ -35,7 +35,7 @@ class Policy:
         self._backlog = backlog
         self._batch_size = batch_size
         self._replicas = replicas
-        self._capacity = capacity
+        self.capacity = capacity
         self._window = window
         self._groups: list[_Group] = []
         # Dictionaries as ordered sets.
@@ -69,7 +69,7 @@ class Policy:
         return list(iter(self._admit_next, None))
 
     def _admit_next(self) -> Ticket | None:
-        if not self._waiting or self.inside >= self._capacity:
+        if not self._waiting or self.inside >= self.capacity:
             return None
         oldest = next(iter(self._waiting))
         if len(self._groups) > self._replicas and (last := self._groups[-1]).admitted < self._batch_size:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Self, TypeVar
 
 from starlette.types import Receive
@@ -24,6 +24,7 @@ class Work(Interruptible):
         self.running = False
         # While the body arrives: when its next piece is due, by `time.monotonic`.
         self.upload_due: float | None = None
+        self.at_end: list[Callable[[], None]] = []
 
     async def wait_for(self, result: Awaitable[T], receive: Receive) -> T:
         """Gives up if the caller leaves. That cancels `result`, so shield what has to go on."""
@@ -59,6 +60,8 @@ class Work(Interruptible):
     def __exit__(self, *details: Any) -> None:
         self._active.discard(self)
         self.lift_deadline()
+        for callback in self.at_end:
+            callback()
         super().__exit__(*details)
 
 

@@ -26,12 +26,9 @@ def parse_body(body: bytes, headers: dict[bytes, bytes], route: Route) -> Fields
     if not body:
         return {} if route.form else None
     if route is INVOCATIONS or not route.any_body:
-        _check_encoding(body, headers.get(b"content-encoding", b""))
-    content_type = headers.get(b"content-type", b"")
-    kind, options = (content_type, {}) if content_type == b"application/json" else parse_options_header(content_type)
-    kind = kind.lower()
-    options = {key.lower(): value for key, value in options.items()}
-    charset = known[0].decode() if (known := _CHARSETS.fullmatch(options.get(b"charset", b""))) else None
+        check_encoding(body, headers.get(b"content-encoding", b""))
+    kind, options = _content_type(headers)
+    charset = charset_of(headers) if options else None
     if kind.endswith(b"json") or jsoncodec.looks_like_object(body):
         fields = jsoncodec.decode(body, charset=charset)
         if isinstance(fields, dict):
@@ -51,7 +48,18 @@ def parse_body(body: bytes, headers: dict[bytes, bytes], route: Route) -> Fields
     )
 
 
-def _check_encoding(body: bytes, declared: bytes) -> None:
+def _content_type(headers: dict[bytes, bytes]) -> tuple[bytes, dict[bytes, bytes]]:
+    content_type = headers.get(b"content-type", b"")
+    kind, options = (content_type, {}) if content_type == b"application/json" else parse_options_header(content_type)
+    return kind.lower(), {key.lower(): value for key, value in options.items()}
+
+
+def charset_of(headers: dict[bytes, bytes]) -> str | None:
+    known = _CHARSETS.fullmatch(_content_type(headers)[1].get(b"charset", b""))
+    return known[0].decode() if known else None
+
+
+def check_encoding(body: bytes, declared: bytes) -> None:
     """SageMaker drops the header, and some clients send it with a plain body."""
     encoding = _COMPRESSED.get(body[:3])
     if declared and not encoding and not body.startswith((b"{", b"--")) and (found := _ENCODINGS.search(declared)):

@@ -1,9 +1,10 @@
 """What a caller asked for, and what goes to the engine for it. A step returns a new Call, and never edits one."""
 
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
-from urllib.parse import quote, unquote
+from urllib.parse import parse_qsl, quote, unquote
 
 import msgspec
 from msgspec.structs import replace
@@ -12,8 +13,9 @@ from starlette.types import Scope
 from omni_sm_serve.errors import BadRequestError, ForbiddenError, quoted
 from omni_sm_serve.gateway.request.selection import ADAPTER_HEADER, Choice
 from omni_sm_serve.protocol import attributes as custom
+from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.routes import ADAPTER, ADAPTERS, Route, RouteTable, canonical
-from omni_sm_serve.protocol.values import Chunk
+from omni_sm_serve.protocol.values import Chunk, Fields
 
 UNROUTED = Route("unknown")
 _NO_ATTRIBUTES = custom.Attributes()
@@ -54,6 +56,15 @@ class Call(msgspec.Struct, frozen=True):
     def header(self, name: bytes) -> str | None:
         return self.headers.get(name, b"").decode(errors="replace").strip() or None
 
+    def parameter(self, name: str) -> str | None:
+        return dict(parse_qsl(self.query.decode(errors="replace"))).get(name)
+
+    def page_size(self, *, least: int, most: int) -> int:
+        text = self.parameter("limit") or str(limits.PAGE_ITEMS)
+        if not (re.fullmatch(r"[0-9]{1,9}", text) and least <= int(text) <= most):
+            raise BadRequestError(f"limit takes {least} to {most}, not {quoted(text)}.", param="limit")
+        return int(text)
+
     def with_route(self, route: Route) -> Self:
         return replace(self, route=route)
 
@@ -86,6 +97,18 @@ class Events:
 
     audio_format: str | None = None
     with_usage: bool = False
+
+
+@dataclass(slots=True)
+class Draft:
+    """A request that has passed every check, and has yet to be written for the engine."""
+
+    call: Call
+    fields: Fields
+    choice: Choice | None
+    events: Events | None = None
+    # A body that passes as it came.
+    unread: bytes | None = None
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from omni_sm_serve.errors import BadRequestError, quoted
 from omni_sm_serve.gateway.request.call import Call, Events
 from omni_sm_serve.profile import EngineProfile
-from omni_sm_serve.protocol.routes import AUDIO, CHAT, EDITS, IMAGES, SPEECH, VIDEO, VIDEO_CONTENT, Route
+from omni_sm_serve.protocol.routes import AUDIO, CHAT, EDITS, IMAGES, SPEECH, VIDEO, VIDEO_CONTENT, VIDEO_JOBS, Route
 from omni_sm_serve.protocol.values import Fields
 
 
@@ -19,7 +19,15 @@ class _Formats:
 _IMAGE = _Formats("output_format", {"png": "png", "jpeg": "jpeg", "jpg": "jpeg", "webp": "webp"})
 _SOUND = _Formats("response_format", {name: name for name in ("wav", "mp3", "flac", "opus", "pcm")} | {"ogg": "opus"})
 _VIDEO = _Formats(None, {"mp4": "mp4"})
-_FORMATS = {IMAGES: _IMAGE, EDITS: _IMAGE, SPEECH: _SOUND, AUDIO: _SOUND, VIDEO: _VIDEO, VIDEO_CONTENT: _VIDEO}
+_FORMATS = {
+    IMAGES: _IMAGE,
+    EDITS: _IMAGE,
+    SPEECH: _SOUND,
+    AUDIO: _SOUND,
+    VIDEO: _VIDEO,
+    VIDEO_JOBS: _VIDEO,
+    VIDEO_CONTENT: _VIDEO,
+}
 # Any other ending is taken for a part of the name.
 _MEDIA_SUFFIXES = frozenset(
     ["gif", "bmp", "tif", "tiff", "avif", "heic", "svg", "aac", "m4a", "webm", "mov", "mkv", "avi"]

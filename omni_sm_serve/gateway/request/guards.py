@@ -52,6 +52,7 @@ class Guards:
     def __init__(self, settings: Settings) -> None:
         media_root = [settings.local_media_path.resolve()] if settings.local_media_path else []
         self._roots = (*settings.model_dirs, *media_root)
+        self._closed = (Path(settings.store),) if settings.store else ()
         self._domains = frozenset(domain.lower() for domain in settings.media_domains)
 
     def check(self, fields: Fields) -> Sources:
@@ -78,7 +79,7 @@ class Guards:
     def _local(self, value: str | Blob, name: str) -> str:
         """The engine gets the resolved path: it would take a relative or missing one for a hub id."""
         path = inside(value, self._roots) if isinstance(value, str) else None
-        if path is None or not os.path.exists(path):
+        if path is None or not os.path.exists(path) or inside(str(path), self._closed):
             raise ForbiddenError(
                 f"{quoted(name)} is read as a local path, and must name something that exists inside the model "
                 "directory or SM_VLLM_ALLOWED_LOCAL_MEDIA_PATH. Send media as a data URL.",

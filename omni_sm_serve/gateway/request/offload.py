@@ -58,6 +58,7 @@ on_disk = _Threads(4, "omni-sm-disk").run
 on_media = _Threads(2, "omni-sm-media").run
 on_results = _Threads(4, "omni-sm-results").run
 on_s3 = _Threads(S3_TRANSFERS, "omni-sm-s3").run
+on_store = _Threads(S3_TRANSFERS, "omni-sm-store").run
 
 
 async def offload(size: int, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

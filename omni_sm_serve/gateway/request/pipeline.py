@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from omni_sm_serve.gateway.request import amounts, delivery, fit, forms, ignored, spellings
 from omni_sm_serve.gateway.request.batch_key import settings_key
 from omni_sm_serve.gateway.request.body import parse_body
-from omni_sm_serve.gateway.request.call import Call, EngineRequest
+from omni_sm_serve.gateway.request.call import Call, Draft, EngineRequest
 from omni_sm_serve.gateway.request.guards import Guards, Sources, check_prompt_length
 from omni_sm_serve.gateway.request.media.fetch import Fetcher
 from omni_sm_serve.gateway.request.media.intake import Intake
@@ -21,7 +21,7 @@ from omni_sm_serve.gateway.request.voices import without_needless_labels
 from omni_sm_serve.profile import EngineFacts
 from omni_sm_serve.protocol import jsoncodec
 from omni_sm_serve.protocol.multipart import write_multipart
-from omni_sm_serve.protocol.routes import AUDIO, CHAT, IMAGES, INVOCATIONS, Lora
+from omni_sm_serve.protocol.routes import AUDIO, CHAT, IMAGES, INVOCATIONS, VIDEO, VIDEO_JOBS, Lora
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.settings import Settings
 
@@ -44,19 +44,26 @@ class Pipeline:
         self._s3_media = s3_media
         self.plain = PlainRequests()
 
-    async def prepare(self, call: Call, body: bytes, tally: Tally, trace: Trace | None = None) -> EngineRequest:
+    async def prepare(self, call: Call, body: bytes, tally: Tally) -> EngineRequest:
+        return await self.finish(await self.draft(call, body, tally), tally)
+
+    async def draft(self, call: Call, body: bytes, tally: Tally, trace: Trace | None = None) -> Draft:
         call, fields = await offload(tally.size, self.read, call, body)
         if trace:
             trace.call = call
         fit.check_route(call.route, self._facts.profile)
         if fields is None:
-            return EngineRequest(call, [body], {}, await self.resolve(call, {}, tally, trace=trace))
+            return Draft(call, {}, await self.resolve(call, {}, tally, trace=trace), unread=body)
         events = delivery.settle(call, fields, self._facts.profile)
-        choice = await self.resolve(call, fields, tally, trace=trace)
-        request = await offload(tally.size, self.encode, call, fields, choice)
-        request.events = events
-        request.size_is_certain = call.route is IMAGES and amounts.is_made_as_asked(
-            fields, self._facts.profile.abilities
+        return Draft(call, fields, await self.resolve(call, fields, tally, trace=trace), events)
+
+    async def finish(self, draft: Draft, tally: Tally) -> EngineRequest:
+        if draft.unread is not None:
+            return EngineRequest(draft.call, [draft.unread], {}, draft.choice)
+        request = await offload(tally.size, self.encode, draft.call, draft.fields, draft.choice)
+        request.events = draft.events
+        request.size_is_certain = draft.call.route is IMAGES and amounts.is_made_as_asked(
+            draft.fields, self._facts.profile.abilities
         )
         return request
 
@@ -130,8 +137,9 @@ class Pipeline:
         request = EngineRequest(call, [], {}, choice)
         if call.route.speaks:
             fields = without_needless_labels(call.route, fields)
-        if call.route.renders:
-            request.batch_key = (call.path, choice and (choice.adapter.id, choice.scale), settings_key(fields))
+        if call.route.renders or call.route is VIDEO_JOBS:
+            path = VIDEO.path if call.route is VIDEO_JOBS else call.path
+            request.batch_key = (path, choice and (choice.adapter.id, choice.scale), settings_key(fields))
         if choice:
             fields = choice.written_into(fields)
             if choice.by_name:  # the engine's own /invocations overwrites `model` with this header

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import io
-import math
 import posixpath
 import uuid
 from collections.abc import Callable
@@ -26,8 +25,8 @@ from omni_sm_serve.errors import (
 from omni_sm_serve.gateway.request.guards import Slot
 from omni_sm_serve.gateway.request.offload import offload, on_s3
 from omni_sm_serve.protocol import jsoncodec, limits, media
-from omni_sm_serve.protocol.routes import AUDIO, EDITS, IMAGES, SPEECH, VIDEO, VIDEO_CONTENT, Route
-from omni_sm_serve.protocol.values import Blob
+from omni_sm_serve.protocol.routes import AUDIO, EDITS, IMAGES, SPEECH, VIDEO, VIDEO_CONTENT, VIDEO_JOBS, Route
+from omni_sm_serve.protocol.values import Blob, Fields
 from omni_sm_serve.settings import Settings
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_RESULT_ROUTES = (IMAGES, EDITS, VIDEO, VIDEO_CONTENT, SPEECH, AUDIO)
+_RESULT_ROUTES = (IMAGES, EDITS, VIDEO, VIDEO_JOBS, VIDEO_CONTENT, SPEECH, AUDIO)
 _MAX_REFERENCES = 64
 _LONGEST_URI = 1100
 _PIECE_BYTES = 64 * limits.KIB
@@ -70,11 +69,12 @@ class _Object:
 class S3Media:
     def __init__(self, settings: Settings) -> None:
         self._prefixes = settings.s3_prefixes
+        self._store = settings.store
         self._limit = settings.max_body_bytes
-        self._seconds = limits.S3_SECONDS * math.ceil(self._limit / limits.S3_BYTES_IN_THAT_TIME)
+        self._seconds = limits.s3_seconds(self._limit)
         self._lock = Lock()
         self._s3: S3Client | None = None
-        s3.check_installed(settings.s3_prefixes)
+        s3.check_installed(settings.s3_prefixes, settings.store)
 
     async def fetch(self, slots: list[Slot], tally: Tally) -> None:
         """Replaces each reference by a data URL. The objects and the body share the size limit."""
@@ -85,22 +85,27 @@ class S3Media:
             data, stored_type = await self._transfer("read", source, self._get, tally)
             slot.replace(await offload(len(data), _as_data_url, source, data, stored_type))
 
-    def check_output(self, location: str, route: Route) -> None:
+    def check_output(self, location: str, route: Route, method: str) -> None:
         """Before the GPU is used."""
-        if route not in _RESULT_ROUTES:
+        if route not in _RESULT_ROUTES or (route is VIDEO_JOBS and method != "POST"):
             paths = ", ".join(route.path for route in _RESULT_ROUTES)
-            raise BadRequestError(f"output= works on routes that return media: {paths}", param="output")
+            raise BadRequestError(f"output= works on routes that make media: {paths}", param="output")
+        if route is VIDEO_JOBS and not self._store:
+            raise BadRequestError(
+                f"output= on a job needs OMNI_SM_STORE. Without it, use {VIDEO.path} or {VIDEO_CONTENT.path}.",
+                param="output",
+            )
         self._locate(location, "output")
 
-    async def put_result(self, location: str, content_type: str, body: bytes) -> bytes:
-        """Stores a reply's media, and returns the JSON that says where."""
+    async def put_result(self, location: str, content_type: str, body: bytes) -> list[Fields]:
+        """Stores a reply's media, and says where."""
         files = await offload(len(body), _files_in, content_type, body)
         targets = _targets(self._locate(location, "output"), len(files), files[0][0])
         outputs = []
         for target, (kind, data) in zip(targets, files, strict=True):
             await self._transfer("write", target, self._put, kind, data)
             outputs.append({"location": target.uri, "content_type": kind, "size": len(data)})
-        return b"".join(jsoncodec.encode({"outputs": outputs}))
+        return outputs
 
     def _locate(self, uri: str | Blob, name: str) -> _Object:
         found = _object_at(uri, name)
@@ -109,6 +114,8 @@ class S3Media:
         if has_dots or not found.uri.startswith(self._prefixes):
             allowed = ", ".join(self._prefixes) or "it is not set"
             raise ForbiddenError(f"{quoted(name)} is outside OMNI_SM_S3_PREFIXES ({allowed}).", param=name)
+        if self._store and _plain(found.uri).startswith(_plain(self._store)):
+            raise ForbiddenError(f"{quoted(name)} is inside OMNI_SM_STORE, which is closed to callers.", param=name)
         return found
 
     async def _transfer(self, verb: Literal["read", "write"], item: _Object, move: Callable[..., T], *more: Any) -> T:
@@ -157,6 +164,11 @@ class S3Media:
                 self._s3 = s3.client(None, max_pool_connections=limits.S3_TRANSFERS, **_SOCKET_SECONDS)
                 self._s3.meta.events.register("before-send.s3", _stop_if_over)
             return self._s3
+
+
+def _plain(uri: str) -> str:
+    """Other stores than S3 may take a doubled slash for one."""
+    return posixpath.normpath(uri) + "/"
 
 
 def _stop_if_over(**_: object) -> None:

@@ -14,7 +14,7 @@ from omni_sm_serve.gateway.request.call import Call, EngineRequest
 from omni_sm_serve.gateway.upstream.auth import ApiKeys
 from omni_sm_serve.logs import log
 from omni_sm_serve.profile import PROFILE_PATH, EngineProfile, read_profile
-from omni_sm_serve.protocol.error_shape import read_engine_error
+from omni_sm_serve.protocol.error_shape import engine_error, read_engine_error
 from omni_sm_serve.protocol.routes import OPENAPI, VOICES
 
 
@@ -79,6 +79,9 @@ class Inner:
     async def get(self, path: str) -> httpx.Response:
         return await self.send(EngineRequest.bodiless(Call(path, "GET")))
 
+    async def delete(self, path: str) -> httpx.Response:
+        return await self.send(EngineRequest.bodiless(Call(path, "DELETE")))
+
     async def post(self, path: str, body: object) -> httpx.Response:
         headers = {b"content-type": b"application/json"}
         return await self.send(EngineRequest(Call(path), [msgspec.json.encode(body)], headers))
@@ -128,6 +131,13 @@ def model_cards(body: bytes) -> list[dict[str, Any]]:
         return [card for card in msgspec.json.decode(body)["data"] if isinstance(card.get("id"), str)]
     except (msgspec.DecodeError, LookupError, TypeError, AttributeError):
         return []
+
+
+def checked(response: httpx.Response) -> bytes:
+    """The body of a success. A refusal is raised as an EngineError."""
+    if not response.is_success:
+        raise engine_error(response.status_code, response.content)
+    return response.content
 
 
 def failure_of(response: httpx.Response) -> str | None:

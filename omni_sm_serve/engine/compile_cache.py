@@ -1,0 +1,129 @@
+"""The engine's compiled code, kept in the store for the next instance. Whatever goes wrong here costs only time."""
+
+import contextlib
+import hashlib
+import io
+import os
+import shutil
+import tarfile
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+
+from omni_sm_serve.engine.fingerprint import fingerprint
+from omni_sm_serve.logs import log
+from omni_sm_serve.protocol.limits import MIB
+from omni_sm_serve.settings import Settings
+from omni_sm_serve.store import records
+from omni_sm_serve.store.base import ChangedError, Item, Store
+
+# Each variable, and the folder that it gets.
+_CACHES = {
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TRITON_CACHE_DIR": "triton",
+    "VLLM_CACHE_ROOT": "vllm",
+    "CUDA_CACHE_PATH": "cuda",
+}
+_LARGEST = 2048 * MIB  # unpacked
+# Nothing else starts meanwhile, and compiling would take about as long.
+_DOWNLOAD_SECONDS = 30.0
+
+
+class CompileCache:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._folder: Path | None = None
+        self._key = ""
+        # The version in the store, and whether that is sound.
+        self._version: str | None = None
+        self._is_stored = False
+        self._has_served = False
+
+    def restore(self, settings: Settings, version: str) -> dict[str, str]:
+        """Returns the variables that lead the engine to it. A cache for which the user has set one stays theirs."""
+        with _only_time("used"):
+            home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-sm-serve")
+            home.mkdir(parents=True, exist_ok=True, mode=0o700)
+            name = fingerprint(settings, version, home)
+            self._folder, self._key = home / name, records.COMPILED + name
+        if not (folder := self._folder):
+            return {}
+        with _only_time("restored"):
+            self._unpack_into(folder)
+        return {variable: str(folder / name) for variable, name in _CACHES.items() if variable not in os.environ}
+
+    def note_ready(self) -> None:
+        self._has_served = True
+        if self._folder and not self._is_stored:
+            threading.Thread(target=self._save, args=[self._folder], name="omni-sm-cache", daemon=True).start()
+
+    def note_failure(self) -> None:
+        """The cache may have made the start fail, and would do so again on every instance."""
+        if self._folder and self._is_stored and not self._has_served:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            with _only_time("removed"), contextlib.suppress(ChangedError):
+                self._store.delete(self._key, self._version)
+
+    def _unpack_into(self, folder: Path) -> None:
+        started = time.monotonic()
+        if (item := _in_time(self._store.read, self._key)) is None:
+            log.info("The store has no compile cache for this GPU, model and flags yet.")
+            return
+        self._version = item.version
+        record, archive = records.unpack(self._key, item.data, records.Archive)
+        if hashlib.sha256(archive).hexdigest() != record.sha256:
+            raise records.UnreadableError("It is damaged, and will be replaced.")
+        if not folder.exists():  # or another server on this machine may be using it
+            with tempfile.TemporaryDirectory(dir=folder.parent) as drafts:
+                with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+                    tar.extractall(draft := Path(drafts, "cache"), filter="data")
+                draft.rename(folder)
+        self._is_stored = True
+        _report("Restored", len(archive), started)
+
+    def _save(self, folder: Path) -> None:
+        started, buffer = time.monotonic(), io.BytesIO()
+        with _only_time("stored"), contextlib.suppress(ChangedError):  # another instance was first
+            files = [file for file in sorted(folder.rglob("*")) if file.is_file() and file.suffix != ".lock"]
+            if not files:
+                return
+            if sum(file.stat().st_size for file in files) > _LARGEST:
+                raise ValueError(f"It has over {_LARGEST // MIB:,} MiB.")
+            with tarfile.open(fileobj=buffer, mode="w:gz", compresslevel=1, dereference=True) as tar:
+                for file in files:
+                    tar.add(file, file.relative_to(folder))
+            archive = buffer.getvalue()
+            record = records.Archive(sha256=hashlib.sha256(archive).hexdigest())
+            self._store.write(self._key, records.pack(record, archive), self._version)
+            _report("Stored", len(archive), started)
+
+
+def _in_time(read: Callable[[str], Item | None], key: str) -> Item | None:
+    outcome: Future[Item | None] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(read(key))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="omni-sm-cache", daemon=True).start()
+    try:
+        return outcome.result(_DOWNLOAD_SECONDS)
+    except TimeoutError:
+        raise TimeoutError(f"It did not arrive within {_DOWNLOAD_SECONDS:g} s.") from None
+
+
+def _report(verb: str, size: int, started: float) -> None:
+    log.info("%s the compile cache: %.1f MB in %.1f s.", verb, size / MIB, time.monotonic() - started)
+
+
+@contextlib.contextmanager
+def _only_time(verb: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.warning("The compile cache could not be %s, which costs only time. %s", verb, error)

@@ -1,0 +1,106 @@
+"""The routes of video jobs, with OMNI_SM_STORE."""
+
+import time
+
+from omni_sm_serve.errors import BadRequestError, EngineError, NotFoundError, quoted
+from omni_sm_serve.gateway import forward
+from omni_sm_serve.gateway.core import Core
+from omni_sm_serve.gateway.exchange import Exchange
+from omni_sm_serve.gateway.handlers import relay
+from omni_sm_serve.gateway.queue.budget import Share
+from omni_sm_serve.gateway.shared.job_runner import JobRunner
+from omni_sm_serve.gateway.shared.jobs import is_open, new_id
+from omni_sm_serve.protocol import limits
+from omni_sm_serve.protocol.values import Fields
+
+_MP4 = "video/mp4"
+_NOT_YET_KNOWN = (
+    "completed_at",
+    "expires_at",
+    "error",
+    "file_name",
+    "inference_time_s",
+    "action",
+    "remixed_from_video_id",
+)
+
+
+class StoredVideos:
+    def __init__(self, runner: JobRunner) -> None:
+        self._runner = runner
+        self._jobs = runner.jobs
+
+    async def create(self, core: Core, exchange: Exchange) -> None:
+        draft = await forward.draft(core, exchange)
+        video = _queued(draft.fields, next(iter(core.facts.base_names), ""))
+        request = await core.pipeline.finish(draft, exchange.share)
+        if request.choice:
+            await exchange.unless_left(core.proofs.wait_for(request.choice.adapter, request.call.route))
+        exchange.work.running = True
+        await exchange.unless_left(self._runner.accept(dict(video), request, exchange.share, core.admission))
+        await exchange.responder.json(video)
+
+    async def page(self, core: Core, exchange: Exchange) -> None:
+        await forward.accept_bodiless(core, exchange)
+        call = exchange.call
+        if (order := call.parameter("order") or "desc") not in ("asc", "desc"):
+            raise BadRequestError(f"order takes asc or desc, not {quoted(order)}.", param="order")
+        size = call.page_size(least=0, most=limits.PAGE_ITEMS)
+        videos, has_more = await self._jobs.page(call.parameter("after"), size, newest_first=order == "desc")
+        first, last = (videos[0]["id"], videos[-1]["id"]) if videos else (None, None)
+        await exchange.responder.json(
+            {"object": "list", "data": videos, "first_id": first, "last_id": last, "has_more": has_more}
+        )
+
+    async def poll(self, core: Core, exchange: Exchange) -> None:
+        await forward.accept_bodiless(core, exchange)
+        await exchange.responder.json(await self._jobs.find(exchange.call.last_segment))
+
+    async def download(self, core: Core, exchange: Exchange) -> None:
+        await forward.accept_bodiless(core, exchange)
+        video = await self._jobs.find(exchange.call.path.split("/")[-2])
+        if is_open(video):
+            raise NotFoundError("Generation is still in-progress. Poll the job until it is completed.")
+        if video["status"] == "failed":
+            raise EngineError(422, f"Video generation failed: {video['error']['message']}", None, None)
+        exchange.work.running = True
+        mp4, responder = await self._jobs.content(video["id"]), exchange.responder
+        if output := exchange.call.attributes.output:
+            await relay.put_output(core, exchange, output, _MP4, mp4)
+            return
+        disposition = f'attachment; filename="{video["id"]}.mp4"'
+        responder.headers = [(b"content-type", _MP4.encode()), (b"content-disposition", disposition.encode())]
+        with Share(core.budget) as share:
+            share.add(len(mp4))
+            await responder.whole(200, mp4, _MP4.encode())
+
+    async def delete(self, core: Core, exchange: Exchange) -> None:
+        await forward.accept_bodiless(core, exchange)
+        job_id = exchange.call.last_segment
+        exchange.work.running = True
+        await self._jobs.delete(job_id)
+        self._runner.stop(job_id)
+        await exchange.responder.json({"id": job_id, "deleted": True, "object": "video.deleted"})
+
+
+def _queued(fields: Fields, model: str) -> Fields:
+    """A job as the engine would describe it. Its own words take over once it has the job."""
+    if not isinstance(fields.get("prompt"), str) or not fields["prompt"]:
+        raise BadRequestError("A video needs a prompt, as text.", param="prompt")
+    texts = {name: value for name, value in fields.items() if isinstance(value, str) and value}
+    return {
+        "id": new_id(),
+        "object": "video",
+        "model": model,
+        "prompt": texts["prompt"],
+        "status": "queued",
+        "progress": 0,
+        "size": texts.get("size"),
+        "seconds": texts.get("seconds", "4"),
+        "quality": texts.get("quality", "default"),
+        "created_at": int(time.time()),
+        "media_type": _MP4,
+        "stage_durations": {},
+        "peak_memory_mb": 0.0,
+        **dict.fromkeys(_NOT_YET_KNOWN),
+    }

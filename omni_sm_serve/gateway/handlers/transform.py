@@ -1,0 +1,117 @@
+"""Batch Transform: /execution-parameters, and bodies of JSON Lines. Each record is a request of its own."""
+
+import asyncio
+import tempfile
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import IO
+
+from starlette.types import Message, Receive, Scope, Send
+
+from omni_sm_serve.errors import BadGatewayError, QueueFullError, RequestError
+from omni_sm_serve.gateway.core import Core
+from omni_sm_serve.gateway.exchange import Exchange
+from omni_sm_serve.gateway.handlers.records import LineRecord, LineReply
+from omni_sm_serve.gateway.request.body import charset_of, check_encoding
+from omni_sm_serve.gateway.request.call import Call
+from omni_sm_serve.gateway.request.offload import offload, on_disk, on_results
+from omni_sm_serve.gateway.transfer import playback
+from omni_sm_serve.logs import log
+from omni_sm_serve.protocol import jsoncodec, limits
+from omni_sm_serve.protocol.routes import INVOCATIONS, Route
+from omni_sm_serve.protocol.values import SLICE
+
+Door = Callable[[Call, Scope, Receive, Send], Awaitable[None]]
+
+RECORDS = Route(INVOCATIONS.path)
+
+_TYPES = tuple(f"application/{x}{name}" for x in ("", "x-") for name in ("jsonlines", "jsonl", "ndjson"))
+_ALL_PAYLOADS_MB = 100  # SageMaker's bound on concurrency times payload
+_USUAL_PAYLOAD_MB = 6
+_MOST_AT_ONCE = _ALL_PAYLOADS_MB // _USUAL_PAYLOAD_MB
+RETRY_SECONDS = 1.0
+
+
+def holds_records(call: Call) -> bool:
+    if call.attributes.route or call.method != "POST":
+        return False
+    return (call.header(b"content-type") or "").partition(";")[0].strip().lower() in _TYPES
+
+
+async def execution_parameters(core: Core, exchange: Exchange) -> None:
+    """One record a call, as a body of thousands would pass any time-out. What the job sets bounds the rest."""
+    await exchange.read_body(core.settings.max_body_bytes)
+    settings = core.settings
+    at_once = settings.transform_concurrency or min(
+        _at_once(core), max(1, _ALL_PAYLOADS_MB // (settings.transform_payload_mb or 1))
+    )
+    payload = settings.transform_payload_mb or max(1, min(_ALL_PAYLOADS_MB // at_once, int(settings.max_body_mb)))
+    await exchange.responder.json(
+        {"MaxConcurrentTransforms": at_once, "BatchStrategy": "SINGLE_RECORD", "MaxPayloadInMB": payload}
+    )
+
+
+def _at_once(core: Core) -> int:
+    """As many as keep the engine busy."""
+    return min(core.admission.policy.capacity, _MOST_AT_ONCE) if core.admission else _MOST_AT_ONCE
+
+
+async def answer_records(door: Door, core: Core, exchange: Exchange) -> None:
+    body = await exchange.read_body(core.settings.max_body_bytes)
+    lines = await offload(len(body), _lines_in, exchange.call, body)
+    exchange.work.lift_deadline()  # each record has its own
+    exchange.work.running = True
+    # The results of a long body would not fit in memory, and an asynchronous endpoint needs their length first.
+    with tempfile.SpooledTemporaryFile(limits.SAGEMAKER_REPLY_BYTES) as results:
+        await exchange.unless_left(_run_in_order(door, core, exchange, lines, results))
+        await _send_file(exchange, results)
+
+
+def _lines_in(call: Call, body: bytes) -> list[bytes]:
+    check_encoding(body, b"")
+    lines = jsoncodec.as_utf8(body, "The body", charset_of(call.headers)).splitlines()
+    return [line for line in lines if line.strip()]
+
+
+async def _run_in_order(door: Door, core: Core, exchange: Exchange, lines: list[bytes], results: IO[bytes]) -> None:
+    running: deque[asyncio.Task[bytes]] = deque()
+    async with asyncio.TaskGroup() as group:
+        for line in lines:
+            running.append(group.create_task(_result_of(door, core, exchange, line)))
+            if len(running) >= 2 * _at_once(core):  # so that the queue has records to group
+                await on_disk(results.write, await running.popleft())
+        while running:
+            await on_disk(results.write, await running.popleft())
+
+
+async def _result_of(door: Door, core: Core, exchange: Exchange, line: bytes) -> bytes:
+    record = LineRecord(exchange.call)
+    try:
+        await offload(len(line), record.read, line, core.settings.default_route, core.facts.profile)
+        while (reply := await _reply_to(door, record, exchange.scope)).status == QueueFullError.status:  # noqa: ASYNC110
+            await asyncio.sleep(RETRY_SECONDS)
+    except RequestError as error:
+        log.warning("A record was refused. %s", error)
+        reply = LineReply.of(error)
+    return await on_results(record.result, reply)
+
+
+async def _reply_to(door: Door, record: LineRecord, scope: Scope) -> LineReply:
+    reply, pieces = LineReply(), playback(record.body, sum(map(len, record.body)))
+
+    async def receive() -> Message:
+        return next(pieces, None) or await asyncio.Future[Message]()
+
+    await door(record.call, scope, receive, reply.take)
+    if not reply.is_complete:
+        return LineReply.of(BadGatewayError("The engine stopped before its reply was complete. Its log may say why."))
+    return reply
+
+
+async def _send_file(exchange: Exchange, file: IO[bytes]) -> None:
+    headers = [(b"content-type", b"application/jsonlines"), (b"content-length", b"%d" % file.tell())]
+    file.seek(0)
+    await exchange.responder({"type": "http.response.start", "status": 200, "headers": headers})
+    while piece := await on_disk(file.read, SLICE):
+        await exchange.responder({"type": "http.response.body", "body": piece, "more_body": True})
+    await exchange.responder({"type": "http.response.body", "body": b""})

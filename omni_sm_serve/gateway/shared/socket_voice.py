@@ -1,0 +1,55 @@
+"""A speech socket's stored voice. It is looked up again for each utterance, as it may have been replaced or deleted."""
+
+from omni_sm_serve.errors import NotFoundError, quoted
+from omni_sm_serve.gateway.request.voices import labels_in
+from omni_sm_serve.gateway.shared.copies import Releases
+from omni_sm_serve.gateway.shared.voices import Voices
+from omni_sm_serve.protocol.values import Fields
+
+# A caller may send ahead of what the engine has spoken, so the voices of its last utterances stay there.
+_HELD = 32
+
+
+class SocketVoice:
+    def __init__(self, voices: Voices, at_end: Releases) -> None:
+        self._voices = voices
+        self._releases: Releases = []
+        self._config: Fields = {}
+        # The stored voice that the configuration names, and the copy that the engine knows it by.
+        self._name: str | None = None
+        self._copy: str | None = None
+        self._in_utterance = False
+        at_end.append(lambda: self._release(keep=0))
+
+    async def messages_for(self, fields: Fields) -> list[Fields]:
+        """What the engine gets for one of the caller's messages."""
+        kind, begun = fields.get("type"), self._in_utterance
+        if kind == "input.done" or (kind == "input.text" and fields.get("text")):
+            self._in_utterance = kind == "input.text"
+        if begun:  # the engine takes no configuration now
+            return [fields]
+        if kind == "session.config":
+            self._config, self._name = fields, next((label.value for label in labels_in(fields)), None)
+            if self._name is None or not await self._look_up(self._name):
+                self._name = None
+                return [fields]
+            return [self._configuration()]
+        if not self._in_utterance or self._name is None:
+            return [fields]
+        before = self._copy
+        if not await self._look_up(self._name):
+            raise NotFoundError(f"The voice {quoted(self._name)} has been deleted.", param="voice")
+        return [fields] if self._copy == before else [self._configuration(), fields]
+
+    async def _look_up(self, name: str) -> bool:
+        self._copy = await self._voices.copy_of(name, self._releases)
+        self._release(keep=_HELD)
+        return self._copy is not None
+
+    def _configuration(self) -> Fields:
+        next(labels_in(self._config)).replace(self._copy)
+        return self._config
+
+    def _release(self, keep: int) -> None:
+        while len(self._releases) > keep:
+            self._releases.pop(0)()

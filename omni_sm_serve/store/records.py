@@ -1,0 +1,89 @@
+"""The stored formats. Each object is a line of JSON that states its format, and then any bytes that belong to it.
+
+What a release has stored must open in every later one. tests/releases/store holds a sample of each.
+"""
+
+import hashlib
+import unicodedata
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from omni_sm_serve.errors import StoreError
+
+FORMAT = 1
+VOICES, JOBS, VIDEOS, COMPILED = "voices/", "jobs/", "videos/", "compiled/"
+
+
+class Record(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+
+
+R = TypeVar("R", bound=Record)
+
+
+class Voice(Record, kw_only=True):
+    """The sample follows, or the JSON text of an embedding."""
+
+    # New at each upload.
+    revision: str
+    name: str
+    consent: str
+    created_at: int
+    mime_type: str
+    file_size: int
+    ref_text: str | None = None
+    speaker_description: str | None = None
+    embedding_dim: int | None = None
+
+
+class Job(Record, kw_only=True):
+    """Nothing follows. Its video is a plain MP4 under VIDEOS."""
+
+    # When its instance last showed that it lives.
+    updated_at: float
+    # What callers read.
+    video: dict[str, Any]
+
+
+class Archive(Record, kw_only=True):
+    """A compile cache follows, as .tar.gz."""
+
+    sha256: str
+
+
+class UnreadableError(StoreError):
+    pass
+
+
+def pack(record: Record, rest: bytes = b"") -> bytes:
+    return b"\n".join([msgspec.json.encode(record), rest])
+
+
+def unpack(key: str, data: bytes, kind: type[R]) -> tuple[R, bytes]:
+    line, _, rest = data.partition(b"\n")
+    try:
+        if (found := msgspec.json.decode(line, type=Record).format) > FORMAT:
+            raise UnreadableError(f"The store's {key} has format {found}, from a later release than this one.")
+        return msgspec.json.decode(line, type=kind), rest
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise damaged(key) from None
+
+
+def damaged(key: str) -> UnreadableError:
+    return UnreadableError(f"The store's {key} is damaged. Delete or replace it.")
+
+
+def voice_key(name: str) -> str:
+    """Sorted by name, and short and plain enough for any file system."""
+    plain = unicodedata.normalize("NFC", name.strip().lower()).encode(errors="replace")
+    return f"{VOICES}{quote(plain, safe='')[:150]}!{hashlib.sha256(plain).hexdigest()[:24]}"
+
+
+def job_key(job_id: str) -> str:
+    return f"{JOBS}{job_id}.json"
+
+
+def video_key(job_id: str) -> str:
+    return f"{VIDEOS}{job_id}.mp4"

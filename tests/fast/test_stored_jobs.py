@@ -1,0 +1,180 @@
+import asyncio
+import dataclasses
+import time
+
+import openai
+import pytest
+
+from omni_sm_serve.gateway.shared import job_record, job_runner, jobs
+from omni_sm_serve.protocol import limits
+from tests.support.sagemaker import BUCKET
+from tests.support.servers import error_of, wait_until
+from tests.support.stateful_engine import JOBS, VideoEngine
+
+
+class Holding(VideoEngine):
+    def __init__(self):
+        super().__init__()
+        self.holding = True
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(job_record, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(job_runner, "RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(jobs, "LAST_CHANCE_SECONDS", 0.05)
+
+
+def submit(client, prompt="a fox", attributes="", **fields):
+    reply = client.invoke(JOBS, {"prompt": prompt, **fields}, attributes=attributes)
+    assert (reply.status_code, reply.json().get("status")) == (200, "queued"), reply.text
+    return reply.json()["id"]
+
+
+def once(client, job, status):
+    return wait_until(lambda: (video := client.get(f"{JOBS}/{job}").json()).get("status") == status and video)
+
+
+def on_loop(client, coroutine):
+    return asyncio.run_coroutine_threadsafe(coroutine, client.url.loop)
+
+
+def test_job_is_polled_listed_downloaded_and_deleted_on_any_instance(instance, location):
+    one, other = instance(Holding, location), instance(VideoEngine, location)
+    job = submit(one, size="96x64")
+    assert once(other, job, "in_progress")["progress"] == 40
+    assert "in-progress" in error_of(other.get(f"{JOBS}/{job}/content"), 404)
+    one.engine.holding = False
+    video = once(other, job, "completed")
+    assert video.items() >= {"id": job, "progress": 100, "size": "96x64", "inference_time_s": 1.5}.items()
+    assert video["expires_at"] == video["completed_at"] + 3600
+    wait_until(lambda: not one.engine.jobs)
+    assert other.get(JOBS).json()["data"] == [video]
+    content = other.invoke(f"{JOBS}/{job}/content")
+    assert (content.content, content.headers["content-type"]) == (b"a fox", "video/mp4")
+    assert other.invoke(f"{JOBS}/{job}", attributes="method=DELETE").json()["deleted"]
+    for reply in (one.get(f"{JOBS}/{job}"), one.get(f"{JOBS}/{job}/content"), one.delete(f"{JOBS}/{job}")):
+        assert "not found" in error_of(reply, 404)
+    assert one.metric("omni_sm_queue_bytes") == one.metric("omni_sm_admitted_requests") == 0
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_openais_client_pages_through_the_jobs(instance, tmp_path):
+    client = instance(VideoEngine, str(tmp_path))
+    ids = [submit(client) for _ in range(5)]
+    with openai.OpenAI(base_url=f"{client.url}/v1", api_key="none") as sdk:
+        assert [video.id for video in sdk.videos.list(limit=2)] == ids[::-1]
+        assert [video.id for video in sdk.videos.list(limit=2, order="asc")] == ids
+    assert "asc or desc" in error_of(client.get(f"{JOBS}?order=up"), 400)
+    assert "not found" in error_of(client.get(f"{JOBS}/..%5Cvoices"), 404)
+
+
+def test_jobs_wait_their_turn_in_groups(instance, tmp_path):
+    class Batching(Holding):
+        def __init__(self):
+            super().__init__()
+            self.profile = dataclasses.replace(self.profile, batch_size=2)
+
+    client = instance(Batching, str(tmp_path), OMNI_SM_MAX_QUEUE="5")
+    ids = [submit(client, name, size=f"{ord(name[0])}x64") for name in ("a1", "b1", "c1", "b2", "c2")]
+    assert "5 video jobs are open" in error_of(client.invoke(JOBS, {"prompt": "more"}), 429)
+    wait_until(lambda: client.engine.begun == ["a1", "b1", "b2", "c1"])
+    assert client.metric("omni_sm_queue_depth") == 1
+    assert client.get(f"{JOBS}/{ids[-1]}").json()["status"] == "queued"
+    client.engine.holding = False
+    for job in ids:
+        once(client, job, "completed")
+
+
+def test_deleting_a_job_elsewhere_stops_it_or_keeps_it_from_the_engine(instance, location):
+    one, other = instance(Holding, location, OMNI_SM_MAX_CONCURRENCY="1"), instance(VideoEngine, location)
+    running, waiting, last = (submit(one, name) for name in ("running", "waiting", "last"))
+    other.delete(f"{JOBS}/{waiting}")
+    other.delete(f"{JOBS}/{running}")
+    wait_until(lambda: list(one.engine.jobs.values()) == ["last"])
+    assert one.engine.begun == ["running", "last"]
+    assert [video["id"] for video in other.get(JOBS).json()["data"]] == [last]
+
+
+def test_refusal_is_the_answer_if_the_engine_is_free_and_a_failed_job_if_not(instance, tmp_path):
+    client = instance(Holding, str(tmp_path), OMNI_SM_MAX_CONCURRENCY="1")
+    assert "not a size" in error_of(client.invoke(JOBS, {"prompt": "refused"}), 400)
+    assert client.get(JOBS).json()["data"] == []
+    _, refused, broken = (submit(client, name) for name in ("first", "refused", "breaks"))
+    assert "needs a prompt" in error_of(client.invoke(JOBS, {"size": "8x8"}), 400)
+    client.engine.holding = False
+    assert once(client, refused, "failed")["error"] == {"code": 400, "message": "size: not a size."}
+    assert once(client, broken, "failed")["error"] == {"code": 500, "message": "No memory."}
+    assert "No memory" in error_of(client.get(f"{JOBS}/{broken}/content"), 422)
+
+
+def test_output_of_a_job(instance, bucket, start):
+    client, folder = instance(VideoEngine, bucket.store, OMNI_SM_S3_PREFIXES="s3://media/out"), "s3://media/out/"
+    job = submit(client, attributes=f"output={folder}")
+    stored = [{"location": f"{folder}{job}.mp4", "content_type": "video/mp4", "size": 5}]
+    assert once(client, job, "completed")["outputs"] == stored
+    client.invoke(f"{JOBS}/{job}/content", attributes=f"output={folder}again.mp4")
+    for name in (job, "again"):
+        assert bucket.get_object(Bucket=BUCKET, Key=f"out/{name}.mp4")["Body"].read() == b"a fox"
+    bucket.weather.before = lambda _, path: "/out/" in path and (403, "AccessDenied")
+    denied = once(client, submit(client, attributes=f"output={folder}"), "failed")
+    assert "s3:PutObject" in denied["error"]["message"]
+    alone = start(OMNI_SM_S3_PREFIXES="s3://media/out").invoke(JOBS, {"prompt": "a"}, attributes=f"output={folder}")
+    assert "needs OMNI_SM_STORE" in error_of(alone, 400)
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+def test_shutdown_gives_a_running_job_the_drain_time_and_fails_the_rest(instance, location, finishes):
+    one, other = instance(Holding, location, OMNI_SM_MAX_CONCURRENCY="1"), instance(VideoEngine, location)
+    running, waiting = submit(one), submit(one)
+    draining = on_loop(one, one.gateway.drain(10 if finishes else 0.3))
+    assert "shut down" in once(other, waiting, "failed")["error"]["message"]
+    one.engine.holding = not finishes
+    draining.result(15)
+    on_loop(one, one.gateway.wind_up(5)).result(10)
+    assert other.get(f"{JOBS}/{running}").json()["status"] == ("completed" if finishes else "failed")
+
+
+def test_job_without_a_sign_of_life_fails_for_good(instance, location, monkeypatch):
+    monkeypatch.setattr(job_record, "BEAT_SECONDS", 1000)
+    one, other = instance(Holding, location), instance(VideoEngine, location)
+    job = submit(one)
+    monkeypatch.setattr(limits, "JOB_LOST_SECONDS", 0)
+    assert "was stopped" in once(other, job, "failed")["error"]["message"]
+    one.engine.holding = False
+    on_loop(one, one.gateway.wind_up(5)).result(10)
+    assert one.get(f"{JOBS}/{job}").json()["status"] == "failed"
+
+
+def test_job_that_waits_for_long_is_not_taken_for_lost(instance, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "JOB_LOST_SECONDS", 0.6)
+    client = instance(Holding, str(tmp_path), OMNI_SM_MAX_CONCURRENCY="1")
+    submit(client), submit(client)
+    time.sleep(1)
+    assert [video["status"] for video in client.get(JOBS).json()["data"]] == ["queued", "in_progress"]
+
+
+def test_outage_refuses_new_jobs_and_loses_no_accepted_one(instance, bucket):
+    client = instance(Holding, bucket.store)
+    job = submit(client)
+    bucket.weather.before = lambda *_: (503, "SlowDown")
+    for reply in (client.invoke(JOBS, {"prompt": "b"}), client.get(f"{JOBS}/{job}"), client.delete(f"{JOBS}/{job}")):
+        assert "SlowDown" in error_of(reply, 502)
+    client.engine.holding = False
+    wait_until(lambda: sum("/videos/" in path for _, path in bucket.weather.calls) > 6)
+    lost_answers = [(500, "X")] * 3
+    bucket.weather.after = lambda method, _: method == "PUT" and lost_answers and lost_answers.pop()
+    bucket.weather.before = lambda *_: None
+    once(client, job, "completed")
+    assert (client.get(f"{JOBS}/{job}/content").content, client.engine.begun) == (b"a fox", ["a fox"])
+
+
+def test_expired_jobs_and_stray_videos_are_removed_unasked(instance, tmp_path, monkeypatch):
+    monkeypatch.setattr(jobs, "SWEEP_SECONDS", 0.1)
+    client = instance(VideoEngine, str(tmp_path / "store"), VLLM_OMNI_SERVER_STORAGE__FILE_TTL="2")
+    job = submit(client)
+    once(client, job, "completed")
+    (stray := tmp_path / f"store/videos/{jobs.new_id()}.mp4").touch()
+    wait_until(lambda: not stray.exists())
+    assert client.get(f"{JOBS}/{job}/content").content == b"a fox"
+    wait_until(lambda: not list(tmp_path.glob("store/*/video_gen_*")))
