@@ -135,3 +135,14 @@ def quoted(text: object, limit: int = 80) -> str:
     """A caller's value, made safe and short enough for a message."""
     text = str(text)
     return repr(text if len(text) <= limit else text[:limit] + "...")
+
+
+def install_hint(extra: str) -> str:
+    """Names the extra's own packages. That holds for a clone, a wheel and git, and asks no index for this project."""
+    from importlib.metadata import distributions
+
+    listed = [line for found in distributions(name="omni-sm-serve") for line in found.requires or ()]
+    endings = (f"; extra == '{extra}'", f" and extra == '{extra}'")
+    wanted = [line.removesuffix(ending) for line in listed for ending in endings if line.endswith(ending)]
+    arguments = " ".join(f'"{name}"' for name in dict.fromkeys(wanted or [f".[{extra}]"]))
+    return f"In this environment, run: pip install {arguments}"

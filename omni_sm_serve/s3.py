@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from threading import Lock
 from typing import TYPE_CHECKING, Any, Literal
 
-from omni_sm_serve.errors import OmniError, SettingsError, quoted
+from omni_sm_serve.errors import OmniError, SettingsError, install_hint, quoted
 
 if TYPE_CHECKING:
     from boto3.session import Session
@@ -48,7 +48,7 @@ class TransferError(OmniError):
 def check_installed(prefixes: tuple[str, ...], store: str | None) -> None:
     setting = "OMNI_SM_S3_PREFIXES" if prefixes else "OMNI_SM_STORE" if (store or "").startswith(SCHEME) else None
     if setting and not find_spec("boto3"):
-        raise SettingsError(f"{setting} needs boto3. Install this package with its extra `aws`.")
+        raise SettingsError(f"{setting} needs boto3. {install_hint('aws')}")
 
 
 def split(uri: str) -> tuple[str, str]:

@@ -18,7 +18,7 @@ from omni_sm_serve.engine.compile_cache import CompileCache
 from omni_sm_serve.engine.headless import HeadlessStage
 from omni_sm_serve.engine.process import EngineProcess, free_port
 from omni_sm_serve.engine.relay import Relay
-from omni_sm_serve.errors import SettingsError, StartupError
+from omni_sm_serve.errors import SettingsError, StartupError, install_hint
 from omni_sm_serve.gateway.middleware import SupervisedGateway
 from omni_sm_serve.logs import log
 from omni_sm_serve.process_tuning import tune_process
@@ -46,7 +46,7 @@ def serve(settings: Settings) -> None:
         command = engine_command(settings, port=port, version=version or "", scratch=scratch)
         if version is None:
             raise StartupError(
-                'vLLM-Omni is not installed. Install this package with its extra `engine`: pip install ".[engine]". '
+                f"vLLM-Omni is not installed. {install_hint('engine')}. "
                 "To use an engine that runs elsewhere: OMNI_SM_UPSTREAM=URL uvicorn omni_sm_serve.app:app"
             )
         relay = (HeadlessStage if settings.headless else Relay)(f"http://127.0.0.1:{port}", KEEP_ALIVE_SECONDS)

@@ -1,9 +1,21 @@
 """The caller's side: invoke, deploy, delete. boto3 is imported only when AWS is called."""
 
-from omni_sm_serve.aws.control.commands import delete, deploy
+from omni_sm_serve.aws.control.commands import delete, deploy, update
 from omni_sm_serve.aws.control.deployment import Deployment
 from omni_sm_serve.aws.runtime.client import Client
 from omni_sm_serve.aws.runtime.result import Media, Result
 from omni_sm_serve.aws.runtime.wire import Reply, Request, Socket, Stream
 
-__all__ = ["Client", "Deployment", "Media", "Reply", "Request", "Result", "Socket", "Stream", "delete", "deploy"]
+__all__ = [
+    "Client",
+    "Deployment",
+    "Media",
+    "Reply",
+    "Request",
+    "Result",
+    "Socket",
+    "Stream",
+    "delete",
+    "deploy",
+    "update",
+]

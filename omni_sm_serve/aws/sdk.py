@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from omni_sm_serve.errors import OmniError, quoted
+from omni_sm_serve.errors import OmniError, install_hint, quoted
 
 if TYPE_CHECKING:
     from boto3.session import Session
 
-INSTALL_HINT = 'Install this package with its extra `aws`: pip install ".[aws]"'
 # The most that SageMaker allows any call: an asynchronous one.
 LONGEST_CALL_SECONDS = 3600
 
@@ -19,7 +18,7 @@ def open_session(region: str | None) -> "Session":
     try:
         from boto3.session import Session
     except ImportError:
-        raise OmniError(f"Calling AWS needs boto3. {INSTALL_HINT}") from None
+        raise OmniError(f"Calling AWS needs boto3. {install_hint('aws')}") from None
     with configuring():
         session = Session(region_name=region)
     if not session.region_name:

@@ -13,12 +13,14 @@ from omni_sm_serve.cli.deploy import deploy
 from omni_sm_serve.cli.doctor import doctor
 from omni_sm_serve.cli.invoke import invoke
 from omni_sm_serve.cli.local import local
+from omni_sm_serve.cli.logs import logs
 from omni_sm_serve.cli.serve import serve
 from omni_sm_serve.cli.smoke import smoke
+from omni_sm_serve.cli.status import status
 from omni_sm_serve.errors import OmniError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve, demo, doctor, local, invoke, deploy, delete, smoke, bench):
+for command in (serve, demo, doctor, local, invoke, deploy, status, logs, delete, smoke, bench):
     app.command()(command)
 
 

@@ -16,7 +16,7 @@ import httpx
 from rich.console import Console
 
 from omni_sm_serve import tiny
-from omni_sm_serve.errors import OmniError
+from omni_sm_serve.errors import OmniError, install_hint
 from omni_sm_serve.launch import LaunchedServer
 from omni_sm_serve.profile import engine_version
 from omni_sm_serve.progress import ProgressReporter, reporting
@@ -57,7 +57,7 @@ _EXAMPLES = {
 
 def run_demo(modality: str, *, model: str | None, out: Path, port: int | None, stay: bool) -> None:
     if engine_version() is None:
-        raise OmniError('The demo needs vLLM-Omni. Run scripts/demo, or: pip install ".[engine]"')
+        raise OmniError(f"The demo needs vLLM-Omni. {install_hint('engine')}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped either way
     try:
         out.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from omni_sm_serve.cli._signals import ending_as_by_ctrl_c
-from omni_sm_serve.errors import OmniError
+from omni_sm_serve.errors import OmniError, install_hint
 
 if TYPE_CHECKING:
     from omni_sm_serve.suite.file import E
@@ -37,7 +37,7 @@ Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="The longest wai
 
 def require_extra() -> None:
     if not find_spec("yaml"):
-        raise OmniError('Suites need pyyaml. Install the extra `suite`: pip install ".[suite]"')
+        raise OmniError(f"Suites need pyyaml. {install_hint('suite')}")
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ _SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)($|_)", re.IGNORECASE)
 
 
 def deploy(
+    context: typer.Context,
     name: Annotated[str, typer.Argument(help="For the endpoint, its configuration and its model.")],
     image: Annotated[str, typer.Option(metavar="URI", help="The image, in ECR.")],
     role: Annotated[str, typer.Option(metavar="ARN", help="The endpoint's execution role.")],
@@ -29,7 +30,18 @@ def deploy(
     concurrency: Annotated[
         int | None, typer.Option(help="Async requests at once on an instance. By default, what the queue can hold.")
     ] = None,
-    instance_count: Annotated[int, typer.Option(help="Instances to start with.")] = 1,
+    instance_count: Annotated[int, typer.Option(help="Instances to start with. An update keeps their number.")] = 1,
+    min_instances: Annotated[int | None, typer.Option(help="For autoscaling. An async endpoint may go to 0.")] = None,
+    max_instances: Annotated[int | None, typer.Option(help="For autoscaling.")] = None,
+    subnet: Annotated[list[str] | None, typer.Option(metavar="ID", help="Repeat it, or use commas.")] = None,
+    security_group: Annotated[list[str] | None, typer.Option(metavar="ID", help="Repeat it, or use commas.")] = None,
+    network_isolation: Annotated[
+        bool, typer.Option("--network-isolation", help="The container can call nothing.")
+    ] = False,
+    kms_key: Annotated[str | None, typer.Option(metavar="KEY", help="For the volume, and async results.")] = None,
+    tag: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="May be repeated.")] = None,
+    sns_topic: Annotated[str | None, typer.Option(metavar="ARN", help="Is told of each async result.")] = None,
+    update: Annotated[bool, typer.Option("--update", help="Change a live endpoint to what is given.")] = False,
     startup_timeout: Annotated[int, typer.Option(help="Seconds for the download, and again for loading.")] = 3600,
     env: Annotated[
         list[str] | None,
@@ -38,15 +50,16 @@ def deploy(
     region: Annotated[str | None, typer.Option(help="By default, AWS's configured one.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the API calls, and make none.")] = False,
 ) -> None:
-    """Create a realtime or async endpoint and wait for it. Exits with 75 if AWS has no capacity."""
+    """Create or update an endpoint, and wait for it. Exits with 75 if AWS has no capacity."""
     from omni_sm_serve import aws, progress
     from omni_sm_serve.aws import sdk
+    from omni_sm_serve.aws.control.api_calls import update_calls
 
     deployment = aws.Deployment(
         name=name,
         image=image,
         role=role,
-        instance_types=re.findall(r"[^,\s]+", ",".join(instance_type)),
+        instance_types=_items(instance_type),
         model=model,
         model_data=model_data,
         async_output=async_output,
@@ -54,22 +67,45 @@ def deploy(
         instance_count=instance_count,
         startup_timeout=startup_timeout,
         environment=dict(map(_variable, env or [])),
+        subnets=_items(subnet),
+        security_groups=_items(security_group),
+        tags=dict(map(_tag, tag or [])),
+        kms_key=kms_key,
+        network_isolation=network_isolation,
+        sns_topic=sns_topic,
+        min_instances=min_instances,
+        max_instances=max_instances,
     )
     for warning in deployment.warnings():
         print(f"Warning: {warning}", file=sys.stderr)
     if dry_run:
-        print(json.dumps(_masked(deployment.requests()), indent=2))
+        print(json.dumps(_masked(update_calls(deployment) if update else deployment.requests()), indent=2))
         return
     region = sdk.open_session(region).region_name
     from omni_sm_serve.aws.control.lifecycle import delete_command  # needs boto3
 
     try:
         with ending_as_by_ctrl_c(), progress.on_stderr() as report:
-            aws.deploy(deployment, region=region, on_progress=report)
+            if update:
+                keep = getattr(context.get_parameter_source("instance_count"), "name", "") == "DEFAULT"
+                aws.update(deployment, keep_instance_count=keep, region=region, on_progress=report)
+            else:
+                aws.deploy(deployment, region=region, on_progress=report)
     except CapacityError as error:
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(_NO_CAPACITY) from None
     print(f"{name} is in service. It costs money until you run: {delete_command(name, region)}")
+
+
+def _items(given: list[str] | None) -> list[str]:
+    return re.findall(r"[^,\s]+", ",".join(given or ()))
+
+
+def _tag(text: str) -> tuple[str, str]:
+    key, sign, value = text.partition("=")
+    if not sign:
+        raise DeploymentError(f"--tag takes KEY=VALUE, not {quoted(text)}.")
+    return key, value
 
 
 def _variable(text: str) -> tuple[str, str]:

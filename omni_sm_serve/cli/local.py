@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from omni_sm_serve.errors import OmniError
+from omni_sm_serve.errors import OmniError, install_hint
 from omni_sm_serve.local.limits import Limits
 
 
@@ -41,7 +41,7 @@ def local(
 ) -> None:
     """Put SageMaker's runtime API in front of a running container, on loopback, for AWS's own clients."""
     if missing := [name for name in ("boto3", "hypercorn", "trustme") if not find_spec(name)]:
-        raise OmniError(f'`local` needs {", ".join(missing)}. Install the extra `aws`: pip install ".[aws]"')
+        raise OmniError(f"`local` needs {', '.join(missing)}. {install_hint('aws')}")
 
     import uvloop
 

@@ -9,6 +9,7 @@ from omni_sm_serve.doctor.configuration import check_configuration
 from omni_sm_serve.doctor.finding import Finding
 from omni_sm_serve.doctor.gpus import check_gpus
 from omni_sm_serve.doctor.installed import torch_build
+from omni_sm_serve.errors import install_hint
 from omni_sm_serve.profile import engine_version
 from omni_sm_serve.settings import cpu_requested
 
@@ -21,7 +22,7 @@ def examine() -> Iterator[Finding]:
 
         yield from check_stack(version, build)
     else:
-        yield Finding("fail", "vllm-omni", 'not installed. `serve` needs the extra `engine`: pip install ".[engine]".')
+        yield Finding("fail", "vllm-omni", f"not installed, and `serve` needs it. {install_hint('engine')}")
     if cpu_requested():
         yield Finding("ok", "GPU", "not used, as OMNI_SM_CPU is true")
     else:

@@ -140,22 +140,36 @@ class Weather:
 
 
 @contextlib.contextmanager
+def _serving(app):
+    from werkzeug.serving import make_server
+
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{server.server_port}"
+    finally:
+        server.shutdown()
+
+
+@contextlib.contextmanager
+def moto_client(service):
+    from moto.server import create_backend_app
+
+    with _serving(create_backend_app(service)) as url:
+        yield boto3.client(service, endpoint_url=url)
+
+
+@contextlib.contextmanager
 def local_s3():
     """Starts moto's server with the bucket BUCKET, and yields a boto3 client of it. `client.weather` spoils it."""
     from moto.server import create_backend_app
-    from werkzeug.serving import make_server
 
     weather = Weather(create_backend_app("s3"))
-    server = make_server("127.0.0.1", 0, weather, threaded=True)
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    try:
-        with mock.patch.dict(os.environ, AWS_ENDPOINT_URL_S3=f"http://127.0.0.1:{server.server_port}"):
-            client = boto3.client("s3")
-            client.create_bucket(Bucket=BUCKET)
-            client.weather = weather
-            yield client
-    finally:
-        server.shutdown()
+    with _serving(weather) as url, mock.patch.dict(os.environ, AWS_ENDPOINT_URL_S3=url):
+        client = boto3.client("s3")
+        client.create_bucket(Bucket=BUCKET)
+        client.weather = weather
+        yield client
 
 
 @contextlib.contextmanager

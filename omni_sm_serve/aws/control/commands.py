@@ -1,4 +1,4 @@
-"""`deploy` and `delete`."""
+"""The entry points. They import boto3 only when they are called."""
 
 from typing import TYPE_CHECKING
 
@@ -7,6 +7,7 @@ from omni_sm_serve.aws.control.deployment import Deployment, check_name
 from omni_sm_serve.progress import Progress
 
 if TYPE_CHECKING:
+    from omni_sm_serve.aws.control.account import Account
     from omni_sm_serve.aws.control.lifecycle import Resources
 
 
@@ -20,22 +21,41 @@ def deploy(deployment: Deployment, *, region: str | None = None, on_progress: Pr
     _resources(deployment.name, region, on_progress).create(deployment)
 
 
+def update(
+    deployment: Deployment,
+    *,
+    keep_instance_count: bool = True,
+    region: str | None = None,
+    on_progress: Progress | None = None,
+) -> None:
+    """Makes a live endpoint what `deployment` says, by SageMaker's blue/green update, and waits for that.
+
+    Raises as `deploy` does, also if SageMaker rolls the update back. After KeyboardInterrupt the update goes on.
+    """
+    resources = _resources(deployment.name, region, on_progress)
+    from omni_sm_serve.aws.control import update
+
+    update.update(resources, deployment, keep_instance_count=keep_instance_count)
+
+
 def delete(name: str, *, region: str | None = None, on_progress: Progress | None = None) -> list[str]:
-    """Removes the endpoint, configuration and model of that name, and returns which of them existed.
+    """Removes the endpoint and what `deploy` made for it, unless another uses that. Returns what it removed.
 
     It waits for an endpoint that is changing, and then until the endpoint is gone. It is safe to run again.
     """
-    check_name(name)
     return _resources(name, region, on_progress).remove()
 
 
-def _resources(name: str, region: str | None, on_progress: Progress | None) -> "Resources":
+def open_account(name: str, region: str | None, on_progress: Progress | None = None) -> "Account":
+    check_name(name)
     session = sdk.open_session(region)
-    from botocore.config import Config
+    from omni_sm_serve.aws.control.account import Account
 
+    return Account(session, on_progress or (lambda _: None))
+
+
+def _resources(name: str, region: str | None, on_progress: Progress | None) -> "Resources":
+    account = open_account(name, region, on_progress)
     from omni_sm_serve.aws.control.lifecycle import Resources
 
-    # One throttled or lost poll must not undo a deployment.
-    with sdk.configuring():
-        client = session.client("sagemaker", config=Config(retries={"mode": "standard", "total_max_attempts": 10}))
-    return Resources(client, name, on_progress or (lambda _: None))
+    return Resources(account, name)

@@ -1,5 +1,6 @@
-"""What to deploy, and the SageMaker API calls that this comes to. Nothing here touches AWS."""
+"""What to deploy, and whether that can work. Nothing here touches AWS."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,16 +8,15 @@ from typing import Any
 
 from omni_sm_serve import s3
 from omni_sm_serve.aws import sdk
+from omni_sm_serve.aws.control import account_rules
+from omni_sm_serve.aws.control.api_calls import api_calls
 from omni_sm_serve.aws.sdk import LONGEST_CALL_SECONDS
 from omni_sm_serve.engine.command import translate
 from omni_sm_serve.errors import DeploymentError, quoted
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.settings import Settings
 
-_CUDA_13_AMI = "al2023-ami-sagemaker-inference-gpu-4-1"
-_VARIANT = "AllTraffic"
 _PORT = 8080
-_CAPACITY_SEARCH_SECONDS = 1800
 _MAX_POOLS = 5
 _MAX_CONCURRENCY = 1000
 _BEFORE_SM_89 = ("g4dn", "g5", "p2", "p3", "p4d", "p4de")
@@ -45,28 +45,27 @@ class Deployment:
     instance_count: int = 1
     startup_timeout: int = 3600
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)
+    subnets: Sequence[str] = ()
+    security_groups: Sequence[str] = ()
+    tags: Mapping[str, str] = field(default_factory=dict)
+    kms_key: str | None = None
+    network_isolation: bool = False
+    # Is told of each async request's success or failure.
+    sns_topic: str | None = None
+    # Both or neither. They switch autoscaling on.
+    min_instances: int | None = None
+    max_instances: int | None = None
 
     def __post_init__(self) -> None:
         self._check_names()
         self._check_sources()
         self._check_environment()
         self._check_numbers()
+        account_rules.check(self, self._settings())
 
     def requests(self) -> dict[str, dict[str, Any]]:
         """The parameters of CreateModel, CreateEndpointConfig and CreateEndpoint, in that order."""
-        return {
-            "CreateModel": {
-                "ModelName": self.name,
-                "ExecutionRoleArn": self.role,
-                "PrimaryContainer": {"Image": self.image, "Environment": self._variables(), **self._artifact()},
-            },
-            "CreateEndpointConfig": {
-                "EndpointConfigName": self.name,
-                "ProductionVariants": [self._variant()],
-                **self._async_config(),
-            },
-            "CreateEndpoint": {"EndpointName": self.name, "EndpointConfigName": self.name},
-        }
+        return api_calls(self, self._variables(), load_of_an_instance(self))
 
     def warnings(self) -> list[str]:
         """What SageMaker will accept, but may not work."""
@@ -86,7 +85,9 @@ class Deployment:
                 f"At a concurrency of {self.concurrency}, the queue fills if requests average over {each:.3g} MB, "
                 "and its 429 is final on an async endpoint. OMNI_SM_MAX_BODY_MB raises the queue's size."
             )
-        return found
+        if self.model and os.path.isdir(self.model):
+            found.append(f"The endpoint takes {self.model} from the hub or its own disk, and not from this machine.")
+        return found + account_rules.warnings(self, settings)
 
     def _variables(self) -> dict[str, str]:
         # The engine gives up on loading after 300 s of its own accord, and on a video after 600 s.
@@ -103,43 +104,6 @@ class Deployment:
         if not variables.get("OMNI_SM_WARMUP", "").lstrip().startswith(("[", "{")):
             variables.pop("OMNI_SM_WARMUP", None)
         return Settings.from_env(variables)
-
-    def _artifact(self) -> dict[str, Any]:
-        if not self.model_data:
-            return {}
-        if self.model_data.endswith((".tar.gz", ".tgz")):
-            source = {"S3Uri": self.model_data, "S3DataType": "S3Object", "CompressionType": "Gzip"}
-        else:
-            source = {"S3Uri": self.model_data.rstrip("/") + "/", "S3DataType": "S3Prefix", "CompressionType": "None"}
-        return {"ModelDataSource": {"S3DataSource": source}}
-
-    def _variant(self) -> dict[str, Any]:
-        # Generations differ widely in length, so the default, a random instance, leaves some idle.
-        routing = {} if self.async_output else {"RoutingConfig": {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"}}
-        return {
-            "VariantName": _VARIANT,
-            "ModelName": self.name,
-            "InitialInstanceCount": self.instance_count,
-            "InstancePools": [
-                {"InstanceType": kind, "Priority": priority} for priority, kind in enumerate(self.instance_types, 1)
-            ],
-            "VariantInstanceProvisionTimeoutInSeconds": _CAPACITY_SEARCH_SECONDS,
-            "InferenceAmiVersion": _CUDA_13_AMI,
-            "ModelDataDownloadTimeoutInSeconds": self.startup_timeout,
-            "ContainerStartupHealthCheckTimeoutInSeconds": self.startup_timeout,
-            **routing,
-        }
-
-    def _async_config(self) -> dict[str, Any]:
-        if not self.async_output:
-            return {}
-        prefix = self.async_output.rstrip("/")
-        return {
-            "AsyncInferenceConfig": {
-                "OutputConfig": {"S3OutputPath": f"{prefix}/results/", "S3FailurePath": f"{prefix}/failures/"},
-                "ClientConfig": {"MaxConcurrentInvocationsPerInstance": self.concurrency or self._safe_concurrency()},
-            }
-        }
 
     def _safe_concurrency(self) -> int:
         """Never meets a 429, whatever the requests' sizes: one is always in the engine, and the rest fit the queue."""
@@ -167,6 +131,11 @@ class Deployment:
             raise DeploymentError("Name the model: a hub id (--model), an artifact in S3 (--model-data), or both.")
         if self.model and "://" in self.model:
             raise DeploymentError("--model takes a hub id. An artifact in S3 goes in --model-data.")
+        if self.model and _is_on_this_machine(self.model):
+            raise DeploymentError(
+                f"--model takes a hub id, and the endpoint cannot read {quoted(self.model)} on this machine. Copy it "
+                "with `aws s3 sync FOLDER s3://BUCKET/PREFIX`, and name that in --model-data."
+            )
         if self.model and named and named != self.model:
             raise DeploymentError("--model and SM_VLLM_MODEL name different models.")
         for location in (self.model_data, self.async_output):
@@ -196,11 +165,23 @@ class Deployment:
                 translate(flag, value)
         route_table(settings)
 
+    def _check_scaling(self) -> None:
+        least, most = self.min_instances, self.max_instances
+        if least is None and most is None:
+            return
+        if least is None or most is None or not 0 <= least <= most or not most:
+            raise DeploymentError("Give --min-instances with --max-instances, which must be at least that, and 1.")
+        if least == 0 and not self.async_output:
+            raise DeploymentError("Only an async endpoint (--async-output) can go down to 0 instances.")
+        if self.instance_count > most:
+            raise DeploymentError("--instance-count is over --max-instances.")
+
     def _check_numbers(self) -> None:
         if self.instance_count < 1:
             raise DeploymentError("The instance count must be 1 or more.")
         if not 60 <= self.startup_timeout <= 3600:
             raise DeploymentError("SageMaker takes a start-up time-out of 60 to 3600 seconds.")
+        self._check_scaling()
         if self.concurrency is None:
             return
         if not self.async_output:
@@ -211,6 +192,18 @@ class Deployment:
                 f"The concurrency must be 1 to {most}: SageMaker allows {_MAX_CONCURRENCY}, and beyond "
                 "OMNI_SM_MAX_QUEUE a request gets a 429, which is final on an async endpoint."
             )
+
+
+def load_of_an_instance(wanted: Deployment) -> int:
+    """The requests at once that keep one busy."""
+    return wanted.concurrency or wanted._safe_concurrency()
+
+
+def _is_on_this_machine(model: str) -> bool:
+    """An absolute path may also be one inside the container."""
+    if os.path.isabs(model):
+        return os.path.exists(model) and not model.startswith("/opt/ml/")
+    return not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model)
 
 
 def check_name(name: str) -> None:

@@ -1,28 +1,21 @@
-"""Creating and removing an endpoint, with its configuration and model."""
+"""Creating and removing an endpoint, with its configuration, model and autoscaling."""
 
+import contextlib
 import re
 import time
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
-from botocore import xform_name
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import ClientError
 
+from omni_sm_serve.aws.control import container_log, revisions
+from omni_sm_serve.aws.control.account import AWS_ERRORS, KINDS, Account, Description, failing_as
+from omni_sm_serve.aws.control.api_calls import is_ours
 from omni_sm_serve.aws.control.deployment import Deployment
+from omni_sm_serve.aws.control.scaling import Scaling, bounds_of
 from omni_sm_serve.errors import CapacityError, DeploymentError
-from omni_sm_serve.progress import Progress
 
-if TYPE_CHECKING:
-    from mypy_boto3_sagemaker import SageMakerClient
-
-# In the order of removal. Each has the operations CreateKIND, DescribeKIND and DeleteKIND, which take KINDName.
-_KINDS = {"Endpoint": "endpoint", "EndpointConfig": "endpoint configuration", "Model": "model"}
-_CHANGING = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
 _NO_CAPACITY = re.compile(r"insufficient\s*(instance\s*)?capacity|unable to provision .*capacity", re.IGNORECASE)
-_AWS_ERRORS = (BotoCoreError, ClientError)
-_POLL_SECONDS = 10.0
-# Beyond the sum of SageMaker's own limits for finding capacity, downloading and starting.
-_PATIENCE_SECONDS = 4 * 3600.0
 
 
 def delete_command(name: str, region: str) -> str:
@@ -31,125 +24,135 @@ def delete_command(name: str, region: str) -> str:
 
 
 class Resources:
-    """The endpoint, configuration and model that have one name."""
+    """What belongs to the endpoint of one name."""
 
-    def __init__(self, client: "SageMakerClient", name: str, on_progress: Progress) -> None:
-        self._client = client
-        self._name = name
-        self._report = on_progress
+    def __init__(self, account: Account, name: str) -> None:
+        self.account = account
+        self.name = name
+        self.scaling = Scaling(account, name)
+        self._began = time.time()
+        # What this command has created, or may have: each kind, and its name.
+        self.made: dict[str, str] = {}
+        self._is_unseen = False
 
-    def create(self, deployment: Deployment) -> None:
+    def create(self, wanted: Deployment) -> None:
         self._check_name_is_free()
-        ours: list[str] = []
+        with self.undoing_on_failure():
+            for operation, parameters in wanted.requests().items():
+                self.make(operation.removeprefix("Create"), parameters)
+            self._is_unseen = True
+            endpoint = self.account.settled(self.name, is_new=True)
+            self._is_unseen = endpoint is None
+            if endpoint is None:
+                raise DeploymentError(f"The endpoint {self.name} was created, and SageMaker does not find it.")
+            if endpoint["EndpointStatus"] != "InService":
+                raise self.failure("did not start", endpoint)
+            if bounds := bounds_of(wanted):
+                self.made["Scaling"] = self.name
+                self.scaling.apply(bounds, wanted)
+
+    def remove(self) -> list[str]:
+        """Returns what was there. While the endpoint stays, so does its configuration, as AWS advises."""
+        with self._removing():
+            names, removed = revisions.all_of(self.account, self.name), []
+            if (bounds := self.scaling.current()) and bounds.is_ours:
+                self.scaling.remove()
+                removed.append("autoscaling")
+            if endpoint := self._remove_endpoint():
+                removed.append(KINDS["Endpoint"])
+                if is_ours(self.name, config := endpoint.get("EndpointConfigName", self.name)):
+                    names.add(config)
+                else:
+                    self.account.report(f"Leaving the configuration {config} and its models: deploy did not make them")
+            return removed + revisions.remove_unused(self.account, names)
+
+    def make(self, kind: str, parameters: dict[str, Any]) -> None:
+        self.account.report(f"Creating the {KINDS[kind]} {parameters[f'{kind}Name']}")
+        # First, as a call that is interrupted or gets no answer may still take effect.
+        self.made[kind] = parameters[f"{kind}Name"]
         try:
-            for operation, parameters in deployment.requests().items():
-                self._create(operation.removeprefix("Create"), parameters, ours)
-            self._check_in_service(self._settled_endpoint())
-        except BaseException as error:
-            self._undo(ours, error)
-            if isinstance(error, _AWS_ERRORS):
-                kind = CapacityError if _NO_CAPACITY.search(str(error)) else DeploymentError
-                raise kind(f"Could not deploy {self._name}: {error}") from error
+            self.account.call_once_found(f"Create{kind}", parameters)
+        except ClientError as error:
+            if was_plainly_refused(error):  # if the name is taken by now, it is by someone else
+                del self.made[kind]
             raise
 
-    def remove(self, kinds: Collection[str] = _KINDS) -> list[str]:
-        """Returns what was there. While the endpoint stays, so does its configuration, as AWS advises."""
-        removed = []
+    def failure(self, what: str, endpoint: Description) -> DeploymentError:
+        reason = endpoint.get("FailureReason") or f"Its status is {endpoint['EndpointStatus']}."
+        if _NO_CAPACITY.search(reason) and endpoint["EndpointStatus"] != "UpdateRollbackFailed":
+            return CapacityError(f"AWS has no capacity for {self.name} now: {reason}")
+        log = container_log.last_words(self.account, self.name, self._began)
+        return DeploymentError(f"The endpoint {self.name} {what}: {reason}\n{log}")
+
+    @contextlib.contextmanager
+    def undoing_on_failure(self) -> Iterator[None]:
         try:
-            for kind, label in _KINDS.items():
-                if kind in kinds and (self._remove_endpoint() if kind == "Endpoint" else self._delete(kind)):
-                    removed.append(label)
-        except (*_AWS_ERRORS, DeploymentError) as error:
-            raise DeploymentError(f"Could not remove the {label} {self._name}: {error}\n{self._leftovers}") from error
-        return removed
+            yield
+        except BaseException as error:
+            self._undo(error)
+            if isinstance(error, AWS_ERRORS):
+                kind = CapacityError if _NO_CAPACITY.search(str(error)) else DeploymentError
+                raise kind(f"Could not deploy {self.name}: {error}") from error
+            raise
 
     @property
     def _leftovers(self) -> str:
-        return f"An endpoint that is left costs money. Run: {self._delete_command}"
+        return f"An endpoint that is left costs money. Run: {delete_command(self.name, self.account.region)}"
 
-    @property
-    def _delete_command(self) -> str:
-        return delete_command(self._name, self._client.meta.region_name)
+    @contextlib.contextmanager
+    def _removing(self) -> Iterator[None]:
+        try:
+            yield
+        except (*AWS_ERRORS, DeploymentError) as error:
+            raise DeploymentError(f"Could not remove {self.name}: {error}\n{self._leftovers}") from error
 
     def _check_name_is_free(self) -> None:
         """So that cleaning up can never remove what was there before."""
-        for kind, label in _KINDS.items():
-            try:
-                taken = self._call("Describe", kind) is not None
-            except _AWS_ERRORS as error:
-                raise DeploymentError(f"Could not deploy {self._name}: {error}") from error
+        for kind, label in KINDS.items():
+            with failing_as(f"deploy {self.name}"):
+                taken = self.account.describe(kind, self.name)
             if taken:
+                choice = "Add --update, choose" if kind == "Endpoint" else "Choose"
+                command = delete_command(self.name, self.account.region)
                 raise DeploymentError(
-                    f"The {label} {self._name} already exists. Choose another name, or run: {self._delete_command}"
+                    f"The {label} {self.name} already exists. {choice} another name, or run: {command}"
                 )
 
-    def _create(self, kind: str, parameters: dict[str, Any], ours: list[str]) -> None:
-        self._report(f"Creating the {_KINDS[kind]} {self._name}")
-        ours.append(kind)  # first, as a call that is interrupted or gets no answer may still take effect
-        try:
-            getattr(self._client, xform_name(f"Create{kind}"))(**parameters)
-        except ClientError as error:
-            metadata = error.response["ResponseMetadata"]
-            if metadata["HTTPStatusCode"] < 500 and not metadata.get("RetryAttempts"):
-                ours.pop()  # plainly refused: if the name is taken by now, it is by someone else
-            raise
-
-    def _check_in_service(self, endpoint: dict[str, Any] | None) -> None:
-        if endpoint is None:
-            raise DeploymentError(f"The endpoint {self._name} was deleted while it was being created.")
-        if (status := endpoint["EndpointStatus"]) == "InService":
-            return
-        reason = endpoint.get("FailureReason") or f"Its status is {status}."
-        if _NO_CAPACITY.search(reason):
-            raise CapacityError(f"AWS has no capacity for {self._name} now: {reason}")
-        raise DeploymentError(
-            f"The endpoint {self._name} did not start: {reason}\n"
-            f"The container's log stays in CloudWatch, in /aws/sagemaker/Endpoints/{self._name}."
-        )
-
-    def _undo(self, kinds: list[str], cause: BaseException) -> None:
+    def _undo(self, cause: BaseException) -> None:
         why = str(cause) or "The deployment was interrupted."
+        if self.made:
+            self.account.report(f"Removing what was created. {why.splitlines()[0]}")
         try:
-            if kinds:
-                self._report(f"Removing what was created. {why}")
-            self.remove(kinds)
+            if "Endpoint" in self.made:
+                with self._removing():
+                    self._undo_endpoint()
+            with failing_as("remove what was created"):
+                for kind in ("EndpointConfig", "Model"):
+                    if kind in self.made:
+                        self.account.delete(kind, self.made[kind])
         except KeyboardInterrupt:
-            raise DeploymentError(f"{why}\nThe clean-up was interrupted. {self._leftovers}") from cause
+            advice = self._leftovers if "Endpoint" in self.made else ""
+            raise DeploymentError(f"{why}\nThe clean-up was interrupted. {advice}") from cause
         except DeploymentError as error:  # never a CapacityError, so that CI does not skip over a leak
             raise DeploymentError(f"{why}\n{error}") from cause
 
-    def _remove_endpoint(self) -> bool:
-        """SageMaker refuses to delete an endpoint that is changing."""
-        if (endpoint := self._settled_endpoint()) is None:
-            return False
-        self._delete("Endpoint")
-        if remains := self._settled_endpoint(also=endpoint["EndpointStatus"]):
-            raise DeploymentError(remains.get("FailureReason") or f"Its status is {remains['EndpointStatus']}.")
-        if (config := endpoint.get("EndpointConfigName", self._name)) != self._name:
-            self._report(f"Leaving the configuration {config} and its models: deploy did not make them")
-        return True
+    def _undo_endpoint(self) -> None:
+        if "Scaling" in self.made:
+            with contextlib.suppress(*AWS_ERRORS):  # what costs money is the endpoint
+                self.scaling.remove()
+        if not self._remove_endpoint(is_new=True) and self._is_unseen:
+            raise DeploymentError("SageMaker has not shown the endpoint since it accepted it.")
 
-    def _settled_endpoint(self, also: str = "") -> dict[str, Any] | None:
-        """Waits while the endpoint changes, or while its status is `also`, which reads may go on showing."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while (endpoint := self._call("Describe", "Endpoint")) is not None:
-            if (status := endpoint["EndpointStatus"]) not in (*_CHANGING, also):
-                break
-            if time.monotonic() > deadline:
-                raise DeploymentError(f"The endpoint is still {status} after {_PATIENCE_SECONDS / 3600:g} hours.")
-            also = also if status == also else ""
-            self._report(f"Waiting for the endpoint {self._name}, which is {status}")
-            time.sleep(_POLL_SECONDS)
+    def _remove_endpoint(self, *, is_new: bool = False) -> Description | None:
+        """SageMaker refuses to delete an endpoint that is changing."""
+        if (endpoint := self.account.settled(self.name, is_new=is_new)) is None:
+            return None
+        self.account.delete("Endpoint", self.name)
+        if remains := self.account.settled(self.name, leaving=endpoint):
+            raise DeploymentError(remains.get("FailureReason") or f"Its status is {remains['EndpointStatus']}.")
         return endpoint
 
-    def _delete(self, kind: str) -> bool:
-        return self._call("Delete", kind) is not None
 
-    def _call(self, verb: str, kind: str) -> dict[str, Any] | None:
-        """None if there is no such thing. SageMaker has no error code of its own for that."""
-        try:
-            return dict(getattr(self._client, xform_name(verb + kind))(**{f"{kind}Name": self._name}))
-        except ClientError as error:
-            if error.response["Error"].get("Message", "").startswith("Could not find"):
-                return None
-            raise
+def was_plainly_refused(error: ClientError) -> bool:
+    metadata = error.response["ResponseMetadata"]
+    return metadata["HTTPStatusCode"] < 500 and not metadata.get("RetryAttempts")

@@ -16,7 +16,7 @@ from omni_sm_serve.aws import sdk
 from omni_sm_serve.aws.runtime import wire
 from omni_sm_serve.aws.runtime.async_inference import AsyncInference
 from omni_sm_serve.aws.runtime.wire import Reply, Request, Socket, Stream
-from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, OmniError
+from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, OmniError, install_hint
 from omni_sm_serve.progress import Progress
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class Endpoint:
         if sys.version_info < (3, 12):
             raise OmniError("AWS's client for bidirectional streams needs Python 3.12 or newer.")
         if not (find_spec("aws_sdk_sagemaker_runtime_http2") and find_spec("awscrt")):
-            raise OmniError(f"A bidirectional stream needs aws-sdk-sagemaker-runtime-http2. {sdk.INSTALL_HINT}")
+            raise OmniError(f"A bidirectional stream needs aws-sdk-sagemaker-runtime-http2. {install_hint('aws')}")
         from omni_sm_serve.aws.runtime.bidirectional import open_socket
 
         with self._errors():

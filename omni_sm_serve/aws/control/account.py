@@ -1,0 +1,111 @@
+"""One region of an AWS account, as the commands that manage an endpoint call it."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from boto3.session import Session
+from botocore import xform_name
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from omni_sm_serve.aws import sdk
+from omni_sm_serve.errors import DeploymentError
+from omni_sm_serve.progress import Progress
+
+AWS_ERRORS = (BotoCoreError, ClientError)
+# In the order of removal. Each has the operations CreateKIND, DescribeKIND and DeleteKIND, which take KINDName.
+KINDS = {"Endpoint": "endpoint", "EndpointConfig": "endpoint configuration", "Model": "model"}
+POLL_SECONDS = 10.0
+# For so many polls, SageMaker may not find what it has just created.
+LAG_POLLS = 12
+
+_CHANGING = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
+# Beyond the sum of SageMaker's own limits for finding capacity, downloading and starting.
+_PATIENCE_SECONDS = 4 * 3600.0
+
+Description = dict[str, Any]
+
+
+class Account:
+    def __init__(self, session: Session, report: Progress) -> None:
+        self.region = session.region_name
+        self.report = report
+        self._session = session
+        self._clients: dict[str, Any] = {}
+
+    def client(self, service: str) -> Any:
+        if service not in self._clients:
+            # One throttled or lost poll must not undo a deployment.
+            config = Config(retries={"mode": "standard", "total_max_attempts": 10})
+            with sdk.configuring():
+                self._clients[service] = self._session.client(service, config=config)  # type: ignore[call-overload]
+        return self._clients[service]
+
+    def describe(self, kind: str, name: str) -> Description | None:
+        return self._unless_missing(f"Describe{kind}", {f"{kind}Name": name})
+
+    def delete(self, kind: str, name: str) -> bool:
+        return self._unless_missing(f"Delete{kind}", {f"{kind}Name": name}) is not None
+
+    def names(self, kind: str, **filters: str) -> list[str]:
+        pages = self.client("sagemaker").get_paginator(xform_name(f"List{kind}s")).paginate(**filters)
+        return [item[f"{kind}Name"] for page in pages for item in page[f"{kind}s"]]
+
+    def call_once_found(self, operation: str, parameters: dict[str, Any]) -> None:
+        """For a call that names something which has just been created."""
+        for _ in range(LAG_POLLS):
+            if self._unless_missing(operation, parameters) is not None:
+                return
+            self.report(f"Waiting for SageMaker to find what {operation} needs")
+            pause()
+        getattr(self.client("sagemaker"), xform_name(operation))(**parameters)
+
+    def settled(self, name: str, *, leaving: Description | None = None, is_new: bool = False) -> Description | None:
+        """Waits while the endpoint changes. Reads may lag: they may still show `leaving`, or miss one that is new."""
+        deadline, misses = time.monotonic() + _PATIENCE_SECONDS, LAG_POLLS * is_new
+        while (endpoint := self.describe("Endpoint", name)) or misses:
+            misses = 0 if endpoint else misses - 1
+            status = endpoint["EndpointStatus"] if endpoint else "not listed yet"
+            if endpoint and status not in _CHANGING and _moment(endpoint) != _moment(leaving):
+                break
+            if time.monotonic() > deadline:
+                raise DeploymentError(f"The endpoint is still {status} after {_PATIENCE_SECONDS / 3600:g} hours.")
+            leaving = None if status in _CHANGING else leaving
+            self.report(f"Waiting for the endpoint {name}, which is {status}")
+            pause()
+        return endpoint
+
+    def _unless_missing(self, operation: str, parameters: dict[str, Any]) -> Description | None:
+        """SageMaker has no error code of its own for what does not exist."""
+        try:
+            return dict(getattr(self.client("sagemaker"), xform_name(operation))(**parameters))
+        except ClientError as error:
+            if error.response["Error"].get("Message", "").startswith("Could not find"):
+                return None
+            raise
+
+
+def pause() -> None:
+    time.sleep(POLL_SECONDS)
+
+
+def _moment(endpoint: Description | None) -> list[object] | None:
+    return (
+        [endpoint.get(key) for key in ("EndpointStatus", "EndpointConfigName", "LastModifiedTime")]
+        if endpoint
+        else None
+    )
+
+
+def is_denied(error: Exception) -> bool:
+    return isinstance(error, ClientError) and error.response["Error"].get("Code", "").startswith("AccessDenied")
+
+
+@contextlib.contextmanager
+def failing_as(action: str) -> Iterator[None]:
+    try:
+        yield
+    except AWS_ERRORS as error:
+        raise DeploymentError(f"Could not {action}: {error}") from error

@@ -1,0 +1,102 @@
+"""Application Auto Scaling for an endpoint's one variant."""
+
+from typing import Any, NamedTuple
+
+from omni_sm_serve.aws.control.account import AWS_ERRORS, Account, is_denied
+from omni_sm_serve.aws.control.api_calls import VARIANT
+from omni_sm_serve.aws.control.deployment import Deployment, load_of_an_instance
+
+_TRACKING, _WAKING = "omni-sm-serve-load", "omni-sm-serve-wake"
+# A new instance takes minutes to load.
+_COOLDOWNS = {"ScaleInCooldown": 900, "ScaleOutCooldown": 300}
+
+
+class Bounds(NamedTuple):
+    least: int
+    most: int
+    is_ours: bool = True
+
+
+def bounds_of(wanted: Deployment) -> Bounds | None:
+    return Bounds(wanted.min_instances or 0, wanted.max_instances) if wanted.max_instances else None
+
+
+class Scaling:
+    def __init__(self, account: Account, endpoint: str) -> None:
+        self._account = account
+        self._endpoint = endpoint
+        self._scaling = account.client("application-autoscaling")
+        self._alarm = f"{_WAKING}-{endpoint}"
+        self._target = {
+            "ServiceNamespace": "sagemaker",
+            "ResourceId": f"endpoint/{endpoint}/variant/{VARIANT}",
+            "ScalableDimension": "sagemaker:variant:DesiredInstanceCount",
+        }
+
+    def current(self) -> Bounds | None:
+        """None also for a caller who may not ask, as most who use no autoscaling may not."""
+        try:
+            targets = self._scaling.describe_scalable_targets(
+                ServiceNamespace="sagemaker", ResourceIds=[self._target["ResourceId"]]
+            )["ScalableTargets"]
+            return next(
+                (Bounds(it["MinCapacity"], it["MaxCapacity"], _TRACKING in self._policies()) for it in targets), None
+            )
+        except AWS_ERRORS as error:
+            if is_denied(error):
+                return None
+            raise
+
+    def apply(self, bounds: Bounds, wanted: Deployment) -> None:
+        load, is_async = load_of_an_instance(wanted), bool(wanted.async_output)
+        self._account.report(f"Setting autoscaling to {bounds.least} to {bounds.most} instances")
+        self._scaling.register_scalable_target(**self._target, MinCapacity=bounds.least, MaxCapacity=bounds.most)
+        self._scaling.put_scaling_policy(
+            **self._target,
+            PolicyName=_TRACKING,
+            PolicyType="TargetTrackingScaling",
+            TargetTrackingScalingPolicyConfiguration={"TargetValue": load, **self._load_metric(is_async), **_COOLDOWNS},
+        )
+        if bounds.least == 0:
+            self._wake_for_a_lone_request()
+
+    def remove(self) -> None:
+        """Its policies go with it, and the alarms of target tracking."""
+        if _WAKING in self._policies():
+            self._account.client("cloudwatch").delete_alarms(AlarmNames=[self._alarm])
+        self._scaling.deregister_scalable_target(**self._target)
+
+    def _policies(self) -> list[str]:
+        return [it["PolicyName"] for it in self._scaling.describe_scaling_policies(**self._target)["ScalingPolicies"]]
+
+    def _load_metric(self, is_async: bool) -> dict[str, Any]:
+        if is_async:
+            return {"CustomizedMetricSpecification": self._metric("ApproximateBacklogSizePerInstance")}
+        kind = "SageMakerVariantConcurrentRequestsPerModelHighResolution"
+        return {"PredefinedMetricSpecification": {"PredefinedMetricType": kind}}
+
+    def _metric(self, name: str) -> dict[str, Any]:
+        dimensions = [{"Name": "EndpointName", "Value": self._endpoint}]
+        return {"MetricName": name, "Namespace": "AWS/SageMaker", "Dimensions": dimensions, "Statistic": "Average"}
+
+    def _wake_for_a_lone_request(self) -> None:
+        """Target tracking would wait until more than its target are queued."""
+        policy = self._scaling.put_scaling_policy(
+            **self._target,
+            PolicyName=_WAKING,
+            PolicyType="StepScaling",
+            StepScalingPolicyConfiguration={
+                "AdjustmentType": "ChangeInCapacity",
+                "Cooldown": _COOLDOWNS["ScaleOutCooldown"],
+                "StepAdjustments": [{"MetricIntervalLowerBound": 0, "ScalingAdjustment": 1}],
+            },
+        )
+        self._account.client("cloudwatch").put_metric_alarm(
+            AlarmName=self._alarm,
+            **self._metric("HasBacklogWithoutCapacity"),
+            Period=60,
+            EvaluationPeriods=1,
+            Threshold=1,
+            ComparisonOperator="GreaterThanOrEqualToThreshold",
+            AlarmActions=[policy["PolicyARN"]],
+        )

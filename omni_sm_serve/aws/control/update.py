@@ -1,0 +1,112 @@
+"""Changing a live endpoint. SageMaker starts a new fleet beside the old, and moves the traffic once that is healthy."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from omni_sm_serve.aws.control import revisions
+from omni_sm_serve.aws.control.account import AWS_ERRORS, Description, failing_as
+from omni_sm_serve.aws.control.api_calls import VARIANT, is_ours, update_calls
+from omni_sm_serve.aws.control.deployment import Deployment
+from omni_sm_serve.aws.control.lifecycle import Resources, was_plainly_refused
+from omni_sm_serve.aws.control.live import LiveEndpoint
+from omni_sm_serve.aws.control.scaling import bounds_of
+from omni_sm_serve.errors import DeploymentError
+
+
+def update(resources: Resources, wanted: Deployment, *, keep_instance_count: bool) -> None:
+    account = resources.account
+    with failing_as(f"update {wanted.name}"):
+        live = LiveEndpoint.read(account, wanted.name, account.settled(wanted.name))
+    _check(live, wanted)
+    model, config, change = update_calls(wanted, live.instances("Desired") if keep_instance_count else None).values()
+    if dropped := live.container.get("Environment", {}).keys() - model["PrimaryContainer"]["Environment"].keys():
+        account.report(f"The update drops these variables: {', '.join(sorted(dropped))}")
+    with resources.undoing_on_failure(), _scaling_paused(resources, live, wanted):
+        resources.make("Model", model)
+        resources.make("EndpointConfig", config)
+        endpoint = _switch(resources, live, change)
+        if endpoint["EndpointStatus"] != "InService":
+            raise resources.failure("was not updated, and may run on both configurations", endpoint)
+        if endpoint["EndpointConfigName"] != change["EndpointConfigName"]:
+            resources.made = dict.fromkeys(("EndpointConfig", "Model"), change["EndpointConfigName"])
+            raise resources.failure("was rolled back, and runs as before", endpoint)
+    with failing_as(f"finish the update of {wanted.name}, which runs on its new configuration"):
+        if bounds := bounds_of(wanted):
+            resources.scaling.apply(bounds, wanted)
+        if wanted.tags:
+            account.client("sagemaker").add_tags(ResourceArn=endpoint["EndpointArn"], Tags=config["Tags"])
+        old = revisions.all_of(account, wanted.name) | {live.endpoint["EndpointConfigName"]}
+        # Not those of an update that someone else has begun meanwhile.
+        new = change["EndpointConfigName"]
+        revisions.remove_unused(
+            account, [name for name in old if is_ours(wanted.name, name) and (name == wanted.name or name < new)]
+        )
+
+
+def _switch(resources: Resources, live: LiveEndpoint, change: dict[str, Any]) -> Description:
+    """Once SageMaker may have the new configuration, that must stay, whatever happens to this command."""
+    account, made, resources.made = resources.account, resources.made, {}
+    goes_on = f"The update may go on. Run: omni-sm-serve status {resources.name} --region {account.region}"
+    account.report(f"Updating the endpoint {resources.name}")
+    try:
+        try:
+            account.call_once_found("UpdateEndpoint", change)
+        except ClientError as error:
+            if was_plainly_refused(error):
+                resources.made = made
+            raise
+        endpoint = account.settled(resources.name, leaving=live.endpoint)
+    except (KeyboardInterrupt, *AWS_ERRORS) as error:
+        if resources.made:
+            raise
+        raise DeploymentError(f"{str(error) or 'Interrupted.'} {goes_on}") from error
+    if endpoint is None:
+        raise DeploymentError(f"The endpoint {resources.name} was deleted while it was being updated.")
+    return endpoint
+
+
+def _check(live: LiveEndpoint, wanted: Deployment) -> None:
+    if (status := live.endpoint["EndpointStatus"]) == "Failed":
+        raise DeploymentError(f"The endpoint {wanted.name} is {status}. Delete it, and deploy it again.")
+    if [variant["VariantName"] for variant in live.config.get("ProductionVariants", ())] != [VARIANT]:
+        raise DeploymentError(f"--update needs the endpoint's configuration, with one variant named {VARIANT}.")
+    if ("AsyncInferenceConfig" in live.config) != bool(wanted.async_output):
+        raise DeploymentError("An update cannot change whether an endpoint is async. Check --async-output.")
+    protections = {
+        "--subnet and --security-group": live.model.get("VpcConfig") and not wanted.subnets,
+        "--network-isolation": live.model.get("EnableNetworkIsolation") and not wanted.network_isolation,
+        "--kms-key": live.config.get("KmsKeyId") and not wanted.kms_key,
+    }
+    if lost := [option for option, is_lost in protections.items() if is_lost]:
+        raise DeploymentError(
+            f"The endpoint has {', '.join(lost)}, and an update keeps only what it is given. Give that again, or "
+            "deploy under a new name to do without."
+        )
+    if _changes_type(live, wanted) and live.bounds and not live.bounds.is_ours:
+        raise DeploymentError("SageMaker changes no instance type under autoscaling. Deregister your own first.")
+
+
+def _changes_type(live: LiveEndpoint, wanted: Deployment) -> bool:
+    return live.instance_types != list(wanted.instance_types)
+
+
+@contextlib.contextmanager
+def _scaling_paused(resources: Resources, live: LiveEndpoint, wanted: Deployment) -> Iterator[None]:
+    if not (live.bounds and _changes_type(live, wanted)):
+        yield
+        return
+    resources.account.report("Removing autoscaling while the instance type changes")
+    resources.scaling.remove()
+    try:
+        yield
+    finally:
+        try:
+            resources.scaling.apply(live.bounds, wanted)
+        except AWS_ERRORS as error:
+            again = f"--min-instances {live.bounds.least} --max-instances {live.bounds.most}"
+            raise DeploymentError(
+                f"Autoscaling is off, and could not be set again: {error}. Update with {again}."
+            ) from error
