@@ -5,8 +5,9 @@ OmniError
 │   └── SettingsError
 ├── RequestError             one request is refused; each subclass has its HTTP status
 ├── InvocationError          the caller's side: a call gave no result
-│   └── InvocationTimeoutError
-└── DeploymentError          an endpoint could not be created or removed
+│   ├── InvocationTimeoutError
+│   └── UndeliveredError
+└── DeploymentError          an endpoint could not be created, changed or removed
     └── CapacityError
 """
 
@@ -112,11 +113,23 @@ class EngineError(RequestError):
 
 
 class InvocationError(OmniError):
-    """`status` is the container's HTTP status or WebSocket close code, or None if the container gave none."""
+    """`status` is the container's HTTP status or WebSocket close code, or None if the container gave none.
 
-    def __init__(self, message: str, *, status: int | None = None) -> None:
+    `body` is the container's error as it came, where there is one.
+    """
+
+    def __init__(self, message: str, *, status: int | None = None, body: bytes = b"") -> None:
         super().__init__(message)
         self.status = status
+        self.body = body
+
+
+class UndeliveredError(InvocationError):
+    """The request reached no container. `aws_status` is that of AWS's refusal, if any; 429 means to try later."""
+
+    def __init__(self, message: str, *, aws_status: int | None = None) -> None:
+        super().__init__(message)
+        self.aws_status = aws_status
 
 
 class InvocationTimeoutError(InvocationError):

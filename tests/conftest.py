@@ -45,6 +45,7 @@ def pytest_configure(config):
 
 def pytest_addoption(parser):
     parser.addoption("--both-stores", action="store_true", help="run each of tests/real/test_store.py on both kinds")
+    parser.addoption("--screenshots", metavar="DIR", help="keep a picture of each test of the playground")
     group = parser.getgroup("aws", "aiming tests/real/test_sagemaker.py at your own AWS account")
     group.addoption("--aws-endpoint", metavar="NAME", help="an endpoint in service; choose its cases with -k")
     group.addoption("--aws-bucket", metavar="NAME", help="for async requests; the endpoint must be able to read it")

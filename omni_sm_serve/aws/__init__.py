@@ -4,6 +4,7 @@ from omni_sm_serve.aws.control.commands import delete, deploy, update
 from omni_sm_serve.aws.control.deployment import Deployment
 from omni_sm_serve.aws.runtime.client import Client
 from omni_sm_serve.aws.runtime.result import Media, Result
+from omni_sm_serve.aws.runtime.submissions import Submission
 from omni_sm_serve.aws.runtime.wire import Reply, Request, Socket, Stream
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Result",
     "Socket",
     "Stream",
+    "Submission",
     "delete",
     "deploy",
     "update",

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from omni_sm_serve import __version__
+from omni_sm_serve.cli.batch import batch
 from omni_sm_serve.cli.bench import bench
 from omni_sm_serve.cli.delete import delete
 from omni_sm_serve.cli.demo import demo
@@ -14,13 +15,14 @@ from omni_sm_serve.cli.doctor import doctor
 from omni_sm_serve.cli.invoke import invoke
 from omni_sm_serve.cli.local import local
 from omni_sm_serve.cli.logs import logs
+from omni_sm_serve.cli.proxy import proxy
 from omni_sm_serve.cli.serve import serve
 from omni_sm_serve.cli.smoke import smoke
 from omni_sm_serve.cli.status import status
 from omni_sm_serve.errors import OmniError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve, demo, doctor, local, invoke, deploy, status, logs, delete, smoke, bench):
+for command in (serve, demo, doctor, local, invoke, batch, proxy, deploy, status, logs, delete, smoke, bench):
     app.command()(command)
 
 

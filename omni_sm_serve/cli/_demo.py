@@ -16,10 +16,13 @@ import httpx
 from rich.console import Console
 
 from omni_sm_serve import tiny
+from omni_sm_serve.aws import Client
 from omni_sm_serve.errors import OmniError, install_hint
 from omni_sm_serve.launch import LaunchedServer
 from omni_sm_serve.profile import engine_version
 from omni_sm_serve.progress import ProgressReporter, reporting
+from omni_sm_serve.proxy.app import Proxy, Upstream
+from omni_sm_serve.proxy.server import serving
 
 _HEADER = "X-Amzn-SageMaker-Custom-Attributes"
 _console = Console(highlight=False, markup=False, soft_wrap=True)
@@ -80,10 +83,15 @@ def run_demo(modality: str, *, model: str | None, out: Path, port: int | None, s
         if not model:
             _console.print("\nThe tiny model has random weights, so the results are noise. --model takes a real one.")
         if stay:
-            _console.print(f"Still serving at {server.url}. Ctrl-C stops it.")
-            with contextlib.suppress(KeyboardInterrupt):
-                server.process.wait()
-                raise OmniError(f"The server stopped. {server.last_message()}")
+            _stay(server)
+
+
+def _stay(server: LaunchedServer) -> None:
+    with serving(Proxy(Client(server.url), Upstream(server.url)), 0) as url, contextlib.suppress(KeyboardInterrupt):
+        _console.print(f"Playground: {url}/")
+        _console.print(f"Still serving at {server.url}. Ctrl-C stops it.")
+        server.process.wait()
+        raise OmniError(f"The server stopped. {server.last_message()}")
 
 
 def _real_model(model: str) -> dict[str, str]:

@@ -1,16 +1,13 @@
 """A request's body from the command line: --body, NAME=TEXT, NAME:=JSON and NAME=@FILE."""
 
 import json
-import os
 import re
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from omni_sm_serve.aws.runtime.bodies import BARE_BASE64_KEYS, read_file
+from omni_sm_serve.aws.runtime.bodies import attach_files, file_named, read_file, takes_media
 from omni_sm_serve.errors import InvocationError, quoted
-from omni_sm_serve.protocol.kinds import Kind, kind_of
 
 _FIELD = re.compile(r"([^\s:=]+)(:?=)(.*)", re.DOTALL)
 
@@ -20,7 +17,7 @@ def compose_body(body: str | None, fields: Sequence[str]) -> dict[str, Any] | li
     given: dict[str, list[Any]] = {}
     for name, value in map(_field, fields):
         given.setdefault(name, []).append(value)
-    base = {} if body is None else _attach(_json(_source(body), "--body"), "")
+    base = {} if body is None else attach_files(_json(_source(body), "--body"), "")
     if isinstance(base, dict):
         return base | {name: values if len(values) > 1 else values[0] for name, values in given.items()}
     if isinstance(base, list) and not given and all(isinstance(message, dict) for message in base):
@@ -31,7 +28,7 @@ def compose_body(body: str | None, fields: Sequence[str]) -> dict[str, Any] | li
 def _source(body: str) -> str | bytes:
     if body == "-":
         return sys.stdin.read()
-    return read_file(_path(body)) if body.startswith("@") else body
+    return read_file(file_named(body)) if body.startswith("@") else body
 
 
 def _field(text: str) -> tuple[str, Any]:
@@ -39,30 +36,13 @@ def _field(text: str) -> tuple[str, Any]:
         raise InvocationError(f"{quoted(text)} is not a field. Write NAME=TEXT, NAME:=JSON or NAME=@FILE.")
     name, sign, value = match.groups()
     if sign == ":=":
-        return name, _attach(_json(value, name), name)
-    if not value.startswith("@") or _takes_media(name):
-        return name, _attach(value, name)
+        return name, attach_files(_json(value, name), name)
+    if not value.startswith("@") or takes_media(name):
+        return name, attach_files(value, name)
     try:
-        return name, read_file(_path(value)).decode("utf-8-sig").removesuffix("\n")
+        return name, read_file(file_named(value)).decode("utf-8-sig").removesuffix("\n")
     except UnicodeDecodeError:
         raise InvocationError(f"{name} is not a media field, and {value[1:]} is not UTF-8 text.") from None
-
-
-def _attach(value: Any, name: str) -> Any:
-    """Only in media fields, so that a prompt or a chat message may begin with an @."""
-    if isinstance(value, dict):
-        return {key: _attach(item, key) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_attach(item, name) for item in value]
-    return _path(value) if isinstance(value, str) and value.startswith("@") and _takes_media(name) else value
-
-
-def _takes_media(name: str) -> bool:
-    return name in BARE_BASE64_KEYS or kind_of(name) in (Kind.MEDIA, Kind.PATH)
-
-
-def _path(value: str) -> Path:
-    return Path(os.path.expanduser(value.removeprefix("@")))
 
 
 def _json(text: str | bytes, name: str) -> Any:

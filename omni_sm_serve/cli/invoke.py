@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from omni_sm_serve.cli import _target_options as options
 from omni_sm_serve.errors import InvocationError
 
 if TYPE_CHECKING:
@@ -23,46 +24,52 @@ class Mode(StrEnum):
 
 
 def invoke(
-    target: Annotated[str, typer.Argument(help="An endpoint's name, or a container's URL.")],
-    route: Annotated[str, typer.Argument(help="The engine's path, such as /v1/images/generations.")],
+    target: options.Target,
+    route: options.RoutePath,
     fields: Annotated[list[str] | None, typer.Argument(help="NAME=TEXT, NAME:=JSON or NAME=@FILE.")] = None,
     mode: Annotated[Mode | None, typer.Option(help="By default realtime, or bidi for a socket's route.")] = None,
     body: Annotated[str | None, typer.Option(help="JSON, @FILE, or - for standard input.")] = None,
-    attributes: Annotated[str, typer.Option(help="More custom attributes, such as adapter=ink.")] = "",
+    attributes: options.MoreAttributes = "",
     out: Annotated[Path | None, typer.Option(help="Where media goes. By default, a new file named output.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the reply's JSON, without its media.")] = False,
-    s3_input: Annotated[
-        str | None, typer.Option(metavar="S3_URI", help="For async: where to upload a request over 128,000 bytes.")
-    ] = None,
-    timeout: Annotated[float, typer.Option(help="Seconds to wait for a reply, or for its next part.")] = 3600,
-    region: Annotated[str | None, typer.Option(help="By default, AWS's configured one.")] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="SM_VLLM_API_KEY", help="For a container that has one.")] = None,
+    s3_input: options.S3Input = None,
+    timeout: options.Timeout = 3600,
+    region: options.Region = None,
+    api_key: options.ApiKey = None,
+    component: options.Component = None,
 ) -> None:
     """Make one call to an endpoint or a container, and save the result."""
     from omni_sm_serve import progress
     from omni_sm_serve.aws import Client
+    from omni_sm_serve.aws.runtime.client import path_of
     from omni_sm_serve.cli._fields import compose_body
-    from omni_sm_serve.protocol.routes import WS_ALLOWED_PATHS, canonical
+    from omni_sm_serve.protocol.routes import VIDEO, VIDEO_JOBS, WS_ALLOWED_PATHS
 
     if "=" in route.partition("?")[0]:
         raise InvocationError("The route comes before the fields: invoke TARGET /v1/audio/speech input=Hello")
-    mode = mode or (Mode.bidi if canonical(route.partition("?")[0]) in WS_ALLOWED_PATHS else Mode.realtime)
+    mode = mode or (Mode.bidi if path_of(route) in WS_ALLOWED_PATHS else Mode.realtime)
     if attributes and mode is Mode.bidi:
         raise InvocationError("SageMaker gives a bidirectional stream no custom attributes. Use the messages' fields.")
-    if s3_input and mode is not Mode.asynchronous:
-        raise InvocationError("--s3-input applies only to --mode async.")
+    options.check_s3_input(s3_input, mode)
     if out:
         _check_writable(out)
     request = compose_body(body, fields or [])
-    client = Client(target, region=region, timeout=timeout, api_key=api_key)
+    client = Client(target, region=region, timeout=timeout, api_key=api_key, component=component)
     on_text = None if as_json else _print_piece
+    wants_video = out and request and path_of(route) == VIDEO_JOBS.path
     if mode is Mode.bidi:
         result = client.converse(route, request, on_text=on_text)
     elif isinstance(request, list):
         raise InvocationError("A list of messages needs --mode bidi. The other modes take a JSON object.")
+    elif wants_video and mode is not Mode.asynchronous:
+        job = client.submit(route, request, attributes=attributes)
+        with progress.on_stderr() as report:
+            report(f"The video will be at {job.location}")
+            result = job.result(on_progress=lambda message: report(*message.rsplit(": ", 1)))
     elif mode is Mode.stream:
         result = client.invoke_stream(route, request, attributes=attributes, on_text=on_text)
     elif mode is Mode.asynchronous:
+        route = VIDEO.path if wants_video else route  # the async request is the job
         with progress.on_stderr() as report:
             result = client.invoke_async(route, request, attributes=attributes, s3_input=s3_input, on_progress=report)
     else:
@@ -86,6 +93,7 @@ def _print_piece(text: str) -> None:
 
 def _check_writable(out: Path) -> None:
     """Before the GPU is used."""
+    options.check_is_local(out)
     try:
         if out.is_dir():
             raise InvocationError(f"--out {out} is a directory. Name a file in it.")

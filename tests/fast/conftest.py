@@ -7,13 +7,14 @@ from unittest import mock
 
 import pytest
 
+from omni_sm_serve.aws import sdk
 from omni_sm_serve.engine.relay import Relay
 from omni_sm_serve.gateway.middleware import SupervisedGateway
 from omni_sm_serve.logs import log
 from omni_sm_serve.settings import Settings
 from tests.support.adapters import write_adapter, write_safetensors
 from tests.support.fake_engine import FakeEngine
-from tests.support.sagemaker import BUCKET, local_s3
+from tests.support.sagemaker import BUCKET, local_s3, local_sagemaker
 from tests.support.servers import Client, run_app, wait_until
 
 
@@ -70,6 +71,25 @@ def logged(caplog, monkeypatch):
 def moto():
     with local_s3() as client:
         yield client
+
+
+@pytest.fixture(scope="module")
+def s3(moto):
+    """Also gives our client one session for all tests: each new one reads botocore's models again."""
+    with mock.patch.object(sdk, "open_session", return_value=sdk.open_session(None)):
+        yield moto
+
+
+@pytest.fixture
+def endpoint(client, s3):
+    """The name of an endpoint in front of `client`."""
+    with local_sagemaker(client.url):
+        yield "any"
+
+
+@pytest.fixture(params=["container", "endpoint"])
+def target(request, client):
+    return request.getfixturevalue("endpoint") if request.param == "endpoint" else client.url
 
 
 @pytest.fixture

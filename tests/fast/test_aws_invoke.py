@@ -1,6 +1,7 @@
 """The client and the command, to a container and through the local SageMaker, in front of the fake engine."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -9,36 +10,17 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from typer.testing import CliRunner
 
 from omni_sm_serve import aws
-from omni_sm_serve.aws import sdk
 from omni_sm_serve.cli import app
 from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, OmniError
 from tests.support.fake_engine import opened
 from tests.support.media import b64, data_url, png, sound_of, wav
-from tests.support.sagemaker import BUCKET, local_s3, local_sagemaker
+from tests.support.sagemaker import BUCKET, local_sagemaker
 
 SPEECH, SOCKET, CHAT = "/v1/audio/speech", "/v1/audio/speech/stream", "/v1/chat/completions"
 HTTP_MODES = ("invoke", "invoke_stream", "invoke_async")
 SOUND = wav(0.1)
 
-
-@pytest.fixture(scope="module", autouse=True)
-def s3():
-    # One session for all tests: each new one reads botocore's models again.
-    session = sdk.open_session(None)
-    with local_s3() as client, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sdk, "open_session", lambda _: session)
-        yield client
-
-
-@pytest.fixture
-def endpoint(client):
-    with local_sagemaker(client.url):
-        yield "any"
-
-
-@pytest.fixture(params=["container", "endpoint"])
-def target(request, client):
-    return request.getfixturevalue("endpoint") if request.param == "endpoint" else client.url
+pytestmark = pytest.mark.usefixtures("s3")
 
 
 @pytest.fixture
@@ -235,4 +217,4 @@ def test_async_request_is_not_sent_when_s3_cannot_be_called(engine, endpoint, mo
 def test_only_an_endpoint_needs_boto3():
     code = "import sys; sys.modules['boto3'] = None; from omni_sm_serve.aws import Client as C; C('http://a'); C('a')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
-    assert "OmniError: Calling AWS needs boto3. Install" in done.stderr
+    assert re.search(r'OmniError: Calling AWS needs boto3.* pip install .*"boto3>=', done.stderr)

@@ -3,18 +3,20 @@
 import base64
 import json
 import mimetypes
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from omni_sm_serve.errors import InvocationError
 from omni_sm_serve.protocol import media
+from omni_sm_serve.protocol.kinds import Kind, kind_of
 
 Body = Mapping[str, Any]
 Messages = Sequence[Body | bytes]
 
 # Where the engine reads base64 and not a data URL: chat's input_audio, and the sockets' frames and samples.
-BARE_BASE64_KEYS = ("data", "audio")
+_BARE_BASE64_KEYS = ("data", "audio")
 
 
 def to_json(body: Body) -> str:
@@ -41,6 +43,23 @@ def messages_for(path: str, body: Body | Messages) -> Messages:
     raise InvocationError(f"For {path}, give the messages to send as a list, each with its `type`.")
 
 
+def attach_files(value: Any, name: str = "") -> Any:
+    """Makes a Path of each "@FILE". Only in media fields, so that a prompt or a chat message may begin with an @."""
+    if isinstance(value, dict):
+        return {key: attach_files(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [attach_files(item, name) for item in value]
+    return file_named(value) if isinstance(value, str) and value.startswith("@") and takes_media(name) else value
+
+
+def takes_media(name: str) -> bool:
+    return name in _BARE_BASE64_KEYS or kind_of(name) in (Kind.MEDIA, Kind.PATH)
+
+
+def file_named(value: str) -> Path:
+    return Path(os.path.expanduser(value.removeprefix("@")))
+
+
 def _inline(value: Any, key: str) -> Any:
     if isinstance(value, Mapping):
         return {name: _inline(item, str(name)) for name, item in value.items()}
@@ -53,7 +72,7 @@ def _inline(value: Any, key: str) -> Any:
 
 def _attachment(data: bytes, key: str, type_by_name: str | None) -> str:
     encoded = base64.b64encode(data).decode()
-    if key in BARE_BASE64_KEYS:
+    if key in _BARE_BASE64_KEYS:
         return encoded
     content_type = media.sniff_type(data) or type_by_name or media.UNKNOWN_TYPE
     return f"data:{media.type_in_field(key, content_type)};base64,{encoded}"

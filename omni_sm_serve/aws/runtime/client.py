@@ -5,17 +5,21 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
 from omni_sm_serve.aws import sdk
 from omni_sm_serve.aws.runtime import bodies, wire
 from omni_sm_serve.aws.runtime.assembly import Assembly, OnText, read_reply
 from omni_sm_serve.aws.runtime.bodies import Body, Messages
 from omni_sm_serve.aws.runtime.container import Container
+from omni_sm_serve.aws.runtime.receipts import Receipt
 from omni_sm_serve.aws.runtime.result import Result
+from omni_sm_serve.aws.runtime.submissions import AsyncRequest, Submission, VideoJob, job_in
 from omni_sm_serve.aws.runtime.wire import Reply, Request, Socket, Stream
 from omni_sm_serve.errors import InvocationError, quoted
 from omni_sm_serve.progress import Progress
 from omni_sm_serve.protocol.attributes import ignored_in
-from omni_sm_serve.protocol.routes import CHAT, SPEECH, canonical
+from omni_sm_serve.protocol.routes import CHAT, SPEECH, VIDEO_CONTENT, VIDEO_JOBS, canonical
 
 if TYPE_CHECKING:
     from omni_sm_serve.aws.runtime.endpoint import Endpoint
@@ -34,12 +38,14 @@ class Client:
         asynchronous     invoke_async    send_async
         bidirectional    converse        connect
 
+    `submit` returns at once, with a handle for the result.
+
     In a body, a `pathlib.Path` or `bytes` at any depth is attached as inline media. `attributes` are custom
     attributes besides the route, such as "adapter=ink".
 
     `timeout` is the longest wait, in seconds, for a reply or for the next part of one. SageMaker applies its own
     limits too. Every failure raises InvocationError, and nothing is ever sent twice.
-    `region` applies only to an endpoint, and `api_key` only to a container: SageMaker would strip it.
+    `region` and `component` apply only to an endpoint, and `api_key` only to a container: SageMaker would strip it.
     """
 
     def __init__(
@@ -49,11 +55,17 @@ class Client:
         region: str | None = None,
         timeout: float = sdk.LONGEST_CALL_SECONDS,
         api_key: str | None = None,
+        component: str | None = None,
     ) -> None:
         if not 0 < timeout < 1e9:
             raise InvocationError(f"The time-out must be a positive number of seconds, not {timeout:g}.")
+        if component is not None and "://" in target:
+            raise InvocationError("Only an endpoint has components. For a container, use the attribute adapter=NAME.")
+        if component is not None and not sdk.is_endpoint_name(component):
+            raise InvocationError(f"{quoted(component)} is not a component's name, such as my-adapter.")
+        self._timeout = timeout
         self._target: Container | Endpoint = (
-            Container(target, timeout, api_key) if "://" in target else _endpoint(target, region, timeout)
+            Container(target, timeout, api_key) if "://" in target else _endpoint(target, region, timeout, component)
         )
 
     def invoke(self, route: str | None, body: Body | None = None, *, attributes: str = "") -> Result:
@@ -68,7 +80,7 @@ class Client:
 
         On routes that can stream, `"stream": true` is added unless the body has `stream` or `stream_format`.
         """
-        if body and _path(route) in _STREAMING_ROUTES and "stream_format" not in body:
+        if body and path_of(route) in _STREAMING_ROUTES and "stream_format" not in body:
             body = {"stream": True, **body}
         with self.open_stream(_request(route, body, attributes)) as stream:
             return _result(stream, stream, body, on_text)
@@ -86,13 +98,33 @@ class Client:
         reply = self.send_async(_request(route, body, attributes), s3_input=s3_input, on_progress=on_progress)
         return _result(reply, [reply.body], body)
 
+    def submit(
+        self, route: str | None, body: Body | None = None, *, attributes: str = "", s3_input: str | None = None
+    ) -> Submission:
+        """Starts a request, and does not wait for it.
+
+        /v1/videos makes a job, on a realtime endpoint or a container. Any other route needs an async endpoint.
+        """
+        request = _request(route, body, attributes)
+        if path_of(route) == VIDEO_JOBS.path:
+            reply = self.send(request)
+            job = job_in(reply)["id"]
+            location, ignored = VIDEO_CONTENT.path.format(video_id=job), ignored_in(reply.custom_attributes)
+            return self._submission(Receipt(kind="job", id=job, location=location, ignored=ignored))
+        receipt = self._queue.enqueue(request, s3_input)
+        return self._submission(structs.replace(receipt, is_pcm=_asked_format(body) == "pcm"))
+
+    def resume(self, token: str) -> Submission:
+        """Picks up a submission to the same target, by its `token`."""
+        return self._submission(Receipt.of_token(token))
+
     def converse(self, route: str, messages: Body | Messages, *, on_text: OnText | None = None) -> Result:
         """Sends the messages on a bidirectional stream, and collects the answers until the engine has finished.
 
         In place of a list, /v1/audio/speech/stream takes `{"input": ..., "voice": ...}`, and /v1/realtime/video
         takes `{"prompt": ...}`.
         """
-        path = _path(route)
+        path = path_of(route)
         messages = bodies.messages_for(path, messages)
         frames = [message if isinstance(message, bytes) else bodies.to_json(message) for message in messages]
         last_words = _last_words(path)
@@ -128,11 +160,29 @@ class Client:
         The request travels inline, which holds 128,000 bytes, unless `s3_input` names a prefix to upload it under.
         A container has no queue, and gets the ordinary call that SageMaker would make.
         """
-        return self._target.send_async(request, s3_input, on_progress or (lambda _: None))
+        if isinstance(self._target, Container):
+            if on_progress:
+                on_progress("Waiting for the container")
+            return self.send(request)
+        return AsyncRequest(self._target.enqueue(request, s3_input), self._timeout, self._target).reply(on_progress)
 
     def connect(self, route: str) -> AbstractContextManager[Socket]:
         """InvokeEndpointWithBidirectionalStream. Use it in `with`. The route may have a query string."""
         return self._target.connect(route)
+
+    @property
+    def _queue(self) -> "Endpoint":
+        if isinstance(self._target, Container):
+            raise InvocationError(
+                f"A container keeps only the jobs of {VIDEO_JOBS.path}. Other routes need an async endpoint, or "
+                "`omni-sm-serve local` in front of the container."
+            )
+        return self._target
+
+    def _submission(self, receipt: Receipt) -> Submission:
+        if receipt.kind == "job":
+            return VideoJob(receipt, self._timeout, self._target)
+        return AsyncRequest(receipt, self._timeout, self._queue)
 
 
 def _result(reply: Reply | Stream, chunks: Iterable[bytes], body: Body | None, on_text: OnText | None = None) -> Result:
@@ -140,20 +190,20 @@ def _result(reply: Reply | Stream, chunks: Iterable[bytes], body: Body | None, o
     return replace(result, ignored=ignored_in(reply.custom_attributes))
 
 
-def _endpoint(name: str, region: str | None, timeout: float) -> "Endpoint":
+def _endpoint(name: str, region: str | None, timeout: float, component: str | None) -> "Endpoint":
     if not sdk.is_endpoint_name(name):
         raise InvocationError(f"{quoted(name)} is neither an endpoint's name nor a URL such as http://127.0.0.1:8080.")
     session = sdk.open_session(region)
     from omni_sm_serve.aws.runtime.endpoint import Endpoint
 
-    return Endpoint(name, session, timeout)
+    return Endpoint(name, session, timeout, component)
 
 
 def _request(route: str | None, body: Body | None, attributes: str) -> Request:
     return Request(route, bodies.to_json(body or {}).encode(), attributes=attributes)
 
 
-def _path(route: str | None) -> str:
+def path_of(route: str | None) -> str:
     return canonical((route or "").partition("?")[0])
 
 

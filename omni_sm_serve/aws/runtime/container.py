@@ -10,8 +10,7 @@ from websockets.sync.client import ClientConnection, connect
 
 from omni_sm_serve.aws.runtime import wire
 from omni_sm_serve.aws.runtime.wire import Reply, Request, Socket, Stream
-from omni_sm_serve.errors import InvocationError, quoted
-from omni_sm_serve.progress import Progress
+from omni_sm_serve.errors import InvocationError, UndeliveredError, quoted
 from omni_sm_serve.protocol.attributes import HEADER
 
 
@@ -34,11 +33,6 @@ class Container:
     def send(self, request: Request) -> Reply:
         with self.open_stream(request) as stream:
             return Reply(stream.content_type, b"".join(stream), stream.custom_attributes)
-
-    def send_async(self, request: Request, s3_input: str | None, on_progress: Progress) -> Reply:
-        """The queue and S3 are SageMaker's part. To a container, an asynchronous call is an ordinary one."""
-        on_progress("Waiting for the container")
-        return self.send(request)
 
     @contextlib.contextmanager
     def open_stream(self, request: Request) -> Iterator[Stream]:
@@ -86,7 +80,7 @@ class Container:
         try:
             yield
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            raise InvocationError(f"Could not connect to {self._url}: {error}") from error
+            raise UndeliveredError(f"Could not connect to {self._url}: {error}") from error
         except httpx.TimeoutException as error:
             raise wire.silence(self._timeout) from error
         except httpx.RequestError as error:

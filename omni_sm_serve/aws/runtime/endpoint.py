@@ -9,26 +9,29 @@ from typing import TYPE_CHECKING, Any
 
 from boto3.session import Session
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError, ReadTimeoutError
+from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError, IncompleteReadError, ReadTimeoutError
 from urllib3 import exceptions as urllib3_errors
 
 from omni_sm_serve.aws import sdk
 from omni_sm_serve.aws.runtime import wire
 from omni_sm_serve.aws.runtime.async_inference import AsyncInference
+from omni_sm_serve.aws.runtime.receipts import Receipt
 from omni_sm_serve.aws.runtime.wire import Reply, Request, Socket, Stream
-from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, OmniError, install_hint
-from omni_sm_serve.progress import Progress
+from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, OmniError, UndeliveredError, install_hint
 
 if TYPE_CHECKING:
     from botocore.eventstream import EventStream
 
 _POOL_SIZE = 1024  # connections are opened on demand, so this only lets many threads keep theirs
 _TOO_SLOW = re.compile(r"timed out|ModelInvocationTimeExceeded", re.IGNORECASE)
+_LATER = ("ThrottlingException", "ModelNotReadyException", "ServiceUnavailable")
+_BROKEN_OFF = (HTTPClientError, IncompleteReadError, urllib3_errors.HTTPError)
 
 
 class Endpoint:
-    def __init__(self, name: str, session: Session, timeout: float) -> None:
+    def __init__(self, name: str, session: Session, timeout: float, component: str | None) -> None:
         self._name = name
+        self._component = component
         self._session = session
         self._timeout = timeout
         # botocore's default is to send again after a time-out, which would start the generation a second time.
@@ -41,16 +44,20 @@ class Endpoint:
         )
         with sdk.configuring():
             self._runtime = session.client("sagemaker-runtime", config=config)
-        self._async = AsyncInference(session, self._runtime, timeout)
+        self._async = AsyncInference(session, self._runtime)
 
     def send(self, request: Request) -> Reply:
         with self._errors():
             response = self._runtime.invoke_endpoint(**self._parameters(request), Body=request.body)
             return Reply(response.get("ContentType", ""), response["Body"].read(), response.get("CustomAttributes", ""))
 
-    def send_async(self, request: Request, s3_input: str | None, on_progress: Progress) -> Reply:
+    def enqueue(self, request: Request, s3_input: str | None) -> Receipt:
+        self._refuse_component("An asynchronous call")
         with self._errors():
-            return self._async.call(self._parameters(request), request.body, s3_input, on_progress)
+            return self._async.enqueue(self._parameters(request), request.body, s3_input)
+
+    def outcome(self, receipt: Receipt) -> Reply | InvocationError | None:
+        return self._async.outcome(receipt)
 
     @contextlib.contextmanager
     def open_stream(self, request: Request) -> Iterator[Stream]:
@@ -62,6 +69,7 @@ class Endpoint:
             yield Stream(response.get("ContentType", ""), self._chunks(events), response.get("CustomAttributes", ""))
 
     def connect(self, route: str) -> contextlib.AbstractContextManager[Socket]:
+        self._refuse_component("A bidirectional stream")
         if sys.version_info < (3, 12):
             raise OmniError("AWS's client for bidirectional streams needs Python 3.12 or newer.")
         if not (find_spec("aws_sdk_sagemaker_runtime_http2") and find_spec("awscrt")):
@@ -74,9 +82,14 @@ class Endpoint:
             keys = credentials.get_frozen_credentials()
         return open_socket(self._name, route, self._session.region_name, keys, self._timeout)
 
+    def _refuse_component(self, call: str) -> None:
+        if self._component:
+            raise InvocationError(f"{call} cannot name a component: SageMaker's API has no such parameter.")
+
     def _parameters(self, request: Request) -> dict[str, Any]:
-        attributes = {"CustomAttributes": request.custom_attributes} if request.custom_attributes else {}
-        return {"EndpointName": self._name, "ContentType": request.content_type, **attributes}
+        optional = {"CustomAttributes": request.custom_attributes, "InferenceComponentName": self._component}
+        given = {name: value for name, value in optional.items() if value}
+        return {"EndpointName": self._name, "ContentType": request.content_type, **given}
 
     def _chunks(self, events: "EventStream[Any]") -> Iterator[bytes]:
         with self._errors():
@@ -94,7 +107,8 @@ class Endpoint:
         except (ReadTimeoutError, urllib3_errors.ReadTimeoutError) as error:
             raise wire.silence(self._timeout) from error
         except (BotoCoreError, urllib3_errors.HTTPError) as error:
-            raise InvocationError(f"The call to {self._name} failed: {error}") from error
+            kind = InvocationError if isinstance(error, _BROKEN_OFF) else UndeliveredError
+            raise kind(f"The call to {self._name} failed: {error}") from error
 
 
 def _explain(error: ClientError) -> InvocationError:
@@ -107,4 +121,8 @@ def _explain(error: ClientError) -> InvocationError:
             f"SageMaker stopped waiting: {message} The request was not sent again. "
             "An asynchronous endpoint allows up to an hour."
         )
-    return InvocationError(f"{error.operation_name} failed ({code}): {message}")
+    text = f"{error.operation_name} failed ({code}): {message}"
+    status = 429 if code in _LATER else response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+    if 400 <= status < 500 and code not in ("ModelError", "ModelStreamError"):
+        return UndeliveredError(text, aws_status=status)
+    return InvocationError(text)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, quoted
+from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, UndeliveredError, quoted
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.error_shape import read_engine_error
 
@@ -66,7 +66,13 @@ class Socket(Protocol):
 
 
 def refusal(status: int, body: bytes) -> InvocationError:
-    return InvocationError(f"The container answered {status}: {read_engine_error(status, body)}", status=status)
+    message = f"The container answered {status}: {read_engine_error(status, body)}"
+    return InvocationError(message, status=status, body=body)
+
+
+def says_later(error: InvocationError) -> bool:
+    """Whether nothing was generated, and the same request may succeed after a pause."""
+    return error.aws_status == 429 if isinstance(error, UndeliveredError) else error.status in (429, 503)
 
 
 def closure(code: int | None, reason: str) -> InvocationError:

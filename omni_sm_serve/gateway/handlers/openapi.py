@@ -28,6 +28,7 @@ _ATTRIBUTES = {
     "schema": {"type": "string"},
     "description": "key=value pairs: route, method, adapter, adapter_scale, output and strict.",
 }
+_OF_CLONING = ("ref_audio", "ref_text", "speaker_embedding", "x_vector_only_mode")
 _ERROR = {"description": 'An error, as {"error": {"message", "type", "param", "code"}}.'}
 
 
@@ -88,9 +89,18 @@ def _body(core: Core, route: routes.Route, body: Schema) -> Schema:
     fields.pop("lora", None)
     if core.settings.enable_lora and not core.selector.obstacle(route):
         fields["lora"] = _LORA
+    if route is routes.SPEECH:
+        fields = _of_speech_variant(fields, facts.profile.speech_variant)
     for name in fit.unread_inputs(route, facts.profile):
         fields.pop(name, None)
     return {"type": "object", "properties": fields, "required": body.get("required", [])}
+
+
+def _of_speech_variant(fields: Schema, variant: str | None) -> Schema:
+    """Of Qwen3-TTS's models, only Base can clone."""
+    if variant in ("custom_voice", "voice_design"):
+        fields = {name: field for name, field in fields.items() if name not in _OF_CLONING}
+    return fields | ({"task_type": {"const": "VoiceDesign"}} if variant == "voice_design" else {})
 
 
 def _as_json(name: str, field: Schema, form: routes.Form) -> Schema:

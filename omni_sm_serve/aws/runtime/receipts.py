@@ -1,0 +1,38 @@
+"""All that is needed to collect a request's result later. Users keep it as a token, so it is a stored format."""
+
+import time
+from typing import Literal, Self
+
+import msgspec
+
+from omni_sm_serve.errors import InvocationError
+
+
+class Receipt(msgspec.Struct, frozen=True, kw_only=True):
+    format: Literal[1] = 1
+    kind: Literal["async", "job"]
+    id: str
+    # An S3 object, or the route of a job's video.
+    location: str
+    submitted_at: float = msgspec.field(default_factory=time.time)
+    # S3 objects: where an error would appear, and the uploaded request.
+    failure: str | None = None
+    staged: str | None = None
+    # Of the request. S3 may lose the content type that tells raw PCM apart.
+    is_pcm: bool = False
+    ignored: tuple[str, ...] = ()
+
+    @classmethod
+    def of_token(cls, token: str) -> Self:
+        try:
+            return msgspec.json.decode(token, type=cls)
+        except msgspec.DecodeError as error:
+            raise InvocationError(f"This is not the token of a submission, or is a later release's: {error}") from None
+
+    @property
+    def token(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @property
+    def whereabouts(self) -> str:
+        return f"The request was not sent again. Its result will be at {self.location}"

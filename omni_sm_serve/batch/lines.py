@@ -1,0 +1,115 @@
+"""Reading the file of requests. A line that cannot be used carries its problem, and spoils no other."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from omni_sm_serve.aws.runtime.bodies import attach_files, to_json
+from omni_sm_serve.aws.runtime.wire import Request
+from omni_sm_serve.errors import InvocationError, quoted
+
+_NOT_UTF_8 = re.compile(r"[\x00\udc80-\udcff]")
+_NAME_CHARS = 60
+_ONE_EACH = "Write each request as one object on one line."
+
+
+@dataclass
+class Line:
+    number: int
+    id: str | int | None = None
+    route: str = ""
+    attributes: str = ""
+    body: dict[str, Any] = field(default_factory=dict)
+    # The same for the same request, wherever it stands in the file.
+    key: str = ""
+    # Of its files, without a suffix.
+    name: str = ""
+    problem: str | None = None
+
+
+def read_lines(file: Path, route: str, attributes: str) -> list[Line]:
+    try:
+        texts = file.read_text("utf-8-sig", "surrogateescape").split("\n")
+    except OSError as error:
+        raise InvocationError(f"Could not read {file}: {error.strerror}.") from None
+    reader = _LineReader(route, attributes)
+    lines = [reader.read(number, text) for number, text in enumerate(texts, 1) if text.strip(" \t\0\x1a")]
+    if not lines:
+        raise InvocationError(f"{file} holds no request.")
+    return lines
+
+
+class _LineReader:
+    def __init__(self, route: str, attributes: str) -> None:
+        self._route = route
+        self._attributes = attributes
+        self._numbers: dict[str, int] = {}
+        self._repeats: Counter[str] = Counter()
+
+    def read(self, number: int, text: str) -> Line:
+        line = Line(number)
+        try:
+            self._fill(line, _object_in(text))
+        except InvocationError as error:
+            line.problem = str(error)
+        except RecursionError:
+            line.problem = "The line is nested too deeply."
+        return line
+
+    def _fill(self, line: Line, fields: dict[str, Any]) -> None:
+        line.id = self._unused_id(fields.pop("id", None), line.number)
+        line.route = _text(fields, "route") or self._route
+        output = _text(fields, "output")
+        if output and '"' in output:
+            raise InvocationError("output cannot hold a double quote.")
+        line.attributes = ",".join(filter(None, (self._attributes, output and f'output="{output}"')))
+        line.body = attach_files(fields)
+        header = Request(line.route, attributes=line.attributes).custom_attributes
+        request = json.dumps([line.id, header, json.loads(to_json(line.body))], sort_keys=True)
+        digest = _digest(request)
+        self._repeats[digest] += 1  # without a seed, a repeated line asks for another result
+        line.key = _digest(f"{digest}{self._repeats[digest]}")
+        line.name = f"{line.number:05}~{line.key[:8]}" if line.id is None else _file_name(str(line.id))
+
+    def _unused_id(self, given: Any, number: int) -> str | int | None:
+        if given is None:
+            return None
+        if type(given) not in (str, int) or given == "":
+            raise InvocationError("id must be a whole number, or text that is not empty.")
+        if (first := self._numbers.setdefault(str(given), number)) != number:
+            raise InvocationError(f"The id {quoted(given)} is also that of line {first}.")
+        return given if isinstance(given, int) else str(given)
+
+
+def _object_in(text: str) -> dict[str, Any]:
+    if _NOT_UTF_8.search(text):
+        raise InvocationError("The line is not UTF-8 text. Save the file as UTF-8.")
+    try:
+        fields = json.loads(text.removeprefix("\ufeff"))  # files that were joined bring a mark each
+    except ValueError as error:
+        problem = f"{error.msg}, at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise InvocationError(f"The line is not JSON: {problem}. {_ONE_EACH}") from None
+    if not isinstance(fields, dict):
+        raise InvocationError(f"The line is not a JSON object. {_ONE_EACH}")
+    return fields
+
+
+def _text(fields: dict[str, Any], name: str) -> str | None:
+    value = fields.pop(name, None)
+    if not isinstance(value, str | None):
+        raise InvocationError(f"{name} must be a string.")
+    return value and value.strip()
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def _file_name(line_id: str) -> str:
+    """No two ids share one, even where the file system ignores letter case."""
+    plain = re.sub(r"[^a-z0-9_-]|^-", "_", line_id.lower())[:_NAME_CHARS]
+    return plain if plain == line_id else f"{plain}~{_digest(line_id)[:8]}"

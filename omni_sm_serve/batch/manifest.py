@@ -1,0 +1,122 @@
+"""The folder of results and its manifest, from which a rerun knows what is missing. It is a stored format."""
+
+import contextlib
+import fcntl
+import json
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from omni_sm_serve.aws.runtime.result import Media
+from omni_sm_serve.batch.lines import Line
+from omni_sm_serve.errors import OmniError
+
+NAME = "manifest.jsonl"
+_FORMAT = 1
+
+Note = dict[str, Any]
+
+
+class Manifest:
+    """During a run, each change is appended, and the last entry of a request holds. It is tidied before and after."""
+
+    def __init__(self, folder: Path, lines: Sequence[Line]) -> None:
+        self._folder = folder
+        self.path = folder / NAME
+        self._lock = threading.Lock()
+        self._is_closed = False
+        numbers = {line.key: line.number for line in lines if not line.problem}
+        # A result whose line has left the file is still in the folder, and so stays listed.
+        self._entries = {
+            _subject(entry): entry | {"line": numbers.get(entry["key"])} for entry in self._stored() if entry["key"]
+        }
+        self._entries = {
+            subject: entry for subject, entry in self._entries.items() if entry["line"] or _holds_work(entry)
+        }
+
+    def earlier(self, line: Line) -> Note:
+        entry = self._entries.get(_subject(vars(line) | {"line": line.number}), {})
+        return entry if entry.get("key") == line.key else {}
+
+    def is_done(self, line: Line) -> bool:
+        entry = self.earlier(line)
+        return entry.get("status") == "done" and all((self._folder / name).is_file() for name in entry["files"])
+
+    def save(self, line: Line, media: Sequence[Media]) -> list[str]:
+        names = [f"{line.name}{f'.{index}' * (len(media) > 1)}{item.suffix}" for index, item in enumerate(media)]
+        for name, item in zip(names, media, strict=True):
+            _write_whole(self._folder / name, item.data)
+        return names
+
+    def note(self, line: Line, status: str, files: Sequence[str] = (), **details: Any) -> None:
+        entry = {"line": line.number, "id": line.id, "status": status, "files": list(files)}
+        entry |= {name: value for name, value in details.items() if value}
+        entry |= {"key": line.key, "format": _FORMAT}
+        with self._lock:
+            if self._is_closed:
+                return
+            self._entries[_subject(entry)] = entry
+            with self.path.open("ab") as file:
+                file.write(_encoded(entry))
+
+    def tidy(self, *, close: bool = False) -> None:
+        with self._lock:
+            self._is_closed = close
+            entries = sorted(self._entries.values(), key=lambda entry: entry["line"] or float("inf"))
+            _write_whole(self.path, b"".join(map(_encoded, entries)))
+
+    def _stored(self) -> Iterator[Note]:
+        texts = self.path.read_bytes().split(b"\n") if self.path.exists() else []
+        for number, text in enumerate(texts, 1):
+            try:
+                entry = json.loads(text)
+            except ValueError:
+                if number == len(texts) or not text.strip():  # a run that was killed may have left half a line
+                    continue
+                entry = None
+            if not (isinstance(entry, dict) and entry.get("format") == _FORMAT and "key" in entry):
+                raise OmniError(
+                    f"Line {number} of {self.path} is damaged, or was not written by this release's `batch`. "
+                    "Mend or remove it, or choose another --out."
+                )
+            yield entry
+
+
+def _subject(entry: Note) -> tuple[str, object]:
+    """An edited request takes the place of the earlier one of its id."""
+    if not entry["key"]:
+        return "line", entry["line"]
+    return ("key", entry["key"]) if entry["id"] is None else ("id", str(entry["id"]))
+
+
+def _holds_work(entry: Note) -> bool:
+    return entry["status"] != "failed" or bool(entry["files"] or entry.get("token"))
+
+
+def _encoded(entry: Note) -> bytes:
+    return json.dumps(entry, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(data)
+    partial.replace(path)
+
+
+@contextlib.contextmanager
+def opened(folder: Path, lines: Sequence[Line]) -> Iterator[Manifest]:
+    try:
+        with contextlib.ExitStack() as stack:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            manifest = Manifest(folder, lines)
+            manifest.tidy()
+            stack.callback(manifest.tidy, close=True)
+            yield manifest
+    except BlockingIOError:
+        raise OmniError(f"Another batch is writing to {folder}.") from None
+    except OSError as error:
+        raise OmniError(f"--out {folder} cannot be used: {error.strerror}.") from None

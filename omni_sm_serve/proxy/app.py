@@ -1,0 +1,113 @@
+"""The proxy as an ASGI app. AWS's client blocks, so each call takes a thread."""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Callable, Iterator
+from importlib.resources import files
+from typing import TypeVar
+
+import anyio
+import msgspec
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from omni_sm_serve.aws import Client, Reply, Request, Stream
+from omni_sm_serve.errors import InvocationError, OmniError
+from omni_sm_serve.logs import log
+from omni_sm_serve.protocol.attributes import HEADER
+from omni_sm_serve.proxy import translation
+from omni_sm_serve.proxy.origins import check_caller
+
+_T = TypeVar("_T")
+_CALLS_AT_ONCE = 1024
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src blob: data:; "
+    "media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+# What the container says never runs as a page of the proxy's.
+_REPLY_HEADERS = {"content-security-policy": "sandbox", "x-content-type-options": "nosniff"}
+
+
+class Upstream(msgspec.Struct, frozen=True):
+    """What the playground shows, and writes into its boto3 code."""
+
+    target: str
+    is_async: bool = False
+    s3_input: str | None = None
+    region: str | None = None
+    component: str | None = None
+
+
+class Proxy:
+    def __init__(self, client: Client, upstream: Upstream) -> None:
+        self._client = client
+        self._upstream = upstream
+        self._pages = _pages(upstream)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call = HttpRequest(scope, receive)
+        page = self._pages.get(scope["path"]) if call.method in ("GET", "HEAD") else None
+        with contextlib.ExitStack() as stack, contextlib.suppress(ClientDisconnect):
+            try:
+                check_caller(call.headers, is_page=scope["path"] == "/" and page is not None)
+                response = page or await self._relay(translation.invocation_of(call, await call.body()), stack)
+            except OmniError as error:
+                response = translation.error_response(error)
+            try:
+                await response(scope, receive, send)
+            except InvocationError as error:  # the reply is left without its end, which tells the caller
+                log.warning("A reply broke off. %s", error)
+
+    async def _relay(self, request: Request, stack: contextlib.ExitStack) -> Response:
+        if self._upstream.is_async:
+            reply = await self._in_thread(lambda: self._client.send_async(request, s3_input=self._upstream.s3_input))
+        elif await self._in_thread(lambda: translation.needs_stream(request)):
+            stream = await self._in_thread(lambda: stack.enter_context(self._client.open_stream(request)))
+            return StreamingResponse(self._chunks(stream), headers=_headers(stream))
+        else:
+            reply = await self._in_thread(lambda: self._client.send(request))
+        return Response(reply.body, headers=_headers(reply))
+
+    async def _chunks(self, stream: Stream) -> AsyncIterator[bytes]:
+        chunks = _ending_in_an_event(stream) if stream.content_type.startswith("text/event-stream") else iter(stream)
+        while (chunk := await self._in_thread(lambda: next(chunks, None))) is not None:
+            yield chunk
+
+    async def _in_thread(self, call: Callable[[], _T]) -> _T:
+        return await anyio.to_thread.run_sync(call, limiter=self._limiter)
+
+    @functools.cached_property
+    def _limiter(self) -> anyio.CapacityLimiter:
+        return anyio.CapacityLimiter(_CALLS_AT_ONCE)
+
+
+def _ending_in_an_event(stream: Stream) -> Iterator[bytes]:
+    """Whole events only, so that an error can follow them. OpenAI's clients raise it with its message."""
+    begun = bytearray()
+    try:
+        for chunk in stream:
+            begun += chunk
+            if (end := begun.rfind(b"\n\n", max(0, len(begun) - len(chunk) - 1))) >= 0:
+                yield bytes(begun[: end + 2])
+                del begun[: end + 2]
+        yield bytes(begun)
+    except InvocationError as error:
+        yield b"data: %s\n\n" % translation.error_of(error)[1]
+
+
+def _headers(reply: Reply | Stream) -> dict[str, str]:
+    given = {"content-type": reply.content_type, HEADER.decode(): reply.custom_attributes}
+    return _REPLY_HEADERS | {name: value for name, value in given.items() if value}
+
+
+def _pages(upstream: Upstream) -> dict[str, Response]:
+    headers = _REPLY_HEADERS | {"content-security-policy": _PAGE_POLICY, "cache-control": "no-store"}
+    pages = {
+        f"/playground/{file.name}": Response(file.read_bytes(), 200, headers, _TYPES[file.name.rpartition(".")[2]])
+        for file in (files(__package__) / "playground").iterdir()
+    }
+    pages["/playground/upstream.json"] = Response(msgspec.json.encode(upstream), 200, headers, "application/json")
+    return pages | {"/": pages["/playground/index.html"]}

@@ -1,0 +1,80 @@
+"""From a call to OpenAI's API to one of /invocations, and from its failure to OpenAI's error."""
+
+import json
+import re
+from urllib.parse import quote
+
+from python_multipart.multipart import parse_options_header
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from omni_sm_serve.aws import Request
+from omni_sm_serve.aws.runtime.wire import says_later
+from omni_sm_serve.errors import (
+    BadRequestError,
+    InvocationError,
+    InvocationTimeoutError,
+    MethodNotAllowedError,
+    OmniError,
+    RequestError,
+    UndeliveredError,
+)
+from omni_sm_serve.protocol.attributes import HEADER
+from omni_sm_serve.protocol.error_shape import error_body
+from omni_sm_serve.protocol.multipart import read_multipart
+
+_JSON = "application/json"
+_VIDEO_CONTENT = re.compile(r"/v1/videos/[^/]+/content(\?.*)?")
+
+
+def invocation_of(call: HttpRequest, body: bytes) -> Request:
+    if call.method not in ("GET", "POST", "DELETE"):
+        raise MethodNotAllowedError(f"The proxy takes GET, POST and DELETE, not {call.method}.")
+    # Encoded, so that no part of an address can pass for another custom attribute.
+    query = quote(call.scope["query_string"], safe="=&%+")
+    route = quote(call.scope["path"]) + (query and f"?{query}")
+    attributes = ",".join([f"method={call.method}", *call.headers.getlist(HEADER.decode())])
+    content_type = call.headers.get("content-type", _JSON) if body else _JSON
+    try:
+        return Request(route, body or b"{}", content_type, attributes)
+    except InvocationError as error:
+        raise BadRequestError(str(error)) from None
+
+
+def needs_stream(request: Request) -> bool:
+    """A job's video too, which may be over SageMaker's limit for a whole reply."""
+    if _VIDEO_CONTENT.fullmatch(request.route or ""):
+        return True
+    _, options = parse_options_header(request.content_type)
+    try:
+        boundary = options.get(b"boundary")
+        fields = dict(read_multipart(request.body, boundary, None) if boundary else json.loads(request.body))
+    except (ValueError, TypeError, RecursionError, RequestError):
+        return False  # the container says what is wrong
+    return str(fields.get("stream")).lower() in ("true", "1") or bool(fields.get("stream_format"))
+
+
+def error_of(error: OmniError) -> tuple[int, bytes]:
+    if isinstance(error, InvocationError) and error.status:
+        return error.status, _in_shape(error.body) or error_body(error.status, str(error))
+    if isinstance(error, UndeliveredError) and error.aws_status:
+        status = error.aws_status
+    elif isinstance(error, RequestError):
+        status = error.status
+    else:
+        status = 504 if isinstance(error, InvocationTimeoutError) else 502
+    return status, error_body(status, str(error))
+
+
+def error_response(error: OmniError) -> Response:
+    status, body = error_of(error)
+    # OpenAI's clients resend after any 5xx, which would start a generation that timed out a second time.
+    is_safe = isinstance(error, InvocationError) and (says_later(error) or isinstance(error, UndeliveredError))
+    return Response(body, status, {} if is_safe else {"x-should-retry": "false"}, _JSON)
+
+
+def _in_shape(body: bytes) -> bytes | None:
+    try:
+        return body if "message" in json.loads(body)["error"] else None
+    except (ValueError, TypeError, KeyError):
+        return None

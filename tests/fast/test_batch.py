@@ -1,0 +1,173 @@
+"""`batch`, in front of the fake engine."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from starlette.responses import JSONResponse, Response
+from typer.testing import CliRunner
+
+from omni_sm_serve.batch import sender
+from omni_sm_serve.cli import app
+from omni_sm_serve.launch import free_port
+from tests.support.media import b64, png
+from tests.support.servers import wait_until
+from tests.support.stateful_engine import JOBS, SPEECH, VideoEngine, refusal
+
+IMAGES = "/v1/images/generations"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, engine):
+    async def speak(request, seen):
+        text = seen.fields["input"]
+        return refusal(400, "Not that.") if text == "bad" else Response(text.encode(), media_type="audio/wav")
+
+    engine.handlers[SPEECH] = speak
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sender, "FIRST_PAUSE_SECONDS", 0.005)
+
+
+def write(*lines):
+    texts = [line if isinstance(line, str) else json.dumps(line, ensure_ascii=False) for line in lines]
+    Path("in.jsonl").write_text("\n".join(texts) + "\n")
+
+
+def arguments(target, *options, route=SPEECH):
+    return ["batch", target, route, "in.jsonl", "--out", "out", *options]
+
+
+def batch(*given, **named):
+    return CliRunner().invoke(app, arguments(*given, **named))
+
+
+def manifest():
+    return [json.loads(line) for line in Path("out/manifest.jsonl").read_bytes().splitlines()]
+
+
+def results():
+    return [[Path("out", name).read_bytes() for name in entry["files"]] for entry in manifest()]
+
+
+@pytest.mark.parametrize("mode", ["realtime", "async"])
+def test_bad_lines_spoil_no_other_and_a_rerun_does_what_is_missing(engine, target, mode):
+    good = [{"id": "one", "input": "a"}, {"input": "b"}, {"input": "b"}]
+    write("{oops", good[0], "", {"input": "bad"}, *good[1:], "[1]", {"id": "one", "input": "c"}, {"ref_audio": "@no"})
+    done = batch(target, "--mode", mode)
+    assert (done.exit_code, results()) == (1, [[], [b"a"], [], [b"b"], [b"b"], [], [], []])
+    assert sorted(line.partition(":")[0] for line in done.stderr.splitlines()) == [f"Line {n}" for n in (1, 4, 7, 8, 9)]
+    assert (manifest()[1]["files"], manifest()[2]["code"]) == (["one.wav"], 400)
+
+    engine.seen.clear()
+    Path("out/one.wav").unlink()
+    write(*good, {"input": "new"})  # the other lines have moved up
+    done = batch(target, "--mode", mode)
+    assert (done.exit_code, sorted(seen.fields["input"] for seen in engine.seen)) == (0, ["a", "new"])
+    assert results()[:4] == [[b"a"], [b"b"], [b"b"], [b"new"]]
+    assert done.stdout.startswith("4 of 4 done, 2 of them in an earlier run.")
+
+
+def test_edited_line_or_attachment_is_done_again(engine, client):
+    for text, image, calls in (("a", png(4, 4), 1), ("a", png(4, 4), 1), ("b", png(4, 4), 2), ("b", png(5, 5), 3)):
+        Path("x.png").write_bytes(image)
+        write({"id": 7, "prompt": text, "image": "@x.png"})
+        batch(client.url, route="/v1/images/edits")
+        assert (len(engine.seen), len(manifest()), engine.last.fields["image"].data) == (calls, 1, image)
+
+
+def test_ids_become_distinct_names_inside_the_folder(engine, client):
+    engine.reply(IMAGES, JSONResponse({"data": [{"b64_json": b64(png(4, 4))}] * 2}))
+    ids = ["a", "A", "a.0", "../a", "-a", "ä", "x" * 300, "\ud800", 1]
+    write(*(json.dumps({"id": name, "prompt": "p"}) for name in ids))
+    assert batch(client.url, route=IMAGES).exit_code == 0
+    assert [entry["id"] for entry in manifest()] == ids
+    assert len({file.name.lower() for file in Path("out").glob("[!-.]*.png")}) == 2 * len(ids)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-8", "\r"), ("utf-16", "\n"), ("cp1252", "\n")]
+)
+def test_file_as_saved_gives_the_same_or_names_the_cause(client, encoding, end):
+    Path("in.jsonl").write_bytes(f'{{"input": "grün"}}{end}{end}{{"input": "é"}}'.encode(encoding))
+    done = batch(client.url)
+    if encoding.startswith("utf-8"):
+        assert results() == [["grün".encode()], ["é".encode()]]
+    else:
+        assert (done.exit_code, done.stderr.count("Save the file as UTF-8")) == (1, 2)
+
+
+@pytest.mark.parametrize("mode", ["realtime", "async"])
+def test_429_is_retried(engine, target, mode):
+    replies = [refusal(429, "Full."), refusal(429, "Full."), Response(b"at last", media_type="audio/wav")]
+
+    async def reply(request, seen):
+        return replies.pop(0)
+
+    engine.handlers[SPEECH] = reply
+    write({"input": "a"})
+    assert (batch(target, "--mode", mode).exit_code, results()) == (0, [[b"at last"]])
+
+
+def test_time_out_is_not_sent_again_in_that_run_and_an_async_one_never(engine, endpoint):
+    write({"input": "a"})
+    for mode, calls in (("realtime", 1), ("async", 2)):
+        engine.gate.clear()
+        assert "not sent again" in batch(endpoint, "--mode", mode, "--timeout", "0.3").stderr
+        engine.gate.set()
+        wait_until(lambda calls=calls: len(engine.seen) == calls)
+    assert (batch(endpoint, "--mode", "async").exit_code, results(), len(engine.seen)) == (0, [[b"a"]], 2)
+
+
+def test_run_stops_when_nothing_gets_through(engine, client):
+    write(*({"input": str(number)} for number in range(100)))
+    assert "No request gets through" in str(batch(f"http://127.0.0.1:{free_port()}").exception)
+    assert len(manifest()) < 20
+    engine.reply(SPEECH, refusal(429, "Full."))
+    assert "No request was taken for 0.5 s" in str(batch(client.url, "--timeout", "0.5").exception)
+
+
+def test_video_jobs_are_waited_for(instance):
+    write({"prompt": "waves"}, {"prompt": "breaks"})
+    server = instance(VideoEngine, "")
+    for _ in range(2):
+        assert "Line 2: The job" in batch(server.url, route=JOBS).stderr
+    assert (results(), sorted(server.engine.begun)) == ([[b"waves"], []], ["breaks", "breaks", "waves"])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_interrupted_run_goes_on_where_it_was(engine, client, number):
+    write(*({"input": str(number)} for number in range(40)))
+    speak = engine.handlers[SPEECH]
+
+    async def hold_after_ten(request, seen):
+        if len(engine.seen) >= 10:
+            engine.gate.clear()
+            engine.handlers[SPEECH] = speak
+        return await speak(request, seen)
+
+    engine.handlers[SPEECH] = hold_after_ten
+    command = [sys.executable, "-m", "omni_sm_serve", *arguments(client.url, "--concurrency", "1")]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
+        wait_until(lambda: len(engine.seen) == 11)
+        assert "Another batch" in str(batch(client.url).exception)
+        process.send_signal(number)
+        process.stderr.readline()
+        engine.gate.set()
+    assert (process.returncode, len(manifest())) == ((130, 11) if number == signal.SIGINT else (-9, 10))
+    with open("out/manifest.jsonl", "a") as file:
+        file.write('{"line": 12, "sta')
+    assert (batch(client.url).exit_code, len(engine.seen)) == (0, 40 + (number == signal.SIGKILL))
+    assert results() == [[str(number).encode()] for number in range(40)]
+
+
+def test_manifest_of_format_1_opens_and_a_foreign_one_is_left_alone(engine, client):
+    shutil.copytree(Path(__file__).parents[1] / "releases/batch/format-1", ".", dirs_exist_ok=True)
+    before = manifest()
+    assert (batch(client.url).exit_code, engine.seen, manifest()) == (0, [], before)
+    Path("out/manifest.jsonl").write_text('{"audio": "a.wav"}\n')
+    assert "Line 1 of out/manifest.jsonl" in str(batch(client.url).exception)
+    assert manifest() == [{"audio": "a.wav"}]

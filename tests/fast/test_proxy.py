@@ -1,0 +1,153 @@
+"""The proxy, with OpenAI's SDK as the caller and the fake engine at the far end."""
+
+import asyncio
+import contextlib
+import json
+import threading
+
+import httpx
+import openai
+import pytest
+from starlette.responses import JSONResponse, Response, StreamingResponse
+
+from omni_sm_serve import aws
+from omni_sm_serve.launch import free_port
+from omni_sm_serve.proxy.app import Proxy, Upstream
+from tests.support.fake_engine import opened
+from tests.support.media import png
+from tests.support.sagemaker import local_sagemaker
+from tests.support.servers import ATTRIBUTES, Client, error_of, run_app, wait_until
+from tests.support.stateful_engine import SPEECH, VOICES, VideoEngine, refusal
+
+CHAT = "/v1/chat/completions"
+HELLO = {"model": "base", "messages": [{"role": "user", "content": "Hi"}]}
+
+
+@pytest.fixture
+def proxy():
+    """`proxy(target)` gives a client of a proxy. `client.sdk` is OpenAI's, with its usual retries."""
+    with contextlib.ExitStack() as stack:
+
+        def proxy(target, is_async=False, **options):
+            url = stack.enter_context(
+                run_app(Proxy(aws.Client(target, **options), Upstream(str(target), is_async)), lifespan="off")
+            )
+            client = stack.enter_context(Client(url))
+            client.sdk = stack.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key="not for the container"))
+            return client
+
+        yield proxy
+
+
+def event(text):
+    return f"data: {json.dumps({'choices': [{'delta': {'content': text}}]})}\n\n"
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_json_forms_and_errors_pass_both_ways(engine, client, target, proxy, is_async):
+    front = proxy(target, is_async)
+    assert [card.id for card in front.sdk.models.list()] == ["base"]
+    front.sdk.images.edit(image=("a.png", png(4, 4)), prompt="grün")
+    assert (engine.last.fields["prompt"], engine.last.fields["image"].data) == ("grün", png(4, 4))
+    assert "authorization" not in engine.last.headers
+    engine.reply(SPEECH, JSONResponse({"error": {"message": "No such voice.", "param": "voice", "type": "Own"}}, 422))
+    through, direct = (caller.post(SPEECH, json={"input": "Hi"}) for caller in (front, client))
+    assert (through.status_code, through.json()) == (422, direct.json())
+
+
+def test_address_stays_an_address_and_attributes_pass(engine, target, proxy):
+    front = proxy(target)
+    front.delete(f"{VOICES}/a b,strict=maybe;é?x=1,method=GET")
+    assert (engine.last.method, engine.last.path) == ("DELETE", f"{VOICES}/a b,strict=maybe;é")
+    assert "strict=" in error_of(front.get(VOICES, headers={ATTRIBUTES: "strict=maybe"}), 400)
+    assert "twice" in error_of(front.get(VOICES, headers={ATTRIBUTES: "route=/health"}), 400)
+    assert "1024" in error_of(front.get(f"{VOICES}/{'a' * 2000}"), 400)
+    error_of(front.put(VOICES), 405)
+    error_of(front.post("/v1/omni/sleep"), 403)
+
+
+@pytest.mark.filterwarnings("ignore:The Sora API")
+def test_video_job_through_an_endpoint_with_a_small_reply_limit(instance, s3, proxy):
+    server = instance(VideoEngine, "")
+    with local_sagemaker(server.url, payload_bytes=2000):
+        sdk = proxy("any").sdk
+        job = sdk.videos.create_and_poll(prompt="waves", poll_interval_ms=1)
+        server.engine.jobs[job.id] = "long" * 1000
+        assert sdk.videos.download_content(job.id).content == b"long" * 1000
+        assert sdk.videos.delete(job.id).deleted
+
+
+def test_stream_arrives_as_it_comes_and_a_break_is_an_error(engine, target, proxy):
+    async def events():
+        engine.gate.clear()
+        yield event("first")
+        await opened(engine.gate)
+        yield event("second")[:20]
+        raise ConnectionError
+
+    engine.reply(CHAT, StreamingResponse(events(), media_type="text/event-stream"))
+    with proxy(target).sdk.chat.completions.create(**HELLO, stream=True) as stream:
+        assert next(stream).choices[0].delta.content == "first"
+        engine.gate.set()
+        with pytest.raises(openai.APIError, match=r"broke off|mid-reply"):
+            next(stream)
+
+
+def test_audio_that_breaks_off_is_no_success_and_a_caller_who_leaves_ends_the_stream(engine, target, proxy):
+    left = threading.Event()
+
+    async def chunks(count):
+        try:
+            for _ in range(count):
+                yield b"\0" * 1000
+                await asyncio.sleep(0.005)
+            raise ConnectionError
+        finally:
+            left.set()
+
+    front, body = proxy(target), {"input": "Hi", "stream_format": "audio", "response_format": "pcm"}
+    engine.reply(SPEECH, StreamingResponse(chunks(10**6), media_type="audio/pcm"))
+    with front.stream("POST", SPEECH, json=body) as reply:
+        assert next(reply.iter_bytes())
+    wait_until(left.is_set)
+    engine.reply(SPEECH, StreamingResponse(chunks(2), media_type="audio/pcm"))
+    with pytest.raises(httpx.RemoteProtocolError):
+        front.post(SPEECH, json=body)
+
+
+def test_sdk_resends_no_generation(engine, target, proxy):
+    engine.gate.clear()
+    with pytest.raises(openai.APIStatusError, match="not sent again") as caught:
+        proxy(target, timeout=0.3).sdk.chat.completions.create(**HELLO)
+    assert (caught.value.status_code, len(engine.seen)) == (504, 1)
+    engine.gate.set()
+    engine.reply(CHAT, refusal(429, "Full."))
+    assert "x-should-retry" not in proxy(target).post(CHAT, json=HELLO).headers
+    assert "Could not connect" in error_of(proxy(f"http://127.0.0.1:{free_port()}").get("/v1/models"), 502)
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "rebound.test:8000"}, 403),
+        ({"Host": "localhost.rebound.test"}, 403),
+        ({"Origin": "https://page.test"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Host": "localhost:8000", "Origin": "http://localhost:3000"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+        ({"Sec-Fetch-Site": "same-site"}, 403),
+        ({"Host": "localhost:9", "Origin": "http://localhost:9", "Sec-Fetch-Site": "same-origin"}, 200),
+    ],
+)
+def test_only_the_proxys_own_page_may_call(engine, client, proxy, headers, status):
+    front = proxy(client.url)
+    assert front.get(VOICES, headers=headers).status_code == status
+    assert len(engine.seen) == (status == 200)
+
+
+def test_a_link_opens_the_page_and_no_reply_runs_as_one(engine, client, proxy):
+    front = proxy(client.url)
+    page = front.get("/", headers={"Sec-Fetch-Site": "cross-site"})
+    assert (page.status_code, "frame-ancestors 'none'" in page.headers["content-security-policy"]) == (200, True)
+    engine.reply(VOICES, Response("<script></script>", media_type="text/html"))
+    assert front.get(VOICES).headers["content-security-policy"] == "sandbox"

@@ -1,0 +1,81 @@
+"""OpenAI's SDK, unchanged, through the proxy and the local SageMaker; and `batch` the same way."""
+
+import base64
+import contextlib
+import json
+import subprocess
+import sys
+
+import openai
+import pytest
+
+from tests.support.media import frames_of, pixels, sound_of, wav
+from tests.support.sagemaker import local_s3, local_sagemaker
+
+COMMAND = [sys.executable, "-m", "omni_sm_serve"]
+SMALL = {"num_inference_steps": 2, "seed": 1}
+
+
+@pytest.fixture
+def sdk_for(served):
+    with contextlib.ExitStack() as stack:
+
+        def sdk_for(model):
+            stack.enter_context(local_sagemaker(served(model).url))
+            command = [*COMMAND, "proxy", model, "--port", "0"]
+            process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+            stack.callback(process.terminate)
+            url = process.stdout.readline().split()[1]
+            return stack.enter_context(openai.OpenAI(base_url=f"{url}v1", api_key="unused"))
+
+        yield sdk_for
+
+
+def test_images_and_their_stream(sdk_for):
+    images, request = sdk_for("image").images, {"prompt": "a kite", "size": "96x64", "extra_body": SMALL}
+    whole = images.generate(**request).data[0].b64_json
+    assert pixels(whole).shape == (64, 96, 3)
+    assert [event.b64_json for event in images.generate(**request, stream=True)] == [whole]
+    with pytest.raises(openai.NotFoundError, match="Unknown"):
+        images.generate(**request, model="inc")
+
+
+@pytest.mark.filterwarnings("ignore:The Sora API")
+def test_video_job(sdk_for):
+    videos = sdk_for("video").videos
+    job = videos.create_and_poll(prompt="waves", size="96x64", extra_body=SMALL | {"num_frames": 9})
+    assert frames_of(videos.download_content(job.id).content).shape == (9, 64, 96, 3)
+    assert job.id in [video.id for video in videos.list().data]
+    assert videos.delete(job.id).deleted
+
+
+@pytest.mark.autoregressive
+def test_voices_and_speech(sdk_for):
+    sdk = sdk_for("tts-base")
+    sdk.audio.voices.create(name="proxied", consent="c", audio_sample=("a.wav", wav(2)), extra_body={"ref_text": "Hi."})
+    request = {"model": sdk.models.list().data[0].id, "input": "Hello.", "voice": "proxied", "extra_body": {"seed": 1}}
+    assert len(sound_of(sdk.audio.speech.create(**request, response_format="wav").content)[1]) > 2400
+    streaming = sdk.audio.speech.with_streaming_response
+    with streaming.create(**request, response_format="pcm", stream_format="sse") as reply:
+        events = [json.loads(line[5:]) for line in reply.iter_lines() if line.startswith("data: {")]
+    assert (len(base64.b64decode(events[0]["audio"])) > 0, events[-1]["type"]) == (True, "speech.audio.done")
+    assert sdk.delete("/audio/voices/proxied", cast_to=object)["success"]
+
+
+@pytest.mark.autoregressive
+def test_chat_and_its_stream(sdk_for):
+    sdk = sdk_for("omni")
+    request = {"model": sdk.models.list().data[0].id, "messages": [{"role": "user", "content": "Hi"}]}
+    request |= {"max_tokens": 6, "temperature": 0, "modalities": ["text"]}
+    pieces = [chunk.choices[0].delta.content or "" for chunk in sdk.chat.completions.create(**request, stream=True)]
+    assert "".join(pieces) == sdk.chat.completions.create(**request).choices[0].message.content != ""
+
+
+def test_batch_on_an_async_endpoint(served, tmp_path):
+    bodies = [{"prompt": "a kite", "size": "96x64", **SMALL, "seed": seed} for seed in range(6)]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, [*bodies, {"size": "big"}])))
+    with local_s3(), local_sagemaker(served("image").url):
+        command = [*COMMAND, "batch", "image", "/v1/images/generations", "in.jsonl", "--out", "out", "--mode", "async"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr[:35]) == (1, "Line 7: The container answered 400:")
+    assert len({file.read_bytes() for file in tmp_path.glob("out/*.png")}) == 6
