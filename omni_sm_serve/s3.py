@@ -66,10 +66,10 @@ def client(session: "Session | None" = None, **botocore_config: Any) -> "S3Clien
 
     botocore_config.setdefault("retries", {"mode": "standard"})
     config = Config(**botocore_config)
-    if session is None:
-        return Session().client("s3", config=config)
     with _SESSION_LOCK:  # a session must not make clients in two threads at once
-        return session.client("s3", config=config)
+        made = (session or Session()).client("s3", config=config)
+        _ = made.exceptions  # its classes are made on first use, and racing threads would each get their own
+    return made
 
 
 @contextlib.contextmanager

@@ -1,4 +1,5 @@
 import contextlib
+import re
 import shlex
 import signal
 import socket
@@ -94,4 +95,4 @@ def test_port_in_use():
 
 def test_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "hypercorn", None)
-    assert "hypercorn. Install the extra `aws`" in complaint()
+    assert re.search('needs hypercorn.* pip install .*"hypercorn<', complaint())

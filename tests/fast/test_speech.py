@@ -67,6 +67,22 @@ def test_warm_up_finds_what_the_speech_model_needs(start, engine, logged, varian
         assert len(samples) == 3 * rate
 
 
+@pytest.mark.parametrize(
+    ("variant", "listed"),
+    [
+        ("base", {"ref_audio": {}, "task_type": {}}),
+        ("custom_voice", {"task_type": {}}),
+        ("voice_design", {"task_type": {"const": "VoiceDesign"}}),
+    ],
+)
+def test_schema_offers_a_clip_only_where_the_model_can_clone(start, engine, variant, listed):
+    body = {"content": {"application/json": {"schema": {"properties": {"ref_audio": {}, "task_type": {}}}}}}
+    engine.profile = replace(TTS, speech_variant=variant)
+    engine.schema = {"paths": {SPEECH: {"post": {"requestBody": body}}}}
+    served = start().get("/openapi.json").json()["paths"][SPEECH]["post"]["requestBody"]
+    assert served["content"]["application/json"]["schema"]["properties"] == listed
+
+
 def test_warm_up_bounds_the_talker_too(start, engine):
     engine.profile = replace(AUTOREGRESSIVE, stages=3)
     start(OMNI_SM_WARMUP="")

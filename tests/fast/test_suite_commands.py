@@ -300,5 +300,5 @@ def test_wrong_command_line(run, options, expected):
 
 def test_missing_extra_says_what_to_install(run, monkeypatch):
     monkeypatch.setattr(_suite_options, "find_spec", lambda name: name != "yaml")
-    with pytest.raises(OmniError, match=r"\[suite\]"):
+    with pytest.raises(OmniError, match='pip install "pyyaml'):
         run("smoke", [SAY], "--list")

@@ -127,7 +127,7 @@ def test_the_command_line_works_without_any_extra(without_engine):
 def test_without_the_engine_serve_says_what_to_install(without_engine, launch):
     with launch("image", {"command": [without_engine / "bin" / "omni-sm-serve", "serve"]}, PYTHONPATH="") as server:
         assert server.process.wait(60) == 1
-        assert 'pip install ".[engine]"' in server.last_message()
+        assert 'pip install "torch" "vllm-omni==0.28.0" "vllm==0.28.0"' in server.last_message()
 
 
 def test_without_the_engine_uvicorn_serves(without_engine, launch, served):

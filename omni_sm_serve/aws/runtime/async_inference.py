@@ -94,10 +94,8 @@ class AsyncInference:
         with s3.explained("read", bucket, key):
             try:
                 found = self._s3.get_object(Bucket=bucket, Key=key)
-            except ClientError as error:  # not by its class, which threads can each make anew on first use
-                if error.response["Error"].get("Code") == "NoSuchKey":
-                    return None
-                raise
+            except self._s3.exceptions.NoSuchKey:
+                return None
             return Reply(found.get("ContentType", ""), found["Body"].read())
 
 

@@ -52,8 +52,9 @@ export class RequestForm {
     if (!chosen.length) return [{ caption: "", body }];
     const lora = chosen.map(({ name, scale }) => (scale ? { name, scale: scale.valueAsNumber } : name));
     const caption = chosen.map(({ name, scale }) => (scale ? `${name} at ${scale.value}` : name)).join(" + ");
-    // Scale 0 also switches a default adapter off.
-    const base = { caption: "Base model", body: this.task.route === CHAT ? body : { ...body, lora: { scale: 0 } } };
+    // Naming none would give the default adapter, if there is one.
+    const off = this.task.route === CHAT ? {} : { lora: { name: chosen[0].name, scale: 0 } };
+    const base = { caption: "Base model", body: { ...body, ...off } };
     const asked = { caption, body: { ...body, lora: lora.length > 1 ? lora : lora[0] } };
     return this.compare.checked ? [asked, base] : [asked];
   }
