@@ -13,6 +13,7 @@ from omni_sm_serve.profile import engine_version
 from tests.support.servers import Client
 
 HOOKS = "tests.support.engine_hooks"
+STOP = pytest.StashKey()
 SPECIAL = {
     "image": {"SM_VLLM_MAX_NUM_SEQS": "8", "SM_VLLM_MIDDLEWARE": f"{HOOKS}.DumpRoutes"},
     **{name: {"SM_VLLM_ENABLE_LORA": "true"} for name in ("tts", "tts-base", "omni")},
@@ -22,7 +23,12 @@ SPECIAL = {
 
 def pytest_collection_modifyitems(items):
     """Tests with an engine of their own go first: each shared one takes a fifth of a core even while idle."""
-    items.sort(key=lambda item: "served" in item.fixturenames)
+    items.sort(key=lambda item: ("served" in item.fixturenames, not item.get_closest_marker("omni")))
+
+
+def pytest_runtest_teardown(item, nextitem):
+    if item.get_closest_marker("omni") and nextitem and not nextitem.get_closest_marker("omni"):
+        item.session.stash.get(STOP, lambda name: None)("omni")
 
 
 @pytest.fixture(scope="session")
@@ -53,7 +59,7 @@ def launch(models, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def served(launch):
+def served(launch, request):
     """`served(name)` gives a client of the shared `serve` for that model; `client.server` is the process."""
     clients = {}
     with contextlib.ExitStack() as stack:
@@ -66,5 +72,5 @@ def served(launch):
                 clients[name].server = server
             return clients[name]
 
-        served.stop = lambda name: name in clients and clients.pop(name).server.stop()
+        served.stop = request.session.stash[STOP] = lambda name: name in clients and clients.pop(name).server.stop()
         yield served

@@ -34,12 +34,14 @@ def text_for(client, **fields):
     return choices_for(client, **fields)[0]["message"]["content"]
 
 
+@pytest.mark.omni
 def test_omni_starts_with_lora_on_and_refuses_adapters(served):
     client = served("omni")
     assert "warm-up on" not in client.server.log.read_text()
     assert "takes no adapters" in error_of(client.invoke(CHAT, HELLO | {"lora": "ink"}), 400)
 
 
+@pytest.mark.omni
 def test_omni_streams_text_and_audio_through_sagemaker(served):
     client = served("omni")
     content = [{"type": "audio_url", "audio_url": {"url": data_url(wav(), "audio/wav")}}]
@@ -56,6 +58,7 @@ def test_omni_streams_text_and_audio_through_sagemaker(served):
     assert sound_of(base64.b64decode(max(said["audio"], key=len)))[1].std() > 0
 
 
+@pytest.mark.omni
 def test_omni_takes_a_bound_for_each_stage(served):
     """Without a penalty, such a list kills the talker."""
     client = served("omni")
@@ -68,10 +71,9 @@ def test_omni_takes_a_bound_for_each_stage(served):
 
 
 @only_on_0_28
+@pytest.mark.omni
 def test_omni_passes_its_suite(served):
-    """It comes last: while idle, the stages poll, and take a core from the other tests."""
     (smoke,), (bench,) = passed_entries("smoke", SMOKE, "omni", served), passed_entries("bench", BENCH, "omni", served)
-    served.stop("omni")
     assert smoke["checks"][-1]["measured"].endswith("s at 24000 Hz")
     measured = {check["name"]: check["measured"] for check in bench["checks"]}
     assert measured["output_tps"] == pytest.approx(8 * measured["rps"])

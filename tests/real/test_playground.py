@@ -146,6 +146,7 @@ def test_speech_is_cloned_from_a_file(playground, tmp_path):
 
 
 @pytest.mark.autoregressive
+@pytest.mark.omni
 def test_chat_takes_a_picture_and_gives_text_and_sound(playground):
     page = playground("omni")
     fill(page, Message=HOSTILE, Most_tokens=6)

@@ -63,6 +63,7 @@ def test_voices_and_speech(sdk_for):
 
 
 @pytest.mark.autoregressive
+@pytest.mark.omni
 def test_chat_and_its_stream(sdk_for):
     sdk = sdk_for("omni")
     request = {"model": sdk.models.list().data[0].id, "messages": [{"role": "user", "content": "Hi"}]}
