@@ -53,7 +53,9 @@ def serve(settings: Settings) -> None:
         gateway = SupervisedGateway(relay, settings, busy=lambda: engine.busy())
         server = _Server(_config(gateway, settings))
         with _listen(settings) as listener:
-            if cache := _compile_cache(settings):
+            cache = _compile_cache(settings)
+            gateway.trust_store()
+            if cache:
                 command.environment.update(cache.restore(settings, version))
                 gateway.on_ready(cache.note_ready)
             log.info("Listening on port %d. Starting: vllm %s", settings.port, shlex.join(command.arguments))

@@ -50,13 +50,13 @@ class Core:
         self.backlog = Backlog(settings.max_queue)
         self.budget = BodyBudget(settings.max_body_bytes)
         self.admission: Admission | None = None
-        self._store: Access | None = None
+        self.store: Access | None = None
         self.voices: Voices | None = None
         self.job_runner: JobRunner | None = None
         if settings.store:
-            self._store = Access(settings.store, settings.max_body_bytes)
-            self.voices = Voices(self._store, self.inner, self.in_flight)
-            jobs = Jobs(self._store, settings.video_seconds)
+            self.store = Access(settings.store, settings.max_body_bytes)
+            self.voices = Voices(self.store, self.inner, self.in_flight)
+            jobs = Jobs(self.store, settings.video_seconds)
             self.job_runner = JobRunner(
                 jobs, self.inner, self.in_flight, self.s3_media, self.metrics, settings.max_queue
             )
@@ -85,8 +85,8 @@ class Core:
         log.info("The engine is up.", extra={"fields": {"engine": profile, "adapters": sorted(registry.named)}})
         if (self.settings.enable_lora or registry.default) and profile.kind != "autoregressive":
             log.info(fusing.describe(profile.lora_way, profile.lora_way_reason))
-        if self._store:
-            await self._store.check()
+        if self.store:
+            await self.store.check()
         if self.voices and not fit.route_obstacle(VOICES, profile):
             await self.voices.meet_engine()
         self._begin_engine_life()

@@ -62,6 +62,11 @@ class SupervisedGateway(Gateway):
     def on_ready(self, callback: Callable[[], None]) -> None:
         self._health.on_ready = callback
 
+    def trust_store(self) -> None:
+        """It was checked before the model loaded, and a brief outage now should not cost that time."""
+        if self._core.store:
+            self._core.store.is_checked = True
+
     def fail(self, cause: str) -> None:
         self._health.fail(cause)
 

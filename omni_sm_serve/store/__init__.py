@@ -15,21 +15,28 @@ def open_store(location: str) -> Store:
 
 def check(store: Store) -> None:
     """Tries all that the server will ask of it."""
-    key = f"checks/{secrets.token_hex(8)}"
     try:
         store.create()
-        version = store.write(key, b"first", None)
         try:
-            store.read(key)
-            store.entries("checks/", limit=1)
-            version = store.write(key, b"second", version)
-            ignores_conditions = _can_overwrite(store, key)
-        finally:
-            store.delete(key)
+            heeds_conditions = _try_out(store)
+        except ChangedError:  # a write took effect, its answer was lost, and it was sent again
+            heeds_conditions = _try_out(store)
     except (StoreError, ChangedError) as error:
         raise SettingsError(f"OMNI_SM_STORE={store.location} cannot be used. {error}") from None
-    if ignores_conditions:
+    if not heeds_conditions:
         raise SettingsError(f"OMNI_SM_STORE={store.location} cannot be used. It ignores conditional writes.")
+
+
+def _try_out(store: Store) -> bool:
+    key = f"checks/{secrets.token_hex(8)}"
+    version = store.write(key, b"first", None)
+    try:
+        store.read(key)
+        store.entries("checks/", limit=1)
+        store.write(key, b"second", version)
+        return not _can_overwrite(store, key)
+    finally:
+        store.delete(key)
 
 
 def _can_overwrite(store: Store, key: str) -> bool:

@@ -36,6 +36,8 @@ class Voice(Record, kw_only=True):
     ref_text: str | None = None
     speaker_description: str | None = None
     embedding_dim: int | None = None
+    # Such a record only holds the key for a while, so that an upload which has timed out cannot still create it.
+    deleted: bool = False
 
 
 class Job(Record, kw_only=True):

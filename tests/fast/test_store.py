@@ -141,6 +141,8 @@ def test_released_voices_open_whole(instance, released):
     ]
     assert client.invoke(SPEECH, {"voice": "zoë b"}).content == wav(1, 4000)
     assert client.invoke(SPEECH, {"voice": "vector"}).content == b"[0.5, -1.0]"
+    assert client.invoke(SPEECH, {"voice": "gone"}).status_code == 400
+    assert not Path(released, records.voice_key("gone")).exists()  # it was deleted long ago
 
 
 def test_released_jobs_open_whole(instance, released, monkeypatch):

@@ -1,11 +1,12 @@
 import asyncio
 import dataclasses
+import threading
 import time
 
 import openai
 import pytest
 
-from omni_sm_serve.gateway.shared import job_record, job_runner, jobs
+from omni_sm_serve.gateway.shared import access, job_record, jobs
 from omni_sm_serve.protocol import limits
 from tests.support.sagemaker import BUCKET
 from tests.support.servers import error_of, wait_until
@@ -21,7 +22,7 @@ class Holding(VideoEngine):
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(job_record, "BEAT_SECONDS", 0.05)
-    monkeypatch.setattr(job_runner, "RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(access, "RETRY_SECONDS", 0.05)
     monkeypatch.setattr(jobs, "LAST_CHANCE_SECONDS", 0.05)
 
 
@@ -96,6 +97,24 @@ def test_deleting_a_job_elsewhere_stops_it_or_keeps_it_from_the_engine(instance,
     assert [video["id"] for video in other.get(JOBS).json()["data"]] == [last]
 
 
+def test_deleting_a_job_where_it_runs_is_no_failure_of_the_gateway(instance, tmp_path, logged):
+    client = instance(Holding, str(tmp_path))
+    once(client, job := submit(client), "in_progress")
+    assert client.delete(f"{JOBS}/{job}").json()["deleted"]
+    on_loop(client, client.gateway.wind_up(5)).result(10)
+    assert [record.fields["status"] for record in logged.records if record.msg == "video job"] == [409]
+
+
+def test_job_that_is_deleted_elsewhere_at_its_end_writes_no_output(instance, bucket, monkeypatch):
+    monkeypatch.setattr(job_record, "BEAT_SECONDS", 1000)
+    one = instance(Holding, bucket.store, OMNI_SM_S3_PREFIXES="s3://media/out")
+    job = submit(one, attributes="output=s3://media/out/gone/")
+    assert instance(VideoEngine, bucket.store).delete(f"{JOBS}/{job}").json()["deleted"]
+    one.engine.holding = False
+    on_loop(one, one.gateway.wind_up(5)).result(10)
+    assert "Contents" not in bucket.list_objects_v2(Bucket=BUCKET, Prefix="out/gone/")
+
+
 def test_refusal_is_the_answer_if_the_engine_is_free_and_a_failed_job_if_not(instance, tmp_path):
     client = instance(Holding, str(tmp_path), OMNI_SM_MAX_CONCURRENCY="1")
     assert "not a size" in error_of(client.invoke(JOBS, {"prompt": "refused"}), 400)
@@ -144,6 +163,20 @@ def test_job_without_a_sign_of_life_fails_for_good(instance, location, monkeypat
     one.engine.holding = False
     on_loop(one, one.gateway.wind_up(5)).result(10)
     assert one.get(f"{JOBS}/{job}").json()["status"] == "failed"
+
+
+def test_job_outlives_a_write_that_still_hangs_when_the_store_is_back(instance, bucket, monkeypatch):
+    monkeypatch.setattr(limits, "STORE_SECONDS", 1)
+    monkeypatch.setattr(jobs, "LAST_CHANCE_SECONDS", 2)
+    client, hangs, go = instance(Holding, bucket.store), threading.Event(), threading.Event()
+    once(client, submit(client), "in_progress")
+    bucket.weather.before = lambda method, _: method == "PUT" and not hangs.set() and go.wait(20) and None
+    assert hangs.wait(10)
+    bucket.weather.clear()
+    monkeypatch.setattr(limits, "JOB_LOST_SECONDS", 0.3)
+    time.sleep(0.3)
+    assert [video["status"] for video in client.get(JOBS).json()["data"]] == ["in_progress"]
+    go.set()
 
 
 def test_job_that_waits_for_long_is_not_taken_for_lost(instance, tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from omni_sm_serve.gateway.shared import copies
+from omni_sm_serve.gateway.shared import access, copies
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.store import open_store, records
 from tests.support.media import b64, wav
@@ -114,10 +114,23 @@ def test_open_socket_follows_its_voice_from_the_next_utterance(pair, soon_stale)
     wait_until(lambda: list(other.engine.voices) == ["ryan"])
 
 
+def test_socket_finds_a_voice_that_came_later_and_leaves_one_whose_successor_is_refused(pair):
+    one, other = pair
+    with other.socket(f"{SPEECH}/stream") as websocket:
+        websocket.send('{"type": "session.config", "voice": "anna"}')
+        time.sleep(0.1)
+        upload(one, "anna")
+        for sample in (OLD, b"Ryan"):
+            websocket.send('{"type": "input.text", "text": "Hi."}')
+            websocket.send('{"type": "input.done"}')
+            assert websocket.recv(10) == sample
+            websocket.send('{"type": "session.config", "voice": "ryan", "refused": true}')
+
+
 def test_callers_neither_see_nor_use_the_names_of_copies(instance, tmp_path):
     client = instance(SpeechEngine, str(tmp_path))
     upload(client, "anna")
-    assert error_of(speak(client, "bo"), 400) == "Invalid voice 'bo'. Supported: ryan, anna"
+    assert error_of(speak(client, "bo"), 400) == "Invalid voice 'bo'. GET /v1/audio/voices lists the voices."
     assert "Unknown voice" in error_of(speak(client, list(client.engine.voices)[1].upper()), 400)
 
 
@@ -189,7 +202,8 @@ def test_store_that_is_down_gives_errors_and_no_stale_voice(instance, bucket, so
     assert speak(client, "anna").content == OLD
 
 
-def test_write_that_timed_out_cannot_undo_a_later_one(instance, bucket, monkeypatch):
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_write_that_timed_out_cannot_undo_a_later_one(instance, bucket, monkeypatch, is_deleted):
     client, go, arrived = instance(SpeechEngine, bucket.store), threading.Event(), threading.Event()
     monkeypatch.setattr(limits, "STORE_SECONDS", 0.5)
     bucket.weather.before = lambda method, _: method == "PUT" and go.wait(20) and None
@@ -197,17 +211,43 @@ def test_write_that_timed_out_cannot_undo_a_later_one(instance, bucket, monkeypa
     monkeypatch.undo()
     bucket.weather.clear()
     assert upload(client, "anna", NEW).status_code == 200
+    if is_deleted:
+        assert delete(client, "anna").status_code == 200
     bucket.weather.after = lambda *_: arrived.set()
     go.set()
     assert arrived.wait(10)
-    assert speak(instance(SpeechEngine, bucket.store), "anna").content == NEW
+    reply = speak(instance(SpeechEngine, bucket.store), "anna")
+    assert reply.status_code == 400 if is_deleted else reply.content == NEW
+
+
+def test_deleted_voices_leave_no_sample_and_fill_no_page(instance, tmp_path):
+    client = instance(SpeechEngine, str(tmp_path))
+    for name in "abcd":
+        upload(client, name, ref_text="Private.")
+    for name in "acd":
+        delete(client, name)
+    page = client.get(f"{VOICES}?limit=1").json()
+    assert (page["voices"], page["has_more"]) == (["b", "ryan"], False)
+    assert sum(b"Private." in file.read_bytes() for file in tmp_path.glob("voices/*!*")) == 1
+
+
+def test_outage_while_the_engine_comes_up_is_waited_out(instance, bucket, monkeypatch):
+    monkeypatch.setattr(limits, "STORE_SECONDS", 0.3)
+    monkeypatch.setattr(access, "RETRY_SECONDS", 0.01)
+    stalls = [1]
+    bucket.weather.before = lambda _, path: "/voices/" in path and stalls and time.sleep(stalls.pop())
+    assert speak(instance(SpeechEngine, bucket.store), "ryan").content == b"Ryan"
+    assert not stalls
 
 
 def test_write_whose_answer_was_lost_is_a_success(instance, bucket):
-    client, errors = instance(SpeechEngine, bucket.store), {"PUT": (500, "X"), "DELETE": (500, "X")}
+    errors = {"PUT": (500, "X")}
     bucket.weather.after = lambda method, _: errors.pop(method, None)
-    assert upload(client, "anna").status_code == delete(client, "anna").status_code == 200
-    assert not errors
+    client = instance(SpeechEngine, bucket.store)
+    for change in (upload, delete):
+        assert not errors
+        errors["PUT"] = (500, "X")
+        assert change(client, "anna").status_code == 200
 
 
 def test_unreadable_voice_is_named_and_spoils_no_other(instance, tmp_path):

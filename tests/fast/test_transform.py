@@ -83,6 +83,18 @@ def test_files_as_people_save_them(client, echoing, encoding, ending, kind):
     assert [line["body"]["prompt"] for line in send(client, body, kind)] == ["café", "thé"]
 
 
+def test_line_that_is_not_in_the_declared_charset_spoils_no_other(client, echoing):
+    lines = send(client, b'{"prompt": "caf\xe9"}\n{"prompt": "tea"}', "application/jsonlines; charset=ascii")
+    assert [line["status"] for line in lines] == [400, 200]
+
+
+def test_many_records_cannot_share_one_output_key(start, engine, bucket):
+    client, headers = start(OMNI_SM_S3_PREFIXES="s3://media/out"), {"content-type": "application/jsonlines"}
+    headers["x-amzn-sagemaker-custom-attributes"] = "output=s3://media/out/a.png"
+    assert "overwrite" in error_of(client.post("/invocations", content='{"prompt": "a"}\n' * 2, headers=headers), 400)
+    assert not engine.seen
+
+
 def test_failed_record_gives_an_error_line_and_spoils_no_other(client, engine, echoing):
     async def broken():
         yield b"RIFF"
@@ -111,7 +123,7 @@ def test_failed_record_gives_an_error_line_and_spoils_no_other(client, engine, e
 
 
 def test_route_comes_from_the_record_the_setting_or_the_model(start, engine, echoing):
-    records = [{"prompt": "a"}, {"messages": []}, {"route": "v1/videos", "prompt": "a"}]
+    records = [{"prompt": "a", "messages": None}, {"messages": []}, {"route": "v1/videos", "prompt": "a"}]
     for client in (
         start(OMNI_SM_MAX_CONCURRENCY="1"),
         start(OMNI_SM_MAX_CONCURRENCY="1", OMNI_SM_DEFAULT_ROUTE=SPEECH),

@@ -48,7 +48,7 @@ class SpeechEngine(FakeEngine):
 
     async def _converse(self, websocket):
         async for message in websocket.iter_json():
-            if message["type"] == "session.config":
+            if message["type"] == "session.config" and "refused" not in message:
                 voice = message["voice"].lower()
             elif message["type"] == "input.done":
                 await websocket.send_bytes(self.voices[voice])

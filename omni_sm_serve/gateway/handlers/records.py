@@ -54,7 +54,8 @@ class LineRecord:
         if not isinstance(fields, dict):
             raise BadRequestError("A record must be a JSON object, on one line.")
         self._id = fields.pop("id", None)
-        route = _text(fields, "route") or default_route or (CHAT.path if "messages" in fields else profile.main_route)
+        by_shape = profile.main_route if fields.get("messages") is None else CHAT.path
+        route = _text(fields, "route") or default_route or by_shape
         if route and canonical(route) == VIDEO_JOBS.path:  # the instance ends with its last record, and the job too
             route = VIDEO.path
         output = _text(fields, "output") or self.call.attributes.output

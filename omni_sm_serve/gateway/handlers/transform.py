@@ -1,6 +1,7 @@
 """Batch Transform: /execution-parameters, and bodies of JSON Lines. Each record is a request of its own."""
 
 import asyncio
+import contextlib
 import tempfile
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -8,7 +9,7 @@ from typing import IO
 
 from starlette.types import Message, Receive, Scope, Send
 
-from omni_sm_serve.errors import BadGatewayError, QueueFullError, RequestError
+from omni_sm_serve.errors import BadGatewayError, BadRequestError, QueueFullError, RequestError
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.handlers.records import LineRecord, LineReply
@@ -69,8 +70,12 @@ async def answer_records(door: Door, core: Core, exchange: Exchange) -> None:
 
 def _lines_in(call: Call, body: bytes) -> list[bytes]:
     check_encoding(body, b"")
-    lines = jsoncodec.as_utf8(body, "The body", charset_of(call.headers)).splitlines()
-    return [line for line in lines if line.strip()]
+    with contextlib.suppress(BadRequestError):  # then each line that is not text gets an error of its own
+        body = jsoncodec.as_utf8(body, "The body", charset_of(call.headers))
+    lines = [line for line in body.splitlines() if line.strip()]
+    if len(lines) > 1 and call.attributes.output and not call.attributes.output.endswith("/"):
+        raise BadRequestError("These records would overwrite each other at output=. End it with /, as a folder.")
+    return lines
 
 
 async def _run_in_order(door: Door, core: Core, exchange: Exchange, lines: list[bytes], results: IO[bytes]) -> None:

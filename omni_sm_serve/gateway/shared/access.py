@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from omni_sm_serve import store
-from omni_sm_serve.errors import DeadlineError
+from omni_sm_serve.errors import BadGatewayError, DeadlineError
 from omni_sm_serve.gateway.request.offload import on_store
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import limits
@@ -18,6 +19,8 @@ T = TypeVar("T")
 _FIRST_LINE_BYTES = 16 * limits.KIB
 # Half of the threads, so that a long list does not hold up a job's sign of life.
 _READS_FOR_LISTS = limits.S3_TRANSFERS // 2
+RETRY_SECONDS = 1.0
+PATIENCE_SECONDS = 600.0
 
 
 class Access:
@@ -25,12 +28,12 @@ class Access:
         self._store = store.open_store(location)
         self._media_seconds = limits.s3_seconds(largest_media)
         self._for_lists = asyncio.Semaphore(_READS_FOR_LISTS)
-        self._is_checked = False
+        self.is_checked = False
 
     async def check(self) -> None:
-        if not self._is_checked:
+        if not self.is_checked:
             await on_store(store.check, self._store)
-        self._is_checked = True
+        self.is_checked = True
 
     async def read(self, key: str) -> Item | None:
         return await self._call(self._media_seconds, self._store.read, key)
@@ -74,9 +77,12 @@ class Access:
             while version := await self._version(key):
                 was_there = True
                 with contextlib.suppress(ChangedError):
-                    await self._call(limits.STORE_SECONDS, self._store.delete, key, version)
+                    await self.delete(key, version)
                     break
         return was_there
+
+    async def delete(self, key: str, version: str) -> None:
+        await self._call(limits.STORE_SECONDS, self._store.delete, key, version)
 
     async def entries(self, folder: str, after: str = "", limit: int | None = None) -> list[StoredKey]:
         return await self._call(limits.STORE_SECONDS, self._store.entries, folder, after, limit)
@@ -96,6 +102,18 @@ class Access:
                 yield
         except TimeoutError:
             raise DeadlineError(f"The store (OMNI_SM_STORE) did not answer within {seconds:g} s. Retry.") from None
+
+
+async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
+    """For what no caller waits for, and an outage of the store or a bucket should not spoil."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            return await attempt()
+        except (BadGatewayError, DeadlineError):
+            if time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(RETRY_SECONDS)
 
 
 async def all_of(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

@@ -19,8 +19,8 @@ BEAT_SECONDS = 1.0
 
 
 class UnwantedError(ConflictError):
-    def __init__(self) -> None:
-        super().__init__("The job was deleted, or another instance took it for lost.")
+    def __init__(self, message: str = "The job was deleted, or another instance took it for lost.") -> None:
+        super().__init__(message)
 
 
 class JobRecord:

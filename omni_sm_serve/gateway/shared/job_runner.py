@@ -3,15 +3,12 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import msgspec
 
 from omni_sm_serve.errors import (
-    BadGatewayError,
-    DeadlineError,
     EngineError,
     QueueFullError,
     RequestError,
@@ -24,6 +21,7 @@ from omni_sm_serve.gateway.queue.work import InFlight, Work
 from omni_sm_serve.gateway.request.call import EngineRequest
 from omni_sm_serve.gateway.request.offload import on_disk
 from omni_sm_serve.gateway.request.s3_media import S3Media
+from omni_sm_serve.gateway.shared.access import patiently
 from omni_sm_serve.gateway.shared.job_record import JobRecord, UnwantedError
 from omni_sm_serve.gateway.shared.jobs import Jobs
 from omni_sm_serve.gateway.upstream.inner import Inner, checked
@@ -32,12 +30,7 @@ from omni_sm_serve.protocol.routes import VIDEO_JOBS
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.store.records import video_key
 
-T = TypeVar("T")
-
 _POLL_SECONDS = 0.1
-RETRY_SECONDS = 1.0
-# How long a finished video waits for a store or a bucket that fails.
-PATIENCE_SECONDS = 600.0
 _OURS = ("id", "status", "created_at", "completed_at", "expires_at", "file_name", "error")
 _SHUT_DOWN = "The instance that ran this job was shut down before the job was done. Send it again."
 
@@ -115,12 +108,11 @@ class JobRunner:
         beating = asyncio.create_task(record.keep_alive(work))
         try:
             mp4 = await self._render_in_turn(order, work)
-            await _patiently(lambda: self.jobs.access.replace(video_key(record.video["id"]), mp4))
+            await patiently(lambda: self.jobs.access.replace(video_key(record.video["id"]), mp4))
             if output := order.request.call.attributes.output:
+                await record.check_wanted()
                 location = f"{output}{record.video['id']}.mp4" if output.endswith("/") else output
-                record.video["outputs"] = await _patiently(
-                    lambda: self._s3_media.put_result(location, "video/mp4", mp4)
-                )
+                record.video["outputs"] = await patiently(lambda: self._s3_media.put_result(location, "video/mp4", mp4))
         finally:
             beating.cancel()
 
@@ -186,7 +178,7 @@ class JobRunner:
             video |= self.jobs.ended(error) | {"file_name": None if error else f"{video['id']}.mp4"}
             with self._in_flight.begin() as work:  # so that a drain waits for it
                 work.running = True
-                await _patiently(record.save)
+                await patiently(record.save)
         except RequestError as failure:
             error = failure
         if isinstance(error, UnwantedError):
@@ -207,14 +199,3 @@ class JobRunner:
 
 def _is_shutdown(error: RequestError, order: Order) -> bool:
     return isinstance(error, UnavailableError) and order.accepted.done()
-
-
-async def _patiently(attempt: Callable[[], Awaitable[T]]) -> T:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while True:
-        try:
-            return await attempt()
-        except (BadGatewayError, DeadlineError):
-            if time.monotonic() > deadline:
-                raise
-        await asyncio.sleep(RETRY_SECONDS)

@@ -8,7 +8,7 @@ import secrets
 import time
 
 from omni_sm_serve.errors import NotFoundError, RequestError, UnavailableError, quoted
-from omni_sm_serve.gateway.shared.access import Access
+from omni_sm_serve.gateway.shared.access import Access, all_of
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.values import Fields
@@ -18,8 +18,8 @@ from omni_sm_serve.store.records import Job, job_key, video_key
 
 _ID = re.compile(r"video_gen_[0-9a-f]{32}")
 _LOST = "The instance that ran this job was stopped, or lost the store, before the job was done. Send it again."
-# After an outage of the store, a living instance needs a moment to show itself.
-LAST_CHANCE_SECONDS = 3.0
+# After an outage of the store, a living instance may have to wait out a write that hangs before it can show itself.
+LAST_CHANCE_SECONDS = limits.STORE_SECONDS + 4
 SWEEP_SECONDS = 300.0
 
 
@@ -63,7 +63,8 @@ class Jobs:
         keys.sort(reverse=newest_first)
         videos: list[Fields] = []
         while keys and (wanted := size + 1 - len(videos)):
-            videos += await self.access.read_each(keys[:wanted], self._read)
+            found = await self.access.read_each(keys[:wanted], lambda key: self.access.read_record(key, Job))
+            videos += filter(None, await all_of(map(self._settled, found)))
             del keys[:wanted]
         return videos[:size], len(videos) > size
 
@@ -96,9 +97,13 @@ class Jobs:
                 await self.access.remove(video.key)
 
     async def _read(self, key: str) -> Fields | None:
+        return await self._settled(await self.access.read_record(key, Job))
+
+    async def _settled(self, found: tuple[Job, str] | None) -> Fields | None:
         """Whoever finds a job expired removes it, and whoever finds it lost says so in its record."""
-        while found := await self.access.read_record(key, Job):
+        while found:
             job, version = found
+            key = job_key(job.video["id"])
             if (job.video.get("expires_at") or float("inf")) <= time.time():
                 with contextlib.suppress(NotFoundError):
                     await self.delete(job.video["id"])
@@ -110,6 +115,7 @@ class Jobs:
             with contextlib.suppress(ChangedError):
                 await self.access.write(key, records.pack(job), version)
                 return job.video
+            found = await self.access.read_record(key, Job)
         return None
 
 

@@ -15,7 +15,7 @@ class SocketVoice:
         self._voices = voices
         self._releases: Releases = []
         self._config: Fields = {}
-        # The stored voice that the configuration names, and the copy that the engine knows it by.
+        # The voice that the configuration names. If it is a stored one, the copy that the engine knows it by.
         self._name: str | None = None
         self._copy: str | None = None
         self._in_utterance = False
@@ -28,27 +28,29 @@ class SocketVoice:
             self._in_utterance = kind == "input.text"
         if begun:  # the engine takes no configuration now
             return [fields]
+        before = self._copy
         if kind == "session.config":
             self._config, self._name = fields, next((label.value for label in labels_in(fields)), None)
-            if self._name is None or not await self._look_up(self._name):
-                self._name = None
-                return [fields]
-            return [self._configuration()]
-        if not self._in_utterance or self._name is None:
+            await self._look_up()
+            return self._configuration(before)
+        if not self._in_utterance:
             return [fields]
-        before = self._copy
-        if not await self._look_up(self._name):
+        await self._look_up()
+        if self._name and before and not self._copy:
             raise NotFoundError(f"The voice {quoted(self._name)} has been deleted.", param="voice")
-        return [fields] if self._copy == before else [self._configuration(), fields]
+        return [fields] if self._copy == before else [*self._configuration(before), fields]
 
-    async def _look_up(self, name: str) -> bool:
-        self._copy = await self._voices.copy_of(name, self._releases)
+    async def _look_up(self) -> None:
+        self._copy = await self._voices.copy_of(self._name, self._releases) if self._name else None
         self._release(keep=_HELD)
-        return self._copy is not None
 
-    def _configuration(self) -> Fields:
-        next(labels_in(self._config)).replace(self._copy)
-        return self._config
+    def _configuration(self, before: str | None) -> list[Fields]:
+        if self._copy:
+            next(labels_in(self._config)).replace(self._copy)
+        if before in (None, self._copy):
+            return [self._config]
+        # An engine that refuses a configuration goes on with the last, whose voice we would no longer look after.
+        return [{"type": "session.config", "voice": self._copy or self._name}, self._config]
 
     def _release(self, keep: int) -> None:
         while len(self._releases) > keep:

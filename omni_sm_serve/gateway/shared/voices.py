@@ -1,6 +1,8 @@
 """Voices in the store, and how a request that names one gets the engine's copy of it."""
 
 import asyncio
+import contextlib
+import secrets
 import time
 from typing import NamedTuple
 
@@ -9,7 +11,7 @@ import msgspec
 from omni_sm_serve.errors import BadRequestError, EngineError, NotFoundError, quoted
 from omni_sm_serve.gateway.queue.work import InFlight
 from omni_sm_serve.gateway.request.voices import labels_in, without_needless_labels
-from omni_sm_serve.gateway.shared.access import Access, all_of
+from omni_sm_serve.gateway.shared.access import Access, all_of, patiently
 from omni_sm_serve.gateway.shared.copies import Copies, Copy, Releases
 from omni_sm_serve.gateway.upstream.inner import Inner
 from omni_sm_serve.protocol import limits
@@ -17,7 +19,11 @@ from omni_sm_serve.protocol.error_shape import COPY_MARK
 from omni_sm_serve.protocol.routes import VOICES, Route
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.store import records
+from omni_sm_serve.store.base import ChangedError
 from omni_sm_serve.store.records import Voice, voice_key
+
+_DELETED_SECONDS = 3600
+_KEYS_AT_ONCE = 100
 
 
 class Listing(msgspec.Struct):
@@ -55,7 +61,8 @@ class Voices:
         )
         # A voice that was stored under another model keeps its name.
         keys = set(map(voice_key, self.own.voices))
-        self._own_keys = keys - {voice_key(voice.name) for voice in await self._access.read_each(keys, self._record)}
+        stored = await patiently(lambda: self._access.read_each(keys, self._record))
+        self._own_keys = keys - {voice_key(voice.name) for voice in stored}
 
     async def lend(self, route: Route, fields: Fields, releases: Releases) -> Fields:
         """The fields, with each stored voice under the name of its copy. Any other is left to the engine."""
@@ -101,22 +108,26 @@ class Voices:
     async def delete(self, name: str) -> None:
         key = self._key_to_change(name)
         try:
-            if not await self._access.remove(key):
-                raise NotFoundError(f"Voice {quoted(name)} not found.")
+            was_there = await self._record(key) is not None
+        except records.UnreadableError:
+            was_there = True
+        try:
+            await self._access.replace(key, records.pack(_deleted()))
         finally:
             self._forget(key)
+        if not was_there:
+            raise NotFoundError(f"Voice {quoted(name)} not found.")
 
     async def page(self, after: str | None, size: int) -> tuple[list[Voice], bool]:
-        """In the order of their names, and whether more follow."""
+        """In the order of their keys, and whether more follow."""
         voices: list[Voice] = []
-        last = voice_key(after) if after else ""
+        last, at_once = voice_key(after) if after else "", max(size, _KEYS_AT_ONCE) + 1
         while True:
-            wanted = size - len(voices)
-            keys = [entry.key for entry in await self._access.entries(records.VOICES, last, wanted + 1)]
-            voices += await self._access.read_each(keys[:wanted], self._record)
-            if len(keys) <= wanted or len(voices) == size:
-                return voices, len(keys) > wanted
-            last = keys[wanted - 1]
+            keys = [entry.key for entry in await self._access.entries(records.VOICES, last, at_once)]
+            voices += await self._access.read_each(keys, self._record)
+            if len(keys) < at_once or len(voices) > size:
+                return voices[:size], len(voices) > size
+            last = keys[-1]
 
     def _key_to_change(self, name: str) -> str:
         if (key := voice_key(name)) in self._own_keys:
@@ -162,6 +173,8 @@ class Voices:
         if (item := await self._access.read(key)) is None:
             return None
         voice, sample = records.unpack(key, item.data, Voice)
+        if voice.deleted:
+            return None
         if len(sample) != voice.file_size:
             raise records.damaged(key)
         try:
@@ -171,5 +184,15 @@ class Voices:
             raise EngineError(error.status, message, error.kind, "voice") from None
 
     async def _record(self, key: str) -> Voice | None:
-        found = await self._access.read_record(key, Voice)
-        return found[0] if found and voice_key(found[0].name) == key else None
+        if (found := await self._access.read_record(key, Voice)) is None:
+            return None
+        voice, version = found
+        if voice.deleted and voice.created_at < time.time() - _DELETED_SECONDS:
+            with contextlib.suppress(ChangedError):
+                await self._access.delete(key, version)
+        return voice if not voice.deleted and voice_key(voice.name) == key else None
+
+
+def _deleted() -> Voice:
+    now, revision = int(time.time()), secrets.token_hex(12)
+    return Voice(deleted=True, revision=revision, created_at=now, name="", consent="", mime_type="", file_size=0)
