@@ -20,7 +20,7 @@ class Gateway:
         self._doors: dict[str, ASGIApp] = {"http": HttpDoor(self._core), "websocket": SocketDoor(self._core)}
         self._health = self._core.health
         self._started = False
-        self._sweeping: asyncio.Task[None] | None = None
+        self._upkeep: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -34,15 +34,15 @@ class Gateway:
         self._core.inner.mount_in(scope.get("app"))
         self._health.start()
         if runner := self._core.job_runner:
-            self._sweeping = asyncio.create_task(runner.jobs.keep_sweeping())
+            self._upkeep = asyncio.create_task(runner.jobs.look_after())
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def receive_event() -> Message:
             message = await receive()
             if message["type"] == "lifespan.shutdown":
                 self._health.stop()
-                if self._sweeping:
-                    self._sweeping.cancel()
+                if self._upkeep:
+                    self._upkeep.cancel()
             return message
 
         async def send_event(message: Message) -> None:

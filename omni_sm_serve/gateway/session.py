@@ -125,7 +125,10 @@ class Session:
         if message["type"] == "websocket.send":
             self._note_answer(message)
             if self._voice and self._caller.ending.get("type") == "error":
-                message = {**message, "text": COPY_MARK.sub("", message["text"])}
+                await self._caller.send({**message, "text": COPY_MARK.sub("", message["text"])})
+                if self._voice.is_lost_after(message["text"]):
+                    await self._caller.fail(BadRequestError("The session.config was refused. Open a new socket."))
+                return
         await self._caller.send(message)
 
     def _note_answer(self, message: Message) -> None:

@@ -35,7 +35,7 @@ STORE_SECONDS = 10.0  # for a record. Media get as long as from S3
 PAGE_ITEMS = 100
 VOICE_NAME_CHARS = 256
 VOICE_FRESH_SECONDS = 4.0  # how old an instance's knowledge of a stored voice may be
-JOB_LOST_SECONDS = 40.0
+JOB_LOST_SECONDS = 45.0
 
 QUEUE_BODIES = 10  # the gateway holds this many times OMNI_SM_MAX_BODY_MB
 SMALL_BODY_BYTES = 64 * KIB  # taken even when that is used up

@@ -1,6 +1,5 @@
 import asyncio
 import dataclasses
-import threading
 import time
 
 import openai
@@ -165,18 +164,19 @@ def test_job_without_a_sign_of_life_fails_for_good(instance, location, monkeypat
     assert one.get(f"{JOBS}/{job}").json()["status"] == "failed"
 
 
-def test_job_outlives_a_write_that_still_hangs_when_the_store_is_back(instance, bucket, monkeypatch):
-    monkeypatch.setattr(limits, "STORE_SECONDS", 1)
+def test_silence_during_an_outage_is_not_held_against_a_job(instance, bucket, monkeypatch):
+    monkeypatch.setattr(job_record, "BEAT_SECONDS", 1000)
+    monkeypatch.setattr(jobs, "WATCH_SECONDS", 0.05)
     monkeypatch.setattr(jobs, "LAST_CHANCE_SECONDS", 2)
-    client, hangs, go = instance(Holding, bucket.store), threading.Event(), threading.Event()
-    once(client, submit(client), "in_progress")
-    bucket.weather.before = lambda method, _: method == "PUT" and not hangs.set() and go.wait(20) and None
-    assert hangs.wait(10)
+    one, idle = instance(Holding, bucket.store), instance(VideoEngine, bucket.store)
+    job = submit(one)
+    time.sleep(2)
+    bucket.weather.before = lambda *_: (403, "AccessDenied")
+    time.sleep(0.5)
     bucket.weather.clear()
-    monkeypatch.setattr(limits, "JOB_LOST_SECONDS", 0.3)
-    time.sleep(0.3)
-    assert [video["status"] for video in client.get(JOBS).json()["data"]] == ["in_progress"]
-    go.set()
+    monkeypatch.setattr(limits, "JOB_LOST_SECONDS", 0)
+    assert idle.get(f"{JOBS}/{job}").json()["status"] == "queued"
+    once(idle, job, "failed")
 
 
 def test_job_that_waits_for_long_is_not_taken_for_lost(instance, tmp_path, monkeypatch):

@@ -114,17 +114,21 @@ def test_open_socket_follows_its_voice_from_the_next_utterance(pair, soon_stale)
     wait_until(lambda: list(other.engine.voices) == ["ryan"])
 
 
-def test_socket_finds_a_voice_that_came_later_and_leaves_one_whose_successor_is_refused(pair):
+def test_socket_finds_a_voice_that_came_later_and_ends_when_its_voice_is_in_doubt(pair):
     one, other = pair
+    refused = '{"type": "session.config", "voice": "ryan", "speed": 99}'
     with other.socket(f"{SPEECH}/stream") as websocket:
+        websocket.send(refused)
+        assert "Invalid session config" in websocket.recv(10)
         websocket.send('{"type": "session.config", "voice": "anna"}')
         time.sleep(0.1)
         upload(one, "anna")
-        for sample in (OLD, b"Ryan"):
-            websocket.send('{"type": "input.text", "text": "Hi."}')
-            websocket.send('{"type": "input.done"}')
-            assert websocket.recv(10) == sample
-            websocket.send('{"type": "session.config", "voice": "ryan", "refused": true}')
+        websocket.send('{"type": "input.text", "text": "Hi."}')
+        websocket.send('{"type": "input.done"}')
+        assert websocket.recv(10) == OLD
+        websocket.send(refused)
+        assert "Invalid session config" in websocket.recv(10)
+        assert closing_of(websocket)[1:] == (1008, "The session.config was refused. Open a new socket.")
 
 
 def test_callers_neither_see_nor_use_the_names_of_copies(instance, tmp_path):
@@ -159,7 +163,7 @@ def test_voice_in_use_costs_few_calls_to_s3(instance, bucket):
     began = time.monotonic()
     with ThreadPoolExecutor(8) as pool:
         assert set(pool.map(lambda _: speak(client, "anna").content, range(64))) == {OLD}
-    assert len(bucket.weather.calls) <= 1 + (time.monotonic() - began) // 3
+    assert sum("/voices/" in path for _, path in bucket.weather.calls) <= 1 + (time.monotonic() - began) // 3
 
 
 def test_ten_thousand_voices_are_paged_and_the_engine_holds_few(instance, tmp_path, monkeypatch):
@@ -218,6 +222,19 @@ def test_write_that_timed_out_cannot_undo_a_later_one(instance, bucket, monkeypa
     assert arrived.wait(10)
     reply = speak(instance(SpeechEngine, bucket.store), "anna")
     assert reply.status_code == 400 if is_deleted else reply.content == NEW
+
+
+def test_delete_that_meets_an_upload_says_that_it_deleted(instance, bucket):
+    one, other = instance(SpeechEngine, bucket.store), instance(SpeechEngine, bucket.store)
+
+    def upload_first(method, _):
+        if method == "PUT":
+            bucket.weather.clear()
+            upload(other, "anna")
+
+    bucket.weather.before = upload_first
+    assert delete(one, "anna").status_code == 200
+    assert one.get(VOICES).json()["voices"] == ["ryan"]
 
 
 def test_deleted_voices_leave_no_sample_and_fill_no_page(instance, tmp_path):

@@ -89,10 +89,12 @@ def test_line_that_is_not_in_the_declared_charset_spoils_no_other(client, echoin
 
 
 def test_many_records_cannot_share_one_output_key(start, engine, bucket):
-    client, headers = start(OMNI_SM_S3_PREFIXES="s3://media/out"), {"content-type": "application/jsonlines"}
-    headers["x-amzn-sagemaker-custom-attributes"] = "output=s3://media/out/a.png"
-    assert "overwrite" in error_of(client.post("/invocations", content='{"prompt": "a"}\n' * 2, headers=headers), 400)
-    assert not engine.seen
+    engine.reply(SPEECH, Response(b"RIFF", media_type="audio/wav"))
+    client = start(OMNI_SM_S3_PREFIXES="s3://media/out", OMNI_SM_DEFAULT_ROUTE=SPEECH)
+    shared = {"x-amzn-sagemaker-custom-attributes": "output=s3://media/out/a.wav"}
+    refused, own = send(client, [{}, {"output": "s3://media/out/b.wav"}], **shared)
+    assert ("overwrite" in refused["error"]["message"], own["status"]) == (True, 200)
+    assert send(client, [{}], **shared)[0]["status"] == 200
 
 
 def test_failed_record_gives_an_error_line_and_spoils_no_other(client, engine, echoing):

@@ -48,7 +48,9 @@ class SpeechEngine(FakeEngine):
 
     async def _converse(self, websocket):
         async for message in websocket.iter_json():
-            if message["type"] == "session.config" and "refused" not in message:
+            if message.get("speed") == 99:
+                await websocket.send_json({"type": "error", "message": "Invalid session config: speed"})
+            elif message["type"] == "session.config":
                 voice = message["voice"].lower()
             elif message["type"] == "input.done":
                 await websocket.send_bytes(self.voices[voice])

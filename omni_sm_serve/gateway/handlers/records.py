@@ -42,9 +42,10 @@ class LineReply:
 
 
 class LineRecord:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, *, is_alone: bool) -> None:
         """`call` brought the whole body. Its custom attributes hold for each record."""
         self.call = call
+        self._is_alone = is_alone
         self.body: list[Chunk] = []
         self._id: Any = None
         self._ignored: list[str] = []
@@ -58,7 +59,7 @@ class LineRecord:
         route = _text(fields, "route") or default_route or by_shape
         if route and canonical(route) == VIDEO_JOBS.path:  # the instance ends with its last record, and the job too
             route = VIDEO.path
-        output = _text(fields, "output") or self.call.attributes.output
+        output = _text(fields, "output") or self._shared_output()
         self._ignored = [name for name in _STREAMING if fields.pop(name, None)]
         headers = {name: value for name, value in self.call.headers.items() if name in _INHERITED_HEADERS}
         headers[b"content-type"] = b"application/json"
@@ -66,6 +67,12 @@ class LineRecord:
             headers[b"x-request-id"] = quote(str(self._id)[:64], safe=" /:@").encode()
         own = dataclasses.replace(self.call.attributes, route=route or INVOCATIONS.path, output=output)
         self.call, self.body = replace(self.call, headers=headers, attributes=own), jsoncodec.encode(fields)
+
+    def _shared_output(self) -> str | None:
+        output = self.call.attributes.output
+        if output and not output.endswith("/") and not self._is_alone:
+            raise BadRequestError("Many records would overwrite each other at output=. End it with /, as a folder.")
+        return output
 
     def result(self, reply: LineReply) -> bytes:
         line: Fields = {"id": self._id, "status": reply.status}

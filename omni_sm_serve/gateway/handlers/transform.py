@@ -72,25 +72,22 @@ def _lines_in(call: Call, body: bytes) -> list[bytes]:
     check_encoding(body, b"")
     with contextlib.suppress(BadRequestError):  # then each line that is not text gets an error of its own
         body = jsoncodec.as_utf8(body, "The body", charset_of(call.headers))
-    lines = [line for line in body.splitlines() if line.strip()]
-    if len(lines) > 1 and call.attributes.output and not call.attributes.output.endswith("/"):
-        raise BadRequestError("These records would overwrite each other at output=. End it with /, as a folder.")
-    return lines
+    return [line for line in body.splitlines() if line.strip()]
 
 
 async def _run_in_order(door: Door, core: Core, exchange: Exchange, lines: list[bytes], results: IO[bytes]) -> None:
     running: deque[asyncio.Task[bytes]] = deque()
     async with asyncio.TaskGroup() as group:
         for line in lines:
-            running.append(group.create_task(_result_of(door, core, exchange, line)))
+            running.append(group.create_task(_result_of(door, core, exchange, line, is_alone=len(lines) == 1)))
             if len(running) >= 2 * _at_once(core):  # so that the queue has records to group
                 await on_disk(results.write, await running.popleft())
         while running:
             await on_disk(results.write, await running.popleft())
 
 
-async def _result_of(door: Door, core: Core, exchange: Exchange, line: bytes) -> bytes:
-    record = LineRecord(exchange.call)
+async def _result_of(door: Door, core: Core, exchange: Exchange, line: bytes, *, is_alone: bool) -> bytes:
+    record = LineRecord(exchange.call, is_alone=is_alone)
     try:
         await offload(len(line), record.read, line, core.settings.default_route, core.facts.profile)
         while (reply := await _reply_to(door, record, exchange.scope)).status == QueueFullError.status:  # noqa: ASYNC110

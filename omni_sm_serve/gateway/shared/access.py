@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from typing import Any, TypeVar
 
 from omni_sm_serve import store
-from omni_sm_serve.errors import BadGatewayError, DeadlineError
+from omni_sm_serve.errors import BadGatewayError, DeadlineError, StoreError
 from omni_sm_serve.gateway.request.offload import on_store
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import limits
@@ -29,6 +29,11 @@ class Access:
         self._media_seconds = limits.s3_seconds(largest_media)
         self._for_lists = asyncio.Semaphore(_READS_FOR_LISTS)
         self.is_checked = False
+        self._well_since: float | None = None
+
+    def seconds_well(self) -> float:
+        """For how long no call to the store has failed."""
+        return 0.0 if self._well_since is None else time.monotonic() - self._well_since
 
     async def check(self) -> None:
         if not self.is_checked:
@@ -40,7 +45,7 @@ class Access:
 
     async def read_record(self, key: str, kind: type[records.R]) -> tuple[records.R, str] | None:
         """With its version, and without what follows it."""
-        item = await self._call(limits.STORE_SECONDS, self._store.read, key, _FIRST_LINE_BYTES)
+        item = await self._start_of(key)
         if item and b"\n" not in item.data:
             item = await self.read(key)
         return (records.unpack(key, item.data, kind)[0], item.version) if item else None
@@ -62,22 +67,25 @@ class Access:
         seconds = limits.STORE_SECONDS if len(data) < limits.MIB else self._media_seconds
         return await self._call(seconds, self._store.write, key, data, replacing)
 
-    async def replace(self, key: str, data: bytes) -> None:
-        """Whatever is there. Of two writers the later wins, and one that has given up cannot."""
+    async def replace(self, key: str, data: bytes) -> list[bytes]:
+        """Of two writers the later wins, and one that has given up cannot. Returns the start of all that it found."""
+        found = []
         async with self._within(self._media_seconds):
             while True:
+                if item := await self._start_of(key):
+                    found.append(item.data)
                 with contextlib.suppress(ChangedError):
-                    await self.write(key, data, await self._version(key))
-                    return
+                    await self.write(key, data, item.version if item else None)
+                    return found
 
     async def remove(self, key: str) -> bool:
         """Returns whether it was there."""
         was_there = False
         async with self._within(self._media_seconds):
-            while version := await self._version(key):
+            while item := await self._start_of(key):
                 was_there = True
                 with contextlib.suppress(ChangedError):
-                    await self.delete(key, version)
+                    await self.delete(key, item.version)
                     break
         return was_there
 
@@ -87,13 +95,18 @@ class Access:
     async def entries(self, folder: str, after: str = "", limit: int | None = None) -> list[StoredKey]:
         return await self._call(limits.STORE_SECONDS, self._store.entries, folder, after, limit)
 
-    async def _version(self, key: str) -> str | None:
-        item = await self._call(limits.STORE_SECONDS, self._store.read, key, 1)
-        return item.version if item else None
+    async def _start_of(self, key: str) -> Item | None:
+        return await self._call(limits.STORE_SECONDS, self._store.read, key, _FIRST_LINE_BYTES)
 
     async def _call(self, seconds: float, function: Callable[..., T], *arguments: Any) -> T:
-        async with self._within(seconds):
-            return await on_store(function, *arguments)
+        try:
+            async with self._within(seconds):
+                result = await on_store(function, *arguments)
+        except (StoreError, DeadlineError):
+            self._well_since = None
+            raise
+        self._well_since = self._well_since or time.monotonic()
+        return result
 
     @contextlib.asynccontextmanager
     async def _within(self, seconds: float) -> AsyncIterator[None]:

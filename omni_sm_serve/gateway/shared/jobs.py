@@ -8,7 +8,7 @@ import secrets
 import time
 
 from omni_sm_serve.errors import NotFoundError, RequestError, UnavailableError, quoted
-from omni_sm_serve.gateway.shared.access import Access, all_of
+from omni_sm_serve.gateway.shared.access import Access
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.values import Fields
@@ -20,6 +20,7 @@ _ID = re.compile(r"video_gen_[0-9a-f]{32}")
 _LOST = "The instance that ran this job was stopped, or lost the store, before the job was done. Send it again."
 # After an outage of the store, a living instance may have to wait out a write that hangs before it can show itself.
 LAST_CHANCE_SECONDS = limits.STORE_SECONDS + 4
+WATCH_SECONDS = 15.0
 SWEEP_SECONDS = 300.0
 
 
@@ -63,8 +64,7 @@ class Jobs:
         keys.sort(reverse=newest_first)
         videos: list[Fields] = []
         while keys and (wanted := size + 1 - len(videos)):
-            found = await self.access.read_each(keys[:wanted], lambda key: self.access.read_record(key, Job))
-            videos += filter(None, await all_of(map(self._settled, found)))
+            videos += await self.access.read_each(keys[:wanted], self._read)
             del keys[:wanted]
         return videos[:size], len(videos) > size
 
@@ -77,7 +77,17 @@ class Jobs:
         if not was_there:
             raise _unknown(job_id)
 
-    async def keep_sweeping(self) -> None:
+    async def look_after(self) -> None:
+        await asyncio.gather(self._keep_sweeping(), self._keep_watching())
+
+    async def _keep_watching(self) -> None:
+        """So that even an idle instance knows whether a job's silence may be the store's fault."""
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            with contextlib.suppress(RequestError):
+                await self.access.read_record(job_key("none"), Job)
+
+    async def _keep_sweeping(self) -> None:
         while True:
             await asyncio.sleep(random.uniform(0.5, 1.5) * SWEEP_SECONDS)
             try:
@@ -97,25 +107,20 @@ class Jobs:
                 await self.access.remove(video.key)
 
     async def _read(self, key: str) -> Fields | None:
-        return await self._settled(await self.access.read_record(key, Job))
-
-    async def _settled(self, found: tuple[Job, str] | None) -> Fields | None:
         """Whoever finds a job expired removes it, and whoever finds it lost says so in its record."""
-        while found:
+        while found := await self.access.read_record(key, Job):
             job, version = found
-            key = job_key(job.video["id"])
             if (job.video.get("expires_at") or float("inf")) <= time.time():
                 with contextlib.suppress(NotFoundError):
                     await self.delete(job.video["id"])
                 return None
-            if not is_open(job.video) or job.updated_at > time.time() - limits.JOB_LOST_SECONDS:
+            is_silent = is_open(job.video) and job.updated_at <= time.time() - limits.JOB_LOST_SECONDS
+            if not is_silent or self.access.seconds_well() < LAST_CHANCE_SECONDS:
                 return job.video
-            await asyncio.sleep(LAST_CHANCE_SECONDS)
             job.video |= self.ended(UnavailableError(_LOST))
             with contextlib.suppress(ChangedError):
                 await self.access.write(key, records.pack(job), version)
                 return job.video
-            found = await self.access.read_record(key, Job)
         return None
 
 

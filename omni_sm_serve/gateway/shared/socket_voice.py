@@ -1,5 +1,7 @@
 """A speech socket's stored voice. It is looked up again for each utterance, as it may have been replaced or deleted."""
 
+import re
+
 from omni_sm_serve.errors import NotFoundError, quoted
 from omni_sm_serve.gateway.request.voices import labels_in
 from omni_sm_serve.gateway.shared.copies import Releases
@@ -8,6 +10,7 @@ from omni_sm_serve.protocol.values import Fields
 
 # A caller may send ahead of what the engine has spoken, so the voices of its last utterances stay there.
 _HELD = 32
+_REFUSED_CONFIGURATION = re.compile(r"session[. ]config|The model .* does not exist|WebSocket message too large")
 
 
 class SocketVoice:
@@ -28,29 +31,30 @@ class SocketVoice:
             self._in_utterance = kind == "input.text"
         if begun:  # the engine takes no configuration now
             return [fields]
-        before = self._copy
         if kind == "session.config":
             self._config, self._name = fields, next((label.value for label in labels_in(fields)), None)
             await self._look_up()
-            return self._configuration(before)
+            return [self._configuration()]
         if not self._in_utterance:
             return [fields]
+        before = self._copy
         await self._look_up()
         if self._name and before and not self._copy:
             raise NotFoundError(f"The voice {quoted(self._name)} has been deleted.", param="voice")
-        return [fields] if self._copy == before else [*self._configuration(before), fields]
+        return [fields] if self._copy == before else [self._configuration(), fields]
+
+    def is_lost_after(self, engine_error: str) -> bool:
+        """An engine that refuses a configuration goes on with an earlier one, and does not say which."""
+        return bool(self._releases and _REFUSED_CONFIGURATION.search(engine_error))
 
     async def _look_up(self) -> None:
         self._copy = await self._voices.copy_of(self._name, self._releases) if self._name else None
         self._release(keep=_HELD)
 
-    def _configuration(self, before: str | None) -> list[Fields]:
+    def _configuration(self) -> Fields:
         if self._copy:
             next(labels_in(self._config)).replace(self._copy)
-        if before in (None, self._copy):
-            return [self._config]
-        # An engine that refuses a configuration goes on with the last, whose voice we would no longer look after.
-        return [{"type": "session.config", "voice": self._copy or self._name}, self._config]
+        return self._config
 
     def _release(self, keep: int) -> None:
         while len(self._releases) > keep:

@@ -108,14 +108,10 @@ class Voices:
     async def delete(self, name: str) -> None:
         key = self._key_to_change(name)
         try:
-            was_there = await self._record(key) is not None
-        except records.UnreadableError:
-            was_there = True
-        try:
-            await self._access.replace(key, records.pack(_deleted()))
+            found = await self._access.replace(key, records.pack(_deleted()))
         finally:
             self._forget(key)
-        if not was_there:
+        if all(_is_deleted(key, data) for data in found):
             raise NotFoundError(f"Voice {quoted(name)} not found.")
 
     async def page(self, after: str | None, size: int) -> tuple[list[Voice], bool]:
@@ -191,6 +187,13 @@ class Voices:
             with contextlib.suppress(ChangedError):
                 await self._access.delete(key, version)
         return voice if not voice.deleted and voice_key(voice.name) == key else None
+
+
+def _is_deleted(key: str, data: bytes) -> bool:
+    try:
+        return records.unpack(key, data, Voice)[0].deleted
+    except records.UnreadableError:
+        return False
 
 
 def _deleted() -> Voice:
