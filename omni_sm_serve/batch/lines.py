@@ -10,7 +10,9 @@ from typing import Any
 
 from omni_sm_serve.aws.runtime.bodies import attach_files, to_json
 from omni_sm_serve.aws.runtime.wire import Request
-from omni_sm_serve.errors import InvocationError, quoted
+from omni_sm_serve.errors import BadRequestError, InvocationError, quoted
+from omni_sm_serve.protocol.attributes import parse_attributes
+from omni_sm_serve.protocol.routes import canonical
 
 _NOT_UTF_8 = re.compile(r"[\x00\udc80-\udcff]")
 _NAME_CHARS = 60
@@ -48,13 +50,14 @@ class _LineReader:
         self._route = route
         self._attributes = attributes
         self._numbers: dict[str, int] = {}
+        self._outputs: dict[str, int] = {}
         self._repeats: Counter[str] = Counter()
 
     def read(self, number: int, text: str) -> Line:
         line = Line(number)
         try:
             self._fill(line, _object_in(text))
-        except InvocationError as error:
+        except (InvocationError, BadRequestError) as error:
             line.problem = str(error)
         except RecursionError:
             line.problem = "The line is nested too deeply."
@@ -62,11 +65,13 @@ class _LineReader:
 
     def _fill(self, line: Line, fields: dict[str, Any]) -> None:
         line.id = self._unused_id(fields.pop("id", None), line.number)
-        line.route = _text(fields, "route") or self._route
+        path, mark, query = (_text(fields, "route") or self._route).partition("?")
+        line.route = path and canonical(path) + mark + query
         output = _text(fields, "output")
         if output and '"' in output:
             raise InvocationError("output cannot hold a double quote.")
         line.attributes = ",".join(filter(None, (self._attributes, output and f'output="{output}"')))
+        self._claim_output(line)
         line.body = attach_files(fields)
         header = Request(line.route, attributes=line.attributes).custom_attributes
         request = json.dumps([line.id, header, json.loads(to_json(line.body))], sort_keys=True)
@@ -74,6 +79,14 @@ class _LineReader:
         self._repeats[digest] += 1  # without a seed, a repeated line asks for another result
         line.key = _digest(f"{digest}{self._repeats[digest]}")
         line.name = f"{line.number:05}~{line.key[:8]}" if line.id is None else _file_name(str(line.id))
+
+    def _claim_output(self, line: Line) -> None:
+        output = parse_attributes(line.attributes).output
+        if output and not output.endswith("/") and self._outputs.setdefault(output, line.number) != line.number:
+            raise InvocationError(
+                f"Its output would overwrite that of line {self._outputs[output]}. Give each line its own, or end it "
+                "with / as a folder."
+            )
 
     def _unused_id(self, given: Any, number: int) -> str | int | None:
         if given is None:

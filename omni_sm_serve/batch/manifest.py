@@ -22,23 +22,30 @@ Note = dict[str, Any]
 class Manifest:
     """During a run, each change is appended, and the last entry of a request holds. It is tidied before and after."""
 
-    def __init__(self, folder: Path, lines: Sequence[Line]) -> None:
+    def __init__(self, folder: Path, lines: Sequence[Line], target: str) -> None:
         self._folder = folder
+        self._target = target.rpartition("@")[2]  # a URL may hold a password
         self.path = folder / NAME
         self._lock = threading.Lock()
         self._is_closed = False
+        # By key, or by number for a line that is no request.
+        self._entries: dict[str | int, Note] = {}
+        # By id: the key of the request whose result it has.
+        self._owners: dict[str, str] = {}
         numbers = {line.key: line.number for line in lines if not line.problem}
+        for entry in self._stored():
+            if entry["key"]:
+                self._enter(entry | {"line": numbers.get(entry["key"])})
         # A result whose line has left the file is still in the folder, and so stays listed.
-        self._entries = {
-            _subject(entry): entry | {"line": numbers.get(entry["key"])} for entry in self._stored() if entry["key"]
-        }
-        self._entries = {
-            subject: entry for subject, entry in self._entries.items() if entry["line"] or _holds_work(entry)
-        }
+        self._entries = {key: entry for key, entry in self._entries.items() if entry["line"] or _holds_work(entry)}
+
+    def other_targets(self) -> list[str]:
+        """Whose results count as done in this run."""
+        done = [entry for entry in self._entries.values() if entry["line"] and entry["status"] == "done"]
+        return sorted({entry.get("target", self._target) for entry in done} - {self._target})
 
     def earlier(self, line: Line) -> Note:
-        entry = self._entries.get(_subject(vars(line) | {"line": line.number}), {})
-        return entry if entry.get("key") == line.key else {}
+        return self._entries.get(line.key, {})
 
     def is_done(self, line: Line) -> bool:
         entry = self.earlier(line)
@@ -53,13 +60,24 @@ class Manifest:
     def note(self, line: Line, status: str, files: Sequence[str] = (), **details: Any) -> None:
         entry = {"line": line.number, "id": line.id, "status": status, "files": list(files)}
         entry |= {name: value for name, value in details.items() if value}
-        entry |= {"key": line.key, "format": _FORMAT}
+        entry |= {"target": self._target, "key": line.key, "format": _FORMAT}
         with self._lock:
             if self._is_closed:
                 return
-            self._entries[_subject(entry)] = entry
+            replaced = self._enter(entry)
             with self.path.open("ab") as file:
                 file.write(_encoded(entry))
+            for name in set(replaced.get("files", ())) - set(files):
+                (self._folder / Path(name).name).unlink(missing_ok=True)
+
+    def _enter(self, entry: Note) -> Note:
+        """The result of an edited request takes the place of the earlier one of its id, which is returned."""
+        replaced: Note = {}
+        if entry["id"] is not None and (entry["status"] == "done" or entry["files"]):
+            replaced = self._entries.pop(self._owners.get(str(entry["id"]), ""), {})
+            self._owners[str(entry["id"])] = entry["key"]
+        self._entries[entry["key"] or entry["line"]] = entry
+        return replaced
 
     def tidy(self, *, close: bool = False) -> None:
         with self._lock:
@@ -84,13 +102,6 @@ class Manifest:
             yield entry
 
 
-def _subject(entry: Note) -> tuple[str, object]:
-    """An edited request takes the place of the earlier one of its id."""
-    if not entry["key"]:
-        return "line", entry["line"]
-    return ("key", entry["key"]) if entry["id"] is None else ("id", str(entry["id"]))
-
-
 def _holds_work(entry: Note) -> bool:
     return entry["status"] != "failed" or bool(entry["files"] or entry.get("token"))
 
@@ -106,13 +117,13 @@ def _write_whole(path: Path, data: bytes) -> None:
 
 
 @contextlib.contextmanager
-def opened(folder: Path, lines: Sequence[Line]) -> Iterator[Manifest]:
+def opened(folder: Path, lines: Sequence[Line], target: str) -> Iterator[Manifest]:
     try:
         with contextlib.ExitStack() as stack:
             folder.mkdir(parents=True, exist_ok=True)
             stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            manifest = Manifest(folder, lines)
+            manifest = Manifest(folder, lines, target)
             manifest.tidy()
             stack.callback(manifest.tidy, close=True)
             yield manifest

@@ -81,8 +81,8 @@ class BatchRun:
         files = self._manifest.save(line, result.media)
         reply = result.documents[-1] if result.documents and not (result.media or result.text) else None
         details = {"text": result.text, "reply": reply, "ignored": result.ignored, "seconds": seconds}
-        if result.failures:
-            self._fail(line, " ".join(result.failures), files=files, **details)
+        if result.failures or not (files or result.text or result.documents):
+            self._fail(line, " ".join(result.failures) or "The reply is empty.", files=files, **details)
             return
         self._manifest.note(line, "done", files, **details)
         with self._lock:

@@ -37,5 +37,5 @@ def check_is_local(out: Path) -> None:
     if out.parts[:1] == ("s3:",):
         raise InvocationError(
             "--out names a place on this machine. To have the endpoint write to S3, use "
-            "--attributes output=s3://BUCKET/KEY, which needs OMNI_SM_S3_PREFIXES on the endpoint."
+            "--attributes output=s3://BUCKET/FOLDER/, which needs OMNI_SM_S3_PREFIXES on the endpoint."
         )

@@ -79,6 +79,47 @@ def test_edited_line_or_attachment_is_done_again(engine, client):
         assert (len(engine.seen), len(manifest()), engine.last.fields["image"].data) == (calls, 1, image)
 
 
+def test_result_stays_until_its_edited_line_succeeds(engine, client):
+    write({"id": "a", "input": "first"})
+    batch(client.url)
+    assert batch(client.url, route="/v1/audio/speach").exit_code == 1
+    assert [(entry["line"], entry["status"]) for entry in manifest()] == [(1, "failed"), (None, "done")]
+    assert (batch(client.url, route="v1/audio/speech/").exit_code, results(), len(engine.seen)) == (0, [[b"first"]], 1)
+    engine.reply(IMAGES, JSONResponse({"data": [{"b64_json": b64(png(4, 4))}]}))
+    write({"id": "a", "prompt": "second"})
+    batch(client.url, route=IMAGES)
+    assert (results(), list(Path("out").glob("*.wav"))) == ([[png(4, 4)]], [])
+
+
+def test_results_of_another_target_are_named(client):
+    write({"input": "a"})
+    assert batch(client.url).stderr == ""
+    assert f"The results of {client.url} in out count as done" in batch(f"http://127.0.0.1:{free_port()}").stderr
+
+
+def test_lines_cannot_overwrite_each_other_in_s3(start, bucket):
+    url = start(OMNI_SM_S3_PREFIXES="s3://media/out").url
+    write({"input": "a"}, {"input": "b"})
+    assert "Line 2: Its output would overwrite" in batch(url, "--attributes", "output=s3://media/out/a.wav").stderr
+    assert batch(url, "--attributes", "output=s3://media/out/").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        Response(b'data: {"choices": []}\n\ndata: {"error": {"message": "No."}}\n\n', media_type="text/event-stream"),
+        Response(b"", media_type="audio/wav"),
+    ],
+)
+def test_200_without_a_result_is_sent_again_in_the_next_run(engine, endpoint, reply):
+    write({"input": "a"})
+    speak = engine.handlers[SPEECH]
+    engine.reply(SPEECH, reply)
+    assert batch(endpoint, "--mode", "async").exit_code == 1
+    engine.handlers[SPEECH] = speak
+    assert (batch(endpoint, "--mode", "async").exit_code, results()) == (0, [[b"a"]])
+
+
 def test_ids_become_distinct_names_inside_the_folder(engine, client):
     engine.reply(IMAGES, JSONResponse({"data": [{"b64_json": b64(png(4, 4))}] * 2}))
     ids = ["a", "A", "a.0", "../a", "-a", "ä", "x" * 300, "\ud800", 1]

@@ -76,8 +76,13 @@ class AsyncRequest(Submission):
         self._outcome: Reply | InvocationError | None = None
 
     def status(self) -> State:
-        outcome = self._look()
-        return "in_progress" if outcome is None else "completed" if isinstance(outcome, Reply) else "failed"
+        if not isinstance(outcome := self._look(), Reply):
+            return "in_progress" if outcome is None else "failed"
+        try:
+            self.result()
+        except InvocationError:  # a stream that ended in an error is stored as a success
+            return "failed"
+        return "completed"
 
     def result(self, *, on_progress: Progress | None = None) -> Result:
         reply = self.reply(on_progress)
