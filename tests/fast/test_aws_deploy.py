@@ -152,6 +152,7 @@ def test_gateway_queue_holds_the_default_concurrency_of_the_largest_requests(var
         ({"model": "s3://b/m"}, "--model-data"),
         ({"model": "./local/path"}, "on this machine"),
         ({"model": "~/models/wan"}, "on this machine"),
+        ({"model": "tests/fast"}, "on this machine"),
         ({"model": "/usr"}, "on this machine"),
         ({"subnets": ["subnet-0a"]}, "both --subnet and --security-group"),
         (VPC | {"security_groups": ["default"]}, "such as sg-"),
@@ -350,6 +351,21 @@ def test_delete_without_the_right_to_list_still_ends_the_cost(plane):
     assert "ListEndpoints" in done.stderr
 
 
+@pytest.mark.parametrize("operation", ["DescribeScalableTargets", "DeleteAlarms", "DeregisterScalableTarget"])
+def test_delete_ends_the_cost_whatever_autoscaling_says(plane, operation):
+    aws.deploy(deployment(**TO_ZERO))
+    plane.fail(operation, "Not now.")
+    with pytest.raises(DeploymentError, match=r"is gone, but its autoscaling may be left.*Not now"):
+        aws.delete("tts")
+    assert plane.names() == {}
+
+
+def test_missing_artifact_is_not_waited_for(plane):
+    plane.fail("CreateModel", "Could not find model data at s3://b/m.")
+    with pytest.raises(DeploymentError, match="model data"):
+        aws.deploy(deployment(model_data="s3://b/m"))
+
+
 def live(plane, name="tts"):
     """The model and the variant."""
     (variant,) = plane.things["EndpointConfig"][plane.things["Endpoint"][name]["EndpointConfigName"]][
@@ -363,7 +379,7 @@ def test_update_changes_the_endpoint_and_leaves_one_configuration_and_model(plan
     command = [COMMAND[0], name, *COMMAND[2:]]
     run(*command, "--instance-count", "3", "--env", "OMNI_SM_STORE=s3://b/s")
     done = run(*command, "--update", "--image", "registry.test/omni:2", "--tag", "v=2")
-    assert (done.exit_code, "drops these variables: OMNI_SM_STORE" in done.stderr) == (0, True)
+    assert (done.exit_code, "drops OMNI_SM_STORE" in done.stderr) == (0, True)
     container, variant = live(plane, name)
     assert (container["Image"], variant["InitialInstanceCount"]) == ("registry.test/omni:2", 3)
     assert plane.tags == [{"Key": "v", "Value": "2"}]
@@ -426,6 +442,43 @@ def test_autoscaling_stands_aside_while_the_instance_type_changes(plane, clients
     plane.ending, plane.on_change = ending, lambda: during.append(scaling_of(clients))
     assert run(*COMMAND[:-1], "ml.g6e.xlarge", "--update").exit_code == bool(ending)
     assert (during, scaling_of(clients)) == ([[]], [(2, 4)])
+
+
+def test_update_keeps_the_tags_and_names_what_it_drops(plane):
+    said, to_s3 = [], {"async_output": "s3://b/out"}
+    aws.deploy(deployment(**to_s3, tags={"team": "a", "v": "1"}, sns_topic=TOPIC, model_data="s3://b/m"))
+    aws.update(deployment(**to_s3, tags={"v": "2"}), on_progress=said.append)
+    assert "The update drops --model-data, --sns-topic" in said
+    for (thing,) in (plane.things[kind].values() for kind in ("Model", "EndpointConfig")):
+        assert thing["Tags"] == [{"Key": "team", "Value": "a"}, {"Key": "v", "Value": "2"}]
+
+
+def test_target_of_autoscaling_changes_only_with_a_new_concurrency_that_went_live(plane, clients):
+    def target():
+        policies = clients["application-autoscaling"].describe_scaling_policies(ServiceNamespace="sagemaker")
+        return policies["ScalingPolicies"][0]["TargetTrackingScalingPolicyConfiguration"]["TargetValue"]
+
+    aws.deploy(deployment(**TO_ZERO, concurrency=1))
+    aws.update(deployment(**TO_ZERO | {"max_instances": 4}))
+    assert (target(), scaling_of(clients)) == (1, [(0, 4)])
+    changed = deployment(async_output="s3://b/out", concurrency=8, instance_types=["ml.g6e.xlarge"])
+    plane.ending = ("InService", "No ping.")
+    with pytest.raises(DeploymentError, match="rolled back"):
+        aws.update(changed)
+    assert target() == 1
+    plane.ending = None
+    aws.update(changed)
+    assert (target(), scaling_of(clients)) == (8, [(0, 4)])
+    with pytest.raises(DeploymentError, match="over the 4 of its autoscaling"):
+        aws.update(deployment(async_output="s3://b/out", instance_count=9), keep_instance_count=False)
+
+
+def test_autoscaling_that_cannot_be_set_again_hides_no_failure(plane):
+    aws.deploy(deployment(min_instances=2, max_instances=4))
+    plane.ending = ("UpdateRollbackFailed", "No ping.")
+    plane.fail("RegisterScalableTarget", "Not in service.")
+    with pytest.raises(DeploymentError, match=r"(?s)both configurations: No ping.*Autoscaling is off"):
+        aws.update(deployment(instance_types=["ml.g6e.xlarge"]))
 
 
 def test_status(plane):

@@ -45,6 +45,8 @@ class ControlPlane:
         if operation == "AddTags":
             self.tags += parameters["Tags"]
             return {}
+        if operation == "ListTags":
+            return {"Tags": self.things["Endpoint"][parameters["ResourceArn"].removeprefix(ARN)].get("Tags", [])}
         verb = next(verb for verb in ("Create", "Describe", "Delete", "List", "Update") if operation.startswith(verb))
         reply = getattr(self, f"_{verb.lower()}")(operation.removeprefix(verb).removesuffix("s"), parameters)
         if reply and verb == "Describe":

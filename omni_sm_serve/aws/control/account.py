@@ -1,6 +1,7 @@
 """One region of an AWS account, as the commands that manage an endpoint call it."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -82,7 +83,7 @@ class Account:
         try:
             return dict(getattr(self.client("sagemaker"), xform_name(operation))(**parameters))
         except ClientError as error:
-            if error.response["Error"].get("Message", "").startswith("Could not find"):
+            if re.match(r"Could not find (?!model data)", error.response["Error"].get("Message", "")):
                 return None
             raise
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ _CAPACITY_SEARCH_SECONDS = 1800
 
 
 def api_calls(wanted: "Deployment", variables: dict[str, str], concurrency: int) -> dict[str, dict[str, Any]]:
-    tags = _given(Tags=[{"Key": key, "Value": value} for key, value in wanted.tags.items()])
+    tags = _tagged(wanted.tags)
     vpc = _given(Subnets=list(wanted.subnets), SecurityGroupIds=list(wanted.security_groups))
     container = _given(Image=wanted.image, Environment=variables, ModelDataSource=_artifact(wanted.model_data))
     return {
@@ -36,7 +37,9 @@ def api_calls(wanted: "Deployment", variables: dict[str, str], concurrency: int)
     }
 
 
-def update_calls(wanted: "Deployment", instances: int | None = None) -> dict[str, dict[str, Any]]:
+def update_calls(
+    wanted: "Deployment", instances: int | None = None, tags: Mapping[str, str] | None = None
+) -> dict[str, dict[str, Any]]:
     """An update needs a configuration and a model of another name. These names sort by their time."""
     model, config, _ = wanted.requests().values()
     name = f"{stem_of(wanted.name)}{datetime.now(UTC):%y%m%d%H%M%S%f}"[:-3]
@@ -46,7 +49,8 @@ def update_calls(wanted: "Deployment", instances: int | None = None) -> dict[str
         instances = max(instances, wanted.min_instances or 1)
         variant["InitialInstanceCount"] = min(instances, wanted.max_instances or instances)
     change = {"EndpointName": wanted.name, "EndpointConfigName": name}
-    return {"CreateModel": model, "CreateEndpointConfig": config, "UpdateEndpoint": change}
+    tagged = _tagged(tags or {})
+    return {"CreateModel": model | tagged, "CreateEndpointConfig": config | tagged, "UpdateEndpoint": change}
 
 
 def stem_of(endpoint: str) -> str:
@@ -60,6 +64,10 @@ def is_ours(endpoint: str, name: str) -> bool:
 
 def _given(**members: Any) -> dict[str, Any]:
     return {name: value for name, value in members.items() if value}
+
+
+def _tagged(tags: Mapping[str, str]) -> dict[str, Any]:
+    return _given(Tags=[{"Key": key, "Value": value} for key, value in tags.items()])
 
 
 def _artifact(location: str | None) -> dict[str, Any] | None:

@@ -85,8 +85,6 @@ class Deployment:
                 f"At a concurrency of {self.concurrency}, the queue fills if requests average over {each:.3g} MB, "
                 "and its 429 is final on an async endpoint. OMNI_SM_MAX_BODY_MB raises the queue's size."
             )
-        if self.model and os.path.isdir(self.model):
-            found.append(f"The endpoint takes {self.model} from the hub or its own disk, and not from this machine.")
         return found + account_rules.warnings(self, settings)
 
     def _variables(self) -> dict[str, str]:
@@ -134,7 +132,8 @@ class Deployment:
         if self.model and _is_on_this_machine(self.model):
             raise DeploymentError(
                 f"--model takes a hub id, and the endpoint cannot read {quoted(self.model)} on this machine. Copy it "
-                "with `aws s3 sync FOLDER s3://BUCKET/PREFIX`, and name that in --model-data."
+                "with `aws s3 sync FOLDER s3://BUCKET/PREFIX`, and name that in --model-data. If the hub has that "
+                "name too, use --env SM_VLLM_MODEL=NAME."
             )
         if self.model and named and named != self.model:
             raise DeploymentError("--model and SM_VLLM_MODEL name different models.")
@@ -203,7 +202,7 @@ def _is_on_this_machine(model: str) -> bool:
     """An absolute path may also be one inside the container."""
     if os.path.isabs(model):
         return os.path.exists(model) and not model.startswith("/opt/ml/")
-    return not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model)
+    return os.path.isdir(model) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model)
 
 
 def check_name(name: str) -> None:

@@ -49,22 +49,29 @@ class Resources:
                 raise self.failure("did not start", endpoint)
             if bounds := bounds_of(wanted):
                 self.made["Scaling"] = self.name
-                self.scaling.apply(bounds, wanted)
+                self.scaling.apply(bounds, is_async=bool(wanted.async_output))
 
     def remove(self) -> list[str]:
         """Returns what was there. While the endpoint stays, so does its configuration, as AWS advises."""
-        with self._removing():
-            names, removed = revisions.all_of(self.account, self.name), []
+        removed, names, scaling_error = [], set(), None
+        try:
             if (bounds := self.scaling.current()) and bounds.is_ours:
+                self.account.report("Removing autoscaling")
                 self.scaling.remove()
                 removed.append("autoscaling")
+        except AWS_ERRORS as error:  # what costs money is the endpoint
+            scaling_error = error
+        with self._removing():
             if endpoint := self._remove_endpoint():
                 removed.append(KINDS["Endpoint"])
                 if is_ours(self.name, config := endpoint.get("EndpointConfigName", self.name)):
                     names.add(config)
                 else:
                     self.account.report(f"Leaving the configuration {config} and its models: deploy did not make them")
-            return removed + revisions.remove_unused(self.account, names)
+            removed += revisions.remove_unused(self.account, names | revisions.all_of(self.account, self.name))
+        if scaling_error:
+            raise DeploymentError(f"The endpoint {self.name} is gone, but its autoscaling may be left: {scaling_error}")
+        return removed
 
     def make(self, kind: str, parameters: dict[str, Any]) -> None:
         self.account.report(f"Creating the {KINDS[kind]} {parameters[f'{kind}Name']}")

@@ -14,11 +14,18 @@ _COOLDOWNS = {"ScaleInCooldown": 900, "ScaleOutCooldown": 300}
 class Bounds(NamedTuple):
     least: int
     most: int
-    is_ours: bool = True
+    # The target of our policy, which its user may have tuned.
+    load: float | None
+
+    @property
+    def is_ours(self) -> bool:
+        return self.load is not None
 
 
 def bounds_of(wanted: Deployment) -> Bounds | None:
-    return Bounds(wanted.min_instances or 0, wanted.max_instances) if wanted.max_instances else None
+    if not wanted.max_instances:
+        return None
+    return Bounds(wanted.min_instances or 0, wanted.max_instances, load_of_an_instance(wanted))
 
 
 class Scaling:
@@ -39,23 +46,24 @@ class Scaling:
             targets = self._scaling.describe_scalable_targets(
                 ServiceNamespace="sagemaker", ResourceIds=[self._target["ResourceId"]]
             )["ScalableTargets"]
-            return next(
-                (Bounds(it["MinCapacity"], it["MaxCapacity"], _TRACKING in self._policies()) for it in targets), None
-            )
+            if not targets:
+                return None
+            tracking = self._policies().get(_TRACKING, {}).get("TargetTrackingScalingPolicyConfiguration", {})
+            return Bounds(targets[0]["MinCapacity"], targets[0]["MaxCapacity"], tracking.get("TargetValue"))
         except AWS_ERRORS as error:
             if is_denied(error):
                 return None
             raise
 
-    def apply(self, bounds: Bounds, wanted: Deployment) -> None:
-        load, is_async = load_of_an_instance(wanted), bool(wanted.async_output)
+    def apply(self, bounds: Bounds, *, is_async: bool) -> None:
+        tracking = {"TargetValue": bounds.load, **self._load_metric(is_async), **_COOLDOWNS}
         self._account.report(f"Setting autoscaling to {bounds.least} to {bounds.most} instances")
         self._scaling.register_scalable_target(**self._target, MinCapacity=bounds.least, MaxCapacity=bounds.most)
         self._scaling.put_scaling_policy(
             **self._target,
             PolicyName=_TRACKING,
             PolicyType="TargetTrackingScaling",
-            TargetTrackingScalingPolicyConfiguration={"TargetValue": load, **self._load_metric(is_async), **_COOLDOWNS},
+            TargetTrackingScalingPolicyConfiguration=tracking,
         )
         if bounds.least == 0:
             self._wake_for_a_lone_request()
@@ -66,8 +74,9 @@ class Scaling:
             self._account.client("cloudwatch").delete_alarms(AlarmNames=[self._alarm])
         self._scaling.deregister_scalable_target(**self._target)
 
-    def _policies(self) -> list[str]:
-        return [it["PolicyName"] for it in self._scaling.describe_scaling_policies(**self._target)["ScalingPolicies"]]
+    def _policies(self) -> dict[str, Any]:
+        policies = self._scaling.describe_scaling_policies(**self._target)["ScalingPolicies"]
+        return {policy["PolicyName"]: policy for policy in policies}
 
     def _load_metric(self, is_async: bool) -> dict[str, Any]:
         if is_async:

@@ -7,12 +7,12 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from omni_sm_serve.aws.control import revisions
-from omni_sm_serve.aws.control.account import AWS_ERRORS, Description, failing_as
+from omni_sm_serve.aws.control.account import AWS_ERRORS, Account, Description, failing_as, is_denied
 from omni_sm_serve.aws.control.api_calls import VARIANT, is_ours, update_calls
 from omni_sm_serve.aws.control.deployment import Deployment
 from omni_sm_serve.aws.control.lifecycle import Resources, was_plainly_refused
 from omni_sm_serve.aws.control.live import LiveEndpoint
-from omni_sm_serve.aws.control.scaling import bounds_of
+from omni_sm_serve.aws.control.scaling import Bounds, bounds_of
 from omni_sm_serve.errors import DeploymentError
 
 
@@ -20,10 +20,15 @@ def update(resources: Resources, wanted: Deployment, *, keep_instance_count: boo
     account = resources.account
     with failing_as(f"update {wanted.name}"):
         live = LiveEndpoint.read(account, wanted.name, account.settled(wanted.name))
+        tags = _tags_of(account, live) | dict(wanted.tags)
     _check(live, wanted)
-    model, config, change = update_calls(wanted, live.instances("Desired") if keep_instance_count else None).values()
-    if dropped := live.container.get("Environment", {}).keys() - model["PrimaryContainer"]["Environment"].keys():
-        account.report(f"The update drops these variables: {', '.join(sorted(dropped))}")
+    bounds = _bounds_after(live, wanted)
+    if bounds and not keep_instance_count and wanted.instance_count > bounds.most:
+        raise DeploymentError(f"--instance-count is over the {bounds.most} of its autoscaling. Raise --max-instances.")
+    instances = live.instances("Desired") if keep_instance_count else None
+    model, config, change = update_calls(wanted, instances, tags).values()
+    if dropped := _dropped(live, wanted, model):
+        account.report(f"The update drops {', '.join(dropped)}")
     with resources.undoing_on_failure(), _scaling_paused(resources, live, wanted):
         resources.make("Model", model)
         resources.make("EndpointConfig", config)
@@ -34,8 +39,8 @@ def update(resources: Resources, wanted: Deployment, *, keep_instance_count: boo
             resources.made = dict.fromkeys(("EndpointConfig", "Model"), change["EndpointConfigName"])
             raise resources.failure("was rolled back, and runs as before", endpoint)
     with failing_as(f"finish the update of {wanted.name}, which runs on its new configuration"):
-        if bounds := bounds_of(wanted):
-            resources.scaling.apply(bounds, wanted)
+        if bounds and bounds != live.bounds:
+            resources.scaling.apply(bounds, is_async=bool(wanted.async_output))
         if wanted.tags:
             account.client("sagemaker").add_tags(ResourceArn=endpoint["EndpointArn"], Tags=config["Tags"])
         old = revisions.all_of(account, wanted.name) | {live.endpoint["EndpointConfigName"]}
@@ -44,6 +49,34 @@ def update(resources: Resources, wanted: Deployment, *, keep_instance_count: boo
         revisions.remove_unused(
             account, [name for name in old if is_ours(wanted.name, name) and (name == wanted.name or name < new)]
         )
+
+
+def _tags_of(account: Account, live: LiveEndpoint) -> dict[str, str]:
+    """An account that demands tags does so of the new model and configuration too."""
+    pages = account.client("sagemaker").get_paginator("list_tags").paginate(ResourceArn=live.endpoint["EndpointArn"])
+    try:
+        return {tag["Key"]: tag["Value"] for tag in pages.search("Tags") if tag and not tag["Key"].startswith("aws:")}
+    except AWS_ERRORS as error:
+        if not is_denied(error):
+            raise
+        account.report(f"The new model and configuration get only the tags that are given. {error}")
+        return {}
+
+
+def _bounds_after(live: LiveEndpoint, wanted: Deployment) -> Bounds | None:
+    if not (live.bounds and live.bounds.is_ours):
+        return bounds_of(wanted) or live.bounds
+    return (bounds_of(wanted) or live.bounds)._replace(load=wanted.concurrency or live.bounds.load)
+
+
+def _dropped(live: LiveEndpoint, wanted: Deployment, model: Description) -> list[str]:
+    results = live.config.get("AsyncInferenceConfig", {}).get("OutputConfig", {})
+    options = {
+        "--model-data": "ModelDataSource" in live.container and not wanted.model_data,
+        "--sns-topic": "NotificationConfig" in results and not wanted.sns_topic,
+    }
+    variables = live.container.get("Environment", {}).keys() - model["PrimaryContainer"]["Environment"].keys()
+    return [*(option for option, is_dropped in options.items() if is_dropped), *sorted(variables)]
 
 
 def _switch(resources: Resources, live: LiveEndpoint, change: dict[str, Any]) -> Description:
@@ -102,11 +135,17 @@ def _scaling_paused(resources: Resources, live: LiveEndpoint, wanted: Deployment
     resources.scaling.remove()
     try:
         yield
-    finally:
-        try:
-            resources.scaling.apply(live.bounds, wanted)
-        except AWS_ERRORS as error:
-            again = f"--min-instances {live.bounds.least} --max-instances {live.bounds.most}"
-            raise DeploymentError(
-                f"Autoscaling is off, and could not be set again: {error}. Update with {again}."
-            ) from error
+    except BaseException as error:
+        _resume_scaling(resources, live.bounds, wanted, str(error) or "Interrupted.")
+        raise
+    _resume_scaling(resources, live.bounds, wanted, f"The endpoint {wanted.name} was updated.")
+
+
+def _resume_scaling(resources: Resources, bounds: Bounds, wanted: Deployment, outcome: str) -> None:
+    try:
+        resources.scaling.apply(bounds, is_async=bool(wanted.async_output))
+    except AWS_ERRORS as error:
+        again = f"--min-instances {bounds.least} --max-instances {bounds.most}"
+        raise DeploymentError(
+            f"{outcome}\nAutoscaling is off, and could not be set again: {error}. Update with {again}."
+        ) from error
