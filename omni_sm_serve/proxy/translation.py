@@ -1,7 +1,9 @@
 """From a call to OpenAI's API to one of /invocations, and from its failure to OpenAI's error."""
 
+import contextlib
 import json
 import re
+from dataclasses import replace
 from urllib.parse import quote
 
 from python_multipart.multipart import parse_options_header
@@ -22,6 +24,7 @@ from omni_sm_serve.errors import (
 from omni_sm_serve.protocol.attributes import HEADER
 from omni_sm_serve.protocol.error_shape import error_body
 from omni_sm_serve.protocol.multipart import read_multipart
+from omni_sm_serve.protocol.routes import SPEECH
 
 _JSON = "application/json"
 _VIDEO_CONTENT = re.compile(r"/v1/videos/[^/]+/content(\?.*)?")
@@ -36,9 +39,19 @@ def invocation_of(call: HttpRequest, body: bytes) -> Request:
     attributes = ",".join([f"method={call.method}", *call.headers.getlist(HEADER.decode())])
     content_type = call.headers.get("content-type", _JSON) if body else _JSON
     try:
-        return Request(route, body or b"{}", content_type, attributes)
+        return _with_openais_default(Request(route, body or b"{}", content_type, attributes))
     except InvocationError as error:
         raise BadRequestError(str(error)) from None
+
+
+def _with_openais_default(request: Request) -> Request:
+    """OpenAI's speech is MP3 unless asked otherwise, and the engine's is WAV. It cannot stream MP3."""
+    if request.route != SPEECH.path or needs_stream(request):
+        return request
+    with contextlib.suppress(ValueError, TypeError, RecursionError):  # the container says what is wrong
+        if isinstance(fields := json.loads(request.body), dict) and fields.get("response_format") is None:
+            return replace(request, body=json.dumps(fields | {"response_format": "mp3"}).encode())
+    return request
 
 
 def needs_stream(request: Request) -> bool:

@@ -55,6 +55,13 @@ def test_json_forms_and_errors_pass_both_ways(engine, client, target, proxy, is_
     assert (through.status_code, through.json()) == (422, direct.json())
 
 
+def test_speech_is_mp3_unless_asked_otherwise_or_streamed(engine, client, proxy):
+    front = proxy(client.url)
+    for more, expected in (({}, "mp3"), ({"response_format": "wav"}, "wav"), ({"stream_format": "audio"}, None)):
+        front.post(SPEECH, json={"input": "Hé", **more})
+        assert (engine.last.fields["input"], engine.last.fields.get("response_format")) == ("Hé", expected)
+
+
 def test_address_stays_an_address_and_attributes_pass(engine, target, proxy):
     front = proxy(target)
     front.delete(f"{VOICES}/a b,strict=maybe;é?x=1,method=GET")

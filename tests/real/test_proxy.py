@@ -55,6 +55,7 @@ def test_voices_and_speech(sdk_for):
     sdk.audio.voices.create(name="proxied", consent="c", audio_sample=("a.wav", wav(2)), extra_body={"ref_text": "Hi."})
     request = {"model": sdk.models.list().data[0].id, "input": "Hello.", "voice": "proxied", "extra_body": {"seed": 1}}
     assert len(sound_of(sdk.audio.speech.create(**request, response_format="wav").content)[1]) > 2400
+    assert sdk.audio.speech.create(**request).response.headers["content-type"] == "audio/mpeg"
     streaming = sdk.audio.speech.with_streaming_response
     with streaming.create(**request, response_format="pcm", stream_format="sse") as reply:
         events = [json.loads(line[5:]) for line in reply.iter_lines() if line.startswith("data: {")]

@@ -42,6 +42,9 @@ export class RequestForm {
     this.nodes = shown.map((name) => labelled(name, this.inputs[name]));
     this.adapters = "lora" in task.schema ? adapters.map((name) => adapterRow(name, task.route !== CHAT)) : [];
     this.compare = element("input", { type: "checkbox" });
+    this.compare.onchange = () => {
+      if (this.compare.checked && !this.adapters.some((row) => row.tick.checked)) this.adapters[0].tick.checked = true;
+    };
     if (this.adapters.length) this.nodes.push(this.#adapterBox());
   }
 
@@ -67,6 +70,8 @@ export class RequestForm {
       ...fixed.map(([name, field]) => [name, field.const]),
     ]);
     if (body.messages) body.messages = [{ role: "user", content: contentOf(body.messages, [attachments].flat()) }];
+    // As the boto3 code gets it. The proxy would ask for MP3.
+    if (this.task.route === "/v1/audio/speech") body.response_format = "wav";
     if (this.inputs.seed) body.seed ??= Math.floor(Math.random() * 1e6);
     return body;
   }
