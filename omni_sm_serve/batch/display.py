@@ -18,6 +18,7 @@ def say(message: str) -> None:
 def watch(run: BatchRun) -> None:
     """Returns when the run has ended."""
     console = Console(stderr=True)
+    console.quiet = not console.is_terminal  # or rich 13 prints an empty line for a bar that is off
     columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False))
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("", total=run.total, completed=run.done + run.failed)
