@@ -25,6 +25,8 @@ class Line:
     id: str | int | None = None
     route: str = ""
     attributes: str = ""
+    # The one object in S3 that it writes, if it names one.
+    output: str | None = None
     body: dict[str, Any] = field(default_factory=dict)
     # The same for the same request, wherever it stands in the file.
     key: str = ""
@@ -33,12 +35,12 @@ class Line:
     problem: str | None = None
 
 
-def read_lines(file: Path, route: str, attributes: str) -> list[Line]:
+def read_lines(file: Path, route: str, attributes: str, component: str | None) -> list[Line]:
     try:
         texts = file.read_text("utf-8-sig", "surrogateescape").split("\n")
     except OSError as error:
         raise InvocationError(f"Could not read {file}: {error.strerror}.") from None
-    reader = _LineReader(route, attributes)
+    reader = _LineReader(route, attributes, component)
     lines = [reader.read(number, text) for number, text in enumerate(texts, 1) if text.strip(" \t\0\x1a")]
     if not lines:
         raise InvocationError(f"{file} holds no request.")
@@ -46,7 +48,8 @@ def read_lines(file: Path, route: str, attributes: str) -> list[Line]:
 
 
 class _LineReader:
-    def __init__(self, route: str, attributes: str) -> None:
+    def __init__(self, route: str, attributes: str, component: str | None) -> None:
+        self._component = [component] if component else []
         self._route = route
         self._attributes = attributes
         self._numbers: dict[str, int] = {}
@@ -74,7 +77,7 @@ class _LineReader:
         self._claim_output(line)
         line.body = attach_files(fields)
         header = Request(line.route, attributes=line.attributes).custom_attributes
-        request = json.dumps([line.id, header, json.loads(to_json(line.body))], sort_keys=True)
+        request = json.dumps([line.id, header, json.loads(to_json(line.body)), *self._component], sort_keys=True)
         digest = _digest(request)
         self._repeats[digest] += 1  # without a seed, a repeated line asks for another result
         line.key = _digest(f"{digest}{self._repeats[digest]}")
@@ -82,11 +85,13 @@ class _LineReader:
 
     def _claim_output(self, line: Line) -> None:
         output = parse_attributes(line.attributes).output
-        if output and not output.endswith("/") and self._outputs.setdefault(output, line.number) != line.number:
+        if not output or output.endswith("/"):
+            return
+        if (first := self._outputs.setdefault(output, line.number)) != line.number:
             raise InvocationError(
-                f"Its output would overwrite that of line {self._outputs[output]}. Give each line its own, or end it "
-                "with / as a folder."
+                f"Its output would overwrite that of line {first}. Give each its own, or end it with / as a folder."
             )
+        line.output = output
 
     def _unused_id(self, given: Any, number: int) -> str | int | None:
         if given is None:

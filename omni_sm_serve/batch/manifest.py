@@ -30,8 +30,8 @@ class Manifest:
         self._is_closed = False
         # By key, or by number for a line that is no request.
         self._entries: dict[str | int, Note] = {}
-        # By id: the key of the request whose result it has.
-        self._owners: dict[str, str] = {}
+        # By id, and by object in S3: the key of the request whose result it has.
+        self._owners: dict[tuple[str, str], str] = {}
         numbers = {line.key: line.number for line in lines if not line.problem}
         for entry in self._stored():
             if entry["key"]:
@@ -44,40 +44,41 @@ class Manifest:
         done = [entry for entry in self._entries.values() if entry["line"] and entry["status"] == "done"]
         return sorted({entry.get("target", self._target) for entry in done} - {self._target})
 
-    def earlier(self, line: Line) -> Note:
-        return self._entries.get(line.key, {})
+    def token(self, line: Line) -> str | None:
+        """Of a submission to this target, whose result may still be collected."""
+        entry = self._entries.get(line.key, {})
+        return entry.get("token") if entry.get("target") == self._target else None
 
     def is_done(self, line: Line) -> bool:
-        entry = self.earlier(line)
+        entry = self._entries.get(line.key, {})
         return entry.get("status") == "done" and all((self._folder / name).is_file() for name in entry["files"])
 
-    def save(self, line: Line, media: Sequence[Media]) -> list[str]:
-        names = [f"{line.name}{f'.{index}' * (len(media) > 1)}{item.suffix}" for index, item in enumerate(media)]
+    def save(self, line: Line, media: Sequence[Media], *, is_whole: bool) -> list[str]:
+        """What a failure leaves must not overwrite an earlier success."""
+        stem = line.name if is_whole else f"{line.name}~part-{line.key[:8]}"
+        names = [f"{stem}{f'.{index}' * (len(media) > 1)}{item.suffix}" for index, item in enumerate(media)]
         for name, item in zip(names, media, strict=True):
             _write_whole(self._folder / name, item.data)
         return names
 
     def note(self, line: Line, status: str, files: Sequence[str] = (), **details: Any) -> None:
         entry = {"line": line.number, "id": line.id, "status": status, "files": list(files)}
-        entry |= {name: value for name, value in details.items() if value}
+        entry |= {name: value for name, value in (details | {"output": line.output}).items() if value}
         entry |= {"target": self._target, "key": line.key, "format": _FORMAT}
         with self._lock:
             if self._is_closed:
                 return
-            replaced = self._enter(entry)
+            self._enter(entry)
             with self.path.open("ab") as file:
                 file.write(_encoded(entry))
-            for name in set(replaced.get("files", ())) - set(files):
-                (self._folder / Path(name).name).unlink(missing_ok=True)
 
-    def _enter(self, entry: Note) -> Note:
-        """The result of an edited request takes the place of the earlier one of its id, which is returned."""
-        replaced: Note = {}
-        if entry["id"] is not None and (entry["status"] == "done" or entry["files"]):
-            replaced = self._entries.pop(self._owners.get(str(entry["id"]), ""), {})
-            self._owners[str(entry["id"])] = entry["key"]
+    def _enter(self, entry: Note) -> None:
+        """It ousts the entry whose id or object it has taken. What was submitted may write its object at any time."""
+        for place in {"done": ("id", "output"), "submitted": ("output",)}.get(entry["status"], ()):
+            if entry.get(place) is not None:
+                self._entries.pop(self._owners.get((place, str(entry[place])), ""), None)
+                self._owners[place, str(entry[place])] = entry["key"]
         self._entries[entry["key"] or entry["line"]] = entry
-        return replaced
 
     def tidy(self, *, close: bool = False) -> None:
         with self._lock:

@@ -62,13 +62,13 @@ class BatchRun:
         self.sender.stopping.set()
 
     def _do(self, line: Line) -> None:
-        began, token = time.monotonic(), self._manifest.earlier(line).get("token")
+        began, token = time.monotonic(), self._manifest.token(line)
         try:
             result = self.sender.fetch(line, token, lambda new: self._manifest.note(line, "submitted", token=new))
         except StoppedError:
             raise
         except OmniError as error:
-            token = self._manifest.earlier(line).get("token")
+            token = self._manifest.token(line)
             self._fail(line, str(error), code=getattr(error, "status", None), token=token)
             self._undelivered = self._undelivered + 1 if isinstance(error, UndeliveredError) else 0
             if self._undelivered >= _UNDELIVERED_IN_A_ROW or not isinstance(error, InvocationError):
@@ -78,7 +78,7 @@ class BatchRun:
             self._keep(line, result, round(time.monotonic() - began, 3))
 
     def _keep(self, line: Line, result: Result, seconds: float) -> None:
-        files = self._manifest.save(line, result.media)
+        files = self._manifest.save(line, result.media, is_whole=not result.failures)
         reply = result.documents[-1] if result.documents and not (result.media or result.text) else None
         details = {"text": result.text, "reply": reply, "ignored": result.ignored, "seconds": seconds}
         if result.failures or not (files or result.text or result.documents):

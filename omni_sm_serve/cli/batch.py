@@ -34,7 +34,7 @@ def batch(
     client = Client(target, region=region, timeout=timeout, api_key=api_key, component=component)
     has_queue = mode is options.EndpointKind.asynchronous and "://" not in target
     sender = Sender(client, has_queue=has_queue, s3_input=s3_input, timeout=timeout)
-    lines = read_lines(file, route, attributes)
+    lines = read_lines(file, route, attributes, component)
     with ending_as_by_ctrl_c(), manifest.opened(out, lines, target) as results:
         if others := results.other_targets():
             display.say(f"The results of {', '.join(others)} in {out} count as done. For new ones, change --out.")

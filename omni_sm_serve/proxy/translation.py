@@ -21,7 +21,7 @@ from omni_sm_serve.errors import (
     RequestError,
     UndeliveredError,
 )
-from omni_sm_serve.protocol.attributes import HEADER
+from omni_sm_serve.protocol.attributes import HEADER, parse_attributes
 from omni_sm_serve.protocol.error_shape import error_body
 from omni_sm_serve.protocol.multipart import read_multipart
 from omni_sm_serve.protocol.routes import SPEECH
@@ -46,7 +46,7 @@ def invocation_of(call: HttpRequest, body: bytes) -> Request:
 
 def _with_openais_default(request: Request) -> Request:
     """OpenAI's speech is MP3 unless asked otherwise, and the engine's is WAV. It cannot stream MP3."""
-    if request.route != SPEECH.path or needs_stream(request):
+    if request.route != SPEECH.path or needs_stream(request) or parse_attributes(request.attributes).output:
         return request
     with contextlib.suppress(ValueError, TypeError, RecursionError):  # the container says what is wrong
         if isinstance(fields := json.loads(request.body), dict) and fields.get("response_format") is None:

@@ -446,9 +446,9 @@ def test_autoscaling_stands_aside_while_the_instance_type_changes(plane, clients
 
 def test_update_keeps_the_tags_and_names_what_it_drops(plane):
     said, to_s3 = [], {"async_output": "s3://b/out"}
-    aws.deploy(deployment(**to_s3, tags={"team": "a", "v": "1"}, sns_topic=TOPIC, model_data="s3://b/m"))
+    aws.deploy(deployment(**to_s3, tags={"team": "a", "v": "1"}, sns_topic=TOPIC, model_data="s3://b/m", concurrency=1))
     aws.update(deployment(**to_s3, tags={"v": "2"}), on_progress=said.append)
-    assert "The update drops --model-data, --sns-topic" in said
+    assert "The update drops --concurrency, --model-data, --sns-topic" in said
     for (thing,) in (plane.things[kind].values() for kind in ("Model", "EndpointConfig")):
         assert thing["Tags"] == [{"Key": "team", "Value": "a"}, {"Key": "v", "Value": "2"}]
 
@@ -471,6 +471,16 @@ def test_target_of_autoscaling_changes_only_with_a_new_concurrency_that_went_liv
     assert (target(), scaling_of(clients)) == (8, [(0, 4)])
     with pytest.raises(DeploymentError, match="over the 4 of its autoscaling"):
         aws.update(deployment(async_output="s3://b/out", instance_count=9), keep_instance_count=False)
+
+
+def test_update_that_is_run_again_finishes_its_autoscaling(plane, clients):
+    aws.deploy(deployment(async_output="s3://b/out"))
+    plane.fail("PutMetricAlarm", "Not allowed.")
+    with pytest.raises(DeploymentError, match="Not allowed"):
+        aws.update(deployment(**TO_ZERO))
+    del plane.faults["PutMetricAlarm"]
+    aws.update(deployment(**TO_ZERO))
+    assert len(clients["cloudwatch"].describe_alarms(AlarmNamePrefix="omni-sm-serve")["MetricAlarms"]) == 1
 
 
 def test_autoscaling_that_cannot_be_set_again_hides_no_failure(plane):

@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse, Response
 from typer.testing import CliRunner
 
 from omni_sm_serve.batch import sender
+from omni_sm_serve.batch.lines import read_lines
 from omni_sm_serve.cli import app
 from omni_sm_serve.launch import free_port
 from tests.support.media import b64, png
@@ -88,7 +89,39 @@ def test_result_stays_until_its_edited_line_succeeds(engine, client):
     engine.reply(IMAGES, JSONResponse({"data": [{"b64_json": b64(png(4, 4))}]}))
     write({"id": "a", "prompt": "second"})
     batch(client.url, route=IMAGES)
-    assert (results(), list(Path("out").glob("*.wav"))) == ([[png(4, 4)]], [])
+    assert (results(), Path("out/a.wav").read_bytes()) == ([[png(4, 4)]], b"first")
+
+
+def test_part_of_a_result_replaces_no_whole_one(engine, client):
+    for text, second in (("whole", {"status": "success", "audio_data": b64(b"x")}), ("part", {"status": "error"})):
+        items = [{"status": "success", "audio_data": b64(text.encode())}, second]
+        items = [{"index": index, "media_type": "audio/wav", **item} for index, item in enumerate(items)]
+        engine.reply(f"{SPEECH}/batch", JSONResponse({"results": items}))
+        write({"id": "a", "items": [{"input": text}]})
+        batch(client.url, route=f"{SPEECH}/batch")
+    assert results() == [[b"part"], [b"whole", b"x"]]
+
+
+def test_line_whose_object_was_overwritten_is_done_again(start, bucket):
+    url = start(OMNI_SM_S3_PREFIXES="s3://media/out").url
+    for text in ("first", "second", "first"):
+        write({"input": text, "output": "s3://media/out/a.wav"})
+        assert batch(url).exit_code == 0
+        assert bucket.get_object(Bucket="media", Key="out/a.wav")["Body"].read() == text.encode()
+
+
+def test_another_component_makes_another_request():
+    write({"input": "a"})
+    assert len({read_lines(Path("in.jsonl"), SPEECH, "", name)[0].key for name in (None, "ink", "oil")}) == 3
+
+
+def test_submission_to_another_target_is_not_collected(engine, client, endpoint):
+    write({"input": "a"})
+    engine.gate.clear()
+    batch(endpoint, "--mode", "async", "--timeout", "0.3")
+    engine.gate.set()
+    assert batch(client.url).exit_code == 0
+    wait_until(lambda: len(engine.seen) == 2)
 
 
 def test_results_of_another_target_are_named(client):

@@ -62,6 +62,13 @@ def test_speech_is_mp3_unless_asked_otherwise_or_streamed(engine, client, proxy)
         assert (engine.last.fields["input"], engine.last.fields.get("response_format")) == ("Hé", expected)
 
 
+def test_suffix_of_an_output_chooses_the_format(engine, start, bucket, proxy):
+    engine.reply(SPEECH, Response(b"fLaC", media_type="audio/flac"))
+    front = proxy(start(OMNI_SM_S3_PREFIXES="s3://media/out").url)
+    reply = front.post(SPEECH, json={"input": "Hi"}, headers={ATTRIBUTES: "output=s3://media/out/a.flac"})
+    assert (reply.status_code, engine.last.fields["response_format"]) == (200, "flac")
+
+
 def test_address_stays_an_address_and_attributes_pass(engine, target, proxy):
     front = proxy(target)
     front.delete(f"{VOICES}/a b,strict=maybe;é?x=1,method=GET")

@@ -9,7 +9,7 @@ from botocore.exceptions import ClientError
 from omni_sm_serve.aws.control import revisions
 from omni_sm_serve.aws.control.account import AWS_ERRORS, Account, Description, failing_as, is_denied
 from omni_sm_serve.aws.control.api_calls import VARIANT, is_ours, update_calls
-from omni_sm_serve.aws.control.deployment import Deployment
+from omni_sm_serve.aws.control.deployment import Deployment, load_of_an_instance
 from omni_sm_serve.aws.control.lifecycle import Resources, was_plainly_refused
 from omni_sm_serve.aws.control.live import LiveEndpoint
 from omni_sm_serve.aws.control.scaling import Bounds, bounds_of
@@ -39,7 +39,7 @@ def update(resources: Resources, wanted: Deployment, *, keep_instance_count: boo
             resources.made = dict.fromkeys(("EndpointConfig", "Model"), change["EndpointConfigName"])
             raise resources.failure("was rolled back, and runs as before", endpoint)
     with failing_as(f"finish the update of {wanted.name}, which runs on its new configuration"):
-        if bounds and bounds != live.bounds:
+        if bounds and (wanted.max_instances or bounds != live.bounds):
             resources.scaling.apply(bounds, is_async=bool(wanted.async_output))
         if wanted.tags:
             account.client("sagemaker").add_tags(ResourceArn=endpoint["EndpointArn"], Tags=config["Tags"])
@@ -71,7 +71,9 @@ def _bounds_after(live: LiveEndpoint, wanted: Deployment) -> Bounds | None:
 
 def _dropped(live: LiveEndpoint, wanted: Deployment, model: Description) -> list[str]:
     results = live.config.get("AsyncInferenceConfig", {}).get("OutputConfig", {})
+    at_once = live.config.get("AsyncInferenceConfig", {}).get("ClientConfig", {}).values()
     options = {
+        "--concurrency": not wanted.concurrency and any(count != load_of_an_instance(wanted) for count in at_once),
         "--model-data": "ModelDataSource" in live.container and not wanted.model_data,
         "--sns-topic": "NotificationConfig" in results and not wanted.sns_topic,
     }
