@@ -66,15 +66,17 @@ class Manifest:
         entry |= {name: value for name, value in (details | {"output": line.output}).items() if value}
         entry |= {"target": self._target, "key": line.key, "format": _FORMAT}
         with self._lock:
-            if self._is_closed:
+            is_submitted_elsewhere = "token" in self._entries.get(line.key, {}) and not self.token(line)
+            if self._is_closed or (is_submitted_elsewhere and status == "failed" and not files):
                 return
             self._enter(entry)
             with self.path.open("ab") as file:
                 file.write(_encoded(entry))
 
     def _enter(self, entry: Note) -> None:
-        """It ousts the entry whose id or object it has taken. What was submitted may write its object at any time."""
-        for place in {"done": ("id", "output"), "submitted": ("output",)}.get(entry["status"], ()):
+        """It ousts the entry whose id or object it takes. Only a refusal shows that the object will not be written."""
+        takes = {"id": entry["status"] == "done", "output": not 400 <= entry.get("code", 0) < 500}
+        for place in filter(takes.get, takes):
             if entry.get(place) is not None:
                 self._entries.pop(self._owners.get((place, str(entry[place])), ""), None)
                 self._owners[place, str(entry[place])] = entry["key"]

@@ -110,6 +110,15 @@ def test_line_whose_object_was_overwritten_is_done_again(start, bucket):
         assert bucket.get_object(Bucket="media", Key="out/a.wav")["Body"].read() == text.encode()
 
 
+def test_request_that_timed_out_may_have_written_its_object(engine, start, bucket):
+    url = start(OMNI_SM_S3_PREFIXES="s3://media/out").url
+    for text, timeout in (("first", "30"), ("second", "0.3"), ("first", "30")):
+        write({"input": text, "output": "s3://media/out/a.wav"})
+        (engine.gate.clear if text == "second" else engine.gate.set)()
+        done = batch(url, "--timeout", timeout)
+    assert done.stdout.startswith("1 of 1 done. ")
+
+
 def test_another_component_makes_another_request():
     write({"input": "a"})
     assert len({read_lines(Path("in.jsonl"), SPEECH, "", name)[0].key for name in (None, "ink", "oil")}) == 3
@@ -120,6 +129,7 @@ def test_submission_to_another_target_is_not_collected(engine, client, endpoint)
     engine.gate.clear()
     batch(endpoint, "--mode", "async", "--timeout", "0.3")
     engine.gate.set()
+    assert (batch(f"http://127.0.0.1:{free_port()}").exit_code, "token" in manifest()[0]) == (1, True)
     assert batch(client.url).exit_code == 0
     wait_until(lambda: len(engine.seen) == 2)
 
