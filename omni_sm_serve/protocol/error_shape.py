@@ -24,8 +24,8 @@ _PROBLEMS = (
 # How vLLM ends its refusal of a request, such as a prompt that is too long.
 _PARAMETER = re.compile(r"\(parameter=(\w+)[^()]*\)$")
 _SAMPLING = re.compile(r"\b(temperature|top_p|top_k) must be ")  # 0.30 names no parameter for these
-# The engine knows only the stored voices that it has lately used.
-_SOME_VOICES = re.compile(rf"Supported: .*{COPY_MARK.pattern}.*")
+# The engine knows only the stored voices that it has lately used. One try a line, as an error may echo a request.
+_SOME_VOICES = re.compile(rf"^(?>(.*?)Supported: ).*{COPY_MARK.pattern}.*", re.MULTILINE)
 _NO_FIELDS = ("body", "str", "int", "float", "bool", "none")
 _SOURCE_LINE = re.compile(r'\s*File "[^"\n]*", line \d+.*', re.DOTALL)
 
@@ -63,7 +63,7 @@ def _in_plain_words(message: str) -> str:
         problems = {_field_at(match["place"]): match["problem"].removeprefix("Value error, ") for match in found}
         plain = " ".join(f"{name}: {problem.rstrip('.')}." for name, problem in problems.items())
         message = plain or message
-    message = _SOME_VOICES.sub("GET /v1/audio/voices lists the voices.", message)
+    message = _SOME_VOICES.sub(r"\1GET /v1/audio/voices lists the voices.", message)
     return COPY_MARK.sub("", _SOURCE_LINE.sub("", message))
 
 
