@@ -13,7 +13,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from omni_sm_serve.aws import Client, Reply, Request, Stream
+from omni_sm_serve.aws import Client, Reply, Stream
 from omni_sm_serve.errors import InvocationError, OmniError
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol.attributes import HEADER
@@ -53,7 +53,7 @@ class Proxy:
         with contextlib.ExitStack() as stack, contextlib.suppress(ClientDisconnect):
             try:
                 check_caller(call.headers, is_page=scope["path"] == "/" and page is not None)
-                response = page or await self._relay(translation.invocation_of(call, await call.body()), stack)
+                response = page or await self._relay(call, await call.body(), stack)
             except OmniError as error:
                 response = translation.error_response(error)
             try:
@@ -61,7 +61,8 @@ class Proxy:
             except InvocationError as error:  # the reply is left without its end, which tells the caller
                 log.warning("A reply broke off. %s", error)
 
-    async def _relay(self, request: Request, stack: contextlib.ExitStack) -> Response:
+    async def _relay(self, call: HttpRequest, body: bytes, stack: contextlib.ExitStack) -> Response:
+        request = await self._in_thread(lambda: translation.invocation_of(call, body))
         if self._upstream.is_async:
             reply = await self._in_thread(lambda: self._client.send_async(request, s3_input=self._upstream.s3_input))
         elif await self._in_thread(lambda: translation.needs_stream(request)):

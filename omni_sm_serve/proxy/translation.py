@@ -25,6 +25,7 @@ from omni_sm_serve.protocol.attributes import HEADER, parse_attributes
 from omni_sm_serve.protocol.error_shape import error_body
 from omni_sm_serve.protocol.multipart import read_multipart
 from omni_sm_serve.protocol.routes import SPEECH
+from omni_sm_serve.protocol.values import Fields
 
 _JSON = "application/json"
 _VIDEO_CONTENT = re.compile(r"/v1/videos/[^/]+/content(\?.*)?")
@@ -46,10 +47,11 @@ def invocation_of(call: HttpRequest, body: bytes) -> Request:
 
 def _with_openais_default(request: Request) -> Request:
     """OpenAI's speech is MP3 unless asked otherwise, and the engine's is WAV. It cannot stream MP3."""
-    if request.route != SPEECH.path or needs_stream(request) or parse_attributes(request.attributes).output:
+    if request.route != SPEECH.path or parse_attributes(request.attributes).output:
         return request
     with contextlib.suppress(ValueError, TypeError, RecursionError):  # the container says what is wrong
-        if isinstance(fields := json.loads(request.body), dict) and fields.get("response_format") is None:
+        fields = json.loads(request.body)
+        if isinstance(fields, dict) and fields.get("response_format") is None and not _asks_for_stream(fields):
             return replace(request, body=json.dumps(fields | {"response_format": "mp3"}).encode())
     return request
 
@@ -64,6 +66,10 @@ def needs_stream(request: Request) -> bool:
         fields = dict(read_multipart(request.body, boundary, None) if boundary else json.loads(request.body))
     except (ValueError, TypeError, RecursionError, RequestError):
         return False  # the container says what is wrong
+    return _asks_for_stream(fields)
+
+
+def _asks_for_stream(fields: Fields) -> bool:
     return str(fields.get("stream")).lower() in ("true", "1") or bool(fields.get("stream_format"))
 
 
