@@ -75,12 +75,17 @@ class Manifest:
 
     def _enter(self, entry: Note) -> None:
         """It ousts the entry whose id or object it takes. Only a refusal shows that the object will not be written."""
-        takes = {"id": entry["status"] == "done", "output": not 400 <= entry.get("code", 0) < 500}
-        for place in filter(takes.get, takes):
-            if entry.get(place) is not None:
-                self._entries.pop(self._owners.get((place, str(entry[place])), ""), None)
-                self._owners[place, str(entry[place])] = entry["key"]
+        if entry["status"] == "done":
+            self._take(entry, "id")
+        if not 400 <= entry.get("code", 0) < 500:
+            self._take(entry, "output")
         self._entries[entry["key"] or entry["line"]] = entry
+
+    def _take(self, entry: Note, field: str) -> None:
+        if entry.get(field) is not None:
+            place = field, str(entry[field])
+            self._entries.pop(self._owners.get(place, ""), None)
+            self._owners[place] = entry["key"]
 
     def tidy(self, *, close: bool = False) -> None:
         with self._lock:

@@ -64,18 +64,19 @@ def _tags_of(account: Account, live: LiveEndpoint) -> dict[str, str]:
 
 
 def _bounds_after(live: LiveEndpoint, wanted: Deployment) -> Bounds | None:
-    if not (live.bounds and live.bounds.is_ours):
-        return bounds_of(wanted) or live.bounds
-    return (bounds_of(wanted) or live.bounds)._replace(load=wanted.concurrency or live.bounds.load)
+    bounds = bounds_of(wanted) or live.bounds
+    if bounds and live.bounds and live.bounds.is_ours:
+        return bounds._replace(load=wanted.concurrency or live.bounds.load)
+    return bounds
 
 
 def _dropped(live: LiveEndpoint, wanted: Deployment, model: Description) -> list[str]:
-    results = live.config.get("AsyncInferenceConfig", {}).get("OutputConfig", {})
-    at_once = live.config.get("AsyncInferenceConfig", {}).get("ClientConfig", {}).values()
+    queue = live.config.get("AsyncInferenceConfig", {})
+    at_once = queue.get("ClientConfig", {}).get("MaxConcurrentInvocationsPerInstance")
     options = {
-        "--concurrency": not wanted.concurrency and any(count != load_of_an_instance(wanted) for count in at_once),
+        "--concurrency": not wanted.concurrency and at_once not in (None, load_of_an_instance(wanted)),
         "--model-data": "ModelDataSource" in live.container and not wanted.model_data,
-        "--sns-topic": "NotificationConfig" in results and not wanted.sns_topic,
+        "--sns-topic": "NotificationConfig" in queue.get("OutputConfig", {}) and not wanted.sns_topic,
     }
     variables = live.container.get("Environment", {}).keys() - model["PrimaryContainer"]["Environment"].keys()
     return [*(option for option, is_dropped in options.items() if is_dropped), *sorted(variables)]
