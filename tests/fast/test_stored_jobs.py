@@ -202,6 +202,14 @@ def test_outage_refuses_new_jobs_and_loses_no_accepted_one(instance, bucket):
     assert (client.get(f"{JOBS}/{job}/content").content, client.engine.begun) == (b"a fox", ["a fox"])
 
 
+def test_delete_whose_answer_was_lost_is_a_success(instance, bucket):
+    client, errors = instance(VideoEngine, bucket.store), {"DELETE": (500, "X")}
+    once(client, job := submit(client), "completed")
+    bucket.weather.after = lambda method, _: errors.pop(method, None)
+    assert client.delete(f"{JOBS}/{job}").status_code == 200
+    assert not errors
+
+
 def test_expired_jobs_and_stray_videos_are_removed_unasked(instance, tmp_path, monkeypatch):
     monkeypatch.setattr(jobs, "SWEEP_SECONDS", 0.1)
     client = instance(VideoEngine, str(tmp_path / "store"), VLLM_OMNI_SERVER_STORAGE__FILE_TTL="2")

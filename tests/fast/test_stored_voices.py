@@ -163,7 +163,7 @@ def test_voice_in_use_costs_few_calls_to_s3(instance, bucket):
     began = time.monotonic()
     with ThreadPoolExecutor(8) as pool:
         assert set(pool.map(lambda _: speak(client, "anna").content, range(64))) == {OLD}
-    assert sum("/voices/" in path for _, path in bucket.weather.calls) <= 1 + (time.monotonic() - began) // 3
+    assert sum("/jobs/none" not in path for _, path in bucket.weather.calls) <= 1 + (time.monotonic() - began) // 3
 
 
 def test_ten_thousand_voices_are_paged_and_the_engine_holds_few(instance, tmp_path, monkeypatch):
@@ -265,6 +265,7 @@ def test_write_whose_answer_was_lost_is_a_success(instance, bucket):
         assert not errors
         errors["PUT"] = (500, "X")
         assert change(client, "anna").status_code == 200
+    assert not errors
 
 
 def test_unreadable_voice_is_named_and_spoils_no_other(instance, tmp_path):
