@@ -21,7 +21,7 @@ from omni_sm_serve.gateway.request.voices import without_needless_labels
 from omni_sm_serve.gateway.shared.socket_voice import SocketVoice
 from omni_sm_serve.gateway.upstream.health import Health
 from omni_sm_serve.protocol import jsoncodec, limits
-from omni_sm_serve.protocol.error_shape import COPY_MARK
+from omni_sm_serve.protocol.error_shape import without_copies
 from omni_sm_serve.protocol.values import Fields
 
 _REASON_BYTES = 123  # the protocol's limit
@@ -125,11 +125,15 @@ class Session:
         if message["type"] == "websocket.send":
             self._note_answer(message)
             if self._voice and self._caller.ending.get("type") == "error":
-                await self._caller.send({**message, "text": COPY_MARK.sub("", message["text"])})
-                if self._voice.is_lost_after(message["text"]):
-                    await self._caller.fail(BadRequestError("The session.config was refused. Open a new socket."))
+                await self._pass_on_error(self._voice, self._caller.ending)
                 return
         await self._caller.send(message)
+
+    async def _pass_on_error(self, voice: SocketVoice, error: Fields) -> None:
+        error["message"] = without_copies(str(error.get("message", "")))
+        await self._caller.send({"type": "websocket.send", "text": msgspec.json.encode(error).decode()})
+        if voice.is_lost_after(error["message"]):
+            await self._caller.fail(BadRequestError("The session.config was refused. Open a new socket."))
 
     def _note_answer(self, message: Message) -> None:
         text = message.get("text")

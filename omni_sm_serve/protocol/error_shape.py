@@ -63,8 +63,12 @@ def _in_plain_words(message: str) -> str:
         problems = {_field_at(match["place"]): match["problem"].removeprefix("Value error, ") for match in found}
         plain = " ".join(f"{name}: {problem.rstrip('.')}." for name, problem in problems.items())
         message = plain or message
-    message = _SOME_VOICES.sub(r"\1GET /v1/audio/voices lists the voices.", message)
-    return COPY_MARK.sub("", _SOURCE_LINE.sub("", message))
+    return without_copies(_SOURCE_LINE.sub("", message))
+
+
+def without_copies(message: str) -> str:
+    """An error of the engine's, in the names by which callers know stored voices."""
+    return COPY_MARK.sub("", _SOME_VOICES.sub(r"\1GET /v1/audio/voices lists the voices.", message))
 
 
 def _field_at(place: str) -> str:

@@ -88,7 +88,8 @@ def test_refused_upload_replaces_nothing(instance, location):
 def test_each_item_of_a_batch_gets_its_voice(pair):
     upload(pair[0], "anna"), upload(pair[0], "bo", NEW)
     batch = {"voice": "anna", "items": [{"input": "a"}, {"input": "b", "voice": "bo"}, {"input": "c", "voice": "ryan"}]}
-    assert pair[1].invoke(f"{SPEECH}/batch", batch).json() == [len(OLD), len(NEW), len(b"Ryan")]
+    results = pair[1].invoke(f"{SPEECH}/batch", batch).json()["results"]
+    assert [result["size"] for result in results] == [len(OLD), len(NEW), len(b"Ryan")]
 
 
 def test_open_socket_follows_its_voice_from_the_next_utterance(pair, soon_stale):
@@ -134,7 +135,14 @@ def test_socket_finds_a_voice_that_came_later_and_ends_when_its_voice_is_in_doub
 def test_callers_neither_see_nor_use_the_names_of_copies(instance, tmp_path):
     client = instance(SpeechEngine, str(tmp_path))
     upload(client, "anna")
-    assert error_of(speak(client, "bo"), 400) == "Invalid voice 'bo'. GET /v1/audio/voices lists the voices."
+    said = "Invalid voice 'bo'. GET /v1/audio/voices lists the voices."
+    assert error_of(speak(client, "bo"), 400) == said
+    batch = {"items": [{"input": "a", "voice": "anna"}, {"input": "b", "voice": "bo"}]}
+    assert client.invoke(f"{SPEECH}/batch", batch).json()["results"] == [{"size": len(OLD)}, {"error": said}]
+    with client.socket(f"{SPEECH}/stream") as websocket:
+        websocket.send('{"type": "session.config", "voice": "bo"}')
+        websocket.send('{"type": "input.done"}')
+        assert json.loads(websocket.recv(10)) == {"type": "error", "message": said}
     assert "Unknown voice" in error_of(speak(client, list(client.engine.voices)[1].upper()), 400)
 
 
@@ -183,6 +191,15 @@ def test_ten_thousand_voices_are_paged_and_the_engine_holds_few(instance, tmp_pa
     with ThreadPoolExecutor(12) as pool:  # more at once than the engine may keep
         assert list(pool.map(lambda name: speak(client, name).text, names[::200])) == names[::200]
     wait_until(lambda: len(client.engine.voices) == 1 + 3)
+
+
+def test_short_page_reads_few_records(instance, bucket):
+    client = instance(SpeechEngine, bucket.store)
+    for name in "abcde":
+        upload(client, name)
+    bucket.weather.clear()
+    assert client.get(f"{VOICES}?limit=1").json()["last_id"] == "a"
+    assert sum("/voices/" in path for _, path in bucket.weather.calls) == 2
 
 
 def test_of_two_writers_of_one_name_all_instances_agree_on_one(pair, soon_stale):

@@ -82,8 +82,9 @@ def test_voices(instances, kind, s3, tmp_path):
     assert speak(one, voice="Anna") == first
     assert other.get(VOICES).json()["uploaded_voices"][0]["name"] == "Anna"
     on_socket = speak_on_socket(other, voice="anna", seed=3)
-    batch = other.invoke(f"{SPEECH}/batch", {"items": [{"input": "Hi.", "voice": "anna"}]}).json()
-    assert batch["succeeded"] == 1
+    items = [{"input": "Hi.", "voice": voice} for voice in ("anna", "nobody")]
+    spoken, unknown = other.invoke(f"{SPEECH}/batch", {"items": items}).json()["results"]
+    assert (spoken["status"], unknown["error"].endswith("lists the voices.")) == ("success", True)
     good, bad = records(other, HELLO | {"id": "a", "voice": "anna"}, HELLO | {"id": "b", "voice": "nobody"})
     assert base64.b64decode(good["body"]["b64_json"]) == first
     assert (bad["id"], bad["status"], "~" in bad["error"]["message"]) == ("b", 400, False)

@@ -31,10 +31,15 @@ class SpeechEngine(FakeEngine):
             name = fields.get("voice", fields.get("speaker", "ryan"))
             name = (name["id"] if isinstance(name, dict) else name).lower()
             if name not in self.voices:
-                return refusal(400, f"Invalid voice {name!r}. Supported: {', '.join(self.voices)}")
+                return refusal(400, self._invalid(name))
             return Response(self.voices[name], media_type="audio/wav")
         if seen.path == f"{SPEECH}/batch":
-            return JSONResponse([len(self.voices[item["voice"].lower()]) for item in fields["items"]])
+            names = [item["voice"].lower() for item in fields["items"]]
+            results = [
+                {"size": len(self.voices[name])} if name in self.voices else {"error": self._invalid(name)}
+                for name in names
+            ]
+            return JSONResponse({"results": results, "failed": sum("error" in result for result in results)})
         if seen.method == "GET":
             return JSONResponse({"voices": list(self.voices), "uploaded_voices": []})
         if seen.method == "DELETE":
@@ -46,12 +51,17 @@ class SpeechEngine(FakeEngine):
         self.voices[fields["name"].lower()] = embedding.encode() if embedding else fields["audio_sample"].data
         return JSONResponse({"voice": {"embedding_dim": embedding and len(json.loads(embedding))}})
 
+    def _invalid(self, name):
+        return f"Invalid voice {name!r}. Supported: {', '.join(self.voices)}"
+
     async def _converse(self, websocket):
         async for message in websocket.iter_json():
             if message.get("speed") == 99:
                 await websocket.send_json({"type": "error", "message": "Invalid session config: speed"})
             elif message["type"] == "session.config":
                 voice = message["voice"].lower()
+            elif message["type"] == "input.done" and voice not in self.voices:
+                await websocket.send_json({"type": "error", "message": self._invalid(voice)})
             elif message["type"] == "input.done":
                 await websocket.send_bytes(self.voices[voice])
 

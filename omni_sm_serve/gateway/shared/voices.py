@@ -23,7 +23,7 @@ from omni_sm_serve.store.base import ChangedError
 from omni_sm_serve.store.records import Voice, voice_key
 
 _DELETED_SECONDS = 3600
-_KEYS_AT_ONCE = 100
+_MOST_KEYS_AT_ONCE = 1001
 
 
 class Listing(msgspec.Struct):
@@ -117,13 +117,13 @@ class Voices:
     async def page(self, after: str | None, size: int) -> tuple[list[Voice], bool]:
         """In the order of their keys, and whether more follow."""
         voices: list[Voice] = []
-        last, at_once = voice_key(after) if after else "", max(size, _KEYS_AT_ONCE) + 1
+        last, at_once = voice_key(after) if after else "", size + 1
         while True:
             keys = [entry.key for entry in await self._access.entries(records.VOICES, last, at_once)]
             voices += await self._access.read_each(keys, self._record)
             if len(keys) < at_once or len(voices) > size:
                 return voices[:size], len(voices) > size
-            last = keys[-1]
+            last, at_once = keys[-1], min(4 * at_once, _MOST_KEYS_AT_ONCE)  # some were deleted, and more may be
 
     def _key_to_change(self, name: str) -> str:
         if (key := voice_key(name)) in self._own_keys:
