@@ -124,6 +124,12 @@ def test_failed_record_gives_an_error_line_and_spoils_no_other(client, engine, e
     assert last["status"] == 200
 
 
+def test_record_with_a_missing_value_as_python_writes_it_keeps_its_id(client, echoing):
+    nan = float("nan")
+    lines = send(client, [{"seed": nan, "id": "row 7"}, {"id": nan}, {"id": "\ud800"}, [nan], {"seed": nan}])
+    assert [(line["id"], line["status"]) for line in lines] == [("row 7", 400), *[(None, 400)] * 4]
+
+
 def test_route_comes_from_the_record_the_setting_or_the_model(start, engine, echoing):
     records = [{"prompt": "a", "messages": None}, {"messages": []}, {"route": "v1/videos", "prompt": "a"}]
     for client in (

@@ -1,6 +1,8 @@
 """One line of a JSON Lines body as a request, and its reply as one line."""
 
+import contextlib
 import dataclasses
+import json
 from dataclasses import dataclass, field
 from typing import Any, Self
 from urllib.parse import quote
@@ -51,7 +53,11 @@ class LineRecord:
         self._ignored: list[str] = []
 
     def read(self, line: bytes, default_route: str | None, profile: EngineProfile) -> None:
-        fields = jsoncodec.decode(line, "The record")
+        try:
+            fields = jsoncodec.decode(line, "The record")
+        except BadRequestError:
+            self._id = _id_in_refused(line)
+            raise
         if not isinstance(fields, dict):
             raise BadRequestError("A record must be a JSON object, on one line.")
         self._id = fields.pop("id", None)
@@ -87,6 +93,13 @@ class LineRecord:
         if self._ignored or ignored:
             line["ignored"] = [*self._ignored, *ignored]
         return b"".join([*jsoncodec.encode(line), b"\n"])
+
+
+def _id_in_refused(line: bytes) -> Any:
+    """Python and pandas write NaN for a missing value, which is not JSON. Its row should still be found."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+        return msgspec.json.decode(json.dumps(json.loads(line)["id"]))
+    return None
 
 
 def _text(fields: Fields, name: str) -> str | None:
