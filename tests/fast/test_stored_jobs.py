@@ -136,7 +136,9 @@ def test_output_of_a_job(instance, bucket, start):
         assert bucket.get_object(Bucket=BUCKET, Key=f"out/{name}.mp4")["Body"].read() == b"a fox"
     bucket.weather.before = lambda _, path: "/out/" in path and (403, "AccessDenied")
     denied = once(client, submit(client, attributes=f"output={folder}"), "failed")
+    content = f"{JOBS}/{denied['id']}/content"
     assert "s3:PutObject" in denied["error"]["message"]
+    assert (content in denied["error"]["message"], client.get(content).content) == (True, b"a fox")
     alone = start(OMNI_SM_S3_PREFIXES="s3://media/out").invoke(JOBS, {"prompt": "a"}, attributes=f"output={folder}")
     assert "needs OMNI_SM_STORE" in error_of(alone, 400)
 

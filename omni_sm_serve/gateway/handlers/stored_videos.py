@@ -61,7 +61,7 @@ class StoredVideos:
         video = await self._jobs.find(exchange.call.path.split("/")[-2])
         if is_open(video):
             raise NotFoundError("Generation is still in-progress. Poll the job until it is completed.")
-        if video["status"] == "failed":
+        if video["status"] == "failed" and not video["file_name"]:
             raise EngineError(422, f"Video generation failed: {video['error']['message']}", None, None)
         exchange.work.running = True
         mp4, responder = await self._jobs.content(video["id"]), exchange.responder

@@ -44,6 +44,8 @@ class Order:
     # Done once the job waits for its turn or is in the engine. Until then, a refusal is the caller's answer.
     accepted: asyncio.Future[None] = field(default_factory=asyncio.Future)
     queue_seconds: float = 0.0
+    # Then it can be downloaded, whatever becomes of its `output=`.
+    is_video_stored: bool = False
 
     def accept(self) -> None:
         if not self.accepted.done():
@@ -109,6 +111,7 @@ class JobRunner:
         try:
             mp4 = await self._render_in_turn(order, work)
             await patiently(lambda: self.jobs.access.replace(video_key(record.video["id"]), mp4))
+            order.is_video_stored = True
             if output := order.request.call.attributes.output:
                 await record.check_wanted()
                 location = f"{output}{record.video['id']}.mp4" if output.endswith("/") else output
@@ -175,7 +178,9 @@ class JobRunner:
         try:
             if isinstance(error, UnwantedError):
                 raise error
-            video |= self.jobs.ended(error) | {"file_name": None if error else f"{video['id']}.mp4"}
+            video |= self.jobs.ended(error) | {"file_name": f"{video['id']}.mp4" if order.is_video_stored else None}
+            if error and order.is_video_stored:
+                video["error"]["message"] += f" The video was made, and is at {VIDEO_JOBS.path}/{video['id']}/content."
             with self._in_flight.begin() as work:  # so that a drain waits for it
                 work.running = True
                 await patiently(record.save)
