@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import resource
 import threading
@@ -10,6 +11,7 @@ import time
 _TRIM_SECONDS = 2.0
 
 
+@functools.cache
 def tune_process() -> None:
     # With hundreds of requests in flight, the default has the collector walk their live objects again and again.
     # So it runs seldom, but then on all generations: the cycles of closed connections would pile up in the oldest.

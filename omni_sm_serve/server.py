@@ -29,6 +29,7 @@ from omni_sm_serve.settings import Settings
 # SageMaker sends SIGKILL 30 s after SIGTERM.
 DRAIN_SECONDS = 25.0
 _ENGINE_STOP_SECONDS = 2.0
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 # Longer than a client keeps an idle connection, so that we never close one that it is about to use.
 _CALLER_KEEP_ALIVE_SECONDS = 620
 
@@ -41,6 +42,23 @@ class _Server(uvicorn.Server):
 
 def serve(settings: Settings) -> None:
     """Returns after a signal. Raises StartupError with the cause if the engine fails."""
+    # A headless stage cannot tell when it has compiled.
+    cache = CompileCache(store.open_store(settings.store)) if settings.store and not settings.headless else None
+    signals: list[int] = []
+    cause = _run(settings, cache, signals)
+    if cause and cache and cache.may_be_at_fault:
+        log.warning("The compile cache is removed, and the engine starts again without it. %s", cause)
+        cache.discard()
+        cause = _run(settings, cache, signals)
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    if cause:
+        raise StartupError(cause)
+    log.info("Stopped.")
+
+
+def _run(settings: Settings, cache: CompileCache | None, signals: list[int]) -> str | None:
+    """One life of the engine. Returns why it ended, or None for a signal. `signals` keeps those that come too late."""
     version, port = engine_version(), free_port()
     with _scratch_directory() as scratch:
         command = engine_command(settings, port=port, version=version or "", scratch=scratch)
@@ -53,8 +71,9 @@ def serve(settings: Settings) -> None:
         gateway = SupervisedGateway(relay, settings, busy=lambda: engine.busy())
         server = _Server(_config(gateway, settings))
         with _listen(settings) as listener:
-            cache = _compile_cache(settings)
-            gateway.trust_store()
+            if settings.store:  # now, as the model takes minutes to load
+                store.check(store.open_store(settings.store))
+                gateway.trust_store()
             if cache:
                 command.environment.update(cache.restore(settings, version))
                 gateway.on_ready(cache.note_ready)
@@ -62,24 +81,11 @@ def serve(settings: Settings) -> None:
             engine = EngineProcess(command, scratch)
             try:
                 tune_process()
-                cause = uvloop.run(_supervise(server, listener, gateway, engine))
+                return uvloop.run(_supervise(server, listener, gateway, engine, signals))
             finally:
-                for number in (signal.SIGTERM, signal.SIGINT):
-                    signal.signal(number, signal.SIG_IGN)
+                for number in _STOP_SIGNALS:
+                    signal.signal(number, lambda number, _: signals.append(number))
                 engine.stop(0)
-    if cause:
-        if cache:
-            cache.note_failure()
-        raise StartupError(cause)
-    log.info("Stopped.")
-
-
-def _compile_cache(settings: Settings) -> CompileCache | None:
-    """The store is tried first, as the model takes minutes to load."""
-    if not settings.store:
-        return None
-    store.check(shared := store.open_store(settings.store))
-    return None if settings.headless else CompileCache(shared)  # a headless stage cannot tell when it has compiled
 
 
 def _scratch_directory() -> tempfile.TemporaryDirectory[str]:
@@ -90,7 +96,11 @@ def _scratch_directory() -> tempfile.TemporaryDirectory[str]:
 
 
 async def _supervise(
-    server: uvicorn.Server, listener: socket.socket, gateway: SupervisedGateway, engine: EngineProcess
+    server: uvicorn.Server,
+    listener: socket.socket,
+    gateway: SupervisedGateway,
+    engine: EngineProcess,
+    signals: list[int],
 ) -> str | None:
     loop = asyncio.get_running_loop()
     ending: asyncio.Future[str | None] = loop.create_future()
@@ -99,8 +109,14 @@ async def _supervise(
         if not ending.done():
             ending.set_result(cause)
 
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, end, None)
+    def note_signal(number: int) -> None:
+        signals.append(number)
+        end(None)
+
+    for number in _STOP_SIGNALS:
+        loop.add_signal_handler(number, note_signal, number)
+    if signals:
+        end(None)
     gateway.on_failure(end)
     exited = asyncio.create_task(engine.wait())
     exited.add_done_callback(lambda task: None if task.cancelled() else end(task.result()))

@@ -41,6 +41,7 @@ class CompileCache:
         self._version: str | None = None
         self._is_stored = False
         self._has_served = False
+        self._is_discarded = False
 
     def restore(self, settings: Settings, version: str) -> dict[str, str]:
         """Returns the variables that lead the engine to it. A cache for which the user has set one stays theirs."""
@@ -51,8 +52,9 @@ class CompileCache:
             self._folder, self._key = home / name, records.COMPILED + name
         if not (folder := self._folder):
             return {}
-        with _only_time("restored"):
-            self._unpack_into(folder)
+        if not self._is_discarded:
+            with _only_time("restored"):
+                self._unpack_into(folder)
         return {variable: str(folder / name) for variable, name in _CACHES.items() if variable not in os.environ}
 
     def note_ready(self) -> None:
@@ -60,12 +62,19 @@ class CompileCache:
         if self._folder and not self._is_stored:
             threading.Thread(target=self._save, args=[self._folder], name="omni-sm-cache", daemon=True).start()
 
-    def note_failure(self) -> None:
-        """The cache may have made the start fail, and would do so again on every instance."""
-        if self._folder and self._is_stored and not self._has_served:
+    @property
+    def may_be_at_fault(self) -> bool:
+        """For a start that has failed. A checksum does not show that the files were sound when they were packed."""
+        return self._is_stored and not self._has_served
+
+    def discard(self) -> None:
+        """From the store too, or it would cost every instance a start."""
+        self._is_stored, self._is_discarded = False, True
+        if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
-            with _only_time("removed"), contextlib.suppress(ChangedError):
-                self._store.delete(self._key, self._version)
+        with _only_time("removed"), contextlib.suppress(ChangedError):
+            self._store.delete(self._key, self._version)
+            self._version = None
 
     def _unpack_into(self, folder: Path) -> None:
         started = time.monotonic()

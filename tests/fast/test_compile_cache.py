@@ -1,10 +1,13 @@
+import contextlib
 import io
+import re
 import shutil
 import tarfile
 import threading
 from hashlib import sha256
 from pathlib import Path
 
+import psutil
 import pytest
 
 from omni_sm_serve.engine import compile_cache, fingerprint
@@ -12,6 +15,7 @@ from omni_sm_serve.engine.compile_cache import CompileCache
 from omni_sm_serve.engine.gpus import Gpu
 from omni_sm_serve.settings import Settings
 from omni_sm_serve.store import open_store, records
+from tests.support.fake_vllm import launched, serving
 from tests.support.servers import wait_until
 
 H100 = Gpu("0", "H100", "80 GB", 9.0, "580.65")
@@ -103,15 +107,75 @@ def test_slow_store_costs_only_time(machine, bucket, logged, monkeypatch):
     go.set()
 
 
-def test_only_a_start_that_fails_with_the_cache_removes_it(machine, location):
-    compile_and_serve(*machine(location))
-    cache, _ = machine(location)
-    cache.note_ready()
-    cache.note_failure()
-    cache, kernel = machine(location)
-    assert kernel.exists()
-    cache.note_failure()
-    assert not machine(location)[1].exists()
+def test_discarded_cache_is_not_restored_even_if_it_could_not_be_removed(machine, bucket):
+    compile_and_serve(*machine(bucket.store))
+    cache, kernel = machine(bucket.store)
+    bucket.weather.before = lambda method, _: method == "DELETE" and (403, "AccessDenied")
+    cache.discard()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fingerprint, "visible_gpus", lambda: [H100])
+        assert cache.restore(Settings.from_env(), "0.28.0") == cache.variables
+    assert not kernel.exists()
+
+
+# An engine that dies of a kernel which it has not compiled itself, unless that is sound.
+COMPILER = """
+import os, pathlib, sys
+kernel = pathlib.Path(os.environ["TRITON_CACHE_DIR"], "kernel")
+print("Engine start, cached:", kernel.exists())
+if "BROKEN" in os.environ or (kernel.exists() and kernel.read_text() != "sound"):
+    sys.exit(7)
+kernel.parent.mkdir(parents=True, exist_ok=True)
+kernel.write_text(os.environ.get("KERNEL", "sound"))
+"""
+
+
+@pytest.fixture
+def new_instance(tmp_path):
+    """`new_instance(serving, **variables)` runs `serve`. Its `starts()` tell whether each had a cache."""
+    log, home = tmp_path / "log", tmp_path / "home"
+
+    @contextlib.contextmanager
+    def new_instance(way, **variables):
+        shutil.rmtree(home, ignore_errors=True)
+        variables |= {"OMNI_SM_STORE": str(tmp_path / "store"), "XDG_CACHE_HOME": str(home), "OMNI_SM_CPU": "true"}
+        with log.open("w") as output, way(tmp_path / "site", output, COMPILER, **variables) as (process, _):
+            yield process
+
+    new_instance.starts = lambda: re.findall(r"Engine start, cached: (\w+)", log.read_text())
+    new_instance.wait_for = lambda text: wait_until(lambda: text in log.read_text(), 30)
+    return new_instance
+
+
+def test_cache_that_kills_the_engine_costs_one_start_and_is_replaced(new_instance, tmp_path):
+    with new_instance(serving, KERNEL="cut short"):
+        new_instance.wait_for("Stored the compile cache")
+    with new_instance(serving) as process:
+        new_instance.wait_for("Stored the compile cache")
+        process.terminate()
+        assert (process.wait(30), new_instance.starts()) == (0, ["True", "False"])
+    with new_instance(serving) as process:
+        (engine,) = [child for child in psutil.Process(process.pid).children() if "serve" in child.cmdline()]
+        engine.kill()
+        assert (process.wait(30), new_instance.starts()) == (1, ["True"])
+    assert list(tmp_path.glob("store/compiled/[0-9a-f]*"))
+
+
+def test_fault_that_is_not_the_caches_stops_the_second_start(new_instance):
+    with new_instance(serving):
+        new_instance.wait_for("Stored the compile cache")
+    for starts in (["True", "False"], ["False"]):
+        with new_instance(launched, BROKEN="1") as process:
+            assert (process.wait(30), new_instance.starts()) == (1, starts)
+
+
+def test_signal_between_the_two_starts_is_not_lost(new_instance):
+    with new_instance(serving, KERNEL="cut short"):
+        new_instance.wait_for("Stored the compile cache")
+    with new_instance(launched) as process:
+        new_instance.wait_for("exited with status 7")
+        process.terminate()
+        assert process.wait(30) == 0
 
 
 def test_users_own_cache_folder_stays_theirs(machine, tmp_path):

@@ -19,15 +19,14 @@ uvicorn.run(engine, port=port, interface="asgi3", lifespan="off", log_level="err
 """
 _FILES = {
     "vllm/__init__.py": "",
-    "vllm/entrypoints/cli/main.py": _MAIN,
     "vllm_omni-0.28.0.dist-info/METADATA": "Name: vllm-omni\nVersion: 0.28.0\n",
 }
 
 
 @contextlib.contextmanager
-def serving(folder, stdout=subprocess.DEVNULL, **variables):
-    """Yields the process and a client, once /ping is 200."""
-    for name, text in _FILES.items():
+def launched(folder, stdout=subprocess.DEVNULL, prelude="", **variables):
+    """Yields the process and a client. The engine runs `prelude` first."""
+    for name, text in (_FILES | {"vllm/entrypoints/cli/main.py": prelude + _MAIN}).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     port = free_port()
@@ -43,14 +42,21 @@ def serving(folder, stdout=subprocess.DEVNULL, **variables):
         subprocess.Popen(command, env=os.environ | environment | variables, stdout=stdout) as process,
         Client(f"http://127.0.0.1:{port}") as client,
     ):
+        try:
+            yield process, client
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def serving(*arguments, **variables):
+    """Like `launched`, once /ping is 200."""
+    with launched(*arguments, **variables) as (process, client):
 
         def is_ready():
             assert process.poll() is None, "serve has exited"
             with contextlib.suppress(httpx.TransportError):
                 return client.get("/ping").status_code == 200
 
-        try:
-            wait_until(is_ready, 60)
-            yield process, client
-        finally:
-            process.kill()
+        wait_until(is_ready, 60)
+        yield process, client
