@@ -1,4 +1,4 @@
-"""Installs omni-sm-serve into the base image's Python, and changes the version of nothing that is already there."""
+"""Installs omni-sm-serve into the base image's Python, and keeps the versions of what is already there."""
 
 import compileall
 import os
@@ -19,6 +19,8 @@ ADDITIONS = ("boto3", "onnx")
 # CosyVoice3 imports it. It is installed without its requirements: resolving torch's would undo a base's newer NCCL.
 S3TOKENIZER = "s3tokenizer==0.3.0"
 MOONCAKE = "mooncake-transfer-engine"
+# A base's uvloop may be older than pyproject.toml allows. The engine takes any.
+MAY_CHANGE = ("omni-sm-serve", "uvloop")
 
 
 def installed() -> dict[str, str]:
@@ -33,7 +35,7 @@ def installed() -> dict[str, str]:
 def constraints(base: dict[str, str]) -> str:
     """Leaves out the operating system's packages with versions such as 1.1build1, which installers cannot parse."""
     standard = re.compile(r"(\d+!)?\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[\w.]+)?")
-    kept = {name: version for name, version in base.items() if name != "omni-sm-serve" and standard.fullmatch(version)}
+    kept = {name: version for name, version in base.items() if name not in MAY_CHANGE and standard.fullmatch(version)}
     return "".join(f"{name}=={version}\n" for name, version in kept.items())
 
 

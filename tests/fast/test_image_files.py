@@ -36,7 +36,11 @@ def test_the_build_context_has_what_the_package_is_built_from():
 
 def test_the_base_is_held_at_its_versions():
     base = {"torch": "2.13.0+cu130", "vllm": "0.28.1rc1.dev5+g1a2b", "distro-info": "1.1build1", "omni-sm-serve": "0.1"}
-    assert install.constraints(base).split() == ["torch==2.13.0+cu130", "vllm==0.28.1rc1.dev5+g1a2b"]
+    base["uvloop"] = "0.22.1"
+    assert install.constraints(base).split() == [
+        "torch==2.13.0+cu130",
+        "vllm==0.28.1rc1.dev5+g1a2b",
+    ]
 
 
 def test_every_install_is_constrained_or_resolves_nothing():

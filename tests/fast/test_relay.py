@@ -1,10 +1,12 @@
 import asyncio
+import gc
 import json
 import socket
 import threading
 
 import httpx
 import pytest
+import uvloop
 from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
 
 from omni_sm_serve.engine.relay import Relay
@@ -182,3 +184,26 @@ def test_engine_errors_get_the_one_shape(client, engine):
     for response, start in cases:
         engine.reply(SPEECH, response)
         assert error_of(client.invoke(SPEECH, {}), response.status_code).startswith(start)
+
+
+def test_request_that_is_cancelled_while_it_connects_leaves_no_socket_to_the_collector(recwarn):
+    """The collector would close a descriptor that has since been given to someone else."""
+
+    async def cancel_at_each_step(url):
+        relay, inbox = Relay(url), asyncio.Queue()
+        scope = {"type": "http", "method": "GET", "path": "/", "raw_path": b"/", "query_string": b"", "headers": []}
+        for steps in list(range(12)) * 20:
+            inbox.put_nowait({"type": "http.request"})
+            request = asyncio.create_task(relay(scope, inbox.get, None))
+            for _ in range(1 + steps):
+                await asyncio.sleep(0)
+            assert request.cancel()
+            await asyncio.wait([request])
+        for event in ("startup", "shutdown"):
+            inbox.put_nowait({"type": f"lifespan.{event}"})
+        await relay({"type": "lifespan"}, inbox.get, asyncio.Queue().put)
+
+    with socket.create_server(("127.0.0.1", 0), backlog=512) as silent:
+        uvloop.run(cancel_at_each_step(f"http://127.0.0.1:{silent.getsockname()[1]}"))
+    gc.collect()
+    assert not [str(warning.message) for warning in recwarn]
