@@ -20,6 +20,7 @@ from omni_sm_serve.gateway.shared.access import Access
 from omni_sm_serve.gateway.shared.job_runner import JobRunner
 from omni_sm_serve.gateway.shared.jobs import Jobs
 from omni_sm_serve.gateway.shared.voices import Voices
+from omni_sm_serve.gateway.shared.watch import StoreWatch
 from omni_sm_serve.gateway.upstream.auth import ApiKeys
 from omni_sm_serve.gateway.upstream.compiler import Compiler
 from omni_sm_serve.gateway.upstream.facts import FactKeeper
@@ -29,7 +30,7 @@ from omni_sm_serve.gateway.upstream.proofs import Proofs
 from omni_sm_serve.gateway.upstream.sampler import Sampler
 from omni_sm_serve.gateway.upstream.warmup import Warmup
 from omni_sm_serve.logs import log
-from omni_sm_serve.protocol.routes import VOICES, route_table
+from omni_sm_serve.protocol.routes import VIDEO_JOBS, VOICES, route_table
 from omni_sm_serve.settings import Settings
 
 
@@ -56,7 +57,8 @@ class Core:
         if settings.store:
             self.store = Access(settings.store, settings.max_body_bytes)
             self.voices = Voices(self.store, self.inner, self.in_flight)
-            jobs = Jobs(self.store, settings.video_seconds)
+            watch = StoreWatch(self.store, lambda: not fit.route_obstacle(VIDEO_JOBS, self.facts.profile))
+            jobs = Jobs(self.store, watch, settings.video_seconds)
             self.job_runner = JobRunner(
                 jobs, self.inner, self.in_flight, self.s3_media, self.metrics, settings.max_queue
             )

@@ -106,7 +106,7 @@ def test_callers_cannot_reach_the_store_where_the_prefixes_overlap(bucket, insta
         assert "OMNI_SM_STORE" in error_of(read, 403)
         for route in (JOBS, f"{JOBS}/sync"):
             assert "OMNI_SM_STORE" in error_of(client.invoke(route, {"prompt": "a"}, attributes=f"output={uri}"), 403)
-    assert not [path for _, path in bucket.weather.calls if "/jobs/none" not in path]
+    assert not [path for _, path in bucket.weather.calls if not path.endswith(records.WATCH)]
     beside = client.invoke(f"{JOBS}/sync", {"prompt": "a"}, attributes=f"output={bucket.store}front/a.mp4")
     assert beside.status_code == 200
 

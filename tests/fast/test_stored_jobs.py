@@ -5,11 +5,11 @@ import time
 import openai
 import pytest
 
-from omni_sm_serve.gateway.shared import access, job_record, jobs
+from omni_sm_serve.gateway.shared import access, job_record, jobs, watch
 from omni_sm_serve.protocol import limits
 from tests.support.sagemaker import BUCKET
 from tests.support.servers import error_of, wait_until
-from tests.support.stateful_engine import JOBS, VideoEngine
+from tests.support.stateful_engine import JOBS, SpeechEngine, VideoEngine
 
 
 class Holding(VideoEngine):
@@ -22,7 +22,12 @@ class Holding(VideoEngine):
 def quick(monkeypatch):
     monkeypatch.setattr(job_record, "BEAT_SECONDS", 0.05)
     monkeypatch.setattr(access, "RETRY_SECONDS", 0.05)
-    monkeypatch.setattr(jobs, "LAST_CHANCE_SECONDS", 0.05)
+
+
+@pytest.fixture
+def watchful(monkeypatch):
+    monkeypatch.setattr(watch, "WATCH_SECONDS", 0.05)
+    monkeypatch.setattr(watch, "LAST_CHANCE_SECONDS", 0.05)
 
 
 def submit(client, prompt="a fox", attributes="", **fields):
@@ -155,7 +160,7 @@ def test_shutdown_gives_a_running_job_the_drain_time_and_fails_the_rest(instance
     assert other.get(f"{JOBS}/{running}").json()["status"] == ("completed" if finishes else "failed")
 
 
-def test_job_without_a_sign_of_life_fails_for_good(instance, location, monkeypatch):
+def test_job_without_a_sign_of_life_fails_for_good(instance, location, monkeypatch, watchful):
     monkeypatch.setattr(job_record, "BEAT_SECONDS", 1000)
     one, other = instance(Holding, location), instance(VideoEngine, location)
     job = submit(one)
@@ -166,14 +171,14 @@ def test_job_without_a_sign_of_life_fails_for_good(instance, location, monkeypat
     assert one.get(f"{JOBS}/{job}").json()["status"] == "failed"
 
 
-def test_silence_during_an_outage_is_not_held_against_a_job(instance, bucket, monkeypatch):
+@pytest.mark.parametrize("failing", [("GET", "PUT"), ("PUT",)])
+def test_silence_during_an_outage_is_not_held_against_a_job(instance, bucket, monkeypatch, watchful, failing):
     monkeypatch.setattr(job_record, "BEAT_SECONDS", 1000)
-    monkeypatch.setattr(jobs, "WATCH_SECONDS", 0.05)
-    monkeypatch.setattr(jobs, "LAST_CHANCE_SECONDS", 2)
+    monkeypatch.setattr(watch, "LAST_CHANCE_SECONDS", 1.5)
     one, idle = instance(Holding, bucket.store), instance(VideoEngine, bucket.store)
     job = submit(one)
-    time.sleep(2)
-    bucket.weather.before = lambda *_: (403, "AccessDenied")
+    time.sleep(1.5)
+    bucket.weather.before = lambda method, _: method in failing and (403, "AccessDenied")
     time.sleep(0.5)
     bucket.weather.clear()
     monkeypatch.setattr(limits, "JOB_LOST_SECONDS", 0)
@@ -181,7 +186,25 @@ def test_silence_during_an_outage_is_not_held_against_a_job(instance, bucket, mo
     once(idle, job, "failed")
 
 
-def test_job_that_waits_for_long_is_not_taken_for_lost(instance, tmp_path, monkeypatch):
+def test_one_object_that_keeps_failing_keeps_no_dead_job_open(instance, bucket, monkeypatch, watchful):
+    monkeypatch.setattr(job_record, "BEAT_SECONDS", 1000)
+    monkeypatch.setattr(watch, "LAST_CHANCE_SECONDS", 1)
+    monkeypatch.setattr(limits, "JOB_LOST_SECONDS", 0)
+    client, denied = instance(Holding, bucket.store), jobs.new_id()
+    job = submit(client)
+    bucket.weather.before = lambda _, path: denied in path and (403, "AccessDenied")
+    wait_until(lambda: error_of(client.get(f"{JOBS}/{denied}"), 502) and "was stopped" in client.get(f"{JOBS}/{job}").text)
+
+
+def test_model_without_video_does_not_watch_the_store(instance, bucket, watchful):
+    instance(SpeechEngine, bucket.store)
+    time.sleep(0.3)
+    bucket.weather.clear()
+    time.sleep(0.3)
+    assert not bucket.weather.calls
+
+
+def test_job_that_waits_for_long_is_not_taken_for_lost(instance, tmp_path, monkeypatch, watchful):
     monkeypatch.setattr(limits, "JOB_LOST_SECONDS", 0.6)
     client = instance(Holding, str(tmp_path), OMNI_SM_MAX_CONCURRENCY="1")
     submit(client), submit(client)

@@ -171,7 +171,7 @@ def test_voice_in_use_costs_few_calls_to_s3(instance, bucket):
     began = time.monotonic()
     with ThreadPoolExecutor(8) as pool:
         assert set(pool.map(lambda _: speak(client, "anna").content, range(64))) == {OLD}
-    assert sum("/jobs/none" not in path for _, path in bucket.weather.calls) <= 1 + (time.monotonic() - began) // 3
+    assert len(bucket.weather.calls) <= 1 + (time.monotonic() - began) // 3
 
 
 def test_ten_thousand_voices_are_paged_and_the_engine_holds_few(instance, tmp_path, monkeypatch):

@@ -29,11 +29,6 @@ class Access:
         self._media_seconds = limits.s3_seconds(largest_media)
         self._for_lists = asyncio.Semaphore(_READS_FOR_LISTS)
         self.is_checked = False
-        self._well_since: float | None = None
-
-    def seconds_well(self) -> float:
-        """For how long no call to the store has failed."""
-        return 0.0 if self._well_since is None else time.monotonic() - self._well_since
 
     async def check(self) -> None:
         if not self.is_checked:
@@ -99,14 +94,8 @@ class Access:
         return await self._call(limits.STORE_SECONDS, self._store.read, key, _FIRST_LINE_BYTES)
 
     async def _call(self, seconds: float, function: Callable[..., T], *arguments: Any) -> T:
-        try:
-            async with self._within(seconds):
-                result = await on_store(function, *arguments)
-        except (StoreError, DeadlineError):
-            self._well_since = None
-            raise
-        self._well_since = self._well_since or time.monotonic()
-        return result
+        async with self._within(seconds):
+            return await on_store(function, *arguments)
 
     @contextlib.asynccontextmanager
     async def _within(self, seconds: float) -> AsyncIterator[None]:

@@ -9,6 +9,7 @@ import time
 
 from omni_sm_serve.errors import NotFoundError, RequestError, UnavailableError, quoted
 from omni_sm_serve.gateway.shared.access import Access
+from omni_sm_serve.gateway.shared.watch import StoreWatch
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.values import Fields
@@ -18,9 +19,6 @@ from omni_sm_serve.store.records import Job, job_key, video_key
 
 _ID = re.compile(r"video_gen_[0-9a-f]{32}")
 _LOST = "The instance that ran this job was stopped, or lost the store, before the job was done. Send it again."
-# After an outage of the store, a living instance may have to wait out a write that hangs before it can show itself.
-LAST_CHANCE_SECONDS = limits.STORE_SECONDS + 4
-WATCH_SECONDS = 15.0
 SWEEP_SECONDS = 300.0
 
 
@@ -34,8 +32,9 @@ def is_open(video: Fields) -> bool:
 
 
 class Jobs:
-    def __init__(self, access: Access, keep_seconds: int | None) -> None:
+    def __init__(self, access: Access, watch: StoreWatch, keep_seconds: int | None) -> None:
         self.access = access
+        self._watch = watch
         self._keep_seconds = keep_seconds
 
     def ended(self, error: RequestError | None = None) -> Fields:
@@ -78,14 +77,7 @@ class Jobs:
             raise _unknown(job_id)
 
     async def look_after(self) -> None:
-        await asyncio.gather(self._keep_sweeping(), self._keep_watching())
-
-    async def _keep_watching(self) -> None:
-        """So that even an idle instance knows whether a job's silence may be the store's fault."""
-        while True:
-            await asyncio.sleep(WATCH_SECONDS)
-            with contextlib.suppress(RequestError):
-                await self.access.read_record(job_key("none"), Job)
+        await asyncio.gather(self._keep_sweeping(), self._watch.run())
 
     async def _keep_sweeping(self) -> None:
         while True:
@@ -115,7 +107,7 @@ class Jobs:
                     await self.delete(job.video["id"])
                 return None
             is_silent = is_open(job.video) and job.updated_at <= time.time() - limits.JOB_LOST_SECONDS
-            if not is_silent or self.access.seconds_well() < LAST_CHANCE_SECONDS:
+            if not (is_silent and self._watch.has_been_well):
                 return job.video
             job.video |= self.ended(UnavailableError(_LOST))
             with contextlib.suppress(ChangedError):
