@@ -38,4 +38,4 @@ class Store(Protocol):
         """Raises ChangedError if a version is given, and the object is at another."""
 
     def entries(self, folder: str, after: str = "", limit: int | None = None) -> list[StoredKey]:
-        """In the order of their keys."""
+        """In the order of their keys. Fewer than `limit` means that no more follow."""

@@ -61,11 +61,13 @@ class Directory:
             path.unlink(missing_ok=True)
 
     def entries(self, folder: str, after: str = "", limit: int | None = None) -> list[StoredKey]:
-        found = []
+        found: list[StoredKey] = []
         with _explained(f"list {folder}"):
             self._check_is_there()
             names = os.listdir(self._root / folder) if (self._root / folder).exists() else []
-            for key in sorted(folder + name for name in names if folder + name > after)[:limit]:
+            for key in sorted(folder + name for name in names if folder + name > after):
+                if len(found) == limit:
+                    break
                 with contextlib.suppress(FileNotFoundError):
                     found.append(StoredKey(key, (self._root / key).stat().st_mtime))
         return found

@@ -1,5 +1,6 @@
 """The store itself, who may reach it, and what releases have stored."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -58,6 +59,14 @@ def test_entries_come_in_order_and_in_pages(location):
         store.write(f"f/{name}", b"x", None)
     assert [entry.key for entry in store.entries("f/")] == ["f/%C3%A9", "f/a", "f/b", "f/c"]
     assert [entry.key for entry in store.entries("f/", "f/%C3%A9", 2)] == ["f/a", "f/b"]
+
+
+def test_file_that_goes_during_a_list_does_not_shorten_the_page(tmp_path, monkeypatch):
+    store, listdir = opened(str(tmp_path)), os.listdir
+    for name in "bcd":
+        store.write(f"f/{name}", b"x", None)
+    monkeypatch.setattr(os, "listdir", lambda folder: ["a", *listdir(folder)])
+    assert [entry.key for entry in store.entries("f/", limit=2)] == ["f/b", "f/c"]
 
 
 def test_a_store_that_has_gone_is_not_an_empty_one(tmp_path, bucket):
