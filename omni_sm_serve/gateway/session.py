@@ -29,6 +29,7 @@ _CLOSE_CODES = {413: 1009, 429: 1013, 503: 1013}
 # The engine's last word on a piece of work.
 _CONCLUSIONS = ("session.done", "response.done", "error")
 _MAY_BE_ENDING = re.compile(r'"type"\s*:\s*"(error|response\.listen|[\w.]+\.done)"')
+_ERROR = re.compile(r'\{\s*"type"\s*:\s*"error"')
 
 
 class CallerSocket:
@@ -227,7 +228,8 @@ async def _fields_in(data: bytes, *, is_text: bool) -> Fields | None:
 
 
 def _ending_in(text: str | None) -> Fields:
-    if not text or len(text) > 64 * limits.KIB or not _MAY_BE_ENDING.search(text):
+    """A long frame is media, unless it is an error that quotes its request."""
+    if not text or not (_MAY_BE_ENDING.search(text) if len(text) <= 64 * limits.KIB else _ERROR.match(text)):
         return {}
     try:
         event: dict[str, Any] = msgspec.json.decode(text, type=dict)

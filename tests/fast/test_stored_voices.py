@@ -99,6 +99,7 @@ def test_open_socket_follows_its_voice_from_the_next_utterance(pair, soon_stale)
 
         def say():
             time.sleep(FRESH_SECONDS)
+            websocket.send('{"type": "input.text", "text": ""}')  # as a chat stream begins
             websocket.send('{"type": "input.text", "text": "Hi."}')
             websocket.send('{"type": "input.done"}')
 
@@ -115,9 +116,31 @@ def test_open_socket_follows_its_voice_from_the_next_utterance(pair, soon_stale)
     wait_until(lambda: list(other.engine.voices) == ["ryan"])
 
 
-def test_socket_finds_a_voice_that_came_later_and_ends_when_its_voice_is_in_doubt(pair):
+def test_socket_changes_its_voice_after_a_refused_text_and_speaks_in_no_deleted_one(instance, tmp_path):
+    client = instance(SpeechEngine, str(tmp_path))
+    upload(client, "anna"), upload(client, "bo", NEW)
+    with client.socket(f"{SPEECH}/stream") as websocket:
+        websocket.send('{"type": "session.config", "voice": "anna"}')
+        websocket.send('{"type": "input.text", "text": 42}')
+        assert "requires a string" in websocket.recv(10)
+        websocket.send('{"type": "session.config", "voice": "bo"}')
+        for _ in range(2):
+            websocket.send('{"type": "input.text", "text": "Hi."}')
+            websocket.send('{"type": "input.done"}')
+            assert websocket.recv(10) == NEW
+            upload(client, "anna")
+        websocket.send('{"type": "input.text", "text": "Hi."}')
+        websocket.send('{"type": "input.text", "text": 42}')
+        websocket.recv(10)
+        delete(client, "bo")
+        websocket.send('{"type": "input.done"}')
+        assert closing_of(websocket)[1:] == (1008, "The voice 'bo' has been deleted.")
+
+
+@pytest.mark.parametrize("speed", [99, [None] * 20_000], ids=["short", "long"])
+def test_socket_finds_a_voice_that_came_later_and_ends_when_its_voice_is_in_doubt(pair, speed):
     one, other = pair
-    refused = '{"type": "session.config", "voice": "ryan", "speed": 99}'
+    refused = json.dumps({"type": "session.config", "voice": "ryan", "speed": speed})
     with other.socket(f"{SPEECH}/stream") as websocket:
         websocket.send(refused)
         assert "Invalid session config" in websocket.recv(10)

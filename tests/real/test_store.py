@@ -77,6 +77,7 @@ def upload(client, seed):
 @pytest.mark.autoregressive
 def test_voices(instances, kind, s3, tmp_path):
     one, other = instances(2, "tts-base")
+    assert "Invalid voice" in error_of(other.invoke(SPEECH, HELLO | {"voice": "anna"}), 400)
     assert upload(one, 1).status_code == 200
     first = speak(other, voice="anna")
     assert speak(one, voice="Anna") == first

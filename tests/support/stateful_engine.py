@@ -55,15 +55,26 @@ class SpeechEngine(FakeEngine):
         return f"Invalid voice {name!r}. Supported: {', '.join(self.voices)}"
 
     async def _converse(self, websocket):
+        texts = []
         async for message in websocket.iter_json():
-            if message.get("speed") == 99:
-                await websocket.send_json({"type": "error", "message": "Invalid session config: speed"})
-            elif message["type"] == "session.config":
+            kind, error = message["type"], None
+            if "speed" in message:
+                error = f"Invalid session config: speed is {message['speed']}"
+            elif kind == "session.config" and texts:
+                error = "session.config cannot be applied while input is buffered"
+            elif kind == "session.config":
                 voice = message["voice"].lower()
-            elif message["type"] == "input.done" and voice not in self.voices:
-                await websocket.send_json({"type": "error", "message": self._invalid(voice)})
-            elif message["type"] == "input.done":
+            elif kind == "input.text" and isinstance(message["text"], str):
+                texts.append(message["text"])
+            elif kind == "input.text":
+                error = "input.text requires a string value"
+            elif voice in self.voices:
+                texts.clear()
                 await websocket.send_bytes(self.voices[voice])
+            else:
+                error = self._invalid(voice)
+            if error:
+                await websocket.send_json({"type": "error", "message": error})
 
 
 class VideoEngine(FakeEngine):

@@ -1,4 +1,4 @@
-"""A speech socket's stored voice. It is looked up again for each utterance, as it may have been replaced or deleted."""
+"""A speech socket's stored voice. It is looked up again as text comes, as it may have been replaced or deleted."""
 
 import re
 
@@ -27,19 +27,18 @@ class SocketVoice:
     async def messages_for(self, fields: Fields) -> list[Fields]:
         """What the engine gets for one of the caller's messages."""
         kind, begun = fields.get("type"), self._in_utterance
-        if kind == "input.done" or (kind == "input.text" and fields.get("text")):
-            self._in_utterance = kind == "input.text"
-        if begun:  # the engine takes no configuration now
-            return [fields]
-        if kind == "session.config":
+        if kind == "session.config":  # the engine either has no utterance open, or refuses this
             self._config, self._name = fields, next((label.value for label in labels_in(fields)), None)
+            self._in_utterance = False
             await self._look_up()
             return [self._configuration()]
-        if not self._in_utterance:
+        if kind not in ("input.text", "input.done"):
             return [fields]
+        self._in_utterance = kind == "input.text"
         before = self._copy
-        await self._look_up()
-        if self._name and before and not self._copy:
+        if self._in_utterance and not begun:  # the last moment at which the engine takes another configuration
+            await self._look_up()
+        if self._name and before and not (self._copy and await self._voices.has(self._name)):
             raise NotFoundError(f"The voice {quoted(self._name)} has been deleted.", param="voice")
         return [fields] if self._copy == before else [self._configuration(), fields]
 

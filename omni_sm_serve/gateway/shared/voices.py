@@ -89,6 +89,13 @@ class Voices:
             self._look(key)  # so that no request for a busy voice has to wait
         return self._copies.hold(key, releases)
 
+    async def has(self, name: str) -> bool:
+        releases: Releases = []
+        copy = await self.copy_of(name, releases)
+        for release in releases:
+            release()
+        return copy is not None
+
     async def add(self, voice: Voice, sample: bytes) -> Voice:
         """The engine has its say first, so that a refused upload replaces nothing."""
         key = self._key_to_change(voice.name)
