@@ -128,6 +128,8 @@ def test_record_with_a_missing_value_as_python_writes_it_keeps_its_id(client, ec
     nan = float("nan")
     lines = send(client, [{"seed": nan, "id": "row 7"}, {"id": nan}, {"id": "\ud800"}, [nan], {"seed": nan}])
     assert [(line["id"], line["status"]) for line in lines] == [("row 7", 400), *[(None, 400)] * 4]
+    for line in (lines[0], *send(client, [{"seed": float(value)} for value in ("inf", "-inf")])):
+        assert "no NaN or Infinity" in line["error"]["message"]
 
 
 def test_route_comes_from_the_record_the_setting_or_the_model(start, engine, echoing):

@@ -97,7 +97,7 @@ class LineRecord:
 
 def _id_in_refused(line: bytes) -> Any:
     """Python and pandas write NaN for a missing value, which is not JSON. Its row should still be found."""
-    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+    with contextlib.suppress(ValueError, msgspec.DecodeError, LookupError, TypeError, RecursionError):
         return msgspec.json.decode(json.dumps(json.loads(line)["id"]))
     return None
 
