@@ -6,6 +6,7 @@ does not count comes first, and leaves the packages, their bytecode and the weig
 
 import argparse
 import asyncio
+import os
 import re
 import shutil
 import statistics
@@ -18,6 +19,7 @@ import aiohttp
 import numpy as np
 
 from benchmarks.images import Result, Target
+from omni_sm_serve.engine.compile_cache import CACHES
 from omni_sm_serve.launch import LaunchedServer
 
 _CACHE_NOTE = re.compile(r'(?:Stored|Restored) the compile cache[^"]+|The compile cache could not[^"]+')
@@ -28,6 +30,7 @@ _STORING_SECONDS = 20
 @dataclass
 class Start:
     seconds: float
+    note: str
     image: Result
 
 
@@ -63,7 +66,7 @@ def start(name: str, scratch: Path, store: str, options: argparse.Namespace) -> 
     warm_up = _WARM_UP.findall(server.log.read_text())[0]
     print(f"{name}: ready in {seconds:.1f} s, {warm_up} of them warm-up. {note}")
     print(f"  then one request {image.seconds:.2f} s, and eight at once {burst:.2f} s", flush=True)
-    return Start(seconds, image)
+    return Start(seconds, note, image)
 
 
 def main() -> None:
@@ -75,11 +78,15 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--logs", type=Path, default=Path(tempfile.gettempdir()), help="a folder")
     options = parser.parse_args()
+    for variable in CACHES:  # or all instances would share that cache
+        os.environ.pop(variable, None)
     ratios = []
     with tempfile.TemporaryDirectory() as scratch:
         start("uncounted", Path(scratch), "uncounted", options)
         for number in map(str, range(1, options.rounds + 1)):
             first, second = (start(f"{turn}-{number}", Path(scratch), number, options) for turn in ("first", "second"))
+            if not (first.note.startswith("Stored") and second.note.startswith("Restored")):
+                raise SystemExit("No cache went from the first instance to the second. Does the engine compile?")
             ratios.append(second.seconds / first.seconds)
             difference = np.abs(first.image.pixels() - second.image.pixels()).max()
             print(f"Round {number}: {ratios[-1]:.3f}x. The images differ by at most {difference:g} of 255.", flush=True)

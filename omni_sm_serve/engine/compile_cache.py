@@ -21,7 +21,7 @@ from omni_sm_serve.store import records
 from omni_sm_serve.store.base import ChangedError, Item, Store
 
 # Each variable, and the folder that it gets.
-_CACHES = {
+CACHES = {
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "TRITON_CACHE_DIR": "triton",
     "VLLM_CACHE_ROOT": "vllm",
@@ -55,7 +55,7 @@ class CompileCache:
         if not self._is_discarded:
             with _only_time("restored"):
                 self._unpack_into(folder)
-        return {variable: str(folder / name) for variable, name in _CACHES.items() if variable not in os.environ}
+        return {variable: str(folder / name) for variable, name in CACHES.items() if variable not in os.environ}
 
     def note_ready(self) -> None:
         self._has_served = True
