@@ -95,6 +95,10 @@ class StoreError(BadGatewayError):
     """OMNI_SM_STORE failed. A write may have taken effect all the same."""
 
 
+class BucketRefusalError(BadGatewayError):
+    """S3 refuses a caller's location, and will again."""
+
+
 class UnavailableError(RequestError):
     status = 503
 

@@ -23,6 +23,7 @@ _PERMISSIONS = {
     "delete": "s3:DeleteObject",
     "list": "s3:ListBucket",
 }
+_PASSING = ("RequestTimeout", "ExpiredToken", "IncompleteBody", "BadDigest")  # although they come as a 400
 _SESSION_LOCK = Lock()
 
 
@@ -43,6 +44,10 @@ class TransferError(OmniError):
         self.code = code
         self.status = status
         self.detail = detail
+
+
+class RefusedError(TransferError):
+    """Trying again will not help, as with a KMS key that is disabled."""
 
 
 def check_installed(prefixes: tuple[str, ...], store: str | None) -> None:
@@ -89,6 +94,8 @@ def explained(verb: Verb, bucket: str, key: str) -> Iterator[None]:
             needed = _PERMISSIONS[verb]
             detail = f"{str(error).rstrip('.')}. It takes {needed}."
             raise TransferError(f"{refused} The execution role needs {needed}.", 403, detail, code) from error
+        if status == 400 and code not in _PASSING:
+            raise RefusedError(refused, 502, str(error), code) from error
         raise TransferError(refused, 404 if status == 404 else 502, str(error), code) from error
     except ParamValidationError as error:
         raise TransferError(f"{failed}: that names no object.", 400, str(error)) from error

@@ -139,11 +139,11 @@ def test_output_of_a_job(instance, bucket, start):
     client.invoke(f"{JOBS}/{job}/content", attributes=f"output={folder}again.mp4")
     for name in (job, "again"):
         assert bucket.get_object(Bucket=BUCKET, Key=f"out/{name}.mp4")["Body"].read() == b"a fox"
-    bucket.weather.before = lambda _, path: "/out/" in path and (403, "AccessDenied")
-    denied = once(client, submit(client, attributes=f"output={folder}"), "failed")
-    content = f"{JOBS}/{denied['id']}/content"
-    assert "s3:PutObject" in denied["error"]["message"]
-    assert (content in denied["error"]["message"], client.get(content).content) == (True, b"a fox")
+    for refusal, said in (((403, "AccessDenied"), "s3:PutObject"), ((400, "KMS.DisabledException"), "KMS.Disabled")):
+        bucket.weather.before = lambda _, path, refusal=refusal: "/out/" in path and refusal
+        denied = once(client, submit(client, attributes=f"output={folder}"), "failed")
+        content, message = f"{JOBS}/{denied['id']}/content", denied["error"]["message"]
+        assert (said in message, content in message, client.get(content).content) == (True, True, b"a fox")
     alone = start(OMNI_SM_S3_PREFIXES="s3://media/out").invoke(JOBS, {"prompt": "a"}, attributes=f"output={folder}")
     assert "needs OMNI_SM_STORE" in error_of(alone, 400)
 
@@ -193,7 +193,9 @@ def test_one_object_that_keeps_failing_keeps_no_dead_job_open(instance, bucket, 
     client, denied = instance(Holding, bucket.store), jobs.new_id()
     job = submit(client)
     bucket.weather.before = lambda _, path: denied in path and (403, "AccessDenied")
-    wait_until(lambda: error_of(client.get(f"{JOBS}/{denied}"), 502) and "was stopped" in client.get(f"{JOBS}/{job}").text)
+    wait_until(
+        lambda: error_of(client.get(f"{JOBS}/{denied}"), 502) and "was stopped" in client.get(f"{JOBS}/{job}").text
+    )
 
 
 def test_model_without_video_does_not_watch_the_store(instance, bucket, watchful):

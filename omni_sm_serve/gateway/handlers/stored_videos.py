@@ -2,7 +2,7 @@
 
 import time
 
-from omni_sm_serve.errors import BadRequestError, EngineError, NotFoundError, quoted
+from omni_sm_serve.errors import BadRequestError, NotFoundError, quoted
 from omni_sm_serve.gateway import forward
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
@@ -61,10 +61,8 @@ class StoredVideos:
         video = await self._jobs.find(exchange.call.path.split("/")[-2])
         if is_open(video):
             raise NotFoundError("Generation is still in-progress. Poll the job until it is completed.")
-        if video["status"] == "failed" and not video["file_name"]:
-            raise EngineError(422, f"Video generation failed: {video['error']['message']}", None, None)
         exchange.work.running = True
-        mp4, responder = await self._jobs.content(video["id"]), exchange.responder
+        mp4, responder = await self._jobs.content(video), exchange.responder
         if output := exchange.call.attributes.output:
             await relay.put_output(core, exchange, output, _MP4, mp4)
             return

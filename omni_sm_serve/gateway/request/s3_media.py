@@ -15,6 +15,7 @@ from omni_sm_serve import s3
 from omni_sm_serve.errors import (
     BadGatewayError,
     BadRequestError,
+    BucketRefusalError,
     CallerLeftError,
     DeadlineError,
     ForbiddenError,
@@ -129,6 +130,8 @@ class S3Media:
         try:
             async with asyncio.timeout(self._seconds):
                 return await on_s3(explained)
+        except s3.RefusedError as error:
+            raise BucketRefusalError(str(error), param=item.param) from None
         except s3.TransferError as error:
             raise _ERRORS.get(error.status, BadGatewayError)(str(error), param=item.param) from None
         except TimeoutError:

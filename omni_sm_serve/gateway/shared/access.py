@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from typing import Any, TypeVar
 
 from omni_sm_serve import store
-from omni_sm_serve.errors import BadGatewayError, DeadlineError, StoreError
+from omni_sm_serve.errors import BadGatewayError, BucketRefusalError, DeadlineError
 from omni_sm_serve.gateway.request.offload import on_store
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import limits
@@ -112,8 +112,8 @@ async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
     while True:
         try:
             return await attempt()
-        except (BadGatewayError, DeadlineError):
-            if time.monotonic() > deadline:
+        except (BadGatewayError, DeadlineError) as error:
+            if isinstance(error, BucketRefusalError) or time.monotonic() > deadline:
                 raise
         await asyncio.sleep(RETRY_SECONDS)
 

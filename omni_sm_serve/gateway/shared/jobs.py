@@ -7,7 +7,7 @@ import re
 import secrets
 import time
 
-from omni_sm_serve.errors import NotFoundError, RequestError, UnavailableError, quoted
+from omni_sm_serve.errors import EngineError, NotFoundError, RequestError, UnavailableError, quoted
 from omni_sm_serve.gateway.shared.access import Access
 from omni_sm_serve.gateway.shared.watch import StoreWatch
 from omni_sm_serve.logs import log
@@ -51,10 +51,13 @@ class Jobs:
             raise _unknown(job_id)
         return video
 
-    async def content(self, job_id: str) -> bytes:
-        if (item := await self.access.read(video_key(job_id))) is None:
-            raise _unknown(job_id)
-        return item.data
+    async def content(self, video: Fields) -> bytes:
+        """A job that failed only at its `output=` has one too."""
+        if item := await self.access.read(video_key(video["id"])):
+            return item.data
+        if video["status"] == "failed":
+            raise EngineError(422, f"Video generation failed: {video['error']['message']}", None, None)
+        raise _unknown(video["id"])
 
     async def page(self, after: str | None, size: int, *, newest_first: bool) -> tuple[list[Fields], bool]:
         keys = [entry.key for entry in await self.access.entries(records.JOBS)]
