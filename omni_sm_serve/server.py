@@ -45,11 +45,11 @@ def serve(settings: Settings) -> None:
     # A headless stage cannot tell when it has compiled.
     cache = CompileCache(store.open_store(settings.store)) if settings.store and not settings.headless else None
     signals: list[int] = []
-    cause = _run(settings, cache, signals)
+    cause = _run(settings, cache, signals, checks_store=True)
     if cause and cache and cache.may_be_at_fault:
         log.warning("The compile cache is removed, and the engine starts again without it. %s", cause)
         cache.discard()
-        cause = _run(settings, cache, signals)
+        cause = None if signals else _run(settings, cache, signals, checks_store=False)
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if cause:
@@ -57,7 +57,7 @@ def serve(settings: Settings) -> None:
     log.info("Stopped.")
 
 
-def _run(settings: Settings, cache: CompileCache | None, signals: list[int]) -> str | None:
+def _run(settings: Settings, cache: CompileCache | None, signals: list[int], *, checks_store: bool) -> str | None:
     """One life of the engine. Returns why it ended, or None for a signal. `signals` keeps those that come too late."""
     version, port = engine_version(), free_port()
     with _scratch_directory() as scratch:
@@ -71,11 +71,12 @@ def _run(settings: Settings, cache: CompileCache | None, signals: list[int]) -> 
         gateway = SupervisedGateway(relay, settings, busy=lambda: engine.busy())
         server = _Server(_config(gateway, settings))
         with _listen(settings) as listener:
-            if settings.store:  # now, as the model takes minutes to load
+            if settings.store and checks_store:  # now, as the model takes minutes to load
                 store.check(store.open_store(settings.store))
-                gateway.trust_store()
+            gateway.trust_store()
             if cache:
                 command.environment.update(cache.restore(settings, version))
+                gateway.on_failed_warm_up(cache.note_failed_warm_up)
                 gateway.on_ready(cache.note_ready)
             log.info("Listening on port %d. Starting: vllm %s", settings.port, shlex.join(command.arguments))
             engine = EngineProcess(command, scratch)

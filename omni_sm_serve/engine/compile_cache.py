@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from omni_sm_serve.engine.fingerprint import fingerprint
+from omni_sm_serve.errors import StartupError
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol.limits import MIB
 from omni_sm_serve.settings import Settings
@@ -40,7 +41,10 @@ class CompileCache:
         # The version in the store, and whether that is sound.
         self._version: str | None = None
         self._is_stored = False
+        # Whether the engine begins with files, be they from the store or left on this disk.
+        self._is_inherited = False
         self._has_served = False
+        self._has_failed = False
         self._is_discarded = False
 
     def restore(self, settings: Settings, version: str) -> dict[str, str]:
@@ -55,23 +59,36 @@ class CompileCache:
         if not self._is_discarded:
             with _only_time("restored"):
                 self._unpack_into(folder)
+            self._is_inherited = os.path.exists(folder)
         return {variable: str(folder / name) for variable, name in CACHES.items() if variable not in os.environ}
+
+    def note_failed_warm_up(self) -> None:
+        """Such a start would go on to serve, and a kernel that is damaged would fail every request."""
+        if self.may_be_at_fault:
+            raise StartupError("The engine failed in the warm-up.")
+        log.warning("The compile cache is not stored, as the engine failed in the warm-up.")
+        self._has_failed = True
 
     def note_ready(self) -> None:
         self._has_served = True
-        if self._folder and not self._is_stored:
-            threading.Thread(target=self._save, args=[self._folder], name="omni-sm-cache", daemon=True).start()
+        if self._folder and not (self._is_stored or self._has_failed):
+            _in_background(self._save, self._folder)
 
     @property
     def may_be_at_fault(self) -> bool:
         """For a start that has failed. A checksum does not show that the files were sound when they were packed."""
-        return self._is_stored and not self._has_served
+        return self._is_inherited and not self._has_served
 
     def discard(self) -> None:
         """From the store too, or it would cost every instance a start."""
-        self._is_stored, self._is_discarded = False, True
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
+        if self._is_stored:
+            _in_background(self._remove)
+        self._is_stored = self._is_inherited = False
+        self._is_discarded = True
+
+    def _remove(self) -> None:
         with _only_time("removed"), contextlib.suppress(ChangedError):
             self._store.delete(self._key, self._version)
             self._version = None
@@ -110,6 +127,10 @@ class CompileCache:
             _report("Stored", len(archive), started)
 
 
+def _in_background(function: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=function, args=arguments, name="omni-sm-cache", daemon=True).start()
+
+
 def _in_time(read: Callable[[str], Item | None], key: str) -> Item | None:
     outcome: Future[Item | None] = Future()
 
@@ -119,7 +140,7 @@ def _in_time(read: Callable[[str], Item | None], key: str) -> Item | None:
         except Exception as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name="omni-sm-cache", daemon=True).start()
+    _in_background(run)
     try:
         return outcome.result(_DOWNLOAD_SECONDS)
     except TimeoutError:

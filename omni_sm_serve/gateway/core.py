@@ -51,6 +51,7 @@ class Core:
         self.backlog = Backlog(settings.max_queue)
         self.budget = BodyBudget(settings.max_body_bytes)
         self.admission: Admission | None = None
+        self.on_failed_warm_up: Callable[[], None] = lambda: None
         self.store: Access | None = None
         self.voices: Voices | None = None
         self.job_runner: JobRunner | None = None
@@ -93,3 +94,5 @@ class Core:
             await self.voices.meet_engine()
         self._begin_engine_life()
         await Warmup(self.selector, self.keeper, self.sampler, self.proofs, self.compiler).run()
+        if self.sampler.has_failed:
+            self.on_failed_warm_up()

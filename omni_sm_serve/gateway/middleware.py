@@ -62,6 +62,10 @@ class SupervisedGateway(Gateway):
     def on_ready(self, callback: Callable[[], None]) -> None:
         self._health.on_ready = callback
 
+    def on_failed_warm_up(self, callback: Callable[[], None]) -> None:
+        """For a failure that does not stop start-up, unless the callback raises StartupError."""
+        self._core.on_failed_warm_up = callback
+
     def trust_store(self) -> None:
         """It was checked before the model loaded, and a brief outage now should not cost that time."""
         if self._core.store:

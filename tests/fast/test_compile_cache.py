@@ -118,13 +118,19 @@ def test_discarded_cache_is_not_restored_even_if_it_could_not_be_removed(machine
     assert not kernel.exists()
 
 
-# An engine that dies of a kernel which it has not compiled itself, unless that is sound.
+# An engine that cannot load a cached kernel unless that is sound. It dies, or with LAZY fails its LAZY-th render on.
 COMPILER = """
 import os, pathlib, sys
 kernel = pathlib.Path(os.environ["TRITON_CACHE_DIR"], "kernel")
 print("Engine start, cached:", kernel.exists())
 if "BROKEN" in os.environ or (kernel.exists() and kernel.read_text() != "sound"):
-    sys.exit(7)
+    import itertools, benchmarks.apps
+    from starlette.responses import Response
+    first_bad, renders, sound = int(os.environ.get("LAZY") or sys.exit(7)), itertools.count(1), benchmarks.apps.engine
+    async def engine(scope, *rest):
+        fails = scope["method"] == "POST" and next(renders) >= first_bad
+        await (Response(status_code=500) if fails else sound)(scope, *rest)
+    benchmarks.apps.engine = engine
 kernel.parent.mkdir(parents=True, exist_ok=True)
 kernel.write_text(os.environ.get("KERNEL", "sound"))
 """
@@ -136,8 +142,9 @@ def new_instance(tmp_path):
     log, home = tmp_path / "log", tmp_path / "home"
 
     @contextlib.contextmanager
-    def new_instance(way, **variables):
-        shutil.rmtree(home, ignore_errors=True)
+    def new_instance(way, keeps_disk=False, **variables):
+        if not keeps_disk:
+            shutil.rmtree(home, ignore_errors=True)
         variables |= {"OMNI_SM_STORE": str(tmp_path / "store"), "XDG_CACHE_HOME": str(home), "OMNI_SM_CPU": "true"}
         with log.open("w") as output, way(tmp_path / "site", output, COMPILER, **variables) as (process, _):
             yield process
@@ -159,6 +166,24 @@ def test_cache_that_kills_the_engine_costs_one_start_and_is_replaced(new_instanc
         engine.kill()
         assert (process.wait(30), new_instance.starts()) == (1, ["True"])
     assert list(tmp_path.glob("store/compiled/[0-9a-f]*"))
+
+
+@pytest.mark.parametrize("first_bad", ["1", "2"], ids=["alone", "in a batch"])
+def test_cache_that_fails_the_warm_up_is_replaced_too(new_instance, first_bad):
+    with new_instance(serving, OMNI_SM_WARMUP="auto", KERNEL="cut short"):
+        new_instance.wait_for("Stored the compile cache")
+    with new_instance(serving, OMNI_SM_WARMUP="auto", LAZY=first_bad):
+        new_instance.wait_for("Stored the compile cache")
+        assert new_instance.starts() == ["True", "False"]
+
+
+def test_engine_that_fails_every_warm_up_serves_and_stores_no_cache(new_instance, tmp_path):
+    with new_instance(serving, OMNI_SM_WARMUP="auto", BROKEN="1", LAZY="1", KERNEL="cut short") as process:
+        new_instance.wait_for("is not stored")
+        process.terminate()
+        assert (process.wait(30), list(tmp_path.glob("store/compiled/*"))) == (0, [])
+    with new_instance(serving, keeps_disk=True, OMNI_SM_WARMUP="auto"):  # and what it left on the disk stops no start
+        assert new_instance.starts() == ["True", "False"]
 
 
 def test_fault_that_is_not_the_caches_stops_the_second_start(new_instance):

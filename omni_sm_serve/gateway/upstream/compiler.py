@@ -1,6 +1,5 @@
 """Having the engine compile for a batch, and for each kind of adapter, before a caller has to wait for that."""
 
-import asyncio
 import time
 
 from omni_sm_serve.adapters.inspection import Adapter
@@ -80,8 +79,7 @@ class Compiler:
         count = self._runs_for_each_kind()
         for choice in [*map(Choice, self._compiled_for.values()), None]:
             if allowance.remains:
-                async with self._sampler.exclusive:
-                    await asyncio.gather(*(self._sampler.run(sample, choice) for _ in range(count)))
+                await self._sampler.run_at_once(sample, choice, count)
 
     def _runs_for_each_kind(self) -> int:
         profile = self._facts.profile

@@ -56,6 +56,8 @@ class Sampler:
         self._inner = inner
         self._tried_routes: set[Route] = set()
         self.sample: Sample | None = None
+        # Whether the engine has failed, and not just refused, where it should have rendered without an adapter.
+        self.has_failed = False
         # For a run that must not share a batch with another of ours.
         self.exclusive = asyncio.Lock()
 
@@ -70,14 +72,16 @@ class Sampler:
             route = VIDEO  # for jobs and the socket
         if self.sample or route in self._tried_routes:
             return
-        first_failure = None
+        first_failure, has_failed = None, False
         voices = await self._inner.voices() if route is SPEECH else []
         for fields in samples_for(route, self._facts.profile, voices, cpu=self._settings.cpu):
-            failure = failure_of(await self.run(Sample(route, fields), None))
+            failure = failure_of(response := await self.run(Sample(route, fields), None))
             if failure is None or _CUT_SHORT in failure:
                 self.sample = Sample(route, fields)
                 return
             first_failure = first_failure or failure
+            has_failed |= response.is_server_error
+        self.has_failed |= has_failed
         self._tried_routes.add(route)
         log.warning(
             "The automatic warm-up on %s failed (%s). The first requests may be slow, and adapters are not proved to "
@@ -114,6 +118,11 @@ class Sampler:
     async def run(self, sample: Sample, choice: Choice | None) -> httpx.Response:
         call = Call(sample.route.path, route=sample.route)
         return await self._send(self._pipeline.encode(call, sample.fields, choice))
+
+    async def run_at_once(self, sample: Sample, choice: Choice | None, count: int) -> None:
+        async with self.exclusive:
+            responses = await asyncio.gather(*(self.run(sample, choice) for _ in range(count)))
+        self.has_failed |= choice is None and any(response.is_server_error for response in responses)
 
     async def _prepare(self, configured: WarmupRequest) -> EngineRequest:
         call = Call(configured.route).redirected(configured.route, self._table)
