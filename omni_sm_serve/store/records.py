@@ -14,8 +14,8 @@ from omni_sm_serve.errors import StoreError
 
 FORMAT = 1
 VOICES, JOBS, VIDEOS, COMPILED = "voices/", "jobs/", "videos/", "compiled/"
-# Written only to see that writes work.
-WATCH = "checks/watch"
+# Written only to see that writes work. It lies among the jobs, as S3 throttles by prefix.
+WATCH = f"{JOBS}watch"
 
 
 class Record(msgspec.Struct, kw_only=True):

@@ -1,5 +1,6 @@
 import asyncio
 import dataclasses
+import re
 import time
 
 import openai
@@ -144,6 +145,10 @@ def test_output_of_a_job(instance, bucket, start):
         denied = once(client, submit(client, attributes=f"output={folder}"), "failed")
         content, message = f"{JOBS}/{denied['id']}/content", denied["error"]["message"]
         assert (said in message, content in message, client.get(content).content) == (True, True, b"a fox")
+    throttled = [(400, "KMS.ThrottlingException")] * 2
+    bucket.weather.before = lambda _, path: "/out/" in path and throttled and throttled.pop()
+    assert once(client, submit(client, attributes=f"output={folder}"), "completed")["outputs"]
+    assert not throttled
     alone = start(OMNI_SM_S3_PREFIXES="s3://media/out").invoke(JOBS, {"prompt": "a"}, attributes=f"output={folder}")
     assert "needs OMNI_SM_STORE" in error_of(alone, 400)
 
@@ -160,7 +165,7 @@ def test_shutdown_gives_a_running_job_the_drain_time_and_fails_the_rest(instance
     assert other.get(f"{JOBS}/{running}").json()["status"] == ("completed" if finishes else "failed")
 
 
-def test_job_without_a_sign_of_life_fails_for_good(instance, location, monkeypatch, watchful):
+def test_job_without_a_sign_of_life_fails_for_good(instance, location, monkeypatch, watchful, logged):
     monkeypatch.setattr(job_record, "BEAT_SECONDS", 1000)
     one, other = instance(Holding, location), instance(VideoEngine, location)
     job = submit(one)
@@ -168,17 +173,18 @@ def test_job_without_a_sign_of_life_fails_for_good(instance, location, monkeypat
     assert "was stopped" in once(other, job, "failed")["error"]["message"]
     one.engine.holding = False
     on_loop(one, one.gateway.wind_up(5)).result(10)
-    assert one.get(f"{JOBS}/{job}").json()["status"] == "failed"
+    assert [video["status"] for video in one.get(JOBS).json()["data"]] == ["failed"]
+    assert "damaged" not in logged.text
 
 
-@pytest.mark.parametrize("failing", [("GET", "PUT"), ("PUT",)])
+@pytest.mark.parametrize("failing", ["", "PUT .*/jobs/"], ids=["all", "writes of jobs"])
 def test_silence_during_an_outage_is_not_held_against_a_job(instance, bucket, monkeypatch, watchful, failing):
     monkeypatch.setattr(job_record, "BEAT_SECONDS", 1000)
     monkeypatch.setattr(watch, "LAST_CHANCE_SECONDS", 1.5)
     one, idle = instance(Holding, bucket.store), instance(VideoEngine, bucket.store)
     job = submit(one)
     time.sleep(1.5)
-    bucket.weather.before = lambda method, _: method in failing and (403, "AccessDenied")
+    bucket.weather.before = lambda method, path: re.match(failing, f"{method} {path}") and (403, "AccessDenied")
     time.sleep(0.5)
     bucket.weather.clear()
     monkeypatch.setattr(limits, "JOB_LOST_SECONDS", 0)

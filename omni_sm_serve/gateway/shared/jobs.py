@@ -14,7 +14,7 @@ from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.store import records
-from omni_sm_serve.store.base import ChangedError
+from omni_sm_serve.store.base import ChangedError, StoredKey
 from omni_sm_serve.store.records import Job, job_key, video_key
 
 _ID = re.compile(r"video_gen_[0-9a-f]{32}")
@@ -60,7 +60,7 @@ class Jobs:
         raise _unknown(video["id"])
 
     async def page(self, after: str | None, size: int, *, newest_first: bool) -> tuple[list[Fields], bool]:
-        keys = [entry.key for entry in await self.access.entries(records.JOBS)]
+        keys = [entry.key for entry in await self._entries()]
         if after:
             keys = [key for key in keys if (key < job_key(after) if newest_first else key > job_key(after))]
         keys.sort(reverse=newest_first)
@@ -92,7 +92,7 @@ class Jobs:
 
     async def _sweep(self) -> None:
         now, videos = time.time(), await self.access.entries(records.VIDEOS)
-        jobs = await self.access.entries(records.JOBS)  # after the videos: a record is written before its video
+        jobs = await self._entries()  # after the videos: a record is written before its video
         if self._keep_seconds:
             old = [job.key for job in jobs if job.modified < now - self._keep_seconds]
             await self.access.read_each(old, self._read)
@@ -100,6 +100,9 @@ class Jobs:
         for video in videos:
             if video.key not in wanted and _ID.search(video.key):
                 await self.access.remove(video.key)
+
+    async def _entries(self) -> list[StoredKey]:
+        return [entry for entry in await self.access.entries(records.JOBS) if entry.key != records.WATCH]
 
     async def _read(self, key: str) -> Fields | None:
         """Whoever finds a job expired removes it, and whoever finds it lost says so in its record."""
