@@ -134,7 +134,9 @@ class Session:
         error["message"] = without_copies(str(error.get("message", "")))
         await self._caller.send({"type": "websocket.send", "text": msgspec.json.encode(error).decode()})
         if voice.is_lost_after(error["message"]):
-            await self._caller.fail(BadRequestError("The session.config was refused. Open a new socket."))
+            await self._caller.fail(
+                BadRequestError("A message was refused, so the voice is in doubt. Open a new socket.")
+            )
 
     def _note_answer(self, message: Message) -> None:
         text = message.get("text")

@@ -125,7 +125,7 @@ def _parse(data: bytes, what: str, original: bytes, spans: list[tuple[int, int]]
             if offset > start:
                 offset += end - start - len(_mark(0))
         if original.startswith((b"NaN", b"Infinity"), offset):
-            problem = "it has no NaN or Infinity, so put null or a number"
+            problem = "JSON allows no NaN or Infinity, so put null or a number"
         line_start = original.rfind(b"\n", 0, offset) + 1
         before = slices(memoryview(original)[line_start:offset])
         column = sum(map(len, codecs.iterdecode(before, "utf-8", "replace"))) + 1

@@ -170,19 +170,19 @@ def test_cache_that_kills_the_engine_costs_one_start_and_is_replaced(new_instanc
 
 @pytest.mark.parametrize("first_bad", ["1", "2"], ids=["alone", "in a batch"])
 def test_cache_that_fails_the_warm_up_is_replaced_too(new_instance, first_bad):
-    with new_instance(serving, OMNI_SM_WARMUP="auto", KERNEL="cut short"):
+    with new_instance(serving, OMNI_SM_WARMUP="", KERNEL="cut short"):
         new_instance.wait_for("Stored the compile cache")
-    with new_instance(serving, OMNI_SM_WARMUP="auto", LAZY=first_bad):
+    with new_instance(serving, OMNI_SM_WARMUP="", LAZY=first_bad):
         new_instance.wait_for("Stored the compile cache")
         assert new_instance.starts() == ["True", "False"]
 
 
 def test_engine_that_fails_every_warm_up_serves_and_stores_no_cache(new_instance, tmp_path):
-    with new_instance(serving, OMNI_SM_WARMUP="auto", BROKEN="1", LAZY="1", KERNEL="cut short") as process:
+    with new_instance(serving, OMNI_SM_WARMUP="", BROKEN="1", LAZY="1", KERNEL="cut short") as process:
         new_instance.wait_for("is not stored")
         process.terminate()
         assert (process.wait(30), list(tmp_path.glob("store/compiled/*"))) == (0, [])
-    with new_instance(serving, keeps_disk=True, OMNI_SM_WARMUP="auto"):  # and what it left on the disk stops no start
+    with new_instance(serving, keeps_disk=True, OMNI_SM_WARMUP=""):  # and what it left on the disk stops no start
         assert new_instance.starts() == ["True", "False"]
 
 

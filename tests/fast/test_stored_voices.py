@@ -116,43 +116,57 @@ def test_open_socket_follows_its_voice_from_the_next_utterance(pair, soon_stale)
     wait_until(lambda: list(other.engine.voices) == ["ryan"])
 
 
-def test_socket_changes_its_voice_after_a_refused_text_and_speaks_in_no_deleted_one(instance, tmp_path):
+def test_voice_that_is_deleted_within_an_utterance_does_not_speak_it(instance, tmp_path):
     client = instance(SpeechEngine, str(tmp_path))
-    upload(client, "anna"), upload(client, "bo", NEW)
+    upload(client, "anna")
     with client.socket(f"{SPEECH}/stream") as websocket:
         websocket.send('{"type": "session.config", "voice": "anna"}')
-        websocket.send('{"type": "input.text", "text": 42}')
-        assert "requires a string" in websocket.recv(10)
-        websocket.send('{"type": "session.config", "voice": "bo"}')
-        for _ in range(2):
-            websocket.send('{"type": "input.text", "text": "Hi."}')
-            websocket.send('{"type": "input.done"}')
-            assert websocket.recv(10) == NEW
-            upload(client, "anna")
         websocket.send('{"type": "input.text", "text": "Hi."}')
-        websocket.send('{"type": "input.text", "text": 42}')
-        websocket.recv(10)
-        delete(client, "bo")
+        time.sleep(0.1)
+        delete(client, "anna")
         websocket.send('{"type": "input.done"}')
-        assert closing_of(websocket)[1:] == (1008, "The voice 'bo' has been deleted.")
+        assert closing_of(websocket)[1:] == (1008, "The voice 'anna' has been deleted.")
 
 
-@pytest.mark.parametrize("speed", [99, [None] * 20_000], ids=["short", "long"])
-def test_socket_finds_a_voice_that_came_later_and_ends_when_its_voice_is_in_doubt(pair, speed):
-    one, other = pair
-    refused = json.dumps({"type": "session.config", "voice": "ryan", "speed": speed})
+def test_refused_configuration_does_not_come_back_with_its_voice(instance, tmp_path):
+    client = instance(SpeechEngine, str(tmp_path))
+    with client.socket(f"{SPEECH}/stream") as websocket:
+        websocket.send('{"type": "session.config", "voice": "ryan"}')
+        websocket.send('{"type": "input.text", "text": "Hi."}')
+        websocket.send('{"type": "session.config", "voice": "late"}')
+        assert "cannot be applied" in websocket.recv(10)
+        upload(client, "late")
+        for _ in range(2):
+            websocket.send('{"type": "input.done"}')
+            assert websocket.recv(10) == b"Ryan"
+            websocket.send('{"type": "input.text", "text": "Hi."}')
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"type": "session.config", "voice": "ryan", "speed": 99},
+        {"type": "session.config", "voice": "ryan", "speed": [None] * 20_000},
+        {"type": "input.text", "text": 42},
+    ],
+)
+def test_socket_finds_a_voice_that_came_later_and_ends_when_its_voice_is_in_doubt(instance, tmp_path, message):
+    one, other = instance(SpeechEngine, str(tmp_path)), instance(SpeechEngine, str(tmp_path))
     with other.socket(f"{SPEECH}/stream") as websocket:
-        websocket.send(refused)
-        assert "Invalid session config" in websocket.recv(10)
+        websocket.send(json.dumps(message))
+        refusal = websocket.recv(10)
         websocket.send('{"type": "session.config", "voice": "anna"}')
         time.sleep(0.1)
         upload(one, "anna")
         websocket.send('{"type": "input.text", "text": "Hi."}')
         websocket.send('{"type": "input.done"}')
         assert websocket.recv(10) == OLD
-        websocket.send(refused)
-        assert "Invalid session config" in websocket.recv(10)
-        assert closing_of(websocket)[1:] == (1008, "The session.config was refused. Open a new socket.")
+        websocket.send(json.dumps(message))
+        assert (json.loads(refusal)["type"], websocket.recv(10)) == ("error", refusal)
+        assert closing_of(websocket)[1:] == (
+            1008,
+            "A message was refused, so the voice is in doubt. Open a new socket.",
+        )
 
 
 def test_callers_neither_see_nor_use_the_names_of_copies(instance, tmp_path):

@@ -10,7 +10,7 @@ from omni_sm_serve.protocol.values import Fields
 
 # A caller may send ahead of what the engine has spoken, so the voices of its last utterances stay there.
 _HELD = 32
-_REFUSED_CONFIGURATION = re.compile(r"session[. ]config|The model .* does not exist|WebSocket message too large")
+_REFUSAL = re.compile(r"session[. ]config|^input\.text |The model .* does not exist|WebSocket message too large")
 
 
 class SocketVoice:
@@ -43,8 +43,11 @@ class SocketVoice:
         return [fields] if self._copy == before else [self._configuration(), fields]
 
     def is_lost_after(self, engine_error: str) -> bool:
-        """An engine that refuses a configuration goes on with an earlier one, and does not say which."""
-        return bool(self._releases and _REFUSED_CONFIGURATION.search(engine_error))
+        """An engine that refuses a message goes on as before it, and does not say which of those under way it was."""
+        if not _REFUSAL.search(engine_error):
+            return False
+        self._name = None  # or an upload could bring a refused configuration back
+        return bool(self._releases)
 
     async def _look_up(self) -> None:
         self._copy = await self._voices.copy_of(self._name, self._releases) if self._name else None
