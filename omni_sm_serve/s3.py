@@ -24,7 +24,7 @@ _PERMISSIONS = {
     "list": "s3:ListBucket",
 }
 # Codes that come with a 4xx, and pass all the same.
-_PASSING = re.compile(r"Throttl|TooMany|Token|Timeout|Conflict|Aborted|IncompleteBody|BadDigest")
+_PASSING = re.compile(r"Throttl|TooMany|LimitExceeded|Token|Timeout|Conflict|Aborted|IncompleteBody|BadDigest")
 _SESSION_LOCK = Lock()
 
 
@@ -95,7 +95,7 @@ def explained(verb: Verb, bucket: str, key: str) -> Iterator[None]:
             needed = _PERMISSIONS[verb]
             detail = f"{str(error).rstrip('.')}. It takes {needed}."
             raise TransferError(f"{refused} The execution role needs {needed}.", 403, detail, code) from error
-        if status < 500 and status not in (404, 408, 429) and not _PASSING.search(code or ""):
+        if 400 <= status < 500 and status not in (404, 408, 429) and not _PASSING.search(code or ""):
             raise RefusedError(refused, 502, str(error), code) from error
         raise TransferError(refused, 404 if status == 404 else 502, str(error), code) from error
     except ParamValidationError as error:

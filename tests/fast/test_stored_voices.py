@@ -128,6 +128,18 @@ def test_voice_that_is_deleted_within_an_utterance_does_not_speak_it(instance, t
         assert closing_of(websocket)[1:] == (1008, "The voice 'anna' has been deleted.")
 
 
+def test_refused_text_leaves_the_name_of_a_voice_that_is_still_to_come(instance, tmp_path):
+    client = instance(SpeechEngine, str(tmp_path))
+    with client.socket(f"{SPEECH}/stream") as websocket:
+        websocket.send('{"type": "session.config", "voice": "late"}')
+        websocket.send('{"type": "input.text", "text": 42}')
+        assert "requires a string" in websocket.recv(10)
+        upload(client, "late")
+        websocket.send('{"type": "input.text", "text": "Hi."}')
+        websocket.send('{"type": "input.done"}')
+        assert websocket.recv(10) == OLD
+
+
 def test_refused_configuration_does_not_come_back_with_its_voice(instance, tmp_path):
     client = instance(SpeechEngine, str(tmp_path))
     with client.socket(f"{SPEECH}/stream") as websocket:

@@ -6,11 +6,11 @@ from omni_sm_serve.errors import NotFoundError, quoted
 from omni_sm_serve.gateway.request.voices import labels_in
 from omni_sm_serve.gateway.shared.copies import Releases
 from omni_sm_serve.gateway.shared.voices import Voices
-from omni_sm_serve.protocol.values import Fields
+from omni_sm_serve.protocol.values import Blob, Fields
 
 # A caller may send ahead of what the engine has spoken, so the voices of its last utterances stay there.
 _HELD = 32
-_REFUSAL = re.compile(r"session[. ]config|^input\.text |The model .* does not exist|WebSocket message too large")
+_REFUSED_CONFIGURATION = re.compile(r"session[. ]config|The model .* does not exist|WebSocket message too large")
 
 
 class SocketVoice:
@@ -34,7 +34,7 @@ class SocketVoice:
             return [self._configuration()]
         if kind not in ("input.text", "input.done"):
             return [fields]
-        self._in_utterance = kind == "input.text"
+        self._in_utterance = kind == "input.text" and (begun or isinstance(fields.get("text", ""), str | Blob))
         before = self._copy
         if self._in_utterance and not begun:  # the last moment at which the engine takes another configuration
             await self._look_up()
@@ -44,10 +44,9 @@ class SocketVoice:
 
     def is_lost_after(self, engine_error: str) -> bool:
         """An engine that refuses a message goes on as before it, and does not say which of those under way it was."""
-        if not _REFUSAL.search(engine_error):
-            return False
-        self._name = None  # or an upload could bring a refused configuration back
-        return bool(self._releases)
+        if refused_configuration := _REFUSED_CONFIGURATION.search(engine_error):
+            self._name = None  # or an upload could bring it back
+        return bool(self._releases and (refused_configuration or engine_error.startswith("input.text ")))
 
     async def _look_up(self) -> None:
         self._copy = await self._voices.copy_of(self._name, self._releases) if self._name else None
