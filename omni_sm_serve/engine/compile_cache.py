@@ -1,6 +1,7 @@
 """The engine's compiled code, kept in the store for the next instance. Whatever goes wrong here costs only time."""
 
 import contextlib
+import fcntl
 import hashlib
 import io
 import os
@@ -38,6 +39,8 @@ class CompileCache:
         self._store = store
         self._folder: Path | None = None
         self._key = ""
+        # Each server on this machine that uses the folder holds one.
+        self._lock: int | None = None
         # The version in the store, and whether that is sound.
         self._version: str | None = None
         self._is_stored = False
@@ -53,6 +56,7 @@ class CompileCache:
             home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-sm-serve")
             home.mkdir(parents=True, exist_ok=True, mode=0o700)
             name = fingerprint(settings, version, home)
+            self._lock = self._lock or _shared_lock(home / f"{name}.lock")
             self._folder, self._key = home / name, records.COMPILED + name
         if not (folder := self._folder):
             return {}
@@ -66,7 +70,7 @@ class CompileCache:
         """Such a start would go on to serve, and a kernel that is damaged would fail every request."""
         if self.may_be_at_fault:
             raise StartupError("The engine failed in the warm-up.")
-        log.warning("The compile cache is not stored, as the engine failed in the warm-up.")
+        log.warning("The compile cache is not stored, as the engine failed in the warm-up. See OMNI_SM_WARMUP.")
         self._has_failed = True
 
     def note_ready(self) -> None:
@@ -77,7 +81,7 @@ class CompileCache:
     @property
     def may_be_at_fault(self) -> bool:
         """For a start that has failed. A checksum does not show that the files were sound when they were packed."""
-        return self._is_inherited and not self._has_served
+        return self._is_inherited and not self._has_served and self._lock is not None and _is_alone(self._lock)
 
     def discard(self) -> None:
         """From the store too, or it would cost every instance a start."""
@@ -125,6 +129,23 @@ class CompileCache:
             record = records.Archive(sha256=hashlib.sha256(archive).hexdigest())
             self._store.write(self._key, records.pack(record, archive), self._version)
             _report("Stored", len(archive), started)
+
+
+def _shared_lock(path: Path) -> int:
+    """It lasts as long as this process."""
+    path.mkdir(exist_ok=True)
+    fcntl.flock(lock := os.open(path, os.O_RDONLY), fcntl.LOCK_SH)
+    return lock
+
+
+def _is_alone(lock: int) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    finally:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+    return True
 
 
 def _in_background(function: Callable[..., None], *arguments: object) -> None:

@@ -194,6 +194,14 @@ def test_fault_that_is_not_the_caches_stops_the_second_start(new_instance):
             assert (process.wait(30), new_instance.starts()) == (1, starts)
 
 
+def test_server_that_fails_leaves_the_cache_of_its_neighbour(new_instance, tmp_path):
+    with new_instance(serving):
+        new_instance.wait_for("Stored the compile cache")
+        with new_instance(launched, keeps_disk=True, BROKEN="1") as process:
+            assert process.wait(30) == 1
+        assert list(tmp_path.glob("home/*/*/triton/kernel"))
+
+
 def test_signal_between_the_two_starts_is_not_lost(new_instance):
     with new_instance(serving, KERNEL="cut short"):
         new_instance.wait_for("Stored the compile cache")
