@@ -23,6 +23,8 @@ _PERMISSIONS = {
     "delete": "s3:DeleteObject",
     "list": "s3:ListBucket",
 }
+# A HEAD has only its status as a code. No policy mends the other 403s, such as that for a wrong key.
+_DENIED = ("AccessDenied", "403")
 # Codes that come with a 4xx, and pass all the same.
 _PASSING = re.compile(r"Throttl|TooMany|LimitExceeded|Token|Timeout|Conflict|Aborted|IncompleteBody|BadDigest")
 _SESSION_LOCK = Lock()
@@ -37,7 +39,7 @@ class TransferError(OmniError):
 
     `status` is what a server should answer: 400 if the location names no object, 403 or 404 if S3 said so, and
     otherwise 502. The message is for that server's callers. `detail` is for someone who uses their own credentials:
-    boto3's words, and the permission that a 403 asks for. `code` is S3's own, if it answered.
+    boto3's words, and the permission that was missing. `code` is S3's own, if it answered.
     """
 
     def __init__(self, message: str, status: int, detail: str, code: str | None = None) -> None:
@@ -91,13 +93,13 @@ def explained(verb: Verb, bucket: str, key: str) -> Iterator[None]:
         code = error.response["Error"].get("Code")
         refused = f"{failed} ({code})."
         status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-        if status == 403:
+        if code in _DENIED:
             needed = _PERMISSIONS[verb]
             detail = f"{str(error).rstrip('.')}. It takes {needed}."
             raise TransferError(f"{refused} The execution role needs {needed}.", 403, detail, code) from error
-        if 400 <= status < 500 and status not in (404, 408, 429) and not _PASSING.search(code or ""):
+        if 400 <= status < 500 and status not in (403, 404, 408, 429) and not _PASSING.search(code or ""):
             raise RefusedError(refused, 502, str(error), code) from error
-        raise TransferError(refused, 404 if status == 404 else 502, str(error), code) from error
+        raise TransferError(refused, status if status in (403, 404) else 502, str(error), code) from error
     except ParamValidationError as error:
         raise TransferError(f"{failed}: that names no object.", 400, str(error)) from error
     except (BotoCoreError, ValueError) as error:  # ValueError: a malformed endpoint URL

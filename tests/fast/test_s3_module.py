@@ -60,6 +60,9 @@ def test_threads_make_clients_from_one_session():
     [
         ("read", 403, "AccessDenied", 403, "s3:GetObject. Without s3:ListBucket, S3 says the same of a key"),
         ("write", 403, "AccessDenied", 403, "s3:PutObject."),
+        ("read", 403, "403", 403, "s3:GetObject."),
+        ("write", 403, "InvalidAccessKeyId", 403, ""),
+        ("write", 403, "SignatureDoesNotMatch", 403, ""),
         ("read", 404, "NoSuchKey", 404, ""),
         ("read", 400, "ExpiredToken", 502, ""),
         ("write", 503, "SlowDown", 502, ""),
@@ -77,6 +80,7 @@ def test_refusal_is_explained(store, verb, answered, code, status, advice):
     assert "S3's own words" in error.detail
     assert advice in str(error)
     assert advice in error.detail
+    assert ("role needs" in str(error), "It takes" in error.detail) == (bool(advice),) * 2
 
 
 def test_empty_key_names_no_object(store):
