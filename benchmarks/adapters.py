@@ -24,7 +24,7 @@ import numpy as np
 from benchmarks.graphs import check_replays, measure_busy_share, measure_stop
 from benchmarks.images import ROUTE, Target, check_own_adapter
 from omni_sm_serve.engine.process import free_port
-from omni_sm_serve.launch import LaunchedServer
+from omni_sm_serve.serve.child import LaunchedServer
 
 BURST = 32
 _UNTIMED_BURSTS = 4

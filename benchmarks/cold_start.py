@@ -20,7 +20,7 @@ import numpy as np
 
 from benchmarks.images import Result, Target
 from omni_sm_serve.engine.compile_cache import CACHES
-from omni_sm_serve.launch import LaunchedServer
+from omni_sm_serve.serve.child import LaunchedServer
 
 _CACHE_NOTE = re.compile(r'(?:Stored|Restored) the compile cache[^"]+|The compile cache could not[^"]+')
 _WARM_UP = re.compile(r"Warm-up took ([\d.]+) s")

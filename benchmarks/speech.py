@@ -14,7 +14,7 @@ import aiohttp
 import numpy as np
 
 from omni_sm_serve.engine.process import free_port
-from omni_sm_serve.launch import LaunchedServer
+from omni_sm_serve.serve.child import LaunchedServer
 
 ROUTE = "/v1/audio/speech"
 BODY = {"input": "The next ferry leaves at half past nine.", "voice": "ryan", "seed": 1}

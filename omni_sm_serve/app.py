@@ -3,7 +3,7 @@
 from omni_sm_serve.engine.relay import Relay
 from omni_sm_serve.gateway.middleware import Gateway
 from omni_sm_serve.logs import configure_logging
-from omni_sm_serve.process_tuning import tune_process
+from omni_sm_serve.serve.tuning import tune_process
 from omni_sm_serve.settings import Settings
 
 __all__ = ["app"]

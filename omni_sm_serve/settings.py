@@ -23,8 +23,8 @@ from pydantic import (
 
 from omni_sm_serve import s3
 from omni_sm_serve.errors import SettingsError
-from omni_sm_serve.fusing import STALL_SETTING
 from omni_sm_serve.logs import log
+from omni_sm_serve.plugin_api import STALL_SETTING
 
 _OURS = "OMNI_SM_"
 _ENGINE = "SM_VLLM_"

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from omni_sm_serve.adapters.deltas import read_deltas
-from omni_sm_serve.adapters.engine_loader import check_for_engine
+from omni_sm_serve.adapters.fallback_checks import check_for_engine
 from omni_sm_serve.adapters.files import cache_id, read_header, resolved, weights_files
 from omni_sm_serve.adapters.layers import ModelLayers
 from omni_sm_serve.adapters.strength import file_strengths
 from omni_sm_serve.errors import BadRequestError, ConflictError, quoted
-from omni_sm_serve.fusing import LoraWay
+from omni_sm_serve.plugin_api import LoraWay
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

@@ -17,12 +17,12 @@ from rich.console import Console
 
 from omni_sm_serve import tiny
 from omni_sm_serve.aws import Client
+from omni_sm_serve.engine_info import engine_version
 from omni_sm_serve.errors import OmniError, install_hint
-from omni_sm_serve.launch import LaunchedServer
-from omni_sm_serve.profile import engine_version
 from omni_sm_serve.progress import ProgressReporter, reporting
 from omni_sm_serve.proxy.app import Proxy, Upstream
 from omni_sm_serve.proxy.server import serving
+from omni_sm_serve.serve.child import LaunchedServer
 
 _HEADER = "X-Amzn-SageMaker-Custom-Attributes"
 _console = Console(highlight=False, markup=False, soft_wrap=True)

@@ -11,13 +11,13 @@ def serve() -> None:
     # As PID 1, a signal without a handler is dropped, so there is one before the slow imports.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
-    from omni_sm_serve import server
     from omni_sm_serve.logs import configure_logging, log
+    from omni_sm_serve.serve import supervisor
     from omni_sm_serve.settings import Settings
 
     configure_logging()
     try:
-        server.serve(Settings.from_env())
+        supervisor.serve(Settings.from_env())
     except StartupError as error:
         log.critical("%s", error)
         raise typer.Exit(1) from None

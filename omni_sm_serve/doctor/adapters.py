@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from omni_sm_serve import fusing
+from omni_sm_serve import plugin_api
 from omni_sm_serve.adapters.files import unused_files
 from omni_sm_serve.adapters.inspection import inspect_adapter
 from omni_sm_serve.adapters.layers import ModelLayers
 from omni_sm_serve.doctor.finding import Finding
 from omni_sm_serve.errors import BadRequestError
-from omni_sm_serve.fusing import LoraWay
+from omni_sm_serve.plugin_api import LoraWay
 from omni_sm_serve.settings import Settings
 
 _DEFAULT = "default adapter"
@@ -42,7 +42,7 @@ def check_adapters(settings: Settings, engine_version: str) -> Iterator[Finding]
         yield Finding("ok", "adapters", "none")
     if candidates or settings.enable_lora:
         caveat = "" if way == "engine" else " The log has the last word, once the model has loaded."
-        yield Finding("ok", "LoRA", fusing.describe(way, reason) + caveat)
+        yield Finding("ok", "LoRA", plugin_api.describe(way, reason) + caveat)
     layers = ModelLayers.read(settings.model if candidates else None)
     for candidate in candidates:
         yield _check_candidate(candidate, settings, layers, way, reason)
@@ -73,7 +73,7 @@ def _unused(settings: Settings, used: list[str]) -> Iterator[Finding]:
 
 def _expected_way(settings: Settings, version: str) -> tuple[LoraWay, str]:
     """From the variables and the model's own files. A deploy config, or the pipeline itself, may decide otherwise."""
-    if obstacle := fusing.plugin_obstacle(switched_on=settings.fuse_lora, version=version):
+    if obstacle := plugin_api.plugin_obstacle(switched_on=settings.fuse_lora, version=version):
         return "engine", obstacle
     if settings.lora_backend != "peft":
         return "engine", "the engine fuses its LoRA for good"
@@ -82,7 +82,7 @@ def _expected_way(settings: Settings, version: str) -> tuple[LoraWay, str]:
         return "engine", "the model is no diffusers pipeline"
     options = {name.replace("-", "_"): value for name, value in settings.engine_options.items()}
     given = {name for name, value in options.items() if value.lower() != "false"} | _config_keys(model)
-    if obstacle := fusing.weights_obstacle(given.__contains__):
+    if obstacle := plugin_api.weights_obstacle(given.__contains__):
         return "layers", obstacle
     return "fused", ""
 

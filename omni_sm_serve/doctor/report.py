@@ -9,8 +9,8 @@ from omni_sm_serve.doctor.configuration import check_configuration
 from omni_sm_serve.doctor.finding import Finding
 from omni_sm_serve.doctor.gpus import check_gpus
 from omni_sm_serve.doctor.installed import torch_build
+from omni_sm_serve.engine_info import engine_version
 from omni_sm_serve.errors import install_hint
-from omni_sm_serve.profile import engine_version
 from omni_sm_serve.settings import cpu_requested
 
 

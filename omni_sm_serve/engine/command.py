@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from omni_sm_serve import fusing
+from omni_sm_serve import plugin_api
 from omni_sm_serve.engine import model_names
 from omni_sm_serve.errors import SettingsError
 from omni_sm_serve.logs import log
@@ -138,9 +138,9 @@ def _environment(settings: Settings, version: str, scratch: str, environ: Mappin
         defaults["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"  # for POST /adapters; callers cannot reach those routes
     # The relay is the engine's only client, and has to know this one.
     environment = {**defaults, **environ, "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_SECONDS)}
-    environment[fusing.SWITCH] = str(settings.fuse_lora).lower()
-    environment[fusing.STAGES_SWITCH] = str(settings.guard_stages).lower()
-    environment[fusing.GRAPHS_SWITCH] = settings.cuda_graphs
+    environment[plugin_api.SWITCH] = str(settings.fuse_lora).lower()
+    environment[plugin_api.STAGES_SWITCH] = str(settings.guard_stages).lower()
+    environment[plugin_api.GRAPHS_SWITCH] = settings.cuda_graphs
     for name in ("SM_VLLM_API_KEY", "SM_VLLM_HF_TOKEN"):
         environment.pop(name, None)
     if settings.api_keys:

@@ -9,10 +9,10 @@ from aiohttp.connector import Connection
 from starlette.types import Message, Receive, Scope, Send
 from yarl import URL
 
+from omni_sm_serve.concurrency import Interruptible
 from omni_sm_serve.engine.headers import end_to_end, target_of
 from omni_sm_serve.engine.socket_relay import relay_socket
 from omni_sm_serve.errors import BadGatewayError, CallerLeftError
-from omni_sm_serve.interrupt import Interruptible
 
 _ENGINE_KEEP_ALIVE_SECONDS = 5.0  # its default
 _CONNECT_SECONDS = 30.0

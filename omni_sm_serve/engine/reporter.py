@@ -9,10 +9,10 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from omni_sm_serve.concurrency import Interruptible
+from omni_sm_serve.engine_info import PROFILE_PATH, EngineProfile, read_profile
 from omni_sm_serve.errors import CallerLeftError
-from omni_sm_serve.fusing import PLACE_PATH, place_in_workers
-from omni_sm_serve.interrupt import Interruptible
-from omni_sm_serve.profile import PROFILE_PATH, EngineProfile, read_profile
+from omni_sm_serve.plugin_api import PLACE_PATH, place_in_workers
 from omni_sm_serve.protocol.routes import ROUTES
 
 _DEAF_PATHS = frozenset(route.path for route in ROUTES if not route.cancels)

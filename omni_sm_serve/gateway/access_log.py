@@ -6,8 +6,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from omni_sm_serve.gateway.lora.select import Choice
 from omni_sm_serve.gateway.request.call import Call
-from omni_sm_serve.gateway.request.selection import Choice
 from omni_sm_serve.logs import log_often
 
 _ID_HEADERS = (b"x-amzn-sagemaker-inference-id", b"x-amzn-sagemaker-request-id", b"x-request-id")

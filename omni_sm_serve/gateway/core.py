@@ -4,34 +4,33 @@ from collections.abc import Callable
 
 from starlette.types import ASGIApp
 
-from omni_sm_serve import fusing
+from omni_sm_serve import plugin_api
 from omni_sm_serve.adapters.registry import Registry
+from omni_sm_serve.concurrency import on_disk
+from omni_sm_serve.gateway.auth import ApiKeys
+from omni_sm_serve.gateway.jobs.runner import JobRunner
+from omni_sm_serve.gateway.jobs.store_watch import StoreWatch
+from omni_sm_serve.gateway.jobs.stored_jobs import Jobs
+from omni_sm_serve.gateway.lora.select import Selector
 from omni_sm_serve.gateway.metrics import Metrics
 from omni_sm_serve.gateway.queue.admission import Admission
 from omni_sm_serve.gateway.queue.backlog import Backlog
 from omni_sm_serve.gateway.queue.budget import BodyBudget
-from omni_sm_serve.gateway.queue.work import InFlight
-from omni_sm_serve.gateway.request import fit
-from omni_sm_serve.gateway.request.offload import on_disk
+from omni_sm_serve.gateway.queue.in_flight import InFlight
+from omni_sm_serve.gateway.request import model_support
+from omni_sm_serve.gateway.request.media.s3_objects import S3Media
 from omni_sm_serve.gateway.request.pipeline import Pipeline
-from omni_sm_serve.gateway.request.s3_media import S3Media
-from omni_sm_serve.gateway.request.selection import Selector
-from omni_sm_serve.gateway.shared.access import Access
-from omni_sm_serve.gateway.shared.job_runner import JobRunner
-from omni_sm_serve.gateway.shared.jobs import Jobs
-from omni_sm_serve.gateway.shared.voices import Voices
-from omni_sm_serve.gateway.shared.watch import StoreWatch
-from omni_sm_serve.gateway.upstream.auth import ApiKeys
-from omni_sm_serve.gateway.upstream.compiler import Compiler
-from omni_sm_serve.gateway.upstream.facts import FactKeeper
+from omni_sm_serve.gateway.upstream.client import FactKeeper, Inner
 from omni_sm_serve.gateway.upstream.health import Health
-from omni_sm_serve.gateway.upstream.inner import Inner
-from omni_sm_serve.gateway.upstream.proofs import Proofs
-from omni_sm_serve.gateway.upstream.sampler import Sampler
-from omni_sm_serve.gateway.upstream.warmup import Warmup
+from omni_sm_serve.gateway.voices.stored_voices import Voices
+from omni_sm_serve.gateway.warmup.precompile import Compiler
+from omni_sm_serve.gateway.warmup.run import Warmup
+from omni_sm_serve.gateway.warmup.runner import Sampler
+from omni_sm_serve.gateway.warmup.verify_adapters import Proofs
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol.routes import VIDEO_JOBS, VOICES, route_table
 from omni_sm_serve.settings import Settings
+from omni_sm_serve.store.async_store import Access
 
 
 class Core:
@@ -58,7 +57,7 @@ class Core:
         if settings.store:
             self.store = Access(settings.store, settings.max_body_bytes)
             self.voices = Voices(self.store, self.inner, self.in_flight)
-            watch = StoreWatch(self.store, lambda: not fit.route_obstacle(VIDEO_JOBS, self.facts.profile))
+            watch = StoreWatch(self.store, lambda: not model_support.route_obstacle(VIDEO_JOBS, self.facts.profile))
             jobs = Jobs(self.store, watch, settings.video_seconds)
             self.job_runner = JobRunner(
                 jobs, self.inner, self.in_flight, self.s3_media, self.metrics, settings.max_queue
@@ -87,10 +86,10 @@ class Core:
         self.admission = Admission.for_engine(profile, self.settings, self.backlog)
         log.info("The engine is up.", extra={"fields": {"engine": profile, "adapters": sorted(registry.named)}})
         if (self.settings.enable_lora or registry.default) and profile.kind != "autoregressive":
-            log.info(fusing.describe(profile.lora_way, profile.lora_way_reason))
+            log.info(plugin_api.describe(profile.lora_way, profile.lora_way_reason))
         if self.store:
             await self.store.check()
-        if self.voices and not fit.route_obstacle(VOICES, profile):
+        if self.voices and not model_support.route_obstacle(VOICES, profile):
             await self.voices.meet_engine()
         self._begin_engine_life()
         await Warmup(self.selector, self.keeper, self.sampler, self.proofs, self.compiler).run()

@@ -1,17 +1,21 @@
 """One admitted HTTP request, as its handler gets it."""
 
-from collections.abc import Awaitable
+import io
+import time
+from collections.abc import Awaitable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
 from starlette.types import Receive, Scope
 
+from omni_sm_serve.errors import CallerLeftError, TooLargeError
 from omni_sm_serve.gateway.access_log import LogEntry
 from omni_sm_serve.gateway.queue.budget import Share
-from omni_sm_serve.gateway.queue.work import Work
-from omni_sm_serve.gateway.replies import Responder
+from omni_sm_serve.gateway.queue.in_flight import Work
 from omni_sm_serve.gateway.request.call import Call
-from omni_sm_serve.gateway.transfer import receive_body
+from omni_sm_serve.gateway.responder import Responder
+from omni_sm_serve.protocol import limits
+from omni_sm_serve.protocol.values import SLICE, Chunk, slices
 
 T = TypeVar("T")
 
@@ -35,3 +39,41 @@ class Exchange:
     def unless_left(self, result: Awaitable[T]) -> Awaitable[T]:
         """After `read_body`: gives up if the caller leaves. That cancels `result`, so shield what has to go on."""
         return self.work.wait_for(result, self.receive)
+
+
+async def receive_body(receive: Receive, declared: bytes, limit: int, work: Work, share: Share) -> bytes:
+    if declared.isdigit():
+        _check_size(int(declared), limit)
+        share.check_room(int(declared))
+    body, started = io.BytesIO(), time.monotonic()
+    while True:
+        on_pace_until = started + share.size / limits.UPLOAD_BYTES_PER_SECOND
+        work.upload_due = min(time.monotonic(), on_pace_until) + limits.UPLOAD_PAUSE_SECONDS
+        message = await receive()
+        work.upload_due = None
+        if message["type"] != "http.request":
+            raise CallerLeftError
+        piece = message.get("body", b"")
+        _check_size(share.size + len(piece), limit)
+        share.add(len(piece))
+        body.write(piece)
+        if not message.get("more_body"):
+            return body.getvalue()
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise TooLargeError(
+            f"The body is over the limit of {limit / limits.MIB:g} MB (OMNI_SM_MAX_BODY_MB). Large media can go by URL."
+        )
+
+
+def playback(chunks: Iterable[Chunk], size: int) -> Iterator[dict[str, object]]:
+    """The `http.request` messages for a body of `size` bytes."""
+    if size <= SLICE:
+        yield {"type": "http.request", "body": b"".join(chunks)}
+        return
+    for chunk in chunks:
+        for piece in slices(chunk):
+            size -= len(piece)
+            yield {"type": "http.request", "body": piece, "more_body": size > 0}

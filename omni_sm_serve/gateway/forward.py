@@ -8,15 +8,14 @@ from collections.abc import Awaitable
 
 from starlette.types import Message, Receive, Send
 
+from omni_sm_serve.concurrency import on_disk
 from omni_sm_serve.errors import CallerLeftError, ConflictError
 from omni_sm_serve.gateway.core import Core
-from omni_sm_serve.gateway.exchange import Exchange
+from omni_sm_serve.gateway.exchange import Exchange, playback
 from omni_sm_serve.gateway.queue.admission import Admission
-from omni_sm_serve.gateway.replies import Responder
-from omni_sm_serve.gateway.request import fit, ignored
+from omni_sm_serve.gateway.request import ignored_fields, model_support
 from omni_sm_serve.gateway.request.call import Draft, EngineRequest
-from omni_sm_serve.gateway.request.offload import on_disk
-from omni_sm_serve.gateway.transfer import playback
+from omni_sm_serve.gateway.responder import Responder
 
 # These describe the body as it came, not as it goes on.
 _STALE_HEADERS = (b"content-length", b"transfer-encoding", b"expect", b"accept-encoding")
@@ -37,14 +36,14 @@ async def prepare(core: Core, exchange: Exchange) -> EngineRequest:
 
 async def accept_bodiless(core: Core, exchange: Exchange) -> None:
     await exchange.read_body(core.settings.max_body_bytes)  # InvokeEndpoint always sends one
-    fit.check_route(exchange.call.route, core.facts.profile)
+    model_support.check_route(exchange.call.route, core.facts.profile)
 
 
 async def draft(core: Core, exchange: Exchange) -> Draft:
     body = await exchange.read_body(core.settings.max_body_bytes)
     checked = await exchange.unless_left(core.pipeline.draft(exchange.call, body, exchange.share, exchange.entry))
     if exchange.entry.ignored_fields:
-        exchange.responder.custom_attributes = ignored.attribute(exchange.entry.ignored_fields)
+        exchange.responder.custom_attributes = ignored_fields.attribute(exchange.entry.ignored_fields)
     return checked
 
 

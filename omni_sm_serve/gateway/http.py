@@ -13,11 +13,11 @@ from omni_sm_serve.gateway import metrics
 from omni_sm_serve.gateway.access_log import LogEntry
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
-from omni_sm_serve.gateway.handlers import handler_table, relay, transform
+from omni_sm_serve.gateway.handlers import default, handler_table, transform
 from omni_sm_serve.gateway.queue.budget import Share
-from omni_sm_serve.gateway.replies import Responder
-from omni_sm_serve.gateway.request import delivery
+from omni_sm_serve.gateway.request import output_format
 from omni_sm_serve.gateway.request.call import Call
+from omni_sm_serve.gateway.responder import Responder
 from omni_sm_serve.protocol import limits, routes
 from omni_sm_serve.protocol.error_shape import error_body
 
@@ -75,8 +75,8 @@ class HttpDoor:
         await core.admit_caller()
         if call.attributes.output and call.route is not transform.RECORDS:
             core.s3_media.check_output(call.attributes.output, call.route, call.method)
-            delivery.format_of_output(call.route, call.attributes.output)
-        handler = self._handlers.get((call.route, call.method), relay.pass_on)
+            output_format.format_of_output(call.route, call.attributes.output)
+        handler = self._handlers.get((call.route, call.method), default.pass_on)
         with core.in_flight.begin(core.settings.request_timeout) as work, Share(core.budget) as share:
             responder.on_stream.append(work.lift_deadline)  # a stream that has begun may run on
             await handler(core, Exchange(call, scope, receive, responder, work, share, entry))

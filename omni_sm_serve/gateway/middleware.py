@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.http import HttpDoor
-from omni_sm_serve.gateway.sockets import SocketDoor
+from omni_sm_serve.gateway.websocket.app import SocketDoor
 from omni_sm_serve.logs import configure_logging
 from omni_sm_serve.settings import Settings
 

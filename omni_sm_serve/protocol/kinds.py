@@ -29,3 +29,7 @@ def _kind_of(key: str) -> Kind | None:
 
 def kind_of(key: str) -> Kind | None:
     return _kind_of(key[-64:])
+
+
+# An argument of OpenAI's SDK that was copied into the body, and Hugging Face's name for the settings.
+CONTAINERS = ("extra_body", "parameters")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from omni_sm_serve.aws import Client
 from omni_sm_serve.errors import OmniError, StartupError
-from omni_sm_serve.launch import LaunchedServer
 from omni_sm_serve.progress import ProgressReporter
+from omni_sm_serve.serve.child import LaunchedServer
 from omni_sm_serve.settings import Settings
 from omni_sm_serve.suite.entries import Entry
 from omni_sm_serve.suite.flags import variables

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from omni_sm_serve.batch import sender
 from omni_sm_serve.batch.lines import read_lines
 from omni_sm_serve.cli import app
-from omni_sm_serve.launch import free_port
+from omni_sm_serve.serve.child import free_port
 from tests.support.media import b64, png
 from tests.support.servers import wait_until
 from tests.support.stateful_engine import JOBS, SPEECH, VideoEngine, refusal

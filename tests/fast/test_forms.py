@@ -9,9 +9,9 @@ from openai import OpenAI
 from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartParser
 
+from omni_sm_serve.engine_info import EngineProfile
 from omni_sm_serve.errors import BadRequestError
 from omni_sm_serve.gateway.request import forms
-from omni_sm_serve.profile import EngineProfile
 from omni_sm_serve.protocol import jsoncodec, media, multipart
 from omni_sm_serve.protocol.routes import VIDEO
 from omni_sm_serve.protocol.values import Blob

@@ -11,8 +11,8 @@ import pytest
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from omni_sm_serve import aws
-from omni_sm_serve.launch import free_port
 from omni_sm_serve.proxy.app import Proxy, Upstream
+from omni_sm_serve.serve.child import free_port
 from tests.support.fake_engine import opened
 from tests.support.media import png
 from tests.support.sagemaker import local_sagemaker

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from omni_sm_serve import server
 from omni_sm_serve.engine.command import engine_command
 from omni_sm_serve.errors import SettingsError, StartupError
 from omni_sm_serve.plugins import cpu
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.routes import ROUTES, SOCKETS
+from omni_sm_serve.serve import supervisor
 from omni_sm_serve.settings import Settings
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -200,4 +200,4 @@ def test_unwritable_temporary_directory_is_named_as_the_cause(monkeypatch, tmp_p
     (tmp_path / "file").touch()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "file"))
     with pytest.raises(StartupError, match=r"Not a directory.*TMPDIR"):
-        server.serve(Settings.from_env({}))
+        supervisor.serve(Settings.from_env({}))

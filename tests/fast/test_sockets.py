@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from omni_sm_serve.gateway import idle
+from omni_sm_serve.gateway.websocket import idle
 from tests.support.servers import closing_of, wait_until
 
 SPEECH, VIDEO, OPENPI = "/v1/audio/speech/stream", "/v1/realtime/video", "/v1/realtime/robot/openpi"

@@ -19,8 +19,8 @@ from starlette.responses import Response
 
 from benchmarks.apps import peak_bytes
 from benchmarks.uploads import LIMIT_MB, flood
-from omni_sm_serve import logs
-from omni_sm_serve.gateway.request import offload, s3_media
+from omni_sm_serve import concurrency, logs
+from omni_sm_serve.gateway.request.media import s3_objects
 from omni_sm_serve.protocol import limits
 from tests.support.fake_engine import FakeEngine, opened
 from tests.support.fake_vllm import serving
@@ -140,7 +140,7 @@ def test_write_is_not_tried_again_once_its_request_has_failed(start, store, monk
 
     store.handlers["/bucket/late"] = late_failure
     monkeypatch.setattr(limits, "S3_SECONDS", 1.0)
-    monkeypatch.setattr(s3_media, "on_s3", offload._Threads(1, "one").run)
+    monkeypatch.setattr(s3_objects, "on_s3", concurrency._Threads(1, "one").run)
     client = start(OMNI_SM_S3_PREFIXES="s3://bucket")
     wait_until(lambda: client.invoke(SYNC, QUICK).status_code == 200)  # boto3 is loaded
     error_of(client.invoke(SYNC, {}, attributes="output=s3://bucket/late"), 504)

@@ -6,8 +6,9 @@ import time
 import openai
 import pytest
 
-from omni_sm_serve.gateway.shared import access, job_record, jobs, watch
+from omni_sm_serve.gateway.jobs import job_record, store_watch, stored_jobs
 from omni_sm_serve.protocol import limits
+from omni_sm_serve.store import async_store
 from tests.support.sagemaker import BUCKET
 from tests.support.servers import error_of, wait_until
 from tests.support.stateful_engine import JOBS, SpeechEngine, VideoEngine
@@ -22,13 +23,13 @@ class Holding(VideoEngine):
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(job_record, "BEAT_SECONDS", 0.05)
-    monkeypatch.setattr(access, "RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(async_store, "RETRY_SECONDS", 0.05)
 
 
 @pytest.fixture
 def watchful(monkeypatch):
-    monkeypatch.setattr(watch, "WATCH_SECONDS", 0.05)
-    monkeypatch.setattr(watch, "LAST_CHANCE_SECONDS", 0.05)
+    monkeypatch.setattr(store_watch, "WATCH_SECONDS", 0.05)
+    monkeypatch.setattr(store_watch, "LAST_CHANCE_SECONDS", 0.05)
 
 
 def submit(client, prompt="a fox", attributes="", **fields):
@@ -180,7 +181,7 @@ def test_job_without_a_sign_of_life_fails_for_good(instance, location, monkeypat
 @pytest.mark.parametrize("failing", ["", "PUT .*/jobs/"], ids=["all", "writes of jobs"])
 def test_silence_during_an_outage_is_not_held_against_a_job(instance, bucket, monkeypatch, watchful, failing):
     monkeypatch.setattr(job_record, "BEAT_SECONDS", 1000)
-    monkeypatch.setattr(watch, "LAST_CHANCE_SECONDS", 1.5)
+    monkeypatch.setattr(store_watch, "LAST_CHANCE_SECONDS", 1.5)
     one, idle = instance(Holding, bucket.store), instance(VideoEngine, bucket.store)
     job = submit(one)
     time.sleep(1.5)
@@ -194,9 +195,9 @@ def test_silence_during_an_outage_is_not_held_against_a_job(instance, bucket, mo
 
 def test_one_object_that_keeps_failing_keeps_no_dead_job_open(instance, bucket, monkeypatch, watchful):
     monkeypatch.setattr(job_record, "BEAT_SECONDS", 1000)
-    monkeypatch.setattr(watch, "LAST_CHANCE_SECONDS", 1)
+    monkeypatch.setattr(store_watch, "LAST_CHANCE_SECONDS", 1)
     monkeypatch.setattr(limits, "JOB_LOST_SECONDS", 0)
-    client, denied = instance(Holding, bucket.store), jobs.new_id()
+    client, denied = instance(Holding, bucket.store), stored_jobs.new_id()
     job = submit(client)
     bucket.weather.before = lambda _, path: denied in path and (403, "AccessDenied")
     wait_until(
@@ -244,11 +245,11 @@ def test_delete_whose_answer_was_lost_is_a_success(instance, bucket):
 
 
 def test_expired_jobs_and_stray_videos_are_removed_unasked(instance, tmp_path, monkeypatch):
-    monkeypatch.setattr(jobs, "SWEEP_SECONDS", 0.1)
+    monkeypatch.setattr(stored_jobs, "SWEEP_SECONDS", 0.1)
     client = instance(VideoEngine, str(tmp_path / "store"), VLLM_OMNI_SERVER_STORAGE__FILE_TTL="2")
     job = submit(client)
     once(client, job, "completed")
-    (stray := tmp_path / f"store/videos/{jobs.new_id()}.mp4").touch()
+    (stray := tmp_path / f"store/videos/{stored_jobs.new_id()}.mp4").touch()
     wait_until(lambda: not stray.exists())
     assert client.get(f"{JOBS}/{job}/content").content == b"a fox"
     wait_until(lambda: not list(tmp_path.glob("store/*/video_gen_*")))

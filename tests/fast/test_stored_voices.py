@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from omni_sm_serve.gateway.shared import access, copies
+from omni_sm_serve.gateway.voices import engine_cache
 from omni_sm_serve.protocol import limits
-from omni_sm_serve.store import open_store, records
+from omni_sm_serve.store import async_store, open_store, records
 from tests.support.media import b64, wav
 from tests.support.servers import closing_of, error_of, wait_until
 from tests.support.stateful_engine import SPEECH, VOICES, SpeechEngine
@@ -224,7 +224,7 @@ def test_voice_in_use_costs_few_calls_to_s3(instance, bucket):
 
 
 def test_ten_thousand_voices_are_paged_and_the_engine_holds_few(instance, tmp_path, monkeypatch):
-    monkeypatch.setattr(copies, "MOST_COPIES", 3)
+    monkeypatch.setattr(engine_cache, "MOST_COPIES", 3)
     names = [f"v{index:05}" for index in range(10_000)]
     (tmp_path / "voices").mkdir()
     for name in names:
@@ -316,7 +316,7 @@ def test_deleted_voices_leave_no_sample_and_fill_no_page(instance, tmp_path):
 
 def test_outage_while_the_engine_comes_up_is_waited_out(instance, bucket, monkeypatch):
     monkeypatch.setattr(limits, "STORE_SECONDS", 0.3)
-    monkeypatch.setattr(access, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(async_store, "RETRY_SECONDS", 0.01)
     stalls = [1]
     bucket.weather.before = lambda _, path: "/voices/" in path and stalls and time.sleep(stalls.pop())
     assert speak(instance(SpeechEngine, bucket.store), "ryan").content == b"Ryan"

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from starlette.responses import JSONResponse, Response
 
-from omni_sm_serve.gateway.upstream import compiler
+from omni_sm_serve.gateway.warmup import precompile
 from tests.support.adapters import write_adapter
 from tests.support.fake_engine import AUTOREGRESSIVE, DIFFUSION, FUSED
 from tests.support.servers import closing_of, error_of, wait_until
@@ -126,7 +126,7 @@ def test_adapter_without_effect_cannot_be_registered_or_used_by_path(start, engi
 
 
 def test_adapters_beyond_the_time_bound_are_proved_at_their_first_request(start, engine, monkeypatch):
-    monkeypatch.setattr(compiler, "ADAPTER_SECONDS", 0)
+    monkeypatch.setattr(precompile, "ADAPTER_SECONDS", 0)
     engine.ignored_adapters.add("oil")
     client = start(**WITH_LORA)
     assert adapters_run(engine) == [None]

@@ -5,8 +5,8 @@ import threading
 import pytest
 import torch
 
-from omni_sm_serve.plugins.graphs.cuda import CudaRecorder
-from omni_sm_serve.plugins.graphs.replayer import Replayer
+from omni_sm_serve.plugins.speedups.cuda import CudaRecorder
+from omni_sm_serve.plugins.speedups.replayer import Replayer
 
 
 class Denoiser(torch.nn.Module):

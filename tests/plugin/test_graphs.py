@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from omni_sm_serve.logs import log
-from omni_sm_serve.plugins.graphs import replayer as rules
-from omni_sm_serve.plugins.graphs.replayer import Recording, Replayer
+from omni_sm_serve.plugins.speedups import replayer as rules
+from omni_sm_serve.plugins.speedups.replayer import Recording, Replayer
 
 
 class Trace(TorchDispatchMode):
@@ -87,7 +87,7 @@ def is_replayed(replayer, tracer, **how):
 
 @pytest.mark.parametrize("model", ["image", "klein"])
 def test_replayed_renders_equal_plain_ones_under_changing_adapters(models, adapter, model):
-    from omni_sm_serve.plugins.graphs.worker import attach
+    from omni_sm_serve.plugins.speedups.worker import attach
     from tests.support.worker import Worker
 
     worker, tracer = Worker(models / model), Tracer()
@@ -107,7 +107,7 @@ def test_bytes_made_in_the_worker_give_the_engines_own_pixels(worker, model, dty
     from vllm_omni.diffusion.registry import get_diffusion_post_process_func
     from vllm_omni.entrypoints.openai.image_api_utils import encode_image_base64_with_compression as encode
 
-    from omni_sm_serve.plugins.graphs import pixels
+    from omni_sm_serve.plugins.speedups import pixels
 
     decoded, latents = torch.randn(2, 3, 64, 48).to(dtype), torch.randn(1, 16, 8, 8)
     finish = get_diffusion_post_process_func(worker(model).config)
@@ -137,7 +137,7 @@ def test_bytes_made_in_the_worker_give_the_engines_own_pixels(worker, model, dty
     ],
 )
 def test_only_verified_models_get_graphs(worker, monkeypatch, model, change, reason):
-    from omni_sm_serve.plugins.graphs.worker import obstacle
+    from omni_sm_serve.plugins.speedups.worker import obstacle
 
     engine = worker(model).engine
     for name, value in {"enforce_eager": False, **change}.items():
@@ -147,7 +147,7 @@ def test_only_verified_models_get_graphs(worker, monkeypatch, model, change, rea
 
 
 def test_the_engines_lora_layers_rule_graphs_out(worker, monkeypatch):
-    from omni_sm_serve.plugins.graphs.worker import obstacle
+    from omni_sm_serve.plugins.speedups.worker import obstacle
 
     engine = worker("image").engine
     monkeypatch.setattr(engine.od_config, "enforce_eager", False)
@@ -226,7 +226,7 @@ def test_a_graph_that_had_no_room_is_tried_again_when_others_are_idle():
 
 
 def test_a_render_that_runs_out_of_memory_frees_the_graphs():
-    from omni_sm_serve.plugins.graphs.worker import attach
+    from omni_sm_serve.plugins.speedups.worker import attach
 
     def forward(fault=None):
         pipeline.transformer.forward(hidden_states=torch.ones(2, 4), timestep=torch.tensor(0.5), return_dict=False)
@@ -247,9 +247,9 @@ def test_a_render_that_runs_out_of_memory_frees_the_graphs():
 INSTALL = """
 import sys
 from omni_sm_serve import logs
-from omni_sm_serve.plugins import graphs
-graphs.engine_version = lambda: "0.99.0"
-graphs.install()
+from omni_sm_serve.plugins import speedups
+speedups.engine_version = lambda: "0.99.0"
+speedups.install()
 logs.output.flush()
 print("torch" in sys.modules)
 """

@@ -11,11 +11,11 @@ from tqdm import tqdm
 
 
 @pytest.fixture
-def board(monkeypatch, tmp_path):
-    from omni_sm_serve.plugins.renders import board
+def status_files(monkeypatch, tmp_path):
+    from omni_sm_serve.plugins.diffusion import status_files
 
     monkeypatch.setenv("_OMNI_SM_RENDERS", str(tmp_path))
-    return board
+    return status_files
 
 
 class Pipeline(torch.nn.Module):
@@ -33,7 +33,7 @@ class Pipeline(torch.nn.Module):
 
 
 def rendered(pipeline, *request_ids, cfg=1):
-    from omni_sm_serve.plugins.renders.worker import _Render
+    from omni_sm_serve.plugins.diffusion.worker import _Render
 
     parallel = SimpleNamespace(world_size=1, cfg_parallel_size=cfg, pipeline_parallel_size=1, data_parallel_size=1)
     _Render(pipeline, SimpleNamespace(device=torch.device("cpu"), od_config=SimpleNamespace(parallel_config=parallel)))
@@ -43,49 +43,49 @@ def rendered(pipeline, *request_ids, cfg=1):
 @pytest.mark.parametrize(
     ("leaving", "cfg", "steps"), [({2: "a", 5: "b"}, 1, 5), ({2: "a"}, 1, 10), ({2: "a", 5: "b"}, 2, 10)]
 )
-def test_batch_stops_at_the_step_at_which_its_last_caller_leaves(board, leaving, cfg, steps):
-    board.post("ab", watched=False)
-    pipeline = Pipeline(lambda step: step in leaving and board.mark_unwanted(leaving[step]))
+def test_batch_stops_at_the_step_at_which_its_last_caller_leaves(status_files, leaving, cfg, steps):
+    status_files.post("ab", watched=False)
+    pipeline = Pipeline(lambda step: step in leaving and status_files.mark_unwanted(leaving[step]))
     result = rendered(pipeline, *"ab", cfg=cfg)
     assert pipeline.steps == steps
     assert result == "done" if steps == 10 else [output.aborted for output in result] == [True, True]
 
 
-def test_pipeline_without_a_scheduler_reports_by_its_progress_bar(board):
-    board.post("a", watched=False)
+def test_pipeline_without_a_scheduler_reports_by_its_progress_bar(status_files):
+    status_files.post("a", watched=False)
     seen = []
-    rendered(Pipeline(lambda step: seen.append(board.read("a").percent)), "a")
+    rendered(Pipeline(lambda step: seen.append(status_files.read("a").percent)), "a")
     assert seen == list(range(0, 100, 10))
 
 
-def test_card_of_a_stage_that_has_died_is_no_hang(board):
-    script = "from omni_sm_serve.plugins.renders import board; board.post('a', watched=True)"
+def test_card_of_a_stage_that_has_died_is_no_hang(status_files):
+    script = "from omni_sm_serve.plugins.diffusion import status_files; status_files.post('a', watched=True)"
     subprocess.run([sys.executable, "-c", script], check=True)
-    assert (board.read("a").watched, board.longest_standstill()) == (True, 0)
+    assert (status_files.read("a").watched, status_files.longest_standstill()) == (True, 0)
 
 
-def test_only_a_pipeline_that_reports_its_steps_can_stand_still(board, monkeypatch):
-    monkeypatch.setattr(board.time, "monotonic", lambda: now)
+def test_only_a_pipeline_that_reports_its_steps_can_stand_still(status_files, monkeypatch):
+    monkeypatch.setattr(status_files.time, "monotonic", lambda: now)
     now = 0
-    board.post("ab", watched=False)
+    status_files.post("ab", watched=False)
     now = 50
-    assert board.longest_standstill() == 0
-    board.post("ab", watched=True)
+    assert status_files.longest_standstill() == 0
+    status_files.post("ab", watched=True)
     now = 80
-    board.advance("a", 1)  # b waits its turn in the same batch
+    status_files.advance("a", 1)  # b waits its turn in the same batch
     now = 90
-    assert board.longest_standstill() == 10
+    assert status_files.longest_standstill() == 10
 
 
-def test_failed_batch_runs_again_one_by_one_with_fresh_seeds(board):
-    from omni_sm_serve.plugins.renders.engine import _Execution
+def test_failed_batch_runs_again_one_by_one_with_fresh_seeds(status_files):
+    from omni_sm_serve.plugins.diffusion.engine import _Execution
 
     settings = [SimpleNamespace(generator=None, num_outputs_per_prompt=1) for _ in "ab"]
 
     unwanted = []
 
     def out_of_memory(scheduled):
-        unwanted.extend(board.read(name).unwanted for name in "ab")
+        unwanted.extend(status_files.read(name).unwanted for name in "ab")
         settings[0].generator = "used"
         raise torch.OutOfMemoryError
 
@@ -101,4 +101,4 @@ def test_failed_batch_runs_again_one_by_one_with_fresh_seeds(board):
     )
     new = [SimpleNamespace(req=SimpleNamespace(sampling_params=own)) for own in settings]
     assert _Execution(engine)(SimpleNamespace(scheduled_request_ids=["a", "b"], scheduled_new_reqs=new)) == [None, None]
-    assert (unwanted, list(board.cards())) == ([False, True], [])
+    assert (unwanted, list(status_files.cards())) == ([False, True], [])

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from omni_sm_serve import tiny
-from omni_sm_serve.launch import LaunchedServer
-from omni_sm_serve.profile import engine_version
+from omni_sm_serve.engine_info import engine_version
+from omni_sm_serve.serve.child import LaunchedServer
 from tests.support.servers import Client
 
 HOOKS = "tests.support.engine_hooks"

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from omni_sm_serve.profile import engine_version
+from omni_sm_serve.engine_info import engine_version
 from tests.real.test_suites import BENCH, SMOKE, passed_entries
 from tests.support.adapters import write_safetensors
 from tests.support.media import data_url, sound_of, wav

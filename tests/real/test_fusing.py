@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from omni_sm_serve.fusing import PLACE_PATH
+from omni_sm_serve.plugin_api import PLACE_PATH
 from tests.support.media import distance, image_of, pixels
 from tests.support.servers import Client, error_of
 

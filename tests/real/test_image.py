@@ -10,8 +10,8 @@ import pytest
 from openai import OpenAI
 
 from omni_sm_serve.engine.process import free_port
-from omni_sm_serve.gateway.upstream.samples import samples_for
-from omni_sm_serve.profile import EngineProfile
+from omni_sm_serve.engine_info import EngineProfile
+from omni_sm_serve.gateway.warmup.bodies import samples_for
 from omni_sm_serve.protocol import routes
 from tests.support.media import b64, data_url, distance, image_of, pixels, png
 from tests.support.servers import Client, error_of

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from omni_sm_serve import FORM_DATA_ROUTES, WS_ALLOWED_PATHS
+from omni_sm_serve.engine_info import engine_version
 from omni_sm_serve.errors import ForbiddenError
-from omni_sm_serve.profile import engine_version
 from omni_sm_serve.protocol.routes import ROUTES, RouteTable
 
 # The engine has these, and the gateway answers 404 on purpose.

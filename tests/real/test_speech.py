@@ -153,7 +153,7 @@ def test_base_speaks_with_the_embedding_that_it_is_given(served):
 
 @pytest.mark.parametrize("profile", [{"ref_code_length": [12]}, {}])
 def test_base_takes_a_precomputed_voice_only_in_its_own_mode(profile):
-    from omni_sm_serve.plugins.stages.qwen3_tts import checked
+    from omni_sm_serve.plugins.models.qwen3_tts import checked
 
     def prompt(x_vector_only):
         given = {"text": ["Hi."], "task_type": ["Base"], "speaker": ["ana"], "x_vector_only_mode": [x_vector_only]}
@@ -231,7 +231,7 @@ def test_base_with_fewer_tokens_than_its_least_keeps_its_stage(served):
     ],
 )
 def test_cosyvoice3_takes_only_what_its_talker_can_embed(changes, said):
-    from omni_sm_serve.plugins.stages.cosyvoice3 import check
+    from omni_sm_serve.plugins.models.cosyvoice3 import check
 
     prompt = {"prompt": "Hello.", "multi_modal_data": {"audio": (np.zeros(9), 24000)}}
     check(prompt := prompt | {"mm_processor_kwargs": {"prompt_text": "Hi."}})

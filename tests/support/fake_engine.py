@@ -14,8 +14,8 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.websockets import WebSocket
 
 from omni_sm_serve.abilities import Abilities
-from omni_sm_serve.fusing import PLACE_PATH
-from omni_sm_serve.profile import PROFILE_PATH, EngineProfile
+from omni_sm_serve.engine_info import PROFILE_PATH, EngineProfile
+from omni_sm_serve.plugin_api import PLACE_PATH
 
 DIFFUSION = EngineProfile("0.28.0", "diffusion", "/v1/images/generations", lora_backend="peft")
 FUSED = replace(DIFFUSION, lora_way="fused", lora_way_reason="")

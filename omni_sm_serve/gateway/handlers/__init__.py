@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable
 
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
-from omni_sm_serve.gateway.handlers import adapters, models, openapi, relay, transform
+from omni_sm_serve.gateway.handlers import adapters, default, models, openapi, transform
+from omni_sm_serve.gateway.handlers.engine_videos import VideoJobs
 from omni_sm_serve.gateway.handlers.stored_videos import StoredVideos
-from omni_sm_serve.gateway.handlers.videos import VideoJobs
 from omni_sm_serve.gateway.handlers.voices import StoredVoices
 from omni_sm_serve.protocol import routes
 
@@ -17,7 +17,7 @@ Handler = Callable[[Core, Exchange], Awaitable[None]]
 def handler_table(core: Core, door: transform.Door) -> dict[tuple[routes.Route, str], Handler]:
     jobs = VideoJobs(core.inner, core.settings.max_queue)
     table: dict[tuple[routes.Route, str], Handler] = {
-        (routes.INVOCATIONS, "POST"): relay.pass_on_unrouted,
+        (routes.INVOCATIONS, "POST"): default.pass_on_unrouted,
         (transform.RECORDS, "POST"): functools.partial(transform.answer_records, door),
         (routes.EXECUTION_PARAMETERS, "GET"): transform.execution_parameters,
         (routes.OPENAPI, "GET"): openapi.describe,

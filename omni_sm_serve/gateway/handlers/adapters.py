@@ -4,11 +4,11 @@ import asyncio
 from urllib.parse import parse_qsl
 
 from omni_sm_serve.adapters.inspection import Adapter
+from omni_sm_serve.concurrency import offload, on_disk
 from omni_sm_serve.errors import BadRequestError, NotFoundError, quoted
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.request.body import parse_body
-from omni_sm_serve.gateway.request.offload import offload, on_disk
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol.routes import CHAT, IMAGES
 from omni_sm_serve.protocol.values import Fields

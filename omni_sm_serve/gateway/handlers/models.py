@@ -4,7 +4,7 @@ from omni_sm_serve.adapters.inspection import Adapter
 from omni_sm_serve.gateway import forward
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
-from omni_sm_serve.gateway.upstream.inner import model_cards
+from omni_sm_serve.gateway.upstream.client import model_cards
 from omni_sm_serve.protocol import jsoncodec
 
 

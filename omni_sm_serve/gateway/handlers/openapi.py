@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 
 from omni_sm_serve import __version__
+from omni_sm_serve.concurrency import on_media
 from omni_sm_serve.errors import NotFoundError
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
-from omni_sm_serve.gateway.request import fit, ignored, spellings
-from omni_sm_serve.gateway.request.offload import on_media
+from omni_sm_serve.gateway.request import ignored_fields, model_support, normalize
 from omni_sm_serve.protocol import routes, schema
 from omni_sm_serve.protocol.schema import Schema
 
@@ -58,7 +58,7 @@ def _document(core: Core) -> bytes:
 
 
 def _operations(core: Core, route: routes.Route) -> Schema:
-    if fit.route_obstacle(route, core.facts.profile):
+    if model_support.route_obstacle(route, core.facts.profile):
         return {}
     listed = core.facts.schema.get("paths", {}).get(route.path, {})
     operations = {method: copy.deepcopy(listed[method]) for method in map(str.lower, route.methods) if method in listed}
@@ -81,8 +81,8 @@ def _body(core: Core, route: routes.Route, body: Schema) -> Schema:
         # Chat's schema lacks what a diffusion stage reads. The other routes describe most of that.
         others = (schema.body_of(facts.schema, other.path) for other in (routes.VIDEO, routes.IMAGES, routes.SPEECH))
         described = {name: field for other in others for name, field in other.get("properties", {}).items()} | fields
-        fields = {name: described.get(name, {}) for name in sorted(ignored.known_names(route, facts) or fields)}
-    if spellings.draws(route, facts.profile):
+        fields = {name: described.get(name, {}) for name in sorted(ignored_fields.known_names(route, facts) or fields)}
+    if normalize.draws(route, facts.profile):
         fields |= {"width": _SIDE, "height": _SIDE}
     if route is routes.IMAGES:
         fields["stream"] = {"type": "boolean", "default": False}
@@ -91,7 +91,7 @@ def _body(core: Core, route: routes.Route, body: Schema) -> Schema:
         fields["lora"] = _LORA
     if route is routes.SPEECH:
         fields = _of_speech_variant(fields, facts.profile.speech_variant)
-    for name in fit.unread_inputs(route, facts.profile):
+    for name in model_support.unread_inputs(route, facts.profile):
         fields.pop(name, None)
     return {"type": "object", "properties": fields, "required": body.get("required", [])}
 

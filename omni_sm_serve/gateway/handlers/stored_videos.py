@@ -6,10 +6,10 @@ from omni_sm_serve.errors import BadRequestError, NotFoundError, quoted
 from omni_sm_serve.gateway import forward
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
-from omni_sm_serve.gateway.handlers import relay
+from omni_sm_serve.gateway.handlers import default
+from omni_sm_serve.gateway.jobs.runner import JobRunner
+from omni_sm_serve.gateway.jobs.stored_jobs import is_open, new_id
 from omni_sm_serve.gateway.queue.budget import Share
-from omni_sm_serve.gateway.shared.job_runner import JobRunner
-from omni_sm_serve.gateway.shared.jobs import is_open, new_id
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.values import Fields
 
@@ -64,7 +64,7 @@ class StoredVideos:
         exchange.work.running = True
         mp4, responder = await self._jobs.content(video), exchange.responder
         if output := exchange.call.attributes.output:
-            await relay.put_output(core, exchange, output, _MP4, mp4)
+            await default.put_output(core, exchange, output, _MP4, mp4)
             return
         disposition = f'attachment; filename="{video["id"]}.mp4"'
         responder.headers = [(b"content-type", _MP4.encode()), (b"content-disposition", disposition.encode())]

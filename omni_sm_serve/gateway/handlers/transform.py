@@ -9,14 +9,13 @@ from typing import IO
 
 from starlette.types import Message, Receive, Scope, Send
 
+from omni_sm_serve.concurrency import offload, on_disk, on_results
 from omni_sm_serve.errors import BadGatewayError, BadRequestError, QueueFullError, RequestError
 from omni_sm_serve.gateway.core import Core
-from omni_sm_serve.gateway.exchange import Exchange
-from omni_sm_serve.gateway.handlers.records import LineRecord, LineReply
+from omni_sm_serve.gateway.exchange import Exchange, playback
+from omni_sm_serve.gateway.handlers.transform_records import LineRecord, LineReply
 from omni_sm_serve.gateway.request.body import charset_of, check_encoding
 from omni_sm_serve.gateway.request.call import Call
-from omni_sm_serve.gateway.request.offload import offload, on_disk, on_results
-from omni_sm_serve.gateway.transfer import playback
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import jsoncodec, limits
 from omni_sm_serve.protocol.routes import INVOCATIONS, Route

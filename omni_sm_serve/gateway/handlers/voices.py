@@ -3,14 +3,14 @@
 import secrets
 import time
 
+from omni_sm_serve.concurrency import offload
 from omni_sm_serve.errors import BadRequestError
 from omni_sm_serve.gateway import forward
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.request import forms
-from omni_sm_serve.gateway.request.offload import offload
-from omni_sm_serve.gateway.shared.copies import EMBEDDING_TYPE
-from omni_sm_serve.gateway.shared.voices import Voices
+from omni_sm_serve.gateway.voices.engine_cache import EMBEDDING_TYPE
+from omni_sm_serve.gateway.voices.stored_voices import Voices
 from omni_sm_serve.protocol import limits, media
 from omni_sm_serve.protocol.error_shape import COPY_MARK
 from omni_sm_serve.protocol.values import Fields, Upload

@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import Hashable
 
+from omni_sm_serve.engine_info import EngineProfile
 from omni_sm_serve.gateway.queue.backlog import Backlog
 from omni_sm_serve.gateway.queue.policy import Policy, Ticket
-from omni_sm_serve.profile import EngineProfile
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.routes import Route
 from omni_sm_serve.settings import Settings

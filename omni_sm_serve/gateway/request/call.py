@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from starlette.types import Scope
 
 from omni_sm_serve.errors import BadRequestError, ForbiddenError, quoted
-from omni_sm_serve.gateway.request.selection import ADAPTER_HEADER, Choice
+from omni_sm_serve.gateway.lora.select import ADAPTER_HEADER, Choice
 from omni_sm_serve.protocol import attributes as custom
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.routes import ADAPTER, ADAPTERS, Route, RouteTable, canonical

@@ -5,20 +5,20 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from omni_sm_serve.gateway.request import amounts, delivery, fit, forms, ignored, spellings
+from omni_sm_serve.concurrency import offload
+from omni_sm_serve.engine_info import EngineFacts
+from omni_sm_serve.gateway.lora.select import ADAPTER_HEADER, Choice, Selector, Wish
+from omni_sm_serve.gateway.request import bounds, forms, ignored_fields, model_support, normalize, output_format
 from omni_sm_serve.gateway.request.batch_key import settings_key
 from omni_sm_serve.gateway.request.body import parse_body
 from omni_sm_serve.gateway.request.call import Call, Draft, EngineRequest
 from omni_sm_serve.gateway.request.guards import Guards, Sources, check_prompt_length
 from omni_sm_serve.gateway.request.media.fetch import Fetcher
-from omni_sm_serve.gateway.request.media.intake import Intake
-from omni_sm_serve.gateway.request.media.places import MediaInput, places_in
-from omni_sm_serve.gateway.request.offload import offload
+from omni_sm_serve.gateway.request.media.locate import MediaInput, places_in
+from omni_sm_serve.gateway.request.media.prepare import Intake
+from omni_sm_serve.gateway.request.media.s3_objects import S3Media, Tally
 from omni_sm_serve.gateway.request.plain import PlainRequests
-from omni_sm_serve.gateway.request.s3_media import S3Media, Tally
-from omni_sm_serve.gateway.request.selection import ADAPTER_HEADER, Choice, Selector, Wish
-from omni_sm_serve.gateway.request.voices import without_needless_labels
-from omni_sm_serve.profile import EngineFacts
+from omni_sm_serve.gateway.request.voice_fields import without_needless_labels
 from omni_sm_serve.protocol import jsoncodec
 from omni_sm_serve.protocol.multipart import write_multipart
 from omni_sm_serve.protocol.routes import AUDIO, CHAT, IMAGES, INVOCATIONS, VIDEO, VIDEO_JOBS, Lora
@@ -39,7 +39,7 @@ class Pipeline:
         self._facts = facts
         self._selector = selector
         self._guards = Guards(settings)
-        self._amounts = amounts.Amounts(settings)
+        self._amounts = bounds.Amounts(settings)
         self._intake = Intake(Fetcher(settings, self._guards))
         self._s3_media = s3_media
         self.plain = PlainRequests()
@@ -51,10 +51,10 @@ class Pipeline:
         call, fields = await offload(tally.size, self.read, call, body)
         if trace:
             trace.call = call
-        fit.check_route(call.route, self._facts.profile)
+        model_support.check_route(call.route, self._facts.profile)
         if fields is None:
             return Draft(call, {}, await self.resolve(call, {}, tally, trace=trace), unread=body)
-        events = delivery.settle(call, fields, self._facts.profile)
+        events = output_format.settle(call, fields, self._facts.profile)
         return Draft(call, fields, await self.resolve(call, fields, tally, trace=trace), events)
 
     async def finish(self, draft: Draft, tally: Tally) -> EngineRequest:
@@ -62,7 +62,7 @@ class Pipeline:
             return EngineRequest(draft.call, [draft.unread], {}, draft.choice)
         request = await offload(tally.size, self.encode, draft.call, draft.fields, draft.choice)
         request.events = draft.events
-        request.size_is_certain = draft.call.route is IMAGES and amounts.is_made_as_asked(
+        request.size_is_certain = draft.call.route is IMAGES and bounds.is_made_as_asked(
             draft.fields, self._facts.profile.abilities
         )
         return request
@@ -75,7 +75,7 @@ class Pipeline:
         if call.route is INVOCATIONS and "messages" in fields:
             call = replace(call, route=CHAT, path=CHAT.path)
         if not call.route.any_body:
-            spellings.translate(call.route, fields, self._facts.profile)
+            normalize.translate(call.route, fields, self._facts.profile)
         if call.route.form:
             forms.normalise(fields, call.route.form)
         return call, fields
@@ -109,18 +109,18 @@ class Pipeline:
 
     def _check(self, call: Call, fields: Fields, trace: Trace | None) -> tuple[list[MediaInput], Sources]:
         route, profile = call.route, self._facts.profile
-        unread = ignored.find(route, fields, self._facts)
+        unread = ignored_fields.find(route, fields, self._facts)
         if unread and trace:
-            trace.ignored_fields = ignored.shown(unread)
+            trace.ignored_fields = ignored_fields.shown(unread)
         if unread and call.attributes.strict:
-            raise ignored.refusal(unread[0], route, self._facts)
+            raise ignored_fields.refusal(unread[0], route, self._facts)
         if (route.renders and profile.kind == "diffusion") or route.lora is Lora.FIELD:
             check_prompt_length(fields)
         places = places_in(route, fields, users_alone=profile.kind == "diffusion")
         sources = self._guards.check(fields)
         for slot, path in sources.local:  # as they were checked
             slot.replace(path)
-        fit.check_inputs(route, places, profile)
+        model_support.check_inputs(route, places, profile)
         self._check_amounts(call, fields, frozenset(unread) if unread else ())
         if route is IMAGES and not unread:
             self.plain.note_passed(fields)
@@ -128,8 +128,8 @@ class Pipeline:
 
     def _check_amounts(self, call: Call, fields: Fields, unread: Container[str]) -> None:
         route, profile = call.route, self._facts.profile
-        if spellings.draws(route, profile) or route is AUDIO:
-            amounts.settle_render(route, fields, unread, profile.abilities)
+        if normalize.draws(route, profile) or route is AUDIO:
+            bounds.settle_render(route, fields, unread, profile.abilities)
         if route.renders or route.decodes or route.lora is Lora.FIELD:
             self._amounts.check(fields, unread, profile.abilities)
 

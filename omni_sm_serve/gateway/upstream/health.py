@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable
 from typing import Literal
 
 from omni_sm_serve.errors import BadGatewayError, OmniError, RequestError, UnavailableError
-from omni_sm_serve.fusing import STALL_SETTING
-from omni_sm_serve.gateway.queue.work import InFlight
-from omni_sm_serve.gateway.upstream.inner import Inner
+from omni_sm_serve.gateway.queue.in_flight import InFlight
+from omni_sm_serve.gateway.upstream.client import Inner
 from omni_sm_serve.logs import log
+from omni_sm_serve.plugin_api import STALL_SETTING
 from omni_sm_serve.protocol.error_shape import read_engine_error
 
 Phase = Literal["loading", "warming", "ready", "unhealthy", "failed", "draining"]

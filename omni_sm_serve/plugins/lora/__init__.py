@@ -1,8 +1,8 @@
 """Takes over a diffusion model's adapters. Every engine process loads this, so without its setting it does nothing."""
 
-from omni_sm_serve.fusing import SWITCH, describe, plugin_obstacle
+from omni_sm_serve.engine_info import engine_version
 from omni_sm_serve.logs import configure_logging, log
-from omni_sm_serve.profile import engine_version
+from omni_sm_serve.plugin_api import SWITCH, describe, plugin_obstacle
 from omni_sm_serve.settings import switched_on
 
 _RECOMPILE_LIMIT = 64

@@ -11,7 +11,7 @@ from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
 from vllm_omni.lora.utils import stable_lora_int_id
 
 from omni_sm_serve.adapters.names import DENOISERS
-from omni_sm_serve.fusing import PLACE_METHOD, WAY_METHOD, LoraWay, weights_obstacle
+from omni_sm_serve.plugin_api import PLACE_METHOD, WAY_METHOD, LoraWay, weights_obstacle
 from omni_sm_serve.plugins.lora import raise_recompile_limit
 from omni_sm_serve.plugins.lora.fused import FusedManager
 from omni_sm_serve.plugins.lora.layered import LayeredManager

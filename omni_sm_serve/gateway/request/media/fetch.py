@@ -7,10 +7,10 @@ from pathlib import Path
 
 import httpx
 
+from omni_sm_serve.concurrency import on_disk
 from omni_sm_serve.errors import BadRequestError, DeadlineError, TooLargeError
 from omni_sm_serve.gateway.request.guards import Guards
-from omni_sm_serve.gateway.request.offload import on_disk
-from omni_sm_serve.gateway.request.s3_media import Tally
+from omni_sm_serve.gateway.request.media.s3_objects import Tally
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.settings import Settings
 

@@ -1,0 +1,75 @@
+"""The record of a job that this instance runs. Each write shows that the instance lives, and that the job is wanted."""
+
+import asyncio
+import contextlib
+import time
+
+from omni_sm_serve.errors import ConflictError, DeadlineError, RequestError, StoreError
+from omni_sm_serve.gateway.jobs.stored_jobs import is_open
+from omni_sm_serve.gateway.queue.in_flight import Work
+from omni_sm_serve.logs import log
+from omni_sm_serve.protocol import limits
+from omni_sm_serve.protocol.values import Fields
+from omni_sm_serve.store import records
+from omni_sm_serve.store.async_store import Access
+from omni_sm_serve.store.base import ChangedError
+from omni_sm_serve.store.records import Job, job_key
+
+BEAT_SECONDS = 1.0
+
+
+class UnwantedError(ConflictError):
+    def __init__(self, message: str = "The job was deleted, or another instance took it for lost.") -> None:
+        super().__init__(message)
+
+
+class JobRecord:
+    def __init__(self, access: Access, video: Fields) -> None:
+        self.video = video
+        self._access = access
+        self._key = job_key(video["id"])
+        self._version: str | None = None
+        self._saved_at = 0.0
+
+    @property
+    def is_stored(self) -> bool:
+        return self._version is not None
+
+    async def save(self) -> None:
+        while True:
+            job = Job(updated_at=time.time(), video=dict(self.video))
+            try:
+                self._version = await self._access.write(self._key, records.pack(job), self._version)
+                break
+            except ChangedError:
+                found = await self._access.read_record(self._key, Job)
+            if found and found[0].video == job.video and not is_open(job.video):
+                break
+            if not (found and is_open(found[0].video)):
+                raise UnwantedError
+            self._version = found[1]  # an earlier write of ours, whose answer was lost
+        self._saved_at = job.updated_at
+
+    async def check_wanted(self) -> None:
+        """While the store fails, it is taken to be."""
+        with contextlib.suppress(StoreError, DeadlineError):
+            found = await self._access.read_record(self._key, Job)
+            if not (found and is_open(found[0].video)):
+                raise UnwantedError
+
+    async def keep_alive(self, work: Work) -> None:
+        """Ends the work when the job is no longer wanted. A store that fails does not."""
+        has_warned = False
+        while True:
+            await asyncio.sleep(BEAT_SECONDS)
+            if self.video["status"] == "queued" and time.time() - self._saved_at < limits.JOB_LOST_SECONDS / 4:
+                continue
+            try:
+                await self.save()
+            except UnwantedError as error:
+                work.interrupt(error)
+                return
+            except RequestError as error:
+                if not has_warned:
+                    log.warning("The record of %s could not be written. %s", self.video["id"], error)
+                has_warned = True

@@ -1,0 +1,40 @@
+"""Whether the store takes writes. While it does not, a living job cannot show itself, and its silence means nothing."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from omni_sm_serve.errors import RequestError
+from omni_sm_serve.protocol import limits
+from omni_sm_serve.store import async_store, records
+
+# Short enough that no outage which silences a job for JOB_LOST_SECONDS goes unseen.
+WATCH_SECONDS = 15.0
+# After an outage, a living instance may have to wait out a write that hangs before it can show itself.
+LAST_CHANCE_SECONDS = limits.STORE_SECONDS + 4
+
+
+class StoreWatch:
+    def __init__(self, store: async_store.Access, is_needed: Callable[[], bool]) -> None:
+        self._store = store
+        self._is_needed = is_needed
+        self._well_since: float | None = None
+
+    @property
+    def has_been_well(self) -> bool:
+        return self._well_since is not None and time.monotonic() - self._well_since >= LAST_CHANCE_SECONDS
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            while self._is_needed() and not await self._try_write():  # noqa: ASYNC110
+                await asyncio.sleep(async_store.RETRY_SECONDS)
+
+    async def _try_write(self) -> bool:
+        try:
+            await self._store.replace(records.WATCH, records.pack(records.Record()))
+        except RequestError:
+            self._well_since = None
+            return False
+        self._well_since = self._well_since or time.monotonic()
+        return True

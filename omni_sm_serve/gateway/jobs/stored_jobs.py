@@ -1,0 +1,126 @@
+"""Video jobs in the store, as any instance sees them."""
+
+import asyncio
+import contextlib
+import random
+import re
+import secrets
+import time
+
+from omni_sm_serve.errors import EngineError, NotFoundError, RequestError, UnavailableError, quoted
+from omni_sm_serve.gateway.jobs.store_watch import StoreWatch
+from omni_sm_serve.logs import log
+from omni_sm_serve.protocol import limits
+from omni_sm_serve.protocol.values import Fields
+from omni_sm_serve.store import records
+from omni_sm_serve.store.async_store import Access
+from omni_sm_serve.store.base import ChangedError, StoredKey
+from omni_sm_serve.store.records import Job, job_key, video_key
+
+_ID = re.compile(r"video_gen_[0-9a-f]{32}")
+_LOST = "The instance that ran this job was stopped, or lost the store, before the job was done. Send it again."
+SWEEP_SECONDS = 300.0
+
+
+def new_id() -> str:
+    """In the engine's form, and sorted by time."""
+    return f"video_gen_{time.time_ns() // 1000:014x}{secrets.token_hex(9)}"
+
+
+def is_open(video: Fields) -> bool:
+    return video["status"] in ("queued", "in_progress")
+
+
+class Jobs:
+    def __init__(self, access: Access, watch: StoreWatch, keep_seconds: int | None) -> None:
+        self.access = access
+        self._watch = watch
+        self._keep_seconds = keep_seconds
+
+    def ended(self, error: RequestError | None = None) -> Fields:
+        """What changes when a job ends."""
+        now = int(time.time())
+        times = {"completed_at": now, "expires_at": self._keep_seconds and now + self._keep_seconds}
+        if error:
+            return times | {"status": "failed", "error": {"code": error.status, "message": str(error)}}
+        return times | {"status": "completed", "progress": 100}
+
+    async def find(self, job_id: str) -> Fields:
+        video = await self._read(job_key(job_id)) if _ID.fullmatch(job_id) else None
+        if video is None:
+            raise _unknown(job_id)
+        return video
+
+    async def content(self, video: Fields) -> bytes:
+        """A job that failed only at its `output=` has one too."""
+        if item := await self.access.read(video_key(video["id"])):
+            return item.data
+        if video["status"] == "failed":
+            raise EngineError(422, f"Video generation failed: {video['error']['message']}", None, None)
+        raise _unknown(video["id"])
+
+    async def page(self, after: str | None, size: int, *, newest_first: bool) -> tuple[list[Fields], bool]:
+        keys = [entry.key for entry in await self._entries()]
+        if after:
+            keys = [key for key in keys if (key < job_key(after) if newest_first else key > job_key(after))]
+        keys.sort(reverse=newest_first)
+        videos: list[Fields] = []
+        while keys and (wanted := size + 1 - len(videos)):
+            videos += await self.access.read_each(keys[:wanted], self._read)
+            del keys[:wanted]
+        return videos[:size], len(videos) > size
+
+    async def delete(self, job_id: str) -> None:
+        """The instance that runs it stops when its next write finds the record gone."""
+        if not _ID.fullmatch(job_id):
+            raise _unknown(job_id)
+        was_there = await self.access.remove(job_key(job_id))
+        await self.access.remove(video_key(job_id))
+        if not was_there:
+            raise _unknown(job_id)
+
+    async def look_after(self) -> None:
+        await asyncio.gather(self._keep_sweeping(), self._watch.run())
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            await asyncio.sleep(random.uniform(0.5, 1.5) * SWEEP_SECONDS)
+            try:
+                await self._sweep()
+            except RequestError as error:
+                log.warning("Expired video jobs could not be removed. %s", error)
+
+    async def _sweep(self) -> None:
+        now, videos = time.time(), await self.access.entries(records.VIDEOS)
+        jobs = await self._entries()  # after the videos: a record is written before its video
+        if self._keep_seconds:
+            old = [job.key for job in jobs if job.modified < now - self._keep_seconds]
+            await self.access.read_each(old, self._read)
+        wanted = {video_key(job_id) for job in jobs for job_id in _ID.findall(job.key)}
+        for video in videos:
+            if video.key not in wanted and _ID.search(video.key):
+                await self.access.remove(video.key)
+
+    async def _entries(self) -> list[StoredKey]:
+        return [entry for entry in await self.access.entries(records.JOBS) if entry.key != records.WATCH]
+
+    async def _read(self, key: str) -> Fields | None:
+        """Whoever finds a job expired removes it, and whoever finds it lost says so in its record."""
+        while found := await self.access.read_record(key, Job):
+            job, version = found
+            if (job.video.get("expires_at") or float("inf")) <= time.time():
+                with contextlib.suppress(NotFoundError):
+                    await self.delete(job.video["id"])
+                return None
+            is_silent = is_open(job.video) and job.updated_at <= time.time() - limits.JOB_LOST_SECONDS
+            if not (is_silent and self._watch.has_been_well):
+                return job.video
+            job.video |= self.ended(UnavailableError(_LOST))
+            with contextlib.suppress(ChangedError):
+                await self.access.write(key, records.pack(job), version)
+                return job.video
+        return None
+
+
+def _unknown(job_id: str) -> NotFoundError:
+    return NotFoundError(f"Video {quoted(job_id)} not found. It may have expired, or have been deleted.")

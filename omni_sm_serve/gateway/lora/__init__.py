@@ -1,0 +1,1 @@
+"""Reads which LoRA adapter a request asks for, and selects it."""

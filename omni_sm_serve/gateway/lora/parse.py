@@ -1,0 +1,105 @@
+"""Reading what a request says about adapters, in any of its spellings. Nothing here looks at the disk."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from omni_sm_serve.errors import BadRequestError, quoted
+from omni_sm_serve.gateway.lora import ignored_keys
+from omni_sm_serve.protocol import jsoncodec, limits
+from omni_sm_serve.protocol.kinds import CONTAINERS
+from omni_sm_serve.protocol.values import Fields, Repeated, each
+
+# The engine's own spellings.
+_NAME_KEYS = ("name", "lora_name", "adapter")
+_PATH_KEYS = ("local_path", "path", "lora_path", "lora_local_path")
+_SCALE_KEYS = ("scale", "lora_scale")
+# The engine reads `lora` in some of these and ignores it in the rest. A caller means the same by all.
+_CONTAINERS = (*CONTAINERS, "sampling_params", "extra_params", "extra_args", "session", "items")
+KEYS = frozenset({"lora", "model", *_CONTAINERS, *ignored_keys.KEYS})
+_LARGEST_SCALE = 1_000_000  # far beyond any use, and short of overflowing the weights
+_JSON_START = re.compile(r'\s*(\{|\[\s*[]{"])')  # a name may begin with a bracket
+
+
+@dataclass(frozen=True)
+class Mention:
+    """One `lora` object, or a bare name. It may say each thing in several spellings."""
+
+    names: list[str]
+    paths: list[str]
+    scales: list[float]
+    unread: list[ignored_keys.Stray]
+
+
+def read_mentions(values: list[Any]) -> tuple[list[Mention], list[list[Mention]]]:
+    """Returns the mentions of one adapter, and the stacks. A list of one is no stack."""
+    singles, stacks = [], []
+    for value in values:
+        if isinstance(value, str) and _JSON_START.match(value):
+            value = jsoncodec.decode(value.encode(), "lora")
+        members = value if isinstance(value, list) else [value]
+        if len(members) > limits.STACKED_ADAPTERS:
+            raise BadRequestError(
+                f"lora lists {len(members)} adapters; the limit is {limits.STACKED_ADAPTERS}.", param="lora"
+            )
+        mentions = [_read_mention(member) for member in members]
+        if len(mentions) < 2:
+            singles += mentions
+        elif all(mention.names or mention.paths for mention in mentions):
+            stacks.append(mentions)
+        else:
+            raise _malformed()
+    return singles, stacks
+
+
+def _read_mention(value: Any) -> Mention:
+    if isinstance(value, str):
+        value = {"name": value}
+    if not isinstance(value, dict):
+        raise _malformed()
+    names = [value[key] for key in _NAME_KEYS if value.get(key)]
+    paths = [value[key] for key in _PATH_KEYS if value.get(key)]
+    scales = [read_scale(value[key]) for key in _SCALE_KEYS if value.get(key) is not None]
+    only_scale = scales and value.keys() <= set(_SCALE_KEYS)
+    if not (names or paths or only_scale) or not all(isinstance(text, str) for text in names + paths):
+        raise _malformed()
+    return Mention(names, paths, scales, ignored_keys.find(value, ignored_keys.INNER_KEYS))
+
+
+def read_scale(value: Any) -> float:
+    try:
+        scale = float(value)
+    except (TypeError, ValueError, OverflowError):
+        scale = math.nan
+    if isinstance(value, bool) or not abs(scale) <= _LARGEST_SCALE:
+        raise BadRequestError(
+            f"An adapter's scale must be a number within ±{_LARGEST_SCALE:,}, not {quoted(value)}.", param="lora"
+        )
+    return scale
+
+
+def holders(fields: Fields) -> Iterator[Fields]:
+    """The body, and each object in it where a caller might choose an adapter."""
+    yield fields
+    for _, inner in contents(fields):
+        if isinstance(inner, dict):
+            yield from holders(inner)
+
+
+def contents(holder: Fields) -> Iterator[tuple[str, Any]]:
+    """Each value in the holder's containers, with its container's name."""
+    return ((name, inner) for name in _CONTAINERS if name in holder for inner in each(holder[name]))
+
+
+def take_lora(holder: Fields) -> list[Any]:
+    value = holder.pop("lora", None)
+    return [item for item in (value if isinstance(value, Repeated) else [value]) if item not in (None, "", [], "[]")]
+
+
+def _malformed() -> BadRequestError:
+    return BadRequestError(
+        f'lora must name one adapter: {ignored_keys.EXAMPLE}. Or list several, in a form as JSON text: ["ink", "oil"].',
+        param="lora",
+    )

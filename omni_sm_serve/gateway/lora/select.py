@@ -1,0 +1,244 @@
+"""From what a request says about adapters to one choice, and writing that the way the engine needs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import parse_qsl
+
+from omni_sm_serve.adapters.fallback_checks import MAX_RANK
+from omni_sm_serve.adapters.inspection import Adapter
+from omni_sm_serve.adapters.registry import Registry
+from omni_sm_serve.adapters.stack import stack_of
+from omni_sm_serve.concurrency import on_disk
+from omni_sm_serve.engine_info import EngineFacts
+from omni_sm_serve.errors import BadRequestError, NotFoundError, quoted
+from omni_sm_serve.gateway.lora import ignored_keys, parse
+from omni_sm_serve.gateway.lora.parse import Mention
+from omni_sm_serve.protocol.attributes import Attributes
+from omni_sm_serve.protocol.routes import INVOCATIONS, Lora, Route
+from omni_sm_serve.protocol.values import Fields, each
+from omni_sm_serve.settings import Settings
+
+ADAPTER_HEADER = b"x-amzn-sagemaker-adapter-identifier"
+
+
+@dataclass(frozen=True)
+class Choice:
+    adapter: Adapter
+    scale: float = 1.0
+    # Told to the engine by name in `model`, and not as a `lora` object.
+    by_name: bool = False
+
+    def written_into(self, fields: Fields) -> Fields:
+        adapter = self.adapter
+        if self.by_name:
+            return {**fields, "model": adapter.name}
+        lora = {"name": adapter.name, "path": adapter.path, "int_id": adapter.id, "scale": self.scale}
+        return {**fields, "lora": lora}
+
+
+@dataclass(frozen=True)
+class Wish:
+    """All that one request says about adapters, before any file is looked at."""
+
+    singles: list[Mention]
+    stacks: list[list[Mention]]
+    scale: float | None
+    # Keys that nothing reads, to be held against the choice.
+    unread: list[ignored_keys.Stray]
+
+    @property
+    def mentions_any(self) -> bool:
+        return bool(self.singles or self.stacks)
+
+
+@dataclass
+class Selector:
+    registry: Registry
+    settings: Settings
+    facts: EngineFacts
+
+    def take_wish(self, route: Route, fields: Fields, attributes: Attributes, header: str | None) -> Wish | None:
+        """Takes every mention of an adapter out of the fields. None if there is nothing to resolve."""
+        values: list[Any] = list(filter(None, (attributes.adapter, header)))
+        unread = ignored_keys.among(attributes.others) if attributes.others else []
+        judged = route.lora is not Lora.NEVER or not route.any_body  # an added route may well read stray keys
+        if not parse.KEYS.isdisjoint(fields):
+            for holder in parse.holders(fields):
+                self._check_json_text(holder, refused=ignored_keys.KEYS if judged else ("lora",))
+                values += parse.take_lora(holder)
+                unread += ignored_keys.find(holder)
+            values += self._take_model(route, fields)
+        scale = parse.read_scale(attributes.adapter_scale) if attributes.adapter_scale else None
+        if not judged:
+            unread = []
+        if not values and scale is None:
+            return Wish([], [], None, unread) if unread or self._takes_default(route) else None
+        if obstacle := self.obstacle(route):
+            cure = "Add route= to the custom attributes." if route is INVOCATIONS else "Send the request without one."
+            raise BadRequestError(f"{obstacle} {cure}", param="lora")
+        singles, stacks = parse.read_mentions(values)
+        return Wish(singles, stacks, scale, unread + [stray for mention in singles for stray in mention.unread])
+
+    async def resolve(self, route: Route, wish: Wish, so_far: Choice | None) -> Choice | None:
+        """`so_far` is what a socket's earlier messages chose."""
+        choice = None
+        if wish.stacks:
+            choice = Choice(await on_disk(self._one_stack, wish))
+        elif wish.singles or wish.scale is not None or self._takes_default(route):
+            choice = self.choice(*await on_disk(self._one_adapter, wish.singles, wish.scale))
+        self._check_strays(wish.unread, choice if wish.mentions_any else so_far or choice)
+        return choice
+
+    def _check_strays(self, unread: list[ignored_keys.Stray], used: Choice | None) -> None:
+        if unread:
+            names = [name for part in used.adapter.parts for name in self._names_of(part)] if used else []
+            ignored_keys.check(unread, names, used.scale if used else 0, lora_is_on=self.settings.enable_lora)
+
+    def _one_stack(self, wish: Wish) -> Adapter:
+        way = self.facts.profile.lora_way
+        if way == "engine":
+            raise BadRequestError(
+                f"A stack of adapters needs the plugin, but {self.facts.profile.lora_way_reason}.", param="lora"
+            )
+        if wish.scale is not None:
+            raise BadRequestError("In a stack, give each adapter its own scale, and no adapter_scale.", param="lora")
+        stack, *others = (stack_of([self._member(mention) for mention in listed]) for listed in wish.stacks)
+        if wish.singles or any(other.id != stack.id for other in others):
+            raise BadRequestError(
+                f"The request chooses the stack {quoted(stack.name)}, and another adapter or scale besides. List all "
+                "in one lora.",
+                param="lora",
+            )
+        if way == "layers" and stack.rank > MAX_RANK:
+            raise BadRequestError(
+                f"The stack's ranks add up to {stack.rank}, and the engine's LoRA layers take {MAX_RANK}. They are in "
+                f"use because {self.facts.profile.lora_way_reason}.",
+                param="lora",
+            )
+        return stack
+
+    def _member(self, mention: Mention) -> tuple[Adapter, float]:
+        choice = self.choice(*self._one_adapter([mention], None))
+        self._check_strays(mention.unread, choice)
+        return choice.adapter, choice.scale
+
+    def _takes_default(self, route: Route) -> bool:
+        return self.registry.default is not None and not self.obstacle(route)
+
+    def _names_of(self, adapter: Adapter) -> list[str]:
+        registered = (name for name, known in self.registry.named.copy().items() if known.path == adapter.path)
+        return [adapter.name, adapter.path, *registered]
+
+    def _check_json_text(self, holder: Fields, refused: tuple[str, ...]) -> None:
+        lora_is_on = self.settings.enable_lora
+        for name, inner in parse.contents(holder):
+            if isinstance(inner, str) and ignored_keys.in_json_text(inner, lora_is_on=lora_is_on).intersection(refused):
+                raise BadRequestError(f"{name} must be an object, not JSON text.", param=name)
+
+    def _one_adapter(self, said: list[Mention], scale: float | None) -> tuple[Adapter, float]:
+        """The adapter and the scale that all these mentions agree on."""
+        default = self.registry.default
+        scales = {given for mention in said for given in mention.scales}
+        if scale is not None:
+            scales.add(scale)
+        adapters = [adapter for mention in said for adapter in self._look_up(mention)]
+        if not adapters:
+            if default is None:
+                raise BadRequestError("A scale is given but no adapter. Name one.", param="lora")
+            adapters = [self.registry.current(default)]
+        adapter = adapters[0]
+        if other := next((other for other in adapters if other.path != adapter.path), None):
+            raise BadRequestError(
+                f"The request chooses two adapters, {quoted(adapter.name)} in {adapter.path} and "
+                f"{quoted(other.name)} in {other.path}. Choose one, or stack them as a list.",
+                param="lora",
+            )
+        if len(scales) > 1:
+            raise BadRequestError(f"The request gives the adapter several scales: {sorted(scales)}.", param="lora")
+        if scales:
+            return adapter, scales.pop()
+        return adapter, self.registry.default_scale if default and adapter.path == default.path else 1.0
+
+    def check_query(self, query: bytes) -> None:
+        for name, value in parse_qsl(query.decode("latin-1")):
+            if name in ("lora", "adapter") or (name == "model" and self.registry.knows(value)):
+                raise BadRequestError("The engine ignores an adapter in the query string. Name it in the body.")
+
+    def is_default(self, choice: Choice) -> bool:
+        default = self.registry.default
+        return default is not None and (choice.adapter.path, choice.scale) == (
+            default.path,
+            self.registry.default_scale,
+        )
+
+    def check_files(self, adapter: Adapter) -> None:
+        profile = self.facts.profile
+        adapter.check(profile.lora_way, "" if profile.kind == "autoregressive" else profile.lora_way_reason)
+
+    def choice(self, adapter: Adapter, scale: float = 1.0) -> Choice:
+        self.check_files(adapter)
+        if self.facts.profile.kind != "autoregressive":
+            return Choice(adapter, scale)
+        known = self.registry.named.get(adapter.name)
+        if adapter.name not in self.facts.loaded_adapters or (known and known.id != adapter.id):
+            raise BadRequestError(
+                f"The engine has not loaded the adapter {quoted(adapter.name)} as it is now. An autoregressive model "
+                "takes only adapters registered by name, and only on vLLM-Omni 0.28.",
+                param="lora",
+            )
+        if scale != 1:
+            raise BadRequestError("An autoregressive model cannot scale an adapter. Leave the scale out.", param="lora")
+        return Choice(adapter, by_name=True)
+
+    def obstacle(self, route: Route) -> str | None:
+        """Why the engine would ignore an adapter on this route, if it would."""
+        kind = self.facts.profile.kind
+        if "distill" in (self.facts.profile.lora_backend, self.settings.lora_backend):
+            return "With the distill backend the engine fuses its LoRA at start-up and ignores all others."
+        if kind == "unknown" and route.lora in (Lora.MODEL, Lora.EITHER):
+            return (
+                f"An adapter on {route.path} needs to know the kind of model. Start the engine with "
+                "--middleware omni_sm_serve.engine.reporter.ProfileReporter."
+            )
+        if kind == "autoregressive" and not self.facts.profile.takes_named_adapters:
+            return (
+                "This model takes no adapters. An autoregressive one does only if the engine's class has LoRA "
+                "(Qwen3-TTS's and Qwen2.5-Omni's have not), on vLLM-Omni 0.28, with SM_VLLM_ENABLE_LORA=true."
+            )
+        takes = {
+            "autoregressive": (Lora.MODEL, Lora.EITHER),
+            "diffusion": (Lora.FIELD, Lora.EITHER),
+        }.get(kind, (Lora.FIELD,))
+        return None if route.lora in takes else f"The engine would ignore an adapter on {route.path} with this model."
+
+    def _take_model(self, route: Route, fields: Fields) -> Iterator[str]:
+        for holder in (fields, *map(fields.get, ("extra_body", "session", "sampling_params"))):
+            if not isinstance(holder, dict) or "model" not in holder:
+                continue
+            for name in each(holder["model"]):
+                if not isinstance(name, str) or name in self.facts.base_names:
+                    continue
+                if name == "" or self.registry.knows(name):  # SageMaker's OpenAI path may send it empty
+                    holder.pop("model", None)
+                    yield from filter(None, [name])
+                elif self._could_mean_adapter(route, name):
+                    known = ", ".join([*self.facts.base_names, *sorted(self.registry.named)])
+                    raise NotFoundError(f"Unknown model or adapter {quoted(name)}. Known: {known}", param="model")
+                elif route.lora is Lora.FIELD and holder is fields and self.facts.profile.abilities.outputs:
+                    raise BadRequestError(  # the engine refuses it too, but hides a name that is a path
+                        f"Unknown model {quoted(name)}. Leave model out, or use: {', '.join(self.facts.base_names)}",
+                        param="model",
+                    )
+
+    def _could_mean_adapter(self, route: Route, name: str) -> bool:
+        """Diffusion chat takes any `model`, so a misspelled adapter would get the base model."""
+        selectable = self.settings.enable_lora and route.lora is not Lora.NEVER
+        return selectable and bool(self.facts.base_names) and name not in self.facts.loaded_adapters
+
+    def _look_up(self, mention: Mention) -> Iterator[Adapter]:
+        for path in mention.paths:
+            yield self.registry.by_path(mention.names[0][:128] if mention.names else "unnamed", path)
+        for name in mention.names:
+            if not mention.paths or name in self.registry.named:  # beside a path, an unknown name is only a label
+                yield self.registry.by_name(name)

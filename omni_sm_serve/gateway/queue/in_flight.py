@@ -1,0 +1,127 @@
+"""The requests and sockets in progress, and how each is ended from outside: deadline, shutdown, a lost engine."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Self, TypeVar
+
+from starlette.types import Receive
+
+from omni_sm_serve.concurrency import Interruptible
+from omni_sm_serve.errors import DeadlineError, RequestError, UploadTimeoutError
+from omni_sm_serve.protocol import limits
+
+T = TypeVar("T")
+
+
+class Work(Interruptible):
+    def __init__(self, active: set["Work"], deadline: float | None) -> None:
+        self._active = active
+        self._deadline = deadline
+        self._timer = asyncio.get_running_loop().call_later(deadline, self._expire) if deadline else None
+        self._watcher: asyncio.Task[None] | None = None
+        # In the engine, and so allowed to finish during a shutdown.
+        self.running = False
+        # While the body arrives: when its next piece is due, by `time.monotonic`.
+        self.upload_due: float | None = None
+        self.at_end: list[Callable[[], None]] = []
+
+    async def wait_for(self, result: Awaitable[T], receive: Receive) -> T:
+        """Gives up if the caller leaves. That cancels `result`, so shield what has to go on."""
+        # Most results are there without a wait, and a task for the watch would cost more than they do.
+        soon = asyncio.get_running_loop().call_soon(self._begin_watch, receive)
+        try:
+            return await result
+        finally:
+            soon.cancel()
+            if self._watcher:
+                self._watcher.cancel()
+                self._watcher = None
+
+    def _begin_watch(self, receive: Receive) -> None:
+        self._watcher = self.watch(receive)
+
+    def lift_deadline(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _expire(self) -> None:
+        self.interrupt(
+            DeadlineError(
+                f"No result within {self._deadline:g} s (OMNI_SM_REQUEST_TIMEOUT). Ask for less, or use SageMaker "
+                "asynchronous inference, which allows up to an hour."
+            )
+        )
+
+    def __enter__(self) -> Self:
+        self._active.add(self)
+        return super().__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        self._active.discard(self)
+        self.lift_deadline()
+        for callback in self.at_end:
+            callback()
+        super().__exit__(*details)
+
+
+class InFlight:
+    def __init__(self) -> None:
+        self._active: set[Work] = set()
+        self._detached: set[asyncio.Task[Any]] = set()
+        self._sweep: asyncio.TimerHandle | None = None
+
+    def begin(self, deadline: float | None = None) -> Work:
+        self._sweep_soon()
+        return Work(self._active, deadline)
+
+    def _sweep_soon(self) -> None:
+        """One timer watches all uploads. A timer for each would cost more than most uploads do."""
+        if self._sweep is None:
+            self._sweep = asyncio.get_running_loop().call_later(
+                limits.UPLOAD_PAUSE_SECONDS / 15, self._end_slow_uploads
+            )
+
+    def _end_slow_uploads(self) -> None:
+        self._sweep, now = None, time.monotonic()
+        for work in self._active:
+            if work.upload_due and work.upload_due < now:
+                work.interrupt(
+                    UploadTimeoutError(
+                        f"The body paused for {limits.UPLOAD_PAUSE_SECONDS:g} s or came slower than "
+                        f"{limits.UPLOAD_BYTES_PER_SECOND // limits.KIB} KiB/s."
+                    )
+                )
+            self._sweep_soon()
+
+    def detach(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Runs something that goes on when the request that began it has been answered."""
+        task = asyncio.create_task(coroutine)
+        self._detached.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._detached.discard(task)
+        if not task.cancelled():
+            task.exception()  # whoever still waits for it gets it too
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._detached) or any(work.running for work in self._active)
+
+    def abort(self, error: RequestError) -> None:
+        for work in self._active:
+            work.interrupt(error)
+        for task in self._detached:
+            task.cancel()
+
+    async def drain(self, seconds: float, error: RequestError) -> None:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + seconds
+        while self._active and loop.time() < deadline:
+            for work in self._active:
+                if not work.running:
+                    work.interrupt(error)
+            await asyncio.sleep(0.02)
+        self.abort(error)

@@ -1,0 +1,124 @@
+"""Each input of a request, from however it came to what its place in the engine takes."""
+
+import contextlib
+from pathlib import Path
+from urllib.parse import unquote
+
+from omni_sm_serve.abilities import Abilities
+from omni_sm_serve.concurrency import on_media
+from omni_sm_serve.errors import BadRequestError
+from omni_sm_serve.gateway.request.media import images
+from omni_sm_serve.gateway.request.media.fetch import Fetcher
+from omni_sm_serve.gateway.request.media.locate import MediaInput, Role, is_voice_sample
+from omni_sm_serve.gateway.request.media.s3_objects import Tally
+from omni_sm_serve.protocol import limits, media
+from omni_sm_serve.protocol.routes import Lora, Route
+from omni_sm_serve.protocol.values import Blob, Upload
+
+# vLLM's own notation for a video as a list of frames.
+_FRAME_LIST = "data:video/jpeg;"
+
+
+class Intake:
+    def __init__(self, fetcher: Fetcher) -> None:
+        self._fetcher = fetcher
+
+    async def take(
+        self, route: Route, places: list[MediaInput], local: set[str], abilities: Abilities, tally: Tally
+    ) -> None:
+        """`local` are the values that the guards have found to be allowed files."""
+        for place in places:
+            value, data, stay_url = place.slot.value, None, False
+            is_local = isinstance(value, str) and value in local
+            if abilities.outputs is None:  # an unknown engine may read what we cannot, and fetches for itself
+                if not is_local and not media.is_web_url(value):
+                    await on_media(_mend_if_image, route, place, abilities, tally)
+                continue
+            if is_local and place.role in (Role.VIDEO, Role.AUDIO):  # the engine reads those itself
+                continue
+            if is_local:
+                path = Path(unquote(value.removeprefix("file://")) if value.startswith("file://") else value)
+                data = await self._fetcher.from_disk(path, place.field, tally)
+            elif media.is_web_url(value):
+                data = await self._fetcher.from_url(value, place.field, tally)
+                stay_url = _must_stay_url(route, place, places, data)
+            await on_media(_settle, route, place, data, abilities, tally, stay_url=stay_url)
+
+
+def _mend_if_image(route: Route, place: MediaInput, abilities: Abilities, tally: Tally) -> None:
+    with contextlib.suppress(BadRequestError):
+        if (media.sniff_type(data := _inline_bytes(place)) or "").startswith("image/"):
+            better, kind = _examine(route, place, data, abilities)
+            if better:
+                tally.add(max(0, len(better) - len(data)))
+                place.slot.replace(_written(route, place, better, kind))
+
+
+def _inline_bytes(place: MediaInput) -> bytes:
+    value = place.slot.value
+    return (value if isinstance(value, Upload) else media.to_upload(place.field, value)).read()
+
+
+def _must_stay_url(route: Route, place: MediaInput, places: list[MediaInput], data: bytes) -> bool:
+    """A form's text part is small, and only a lone image or video can move to a file part."""
+    if not (route.form and route.lora is Lora.FIELD and place.field.endswith("_reference")):
+        return False
+    alone = place.role is not Role.AUDIO and sum(other.role is not Role.AUDIO for other in places) == 1
+    return not alone and len(places) * len(data) > limits.FORM_TEXT_BYTES // 2
+
+
+def _settle(
+    route: Route, place: MediaInput, fetched: bytes | None, abilities: Abilities, tally: Tally, *, stay_url: bool
+) -> None:
+    value = place.slot.value
+    head = "" if isinstance(value, Upload) else media.head_of(value)
+    if place.role is Role.VIDEO and head.startswith(_FRAME_LIST):
+        return
+    data = _inline_bytes(place) if fetched is None else fetched
+    better, kind = _examine(route, place, data, abilities)
+    if better is not None:
+        tally.add(max(0, len(better) - len(data)))
+    elif stay_url or (fetched is None and _is_labelled(value, head, kind, place)):
+        return
+    place.slot.replace(_written(route, place, better or data, kind))
+
+
+def _examine(route: Route, place: MediaInput, data: bytes, abilities: Abilities) -> tuple[bytes | None, str]:
+    """What has to go in the file's stead, if anything, and the type of what goes."""
+    role, name, kind = place.role, place.field, media.sniff_type(data) or ""
+    if role is Role.IMAGE_OR_VIDEO and kind.startswith(("video/", "audio/")):
+        role = Role.VIDEO if kind.startswith("video/") else Role.AUDIO
+    if role not in (Role.AUDIO, Role.VIDEO):
+        png = images.cleaned(data, name, keep_alpha=abilities.uses_alpha is not False, is_mask=role is Role.MASK)
+        return png, "image/png" if png or not kind.startswith("image/") else kind
+    from omni_sm_serve.gateway.request.media import recordings  # FFmpeg takes 0.1 s and 25 MB to load
+
+    if is_voice_sample(route, place):
+        wav = recordings.storable_voice(data, name)
+        return wav, "audio/wav" if wav else kind
+    if role is Role.AUDIO:
+        recordings.check(data, name, "audio")
+        return None, "audio/mp4" if kind == "video/quicktime" else media.type_in_field("audio", kind) or "audio/wav"
+    recordings.check(data, name, "video")
+    return None, kind if kind.startswith("video/") else "video/mp4"
+
+
+def _is_labelled(value: str | Blob | Upload, head: str, kind: str, place: MediaInput) -> bool:
+    if isinstance(value, Upload):
+        return value.content_type == kind
+    # The engine's decoders take neither line breaks nor missing padding, nor the URL-safe alphabet.
+    prefix = "" if place.bare else f"data:{kind};base64,"
+    if place.bare == head.startswith("data:") or not head.startswith(prefix):
+        return False
+    length = -len(prefix)
+    for piece in value.pieces() if isinstance(value, Blob) else [value.encode()]:
+        if any(piece.find(odd, max(0, -length)) >= 0 for odd in b" \r\n-_"):
+            return False
+        length += len(piece)
+    return length % 4 == 0
+
+
+def _written(route: Route, place: MediaInput, data: bytes, kind: str) -> str | Blob | Upload:
+    if isinstance(place.slot.value, Upload) or (route.form and place.field in route.form.files):
+        return Upload(place.field.removesuffix("[]") + media.suffix_for(kind), kind, [data])
+    return media.to_data_url(data, None if place.bare else kind)

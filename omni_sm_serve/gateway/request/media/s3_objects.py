@@ -1,0 +1,223 @@
+"""Media by S3 reference, in and out, so that SageMaker's payload limit stops mattering."""
+
+import asyncio
+import contextlib
+import io
+import posixpath
+import uuid
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from threading import Event, Lock
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+
+from omni_sm_serve import s3
+from omni_sm_serve.concurrency import offload, on_s3
+from omni_sm_serve.errors import (
+    BadGatewayError,
+    BadRequestError,
+    BucketRefusalError,
+    CallerLeftError,
+    DeadlineError,
+    ForbiddenError,
+    NotFoundError,
+    TooLargeError,
+    quoted,
+)
+from omni_sm_serve.gateway.request.guards import Slot
+from omni_sm_serve.protocol import jsoncodec, limits, media
+from omni_sm_serve.protocol.routes import AUDIO, EDITS, IMAGES, SPEECH, VIDEO, VIDEO_CONTENT, VIDEO_JOBS, Route
+from omni_sm_serve.protocol.values import Blob, Fields
+from omni_sm_serve.settings import Settings
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+T = TypeVar("T")
+
+_RESULT_ROUTES = (IMAGES, EDITS, VIDEO, VIDEO_JOBS, VIDEO_CONTENT, SPEECH, AUDIO)
+_MAX_REFERENCES = 64
+_LONGEST_URI = 1100
+_PIECE_BYTES = 64 * limits.KIB
+_ERRORS = {400: BadRequestError, 403: ForbiddenError, 404: NotFoundError}
+# A thread whose request has given up is free again after one of these.
+_SOCKET_SECONDS = {"connect_timeout": 5, "read_timeout": 15}
+# In each thread, of the transfer that it runs.
+_request_is_over: ContextVar[Event] = ContextVar("request_is_over")
+
+
+class Tally(Protocol):
+    """The bytes that one request has brought into the gateway."""
+
+    size: int
+
+    def add(self, size: int) -> None:
+        """From any thread. Raises if there is no room for them, or if the request is over."""
+
+
+@dataclass(frozen=True)
+class _Object:
+    bucket: str
+    key: str
+    # The field or attribute that names it.
+    param: str
+
+    @property
+    def uri(self) -> str:
+        return f"{s3.SCHEME}{self.bucket}/{self.key}"
+
+
+class S3Media:
+    def __init__(self, settings: Settings) -> None:
+        self._prefixes = settings.s3_prefixes
+        self._store = settings.store
+        self._limit = settings.max_body_bytes
+        self._seconds = limits.s3_seconds(self._limit)
+        self._lock = Lock()
+        self._s3: S3Client | None = None
+        s3.check_installed(settings.s3_prefixes, settings.store)
+
+    async def fetch(self, slots: list[Slot], tally: Tally) -> None:
+        """Replaces each reference by a data URL. The objects and the body share the size limit."""
+        if len(slots) > _MAX_REFERENCES:
+            raise TooLargeError(f"A request may name at most {_MAX_REFERENCES} objects in S3.")
+        sources = [self._locate(slot.value, slot.name) for slot in slots]
+        for slot, source in zip(slots, sources, strict=True):
+            data, stored_type = await self._transfer("read", source, self._get, tally)
+            slot.replace(await offload(len(data), _as_data_url, source, data, stored_type))
+
+    def check_output(self, location: str, route: Route, method: str) -> None:
+        """Before the GPU is used."""
+        if route not in _RESULT_ROUTES or (route is VIDEO_JOBS and method != "POST"):
+            paths = ", ".join(route.path for route in _RESULT_ROUTES)
+            raise BadRequestError(f"output= works on routes that make media: {paths}", param="output")
+        if route is VIDEO_JOBS and not self._store:
+            raise BadRequestError(
+                f"output= on a job needs OMNI_SM_STORE. Without it, use {VIDEO.path} or {VIDEO_CONTENT.path}.",
+                param="output",
+            )
+        self._locate(location, "output")
+
+    async def put_result(self, location: str, content_type: str, body: bytes) -> list[Fields]:
+        """Stores a reply's media, and says where."""
+        files = await offload(len(body), _files_in, content_type, body)
+        targets = _targets(self._locate(location, "output"), len(files), files[0][0])
+        outputs = []
+        for target, (kind, data) in zip(targets, files, strict=True):
+            await self._transfer("write", target, self._put, kind, data)
+            outputs.append({"location": target.uri, "content_type": kind, "size": len(data)})
+        return outputs
+
+    def _locate(self, uri: str | Blob, name: str) -> _Object:
+        found = _object_at(uri, name)
+        # S3 takes dot segments literally, but proxies and other stores resolve them.
+        has_dots = not {".", ".."}.isdisjoint(found.key.split("/"))
+        if has_dots or not found.uri.startswith(self._prefixes):
+            allowed = ", ".join(self._prefixes) or "it is not set"
+            raise ForbiddenError(f"{quoted(name)} is outside OMNI_SM_S3_PREFIXES ({allowed}).", param=name)
+        if self._store and _plain(found.uri).startswith(_plain(self._store)):
+            raise ForbiddenError(f"{quoted(name)} is inside OMNI_SM_STORE, which is closed to callers.", param=name)
+        return found
+
+    async def _transfer(self, verb: Literal["read", "write"], item: _Object, move: Callable[..., T], *more: Any) -> T:
+        over = Event()
+
+        def explained() -> T:
+            _request_is_over.set(over)
+            with s3.explained(verb, item.bucket, item.key):
+                return move(item, *more)
+
+        try:
+            async with asyncio.timeout(self._seconds):
+                return await on_s3(explained)
+        except s3.RefusedError as error:
+            raise BucketRefusalError(str(error), param=item.param) from None
+        except s3.TransferError as error:
+            raise _ERRORS.get(error.status, BadGatewayError)(str(error), param=item.param) from None
+        except TimeoutError:
+            raise DeadlineError(
+                f"Could not {verb} {quoted(item.uri, 300)} within {self._seconds:g} s. In a VPC, S3 needs an endpoint "
+                "or a NAT gateway; with network isolation it cannot be reached.",
+                param=item.param,
+            ) from None
+        finally:
+            over.set()
+
+    def _get(self, source: _Object, tally: Tally) -> tuple[bytes, str]:
+        reply = self._client().get_object(Bucket=source.bucket, Key=source.key)
+        data = io.BytesIO()
+        with contextlib.closing(reply["Body"]) as stream:
+            if tally.size + reply["ContentLength"] > self._limit:
+                raise TooLargeError(
+                    f"{quoted(source.key)} has {reply['ContentLength']:,} bytes, which takes the request over the "
+                    "limit of OMNI_SM_MAX_BODY_MB.",
+                    param=source.param,
+                )
+            for piece in stream.iter_chunks(_PIECE_BYTES):
+                tally.add(len(piece))
+                data.write(piece)
+        return data.getvalue(), reply.get("ContentType", "")
+
+    def _put(self, target: _Object, content_type: str, data: bytes) -> None:
+        self._client().put_object(Bucket=target.bucket, Key=target.key, Body=data, ContentType=content_type)
+
+    def _client(self) -> "S3Client":
+        with self._lock:
+            if self._s3 is None:
+                self._s3 = s3.client(None, max_pool_connections=limits.S3_TRANSFERS, **_SOCKET_SECONDS)
+                self._s3.meta.events.register("before-send.s3", _stop_if_over)
+            return self._s3
+
+
+def _plain(uri: str) -> str:
+    """Other stores than S3 may take a doubled slash for one."""
+    return posixpath.normpath(uri) + "/"
+
+
+def _stop_if_over(**_: object) -> None:
+    """boto3 would try again, holding its thread, and could overwrite what the caller's own retry has stored."""
+    if _request_is_over.get().is_set():
+        raise CallerLeftError
+
+
+def _object_at(uri: str | Blob, name: str) -> _Object:
+    if isinstance(uri, str) and len(uri) <= _LONGEST_URI:
+        with contextlib.suppress(s3.LocationError):
+            return _Object(*s3.split(uri.strip()), name)
+    raise BadRequestError(f"{quoted(name)} must be an S3 location, s3://BUCKET/KEY.", param=name)
+
+
+def _as_data_url(source: _Object, data: bytes, stored_type: str) -> str | Blob:
+    if not data:
+        raise BadRequestError(f"The object {quoted(source.key)} is empty.", param=source.param)
+    content_type = media.sniff_type(data) or _media_type(stored_type)
+    return media.to_data_url(data, media.type_in_field(source.param, content_type))
+
+
+def _media_type(stored_type: str) -> str:
+    kind = stored_type.partition(";")[0].strip()
+    if kind.startswith(("image/", "audio/", "video/")) and kind.isascii():
+        return kind
+    return media.UNKNOWN_TYPE
+
+
+def _targets(place: _Object, count: int, content_type: str) -> list[_Object]:
+    stem, suffix = posixpath.splitext(place.key)
+    if not posixpath.basename(place.key):
+        stem = place.key + uuid.uuid4().hex
+        suffix = media.suffix_for(content_type.partition(";")[0])
+    if count == 1:
+        return [_Object(place.bucket, stem + suffix, place.param)]
+    return [_Object(place.bucket, f"{stem}-{index}{suffix}", place.param) for index in range(count)]
+
+
+def _files_in(content_type: str, body: bytes) -> list[tuple[str, bytes]]:
+    if not content_type.startswith("application/json"):
+        return [(content_type, body)]
+    try:
+        images = [media.to_upload("b64_json", item["b64_json"]) for item in jsoncodec.decode(body)["data"]]
+    except (BadRequestError, LookupError, TypeError, AttributeError):
+        images = []
+    if not images:
+        raise BadGatewayError("The engine's reply holds no media to store.", param="output")
+    return [(image.content_type or media.UNKNOWN_TYPE, image.read()) for image in images]

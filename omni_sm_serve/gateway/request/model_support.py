@@ -1,0 +1,88 @@
+"""Refusing a route or an input that the model cannot serve. Only what is certain is refused."""
+
+from omni_sm_serve.engine_info import EngineProfile
+from omni_sm_serve.errors import BadRequestError
+from omni_sm_serve.gateway.request.media.locate import FORM_FIELDS, MediaInput, Role
+from omni_sm_serve.protocol.routes import (
+    AUDIO,
+    CHAT,
+    EDITS,
+    IMAGES,
+    SPEECH,
+    SPEECH_BATCH,
+    VIDEO,
+    VIDEO_JOBS,
+    Lora,
+    Route,
+)
+
+# The rate that each route writes into its file when a diffusion pipeline does not report its own.
+_ASSUMED_RATES = {SPEECH: 24_000, AUDIO: 44_100}
+_WHERE_IMAGES_GO = {
+    EDITS: "Send it in image.",
+    VIDEO: "Send it in input_reference.",
+    VIDEO_JOBS: "Send it in input_reference.",
+    CHAT: "Send it as an image_url part of a user message.",
+}
+
+
+def route_obstacle(route: Route, profile: EngineProfile) -> str | None:
+    abilities = profile.abilities
+    outputs = abilities.outputs
+    if outputs is None:
+        return None
+    if route.makes and not _can_make(route.makes, outputs, profile):
+        return f"This model makes {' and '.join(outputs)}, and no {route.makes}."
+    if route.lora is Lora.MODEL and not route.any_body and profile.kind == "diffusion":
+        return "This is a diffusion model, and that route is for language models."
+    if route.makes == "text" and (profile.version or "").startswith("0.28."):
+        return f"vLLM-Omni 0.28 cannot serve {route.path}, whatever the request holds."
+    if route.lora is Lora.EITHER and not abilities.takes_chat:
+        return "Chat cannot carry what it makes."
+    if route is SPEECH_BATCH and profile.kind == "diffusion":
+        return "A diffusion model takes no batches."
+    if route is EDITS and abilities.image_input == "never":
+        return "This model takes no input image."
+    if route is IMAGES and abilities.image_input == "needed":
+        return "This model needs an input image."
+    return _audio_obstacle(route, profile) if "audio" in outputs else None
+
+
+def _can_make(wanted: str, outputs: tuple[str, ...], profile: EngineProfile) -> bool:
+    """A video model can give its frames as images."""
+    return wanted in outputs or (wanted == "image" and "video" in outputs and profile.kind == "diffusion")
+
+
+def _audio_obstacle(route: Route, profile: EngineProfile) -> str | None:
+    if profile.kind == "autoregressive":
+        only_speaks = route.lora is Lora.EITHER and profile.abilities.outputs == ("audio",)
+        return "This model turns text into speech." if route is AUDIO or only_speaks else None
+    rate, assumed = profile.abilities.sample_rate, _ASSUMED_RATES.get(route)
+    if rate and assumed not in (None, rate) and route.path != profile.main_route:
+        return f"That route would label this model's {rate:,} samples a second as {assumed:,}."
+    return None
+
+
+def check_route(route: Route, profile: EngineProfile) -> None:
+    if obstacle := route_obstacle(route, profile):
+        raise BadRequestError(
+            f"{route.path} does not fit this model. {obstacle} Use {profile.main_route or CHAT.path}.", param="route"
+        )
+
+
+def unread_inputs(route: Route, profile: EngineProfile) -> list[str]:
+    """The route's media fields that this model would pass over."""
+    abilities = profile.abilities
+    if route.form and abilities.image_input == "never":
+        return list(FORM_FIELDS)
+    return ["mask_image", "reference_image"] if route is EDITS and abilities.reads_mask is False else []
+
+
+def check_inputs(route: Route, places: list[MediaInput], profile: EngineProfile) -> None:
+    image_input = profile.abilities.image_input
+    for name in (place.field for place in places):
+        if image_input == "never" or name in unread_inputs(route, profile):
+            reason = "works from text alone, and " if image_input == "never" else ""
+            raise BadRequestError(f"This model {reason}would ignore {name}. Leave it out.", param=name)
+    if image_input == "needed" and route in _WHERE_IMAGES_GO and all(place.role is Role.AUDIO for place in places):
+        raise BadRequestError(f"This model needs an input image. {_WHERE_IMAGES_GO[route]}")

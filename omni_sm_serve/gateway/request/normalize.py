@@ -1,0 +1,104 @@
+"""What callers write for other APIs, and the engine would pass over, in the engine's own words."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from omni_sm_serve.engine_info import EngineProfile
+from omni_sm_serve.errors import BadRequestError, quoted
+from omni_sm_serve.gateway.request import chat_messages
+from omni_sm_serve.protocol import jsoncodec
+from omni_sm_serve.protocol.kinds import CONTAINERS
+from omni_sm_serve.protocol.routes import AUDIO, CHAT, EDITS, IMAGES, SPEECH, VIDEO, VIDEO_JOBS, Lora, Route
+from omni_sm_serve.protocol.values import Fields, each
+
+_SIZE = re.compile(r"\s*(\d{1,9})\s*[xX*\N{MULTIPLICATION SIGN}]\s*(\d{1,9})\s*", re.ASCII)
+_OF_IMAGES = {"num_outputs_per_prompt": "n", "num_images_per_prompt": "n"}
+_OF_CHAT = {"n": "num_outputs_per_prompt"}
+# What Hugging Face's `inputs` is: the first of these that the body lacks.
+_INPUTS = {
+    IMAGES: ("prompt",),
+    EDITS: ("prompt", "image"),
+    VIDEO: ("prompt", "input_reference"),
+    VIDEO_JOBS: ("prompt", "input_reference"),
+    SPEECH: ("input",),
+    AUDIO: ("input",),
+}
+
+
+def draws(route: Route, profile: EngineProfile) -> bool:
+    """Whether the request's size and steps go to a diffusion stage."""
+    return route.lora is Lora.FIELD or (route.lora is Lora.EITHER and profile.kind in ("diffusion", "mixed"))
+
+
+def translate(route: Route, fields: Fields, profile: EngineProfile) -> None:
+    """Whatever contradicts another field stays where it is, to be reported as ignored."""
+    for name in CONTAINERS:
+        if name in fields:
+            _unpack(route, fields, name)
+    if "inputs" in fields:
+        _place_inputs(route, fields)
+    # On the text routes, null can mean something else than the default.
+    if route.form or (route.renders and (route.lora is not Lora.EITHER or profile.kind == "diffusion")):
+        for name in [name for name, value in fields.items() if value is None]:
+            del fields[name]
+    if draws(route, profile):
+        _one_size(fields)
+    other_names = _OF_IMAGES if route in (IMAGES, EDITS) else {}
+    if route.lora is Lora.EITHER and profile.kind == "diffusion":
+        chat_messages.translate(fields.get("messages"))
+        other_names = _OF_CHAT
+    for old, new in other_names.items():
+        if old in fields and fields.setdefault(new, fields[old]) == fields[old]:
+            del fields[old]
+
+
+def size_in(text: Any) -> tuple[int, int] | None:
+    return _size_in(text) if isinstance(text, str) and len(text) < 64 else None
+
+
+@lru_cache(maxsize=256)
+def _size_in(text: str) -> tuple[int, int] | None:
+    found = _SIZE.fullmatch(text)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def _unpack(route: Route, fields: Fields, container: str) -> None:
+    left = {}
+    for inner in each(fields[container]):
+        if route.form and isinstance(inner, str) and jsoncodec.looks_like_object(inner[:256].encode()):
+            inner = jsoncodec.decode(inner.encode(), container)
+        if not isinstance(inner, dict):
+            if route.form and container == "extra_body":
+                raise BadRequestError("extra_body must be a JSON object.", param=container)
+            return
+        for name, value in inner.items():
+            if name in CONTAINERS or (value is not None and fields.get(name) not in (None, value)):
+                left[name] = value
+            elif value is not None:
+                fields[name] = value
+    if left and route.form and container == "extra_body":
+        raise BadRequestError(f"{quoted(next(iter(left)))} is given both in extra_body and beside it.")
+    fields[container] = left
+    if not left:
+        del fields[container]
+
+
+def _place_inputs(route: Route, fields: Fields) -> None:
+    if route is CHAT and "messages" not in fields and isinstance(fields["inputs"], str):
+        fields["messages"] = [{"role": "user", "content": fields.pop("inputs")}]
+    elif name := next((name for name in _INPUTS.get(route, ()) if name not in fields), None):
+        fields[name] = fields.pop("inputs")
+
+
+def _one_size(fields: Fields) -> None:
+    size = fields.get("size")
+    if pair := size_in(size):
+        fields["size"] = f"{pair[0]}x{pair[1]}"
+    elif isinstance(size, str) and size.strip().lower() == "auto":
+        del fields["size"]
+    if "width" in fields and "height" in fields:
+        given = "x".join(str(fields[side]).removesuffix(".0") for side in ("width", "height"))
+        if (fields.get("size") or given) == given and all(fields[side] != "" for side in ("width", "height")):
+            fields["size"] = given
+            del fields["width"], fields["height"]

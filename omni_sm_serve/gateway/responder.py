@@ -1,0 +1,196 @@
+"""What the caller gets: the engine's reply as it comes, or an error in the one shape."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable
+
+import msgspec
+from starlette.types import Message, Send
+
+from omni_sm_serve.errors import BadGatewayError, CallerLeftError, EngineError, RequestError, TooLargeError
+from omni_sm_serve.protocol import attributes, limits
+from omni_sm_serve.protocol.error_shape import engine_error, error_body
+
+Headers = list[tuple[bytes, bytes]]
+
+_ERROR_READ_BYTES = 256 * limits.KIB  # some errors echo the whole request
+_ABOUT_BODY = re.compile(rb"content-|transfer-", re.IGNORECASE)
+_ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 408: [(b"connection", b"close")]}
+
+
+def _fit(headers: Iterable[tuple[bytes, bytes]], room: int = limits.RESPONSE_HEADER_BYTES) -> Headers:
+    """Drops the largest headers until the rest fit."""
+    kept = list(headers)
+    while sum(map(len, itertools.chain(*kept))) + 4 * len(kept) > room:
+        kept.remove(max(kept, key=lambda header: len(header[0]) + len(header[1])))
+    return kept
+
+
+class Responder:
+    """The `send` that the engine gets. Errors are held back to be reshaped; so is a success, after `hold`."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._hold_limit = 0
+        self._whole_from: int | None = None
+        self._held: list[bytes] | None = None
+        self._held_bytes = 0
+        self._complete = False
+        self._is_events = False
+        self._late_status = 0
+        # Called when the engine's reply begins to go to the caller.
+        self.on_stream: list[Callable[[], None]] = []
+        self.status = 0
+        self.headers: Headers = []
+        self.custom_attributes = b""
+        self.started = False
+        self.is_whole = False
+        self.finished = False
+        self.sent_bytes = 0
+        # Only the message: an exception kept here would form a cycle that holds the body until the next collection.
+        self.error: str | None = None
+
+    @property
+    def content_type(self) -> str:
+        return dict(self.headers).get(b"content-type", b"").decode("latin-1")
+
+    def hold(self, limit: int, *, whole_from: int | None = None) -> None:
+        """With `whole_from`, only a reply that declares at least so many bytes."""
+        self._hold_limit, self._whole_from = limit, whole_from
+
+    async def __call__(self, message: Message) -> None:
+        if self.finished:
+            return
+        if message["type"] == "http.response.start":
+            await self._begin(message)
+            return
+        body = message.get("body", b"")
+        self._complete = not message.get("more_body")
+        if self._is_events and self._held is None:
+            self._screen_events(body)
+        if self._held is not None:
+            self._keep(self._held, body)
+            return
+        if not self.started:
+            if not body and not self._complete:
+                return
+            await self._begin_stream()
+        self.sent_bytes += len(body)
+        self.finished = self._complete
+        await self._send(message)
+
+    async def _begin(self, message: Message) -> None:
+        self.status = message["status"]
+        self.headers = _fit(message.get("headers", ()))
+        length = int(dict(self.headers).get(b"content-length", -1))
+        self.is_whole = length >= 0
+        if self.status >= 400:
+            self.hold(_ERROR_READ_BYTES)
+        if self._hold_limit and (self._whole_from is None or length >= self._whole_from):
+            self._held = []
+        elif self.is_whole:
+            await self._begin_stream()
+        else:  # the status waits for the first chunk, as the engine sends a 200 before it has tried anything
+            self._is_events = self.content_type.startswith("text/event-stream")
+
+    async def _begin_stream(self) -> None:
+        for callback in self.on_stream:
+            callback()
+        await self._start()
+
+    def _screen_events(self, chunk: bytes) -> None:
+        """An error as the first event becomes the reply. A later one goes on, and is logged with its status."""
+        found = error_in(chunk)
+        if found is None:
+            return
+        status, error, is_first = found
+        if is_first and not self.started:
+            self.status, self._held, self._hold_limit = status, [error], 0  # and nothing after it
+        else:
+            self._late_status = status
+            self.error = "The stream ended with an error event."
+
+    @property
+    def outcome(self) -> int:
+        """The status for the log and the metrics."""
+        return self._late_status or self.status
+
+    def _keep(self, held: list[bytes], body: bytes) -> None:
+        room = self._hold_limit - self._held_bytes
+        if room > 0:
+            held.append(body[:room])
+        self._held_bytes += len(body)
+
+    def take_held(self) -> bytes | None:
+        """Call when the engine is done. None if the caller has been answered, or has left."""
+        if self.finished:
+            return None
+        body = b"".join(self._held or [])
+        self._held = None
+        if self.status >= 400:
+            raise engine_error(self.status, body)
+        if not self._complete:
+            raise BadGatewayError("The engine stopped before its reply was complete. Its log may say why.")
+        if self._held_bytes > self._hold_limit:
+            raise TooLargeError(f"The result has {self._held_bytes:,} bytes, over the limit of OMNI_SM_MAX_BODY_MB.")
+        return body
+
+    async def whole(self, status: int, body: bytes, content_type: bytes = b"application/json") -> None:
+        kept = [header for header in self.headers if not _ABOUT_BODY.match(header[0])]
+        if status < 400 and content_type.decode("latin-1") == self.content_type:
+            kept += [header for header in self.headers if header[0] == b"content-disposition"]
+        own = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
+        self.status, self.headers = status, kept + own + _ERROR_HEADERS.get(status, [])
+        self.finished, self.is_whole, self.sent_bytes = True, True, len(body)
+        await self._start()
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def json(self, value: object) -> None:
+        await self.whole(200, msgspec.json.encode(value))
+
+    async def fail(self, error: RequestError) -> None:
+        """A stream that has begun is left without its last chunk, which tells the caller that it broke."""
+        if self.finished:
+            return
+        if self.started or isinstance(error, CallerLeftError):
+            self.abandon(error)
+        elif isinstance(error, EngineError):
+            await self.whole(error.status, error_body(error.status, str(error), error.kind, error.param))
+        else:
+            self.error = str(error)
+            await self.whole(error.status, error_body(error.status, str(error), param=error.param))
+
+    def abandon(self, error: RequestError) -> None:
+        if not self.finished:
+            self.status, self.error, self.finished = error.status, str(error), True
+
+    async def _start(self) -> None:
+        self.started = True
+        if self.custom_attributes:
+            own = (attributes.HEADER, self.custom_attributes)
+            self.headers = [*_fit(self.headers, limits.RESPONSE_HEADER_BYTES - 100 - len(own[1])), own]
+        await self._send({"type": "http.response.start", "status": self.status, "headers": self.headers})
+
+
+# Inside a JSON string a quote is escaped, so no text that a model writes can match.
+_ERROR_EVENT = re.compile(rb'^data: (\{(?:"type": ?"[\w.]+", ?)?"error": ?\{.*)$', re.MULTILINE)
+
+
+class _Details(msgspec.Struct):
+    code: int | str | None = None
+
+
+class _Event(msgspec.Struct):
+    error: _Details
+
+
+def error_in(chunk: bytes) -> tuple[int, bytes, bool] | None:
+    """The error's status and JSON, and whether it is the chunk's first event."""
+    if b'"error"' not in chunk or not (found := _ERROR_EVENT.search(chunk)):
+        return None
+    try:
+        code = msgspec.json.decode(found[1], type=_Event).error.code
+    except msgspec.DecodeError:  # it goes on in the next chunk
+        code = None
+    status = code if isinstance(code, int) and 400 <= code < 600 else 502
+    return status, found[1], b"data:" not in chunk[: found.start()]

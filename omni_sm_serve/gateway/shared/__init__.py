@@ -1,1 +1,0 @@
-"""Voices and video jobs that all instances share through OMNI_SM_STORE."""

@@ -1,0 +1,182 @@
+"""The inner ASGI app, be it the engine's own or a relay, and the gateway's own requests to it."""
+
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+import msgspec
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from omni_sm_serve.adapters.inspection import Adapter
+from omni_sm_serve.engine_info import PROFILE_PATH, EngineFacts, EngineProfile, read_profile
+from omni_sm_serve.errors import BadGatewayError
+from omni_sm_serve.gateway.auth import ApiKeys
+from omni_sm_serve.gateway.request.call import Call, EngineRequest
+from omni_sm_serve.logs import log
+from omni_sm_serve.plugin_api import PLACE_PATH, Verdict, place_in_workers
+from omni_sm_serve.protocol.error_shape import engine_error, read_engine_error
+from omni_sm_serve.protocol.routes import OPENAPI, VOICES
+from omni_sm_serve.protocol.schema import field_names
+
+
+class Inner:
+    def __init__(self, app: ASGIApp, keys: ApiKeys) -> None:
+        self.app = app
+        self.keys = keys
+        self._state: Any = None
+        self._client = httpx.AsyncClient(
+            transport=httpx.ASGITransport(self._call), base_url="http://localhost", trust_env=False
+        )
+
+    def mount_in(self, host: Any) -> None:
+        """In the engine's own process, `host` is its FastAPI app, and the gateway sits in the middle of its stack."""
+        if not hasattr(host, "exception_handlers"):
+            return
+        self._state = host.state
+        if keys := getattr(getattr(host.state, "args", None), "api_key", None):
+            self.keys = ApiKeys(keys)
+        # The engine's catch-all handler sits outside the gateway, where its replies could not be reshaped.
+        handled = ServerErrorMiddleware(self.app, handler=host.exception_handlers.get(Exception))
+
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            scope.setdefault("app", host)
+            try:
+                await handled(scope, receive, send)
+            except Exception:
+                if scope["type"] != "http":
+                    raise
+                log.exception("The engine raised an error while serving %s.", scope["path"])
+
+        self.app = app
+
+    async def _call(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.app(scope, receive, send)
+
+    def scope_for(self, call: Call, scope: Scope, headers: dict[bytes, bytes]) -> Scope:
+        """The scope that the engine sees. The caller's key has been checked, and may be one that the engine lacks."""
+        if call.needs_key:
+            headers = headers | self.keys.engine_headers
+        raw_path = call.path if call.path == call.route.path else quote(call.path)
+        return {
+            **scope,
+            "method": call.method,
+            "root_path": "",
+            "path": call.path,
+            "raw_path": raw_path.encode(),
+            "query_string": call.query,
+            "headers": list(headers.items()),
+        }
+
+    async def send(self, request: EngineRequest) -> httpx.Response:
+        call, body = request.call, b"".join(request.body)
+        headers = request.headers | self.keys.engine_headers
+        try:
+            return await self._client.request(call.method, quote(call.path), headers=headers, content=body)
+        except BadGatewayError:
+            raise
+        except Exception as error:
+            raise BadGatewayError(f"The engine broke off its reply to {call.path} ({error!r}).") from error
+
+    async def get(self, path: str) -> httpx.Response:
+        return await self.send(EngineRequest.bodiless(Call(path, "GET")))
+
+    async def delete(self, path: str) -> httpx.Response:
+        return await self.send(EngineRequest.bodiless(Call(path, "DELETE")))
+
+    async def post(self, path: str, body: object) -> httpx.Response:
+        headers = {b"content-type": b"application/json"}
+        return await self.send(EngineRequest(Call(path), [msgspec.json.encode(body)], headers))
+
+    async def profile(self) -> EngineProfile:
+        if profile := await read_profile(self._state):
+            return profile
+        response = await self.get(PROFILE_PATH)
+        try:
+            return msgspec.json.decode(response.content, type=EngineProfile)
+        except msgspec.DecodeError:
+            return EngineProfile()
+
+    async def place(self, path: str, adapter_id: int) -> Verdict:
+        if hasattr(self._state, "engine_client"):
+            return await place_in_workers(self._state, path, adapter_id)
+        response = await self.post(PLACE_PATH, [path, adapter_id])
+        if failure := failure_of(response):
+            return Verdict(error=failure)
+        return msgspec.json.decode(response.content, type=Verdict)
+
+    async def schema(self) -> dict[str, Any]:
+        response = await self.get(OPENAPI.path)
+        try:
+            return msgspec.json.decode(response.content, type=dict) if response.is_success else {}
+        except msgspec.DecodeError:
+            return {}
+
+    async def models(self) -> list[dict[str, Any]]:
+        return model_cards((await self.get("/v1/models")).content)
+
+    async def voices(self) -> list[str]:
+        """Without "default", which stands for a voice that the model may not have."""
+        try:
+            listed = msgspec.json.decode((await self.get(VOICES.path)).content, type=_Voices)
+        except msgspec.DecodeError:
+            return []
+        return [name for name in listed.voices if name != "default"]
+
+
+class _Voices(msgspec.Struct):
+    voices: list[str]
+
+
+def model_cards(body: bytes) -> list[dict[str, Any]]:
+    try:
+        return [card for card in msgspec.json.decode(body)["data"] if isinstance(card.get("id"), str)]
+    except (msgspec.DecodeError, LookupError, TypeError, AttributeError):
+        return []
+
+
+def checked(response: httpx.Response) -> bytes:
+    """The body of a success. A refusal is raised as an EngineError."""
+    if not response.is_success:
+        raise engine_error(response.status_code, response.content)
+    return response.content
+
+
+def failure_of(response: httpx.Response) -> str | None:
+    if response.is_success:
+        return None
+    return f"{response.status_code}: {read_engine_error(response.status_code, response.content)[:1000]}"
+
+
+class FactKeeper:
+    def __init__(self, inner: Inner) -> None:
+        self._inner = inner
+        self.facts = EngineFacts()
+
+    async def learn(self) -> None:
+        self.facts.profile = await self._inner.profile()
+        self.facts.schema = await self._inner.schema()
+        self.facts.field_names = field_names(self.facts.schema)
+        cards = await self._inner.models()
+        self.facts.base_names = [card["id"] for card in cards if not card.get("parent")]
+        self.facts.loaded_adapters = frozenset(card["id"] for card in cards if card.get("parent"))
+
+    async def load_adapter(self, adapter: Adapter) -> None:
+        """An autoregressive stage has to know an adapter by its name."""
+        if self.facts.profile.kind != "autoregressive" or adapter.name in self.facts.loaded_adapters:
+            return
+        body = {"lora_name": adapter.name, "lora_path": adapter.path}
+        response = await self._inner.post("/v1/load_lora_adapter", body)
+        if response.status_code == 404 and not adapter.on_hub:
+            raise adapter.refusal("the engine loads adapters only with VLLM_ALLOW_RUNTIME_LORA_UPDATING=true")
+        if not response.is_success:
+            raise adapter.refusal(read_engine_error(response.status_code, response.content).rstrip("."))
+        self.facts.loaded_adapters |= {adapter.name}
+
+    async def unload_adapter(self, name: str) -> None:
+        if name not in self.facts.loaded_adapters:
+            return
+        self.facts.loaded_adapters -= {name}
+        # Callers can no longer reach it, which is what matters.
+        if failure := failure_of(await self._inner.post("/v1/unload_lora_adapter", {"lora_name": name})):
+            log.warning("The engine could not unload the adapter %r (%s).", name, failure)

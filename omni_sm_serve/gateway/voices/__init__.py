@@ -1,0 +1,1 @@
+"""Uploaded voices, kept in the store so that every instance has them."""

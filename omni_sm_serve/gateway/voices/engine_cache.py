@@ -1,0 +1,102 @@
+"""The engine's copies of stored voices.
+
+Each has a name that is never used again. So none of the engine's caches can hold an older voice under it, and a
+request that has begun keeps its voice while that is replaced.
+"""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from omni_sm_serve.gateway.queue.in_flight import InFlight
+from omni_sm_serve.gateway.request.call import Call, EngineRequest
+from omni_sm_serve.gateway.upstream.client import Inner, checked
+from omni_sm_serve.protocol import media
+from omni_sm_serve.protocol.error_shape import COPY_MARK
+from omni_sm_serve.protocol.multipart import Part, write_multipart
+from omni_sm_serve.protocol.routes import VOICES
+from omni_sm_serve.protocol.values import Fields, Upload
+from omni_sm_serve.store.records import Voice
+
+EMBEDDING_TYPE = "application/json"
+# The engine keeps the sample of each in memory.
+MOST_COPIES = 256
+
+Releases = list[Callable[[], None]]
+
+
+@dataclass(eq=False)
+class Copy:
+    name: str
+    revision: str
+    # By `time.monotonic`: a moment at which it was the stored voice.
+    true_at: float = 0.0
+    users: int = 0
+    retired: bool = False
+
+
+class Copies:
+    def __init__(self, inner: Inner, in_flight: InFlight) -> None:
+        self._inner = inner
+        self._in_flight = in_flight
+        # By key. The one that has gone unused for longest is first.
+        self._current: dict[str, Copy] = {}
+
+    def get(self, key: str) -> Copy | None:
+        return self._current.get(key)
+
+    async def make(self, voice: Voice, sample: bytes) -> tuple[Copy, Fields]:
+        """With the engine's reply. Either `adopt` or `retire` must follow."""
+        copy = Copy(f"{voice.name[:64]}~{secrets.token_hex(12)}", voice.revision)
+        content_type, body = write_multipart(_form(copy.name, voice, sample))
+        try:
+            reply = await self._inner.send(EngineRequest(Call(VOICES.path), body, {b"content-type": content_type}))
+        except BaseException:
+            self.retire(copy)
+            raise
+        return copy, msgspec.json.decode(checked(reply)).get("voice", {})
+
+    def adopt(self, key: str, copy: Copy) -> None:
+        self.drop(key)
+        self._current[key] = copy
+        if len(self._current) > MOST_COPIES:
+            self.drop(next(iter(self._current)))
+
+    def drop(self, key: str) -> None:
+        if copy := self._current.pop(key, None):
+            self.retire(copy)
+
+    def hold(self, key: str, releases: Releases) -> str:
+        """The name of the current copy. That stays in the engine until what is added to `releases` is called."""
+        copy = self._current[key] = self._current.pop(key)
+        copy.users += 1
+
+        def release() -> None:
+            copy.users -= 1
+            if copy.retired:
+                self.retire(copy)
+
+        releases.append(release)
+        return copy.name
+
+    def retire(self, copy: Copy) -> None:
+        copy.retired = True
+        if not copy.users:
+            self._in_flight.detach(self._inner.delete(f"{VOICES.path}/{copy.name}"))
+
+    def start_afresh(self, in_engine: list[str]) -> None:
+        """An engine that has restarted may have lost its copies, or kept those of an earlier gateway."""
+        self._current.clear()
+        for name in filter(COPY_MARK.search, in_engine):
+            self.retire(Copy(name, ""))
+
+
+def _form(name: str, voice: Voice, sample: bytes) -> list[Part]:
+    parts: list[Part] = [("name", name), ("consent", voice.consent[:32])]  # both go into a file's name
+    if voice.mime_type == EMBEDDING_TYPE:
+        return [*parts, ("speaker_embedding", sample.decode())]
+    texts = {"ref_text": voice.ref_text, "speaker_description": voice.speaker_description}
+    file = Upload("sample" + media.suffix_for(voice.mime_type), voice.mime_type, [sample])
+    return [*parts, *((field, text) for field, text in texts.items() if text), ("audio_sample", file)]

@@ -1,0 +1,105 @@
+"""Having the engine compile for a batch, and for each kind of adapter, before a caller has to wait for that."""
+
+import time
+
+from omni_sm_serve.adapters.inspection import Adapter
+from omni_sm_serve.engine_info import EngineFacts
+from omni_sm_serve.errors import BadRequestError
+from omni_sm_serve.gateway.lora.select import Choice
+from omni_sm_serve.gateway.warmup.runner import Sample, Sampler
+from omni_sm_serve.gateway.warmup.verify_adapters import Proofs
+from omni_sm_serve.logs import log
+
+# No further adapter is begun after this long. Those left are proved when they are first asked for.
+ADAPTER_SECONDS = 240.0
+# Of this many requests at once, one runs alone and the rest as a batch.
+_BATCH_REQUESTS = 4
+
+# For each set of target layers, the adapter with the highest rank.
+_Kinds = dict[frozenset[str], Adapter]
+
+
+class Allowance:
+    """The time for one round of adapters."""
+
+    def __init__(self) -> None:
+        self._end = time.monotonic() + ADAPTER_SECONDS
+
+    @property
+    def remains(self) -> bool:
+        return time.monotonic() < self._end
+
+
+class Compiler:
+    def __init__(self, facts: EngineFacts, sampler: Sampler, proofs: Proofs) -> None:
+        self._facts = facts
+        self._sampler = sampler
+        self._proofs = proofs
+        self._compiled_for: _Kinds = {}
+
+    async def add(self, adapter: Adapter) -> None:
+        """For an adapter that is registered while the server runs."""
+        await self._proofs.place(adapter)
+        if not self._proofs.need_trials:
+            return
+        first_try = adapter.id not in self._proofs.tried
+        try:
+            await self.warm([adapter])
+        except BadRequestError:
+            sample = self._sampler.sample
+            if sample and first_try and _is_new_kind(adapter, self._compiled_for):  # the engine keeps its layers
+                await self._compile_all(sample, Allowance())
+            raise
+
+    async def warm(self, adapters: list[Adapter]) -> None:
+        """Highest rank first: the engine's buffers then grow only once."""
+        allowance = Allowance()
+        adapters = sorted(adapters, key=lambda adapter: -adapter.rank)
+        if adapters and self._sampler.main_route:
+            await self._sampler.find(self._sampler.main_route)
+        sample = self._sampler.sample
+        if sample is None:
+            return
+        pioneers = _first_of_their_kinds(adapters, self._compiled_for)
+        await self._try_out(pioneers, sample, allowance)
+        if pioneers or not adapters:
+            self._compiled_for |= {adapter.targets: adapter for adapter in pioneers}
+            await self._compile_all(sample, allowance)
+        await self._try_out(adapters, sample, allowance)
+        if left := [adapter.name for adapter in adapters if adapter.id not in self._proofs.has_effect]:
+            log.warning("No time was left to warm up %s. Each is proved at its first request.", ", ".join(left))
+
+    async def _try_out(self, adapters: list[Adapter], sample: Sample, allowance: Allowance) -> None:
+        for adapter in adapters:
+            if allowance.remains:
+                await self._proofs.try_out(adapter, sample.route)
+
+    async def _compile_all(self, sample: Sample, allowance: Allowance) -> None:
+        """New target layers change the model, which voids what was compiled for the base and for other adapters."""
+        count = self._runs_for_each_kind()
+        for choice in [*map(Choice, self._compiled_for.values()), None]:
+            if allowance.remains:
+                await self._sampler.run_at_once(sample, choice, count)
+
+    def _runs_for_each_kind(self) -> int:
+        profile = self._facts.profile
+        if profile.kind == "autoregressive":
+            return 0
+        if profile.kind == "diffusion" and profile.batch_size > 1:  # a batch compiles apart from a single request
+            return _BATCH_REQUESTS
+        if len(self._proofs.has_effect) > 1:  # a later trial has changed the model since an earlier one ran
+            return 1
+        return 0
+
+
+def _first_of_their_kinds(adapters: list[Adapter], known: _Kinds) -> list[Adapter]:
+    """`adapters` are in falling order of rank."""
+    pioneers: _Kinds = {}
+    for adapter in adapters:
+        if _is_new_kind(adapter, known):
+            pioneers.setdefault(adapter.targets, adapter)
+    return list(pioneers.values())
+
+
+def _is_new_kind(adapter: Adapter, kinds: _Kinds) -> bool:
+    return adapter.targets not in kinds or kinds[adapter.targets].rank < adapter.rank

@@ -1,0 +1,159 @@
+"""Finding a small request that the model takes, and running it."""
+
+import asyncio
+import re
+from dataclasses import dataclass
+
+import httpx
+
+from omni_sm_serve.engine_info import EngineFacts
+from omni_sm_serve.errors import RequestError, StartupError
+from omni_sm_serve.gateway.lora.select import Choice
+from omni_sm_serve.gateway.queue.budget import BodyBudget, Share
+from omni_sm_serve.gateway.request import output_format
+from omni_sm_serve.gateway.request.call import Call, EngineRequest
+from omni_sm_serve.gateway.request.pipeline import Pipeline
+from omni_sm_serve.gateway.upstream.client import Inner, failure_of
+from omni_sm_serve.gateway.warmup.bodies import samples_for, seeded, shortened
+from omni_sm_serve.logs import log
+from omni_sm_serve.protocol import jsoncodec
+from omni_sm_serve.protocol.routes import (
+    EDITS,
+    IMAGES,
+    SPEECH,
+    VIDEO,
+    VIDEO_JOBS,
+    Lora,
+    Route,
+    RouteTable,
+    check_method,
+)
+from omni_sm_serve.protocol.values import Fields
+from omni_sm_serve.settings import Settings, WarmupRequest
+
+REQUEST_SECONDS = 900.0
+
+# The engine refuses cloned speech that ends at our bound. Every stage has run all the same.
+_CUT_SHORT = "did not emit codec EOS"
+# A stream, and a batch of speech, fail inside a 200.
+_LATE_ERROR = re.compile(rb'"error": ?(?:\{[^{}]*?"message": ?)?"((?:[^"\\]|\\.){1,1000})')
+
+
+@dataclass(frozen=True)
+class Sample:
+    route: Route
+    fields: Fields
+
+
+class Sampler:
+    def __init__(
+        self, settings: Settings, table: RouteTable, facts: EngineFacts, pipeline: Pipeline, inner: Inner
+    ) -> None:
+        self._settings = settings
+        self._table = table
+        self._facts = facts
+        self._pipeline = pipeline
+        self._inner = inner
+        self._tried_routes: set[Route] = set()
+        self.sample: Sample | None = None
+        # Whether the engine has failed, and not just refused, where it should have rendered without an adapter.
+        self.has_failed = False
+        # For a run that must not share a batch with another of ours.
+        self.exclusive = asyncio.Lock()
+
+    @property
+    def main_route(self) -> Route | None:
+        path = self._facts.profile.main_route or self._settings.default_route
+        return self._table.find(path) if path else None
+
+    async def find(self, route: Route) -> None:
+        """Tries the automatic requests of a route, unless there is a sample already."""
+        if route.lora is Lora.FIELD and route not in (IMAGES, EDITS):
+            route = VIDEO  # for jobs and the socket
+        if self.sample or route in self._tried_routes:
+            return
+        first_failure, has_failed = None, False
+        voices = await self._inner.voices() if route is SPEECH else []
+        for fields in samples_for(route, self._facts.profile, voices, cpu=self._settings.cpu):
+            failure = failure_of(response := await self.run(Sample(route, fields), None))
+            if failure is None or _CUT_SHORT in failure:
+                self.sample = Sample(route, fields)
+                return
+            first_failure = first_failure or failure
+            has_failed |= response.is_server_error
+        self.has_failed |= has_failed
+        self._tried_routes.add(route)
+        log.warning(
+            "The automatic warm-up on %s failed (%s). The first requests may be slow, and adapters are not proved to "
+            "have an effect. OMNI_SM_WARMUP takes a request that suits the model.",
+            route.path,
+            first_failure or "it has no request for that route",
+        )
+
+    async def run_configured(self, configured: WarmupRequest) -> Call:
+        """Returns the call that it came to."""
+        try:
+            request = await self._prepare(configured)
+            failure = _any_failure(await self._send(request))
+        except RequestError as error:
+            failure = str(error)
+        if failure:
+            raise StartupError(f"The OMNI_SM_WARMUP request to {configured.route} failed: {failure}")
+        return request.call
+
+    async def repeat_briefly(self, call: Call, body: Fields) -> None:
+        """A model that refuses so few steps loses nothing by that."""
+        await self.run(Sample(call.route, shortened(await self._as_sent(call, body))), None)
+
+    async def adopt(self, call: Call, body: Fields) -> None:
+        """Makes a configured request the sample."""
+        self.sample = Sample(call.route, seeded(await self._as_sent(call, body)))
+        if self._facts.profile.kind == "autoregressive":
+            return
+        # It runs many times, so it takes few steps where the model allows that.
+        short = Sample(call.route, shortened(self.sample.fields))
+        if not failure_of(await self.run(short, None)):
+            self.sample = short
+
+    async def run(self, sample: Sample, choice: Choice | None) -> httpx.Response:
+        call = Call(sample.route.path, route=sample.route)
+        return await self._send(self._pipeline.encode(call, sample.fields, choice))
+
+    async def run_at_once(self, sample: Sample, choice: Choice | None, count: int) -> None:
+        async with self.exclusive:
+            responses = await asyncio.gather(*(self.run(sample, choice) for _ in range(count)))
+        self.has_failed |= choice is None and any(response.is_server_error for response in responses)
+
+    async def _prepare(self, configured: WarmupRequest) -> EngineRequest:
+        call = Call(configured.route).redirected(configured.route, self._table)
+        check_method(call.route, call.method)
+        if call.route is VIDEO_JOBS:  # which would answer before anything has run
+            call = call.redirected(VIDEO.path, self._table)
+        body = b"".join(jsoncodec.encode(configured.body))
+        return await self._pipeline.prepare(call, body, self._share())
+
+    async def _as_sent(self, call: Call, body: Fields) -> Fields:
+        """Without its adapter: a sample runs with every one."""
+        fields = self._pipeline.read(call, b"".join(jsoncodec.encode(body)))[1] or {}
+        output_format.settle(call, fields, self._facts.profile)
+        self._pipeline.take_wish(call, fields)
+        await self._pipeline.complete(call, fields, self._share())
+        return fields
+
+    def _share(self) -> Share:
+        return Share(BodyBudget(self._settings.max_body_bytes))  # no caller competes yet
+
+    async def _send(self, request: EngineRequest) -> httpx.Response:
+        try:
+            async with asyncio.timeout(REQUEST_SECONDS):
+                return await self._inner.send(request)
+        except TimeoutError:
+            return httpx.Response(504, text=f"No reply within {REQUEST_SECONDS:g} s.")
+
+
+def _any_failure(response: httpx.Response) -> str | None:
+    if failure := failure_of(response):
+        return failure
+    if late := _LATE_ERROR.search(response.content):
+        return late[1].decode(errors="replace")
+    return None

@@ -1,0 +1,149 @@
+"""Proving that an adapter works, before a caller's request runs with it."""
+
+import asyncio
+import functools
+import hashlib
+import re
+
+import httpx
+
+from omni_sm_serve.adapters.inspection import Adapter
+from omni_sm_serve.concurrency import on_disk
+from omni_sm_serve.errors import BadRequestError, ConflictError, RequestError, quoted
+from omni_sm_serve.gateway.lora.select import Choice, Selector
+from omni_sm_serve.gateway.queue.backlog import Backlog
+from omni_sm_serve.gateway.queue.in_flight import InFlight
+from omni_sm_serve.gateway.upstream.client import Inner, failure_of
+from omni_sm_serve.gateway.warmup.runner import Sample, Sampler
+from omni_sm_serve.logs import log
+from omni_sm_serve.protocol.routes import CHAT, Lora, Route
+
+_RETRY_SECONDS = 30.0
+_BASE64_RUN = re.compile(rb"[A-Za-z0-9+/]{64,}")
+
+
+class Proofs:
+    """The plugin places each of an adapter's tensors. Where the engine's layers apply them, a trial follows."""
+
+    def __init__(
+        self, selector: Selector, sampler: Sampler, inner: Inner, in_flight: InFlight, backlog: Backlog
+    ) -> None:
+        self._selector = selector
+        self._facts = selector.facts
+        self._sampler = sampler
+        self._inner = inner
+        self._in_flight = in_flight
+        self._backlog = backlog
+        self._under_way: dict[int, asyncio.Task[None]] = {}
+        self._placed: set[int] = set()
+        self._control_has_run = False
+        # By adapter id: those that a trial has sent to the engine, and the outcome of those that it could run.
+        self.tried: set[int] = set()
+        self.has_effect: dict[int, bool] = {}
+
+    @property
+    def need_trials(self) -> bool:
+        """A fused adapter compiles nothing, and its placement is its proof."""
+        return self._facts.profile.lora_way != "fused" and self._selector.settings.warmup != ()
+
+    async def wait_for(self, adapter: Adapter, route: Route) -> None:
+        """A caller's wait, by any door. The proofs go on if it is cancelled."""
+        proofs = [self._shared_proof(part, route) for part in adapter.parts if self._is_unproved(part)]
+        if not proofs:
+            return
+        with self._backlog.waiting():
+            for proof in proofs:
+                await asyncio.shield(proof)
+
+    async def place(self, adapter: Adapter) -> None:
+        if not self._is_unplaced(adapter):
+            return
+        verdict = await self._inner.place(adapter.path, adapter.id)
+        await on_disk(adapter.check_unchanged)  # the worker may have finished a long render first
+        if verdict.fault:
+            raise adapter.refusal(verdict.fault)
+        if verdict.error:
+            raise RequestError(f"The engine failed to load the adapter {quoted(adapter.name)}: {verdict.error}")
+        self._placed.add(adapter.id)
+
+    async def try_out(self, adapter: Adapter, route: Route) -> None:
+        if route.lora in (Lora.MODEL, Lora.EITHER):
+            route = CHAT
+        async with self._sampler.exclusive:
+            if adapter.id not in self.has_effect:
+                await self._sampler.find(route)
+                sample = self._sampler.sample
+                self.has_effect[adapter.id] = sample is None or await self._changes(sample, adapter)
+        if not self.has_effect[adapter.id]:
+            raise BadRequestError(
+                f"The adapter {quoted(adapter.name)} in {adapter.path} has no effect: the same seed gives the same "
+                "result without it. It was made for another model, or names layers that the engine does not adapt.",
+                param="lora",
+            )
+
+    def _is_unplaced(self, adapter: Adapter) -> bool:
+        return self._facts.profile.lora_way != "engine" and adapter.id not in self._placed
+
+    def _is_unproved(self, adapter: Adapter) -> bool:
+        if self._is_unplaced(adapter):
+            return True
+        return self.need_trials and not self.has_effect.get(adapter.id)
+
+    def _shared_proof(self, adapter: Adapter, route: Route) -> asyncio.Task[None]:
+        # Callers share one proof, and for a while its failure, so that their retries cost the GPU nothing.
+        if adapter.id not in self._under_way:
+            proof = self._in_flight.detach(self._prove(adapter, route))
+            proof.add_done_callback(functools.partial(self._forget, adapter.id))
+            self._under_way[adapter.id] = proof
+        return self._under_way[adapter.id]
+
+    def _forget(self, adapter_id: int, proof: asyncio.Task[None]) -> None:
+        files_changed = not proof.cancelled() and isinstance(proof.exception(), ConflictError)
+        delay = 0 if files_changed else _RETRY_SECONDS
+        proof.get_loop().call_later(delay, self._under_way.pop, adapter_id)
+
+    async def _prove(self, adapter: Adapter, route: Route) -> None:
+        await self.place(adapter)
+        if self.need_trials:
+            await self.try_out(adapter, route)
+
+    async def _changes(self, sample: Sample, adapter: Adapter) -> bool:
+        # The low bits of a result change once an adapter has been loaded, and in a batch. So the base model runs
+        # second, and as this adapter at scale 0: until the proof is over, no caller can share a batch with that.
+        on = self._selector.choice(adapter)
+        off = None if on.by_name else Choice(adapter, scale=0)
+        self.tried.add(adapter.id)
+        adapted = await self._sampler.run(sample, on)
+        base = await self._sampler.run(sample, off)
+        _check_both_ran(adapter, adapted, base)
+        result = _media_digest(adapted)
+        if on.by_name or result is None:
+            return True  # a few tokens may well be the same
+        if not self._control_has_run:
+            await self._run_control(sample, off, base)
+        return result != _media_digest(base)
+
+    async def _run_control(self, sample: Sample, off: Choice | None, base: httpx.Response) -> None:
+        self._control_has_run = True
+        again = await self._sampler.run(sample, off)
+        if _media_digest(again) != _media_digest(base):
+            log.warning("One seed gives this model different results, so no adapter can be proved to have an effect.")
+
+
+def _check_both_ran(adapter: Adapter, adapted: httpx.Response, base: httpx.Response) -> None:
+    if failure := failure_of(base):
+        raise RequestError(f"The base model failed after the adapter {quoted(adapter.name)} had run: {failure}")
+    if failure := failure_of(adapted):
+        raise BadRequestError(
+            f"The engine cannot run the adapter {quoted(adapter.name)} in {adapter.source}: {failure}", param="lora"
+        )
+
+
+def _media_digest(response: httpx.Response) -> bytes | None:
+    """JSON replies differ anyway, in their times. Only their media counts."""
+    media = response.content
+    if "json" in response.headers.get("content-type", ""):
+        media = b"".join(_BASE64_RUN.findall(media))
+    if not media:
+        return None
+    return hashlib.sha256(media).digest()

@@ -1,0 +1,1 @@
+"""WebSocket connections: the allowlist, and the checks on each message."""

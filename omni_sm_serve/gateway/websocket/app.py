@@ -1,0 +1,69 @@
+"""The WebSocket door. SageMaker passes a close reason on to the caller, so every refusal is a close with a reason."""
+
+import time
+
+from starlette.types import Receive, Scope, Send
+
+from omni_sm_serve.errors import ForbiddenError, RequestError, quoted
+from omni_sm_serve.gateway.access_log import LogEntry
+from omni_sm_serve.gateway.core import Core
+from omni_sm_serve.gateway.queue.budget import Share
+from omni_sm_serve.gateway.request import model_support
+from omni_sm_serve.gateway.request.call import Call
+from omni_sm_serve.gateway.websocket.session import CallerSocket, Session
+from omni_sm_serve.logs import log
+from omni_sm_serve.protocol.routes import SOCKETS, WS_ALLOWED_PATHS, Route
+
+_DEFAULT_PATH = "/invocations-bidirectional-stream"
+_ABNORMAL_CLOSE = 1006
+_LAST_STANDARD_CODE = 1015
+
+
+class SocketDoor:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        known = {route.path: route for route in SOCKETS}
+        allowed = core.settings.ws_allowed_paths
+        paths = WS_ALLOWED_PATHS if allowed is None else allowed
+        self._routes = {path: known.get(path, Route(path)) for path in paths}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        core, entry = self._core, LogEntry(Call.from_scope(scope))
+        caller = CallerSocket(receive, send, core.health)
+        await receive()  # websocket.connect
+        core.metrics.open_sockets += 1
+        try:
+            core.inner.keys.check(entry.call.headers)
+            entry.call = entry.call.with_route(self._route_at(entry.call.path))
+            entry.call = entry.call.with_attributes()
+            await self._converse(entry, scope, caller)
+        except RequestError as error:
+            await caller.fail(error)
+        except Exception:
+            log.exception("Unexpected error on %s.", entry.call.route.path)
+        finally:
+            core.metrics.open_sockets -= 1
+            await caller.finish()
+            self._record(entry, caller)
+
+    def _route_at(self, path: str) -> Route:
+        if route := self._routes.get(path):
+            return route
+        if path == _DEFAULT_PATH:
+            raise ForbiddenError("No default socket. Set ModelInvocationPath, for example to v1/audio/speech/stream.")
+        raise ForbiddenError(f"{quoted(path, 40)} is not an allowed socket path (OMNI_SM_WS_ALLOWED_PATHS).")
+
+    async def _converse(self, entry: LogEntry, scope: Scope, caller: CallerSocket) -> None:
+        core, call = self._core, entry.call
+        await core.admit_caller()
+        model_support.check_route(call.route, core.facts.profile)
+        entry.choice = await core.pipeline.resolve(call, {}, Share(core.budget))
+        with core.in_flight.begin() as work, Session(core, entry, caller, work) as session:
+            entry.sent_at = time.monotonic()
+            await core.inner.app(core.inner.scope_for(call, scope, call.headers), session.receive, session.send)
+
+    def _record(self, entry: LogEntry, caller: CallerSocket) -> None:
+        code = caller.code or _ABNORMAL_CLOSE
+        label = str(code) if code <= _LAST_STANDARD_CODE else "other"
+        self._core.metrics.socket_closes[entry.call.route.path, label] += 1
+        entry.write(code, caller.sent_bytes, caller.error)

@@ -1,0 +1,85 @@
+"""The way of every request into the stages, and out of them when its caller leaves.
+
+An exception in an autoregressive worker ends its stage for all callers. One that is raised here ends one request, with
+a 400, and before its stream has begun.
+"""
+
+import asyncio
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from vllm.sampling_params import SamplingParams
+from vllm_omni.engine.async_omni_engine import AsyncOmniEngine
+from vllm_omni.entrypoints.async_omni import AsyncOmni
+
+from omni_sm_serve.plugins.models import cosyvoice3, qwen3_tts
+
+_LEAST_PENALTY = 1.000001
+_SEEDS = range(-(2**63), 2**63)
+
+
+def patch() -> None:
+    generate, abort_async = AsyncOmni.generate, AsyncOmniEngine.abort_async
+
+    @functools.wraps(generate)
+    def checked(client: Any, prompt: Any, *arguments: Any, **options: Any) -> Any:
+        if client.engine.stage_metadata[0].stage_type != "diffusion":
+            prompt = _checked(client, prompt, options.get("sampling_params_list") or ())
+        return generate(client, prompt, *arguments, **options)
+
+    @functools.wraps(abort_async)
+    async def shielded(*arguments: Any, **options: Any) -> Any:
+        """It is called from a cancelled stream, where it would be cancelled in turn before it has told the stage."""
+        return await asyncio.shield(abort_async(*arguments, **options))
+
+    AsyncOmni.generate = checked
+    AsyncOmniEngine.abort_async = shielded
+
+
+def _checked(client: Any, prompt: Any, sampling: Any) -> Any:
+    for settings in sampling:
+        if isinstance(settings, SamplingParams):
+            check_sampling(settings)
+    model = client.model_config
+    if isinstance(prompt, Mapping):
+        _check_length(len(prompt.get("prompt_token_ids") or ()), model)
+    if model.hf_config.model_type == "qwen2_5_omni" and len(sampling) > 1:
+        _ensure_penalty(sampling[1])
+    if model.hf_config.model_type == "cosyvoice3":
+        cosyvoice3.check(prompt)
+    if model.hf_config.model_type != "qwen3_tts":
+        return prompt
+    qwen3_tts.always_send_clips()
+    return qwen3_tts.checked(prompt, model.hf_config)
+
+
+def check_sampling(settings: Any) -> None:
+    """The speech routes write `extra_params` into these unchecked, and the stage is the first to read them."""
+    try:
+        msgspec.msgpack.decode(msgspec.msgpack.encode(_callers_part(settings)), type=SamplingParams)
+    except Exception as error:  # vLLM's own checks raise several kinds
+        raise ValueError(f"The sampling parameters cannot be used: {error}") from None
+    seed = (settings.extra_args or {}).get("tts_local_seed")
+    if seed is not None and not (isinstance(seed, int) and seed in _SEEDS):
+        raise ValueError("tts_local_seed must be an integer of at most 64 bits.")
+
+
+def _callers_part(settings: Any) -> dict[str, Any]:
+    return {
+        name: getattr(settings, name) for name in ("temperature", "top_p", "top_k", "seed", "min_tokens", "max_tokens")
+    }
+
+
+def _check_length(tokens: int, model: Any) -> None:
+    most = model.max_model_len
+    least_output = 2 if model.hf_config.model_type == "qwen3_tts" else 1  # its talker hangs with room for one
+    if tokens + least_output > most:
+        raise ValueError(f"The input takes {tokens:,} tokens, and the model has {most:,} for input and output.")
+
+
+def _ensure_penalty(talker: Any) -> None:
+    """Qwen2.5-Omni's talker edits the prompt's ids, which vLLM keeps only for a request with a penalty."""
+    if talker.repetition_penalty == 1:
+        talker.repetition_penalty = _LEAST_PENALTY

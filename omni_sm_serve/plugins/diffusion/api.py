@@ -1,0 +1,66 @@
+"""In the API's process: a video job's progress, a stage that hangs, and the refusals of the voice routes."""
+
+import asyncio
+import contextlib
+import functools
+import sys
+from collections.abc import AsyncGenerator
+from types import SimpleNamespace
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from vllm_omni.entrypoints.async_omni import AsyncOmni
+
+from omni_sm_serve.plugin_api import STALL_SETTING
+from omni_sm_serve.plugins.diffusion import status_files
+from omni_sm_serve.settings import stall_timeout
+
+_JOB_PREFIX = "video_gen_"
+_PROGRESS_SECONDS = 0.25
+
+
+def patch() -> None:
+    generate, check_health, patience = AsyncOmni.generate, AsyncOmni.check_health, stall_timeout()
+
+    @functools.wraps(generate)
+    def with_progress(*arguments: Any, **options: Any) -> Any:
+        outputs, request_id = generate(*arguments, **options), options.get("request_id") or ""
+        return _followed(outputs, request_id) if request_id.startswith(_JOB_PREFIX) else outputs
+
+    @functools.wraps(check_health)
+    async def noticing_a_hang(client: Any) -> None:
+        await check_health(client)
+        if patience and (seconds := status_files.longest_standstill()) > patience:
+            raise HTTPException(503, f"A render hangs: it has made no step for {seconds:.0f} s ({STALL_SETTING}).")
+
+    AsyncOmni.generate = with_progress
+    AsyncOmni.check_health = noticing_a_hang
+    _mend_voice_refusals()
+
+
+async def _followed(outputs: AsyncGenerator[Any], job: str) -> AsyncGenerator[Any]:
+    following = asyncio.create_task(_follow(job))
+    try:
+        async with contextlib.aclosing(outputs):
+            async for output in outputs:
+                yield output
+    finally:
+        following.cancel()
+
+
+async def _follow(job: str) -> None:
+    from vllm_omni.entrypoints.openai.stores import VIDEO_STORE
+
+    shown = 0
+    while True:
+        await asyncio.sleep(_PROGRESS_SECONDS)
+        if (percent := max((card.percent for card in status_files.cards(job)), default=0)) > shown:
+            await VIDEO_STORE.update_fields(job, {"progress": (shown := percent)})
+
+
+def _mend_voice_refusals() -> None:
+    """0.28 words them with an object that a diffusion model lacks, so that each becomes a 500."""
+    server: Any = sys.modules.get("vllm_omni.entrypoints.openai.api_server")
+    if base := getattr(server, "base", None):
+        stand_in = SimpleNamespace(create_error_response=server.create_error_response)
+        server.base = lambda request: base(request) or stand_in

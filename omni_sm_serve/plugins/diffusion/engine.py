@@ -1,0 +1,83 @@
+"""In a diffusion stage's scheduler: what it gives its workers, and what it hears of callers who have left."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from vllm_omni.diffusion.diffusion_engine import DiffusionEngine
+from vllm_omni.errors import OmniClientError
+
+from omni_sm_serve.logs import log
+from omni_sm_serve.plugins.diffusion import status_files
+from omni_sm_serve.protocol.values import each
+
+
+def patch() -> None:
+    status_files.set_up()
+    initialise, abort = DiffusionEngine.__init__, DiffusionEngine.abort
+
+    @functools.wraps(initialise)
+    def looked_after(engine: Any, *arguments: Any, **options: Any) -> None:
+        initialise(engine, *arguments, **options)
+        engine.execute_fn = _Execution(engine)
+        if engine.pre_process_func:
+            engine.pre_process_func = _blaming_the_request(engine.pre_process_func)
+
+    @functools.wraps(abort)
+    def telling_workers(engine: Any, request_id: Any) -> None:
+        request_ids = [request_id] if isinstance(request_id, str) else list(request_id)
+        abort(engine, request_ids)
+        for unwanted in request_ids:
+            status_files.mark_unwanted(unwanted)
+
+    DiffusionEngine.__init__ = looked_after
+    DiffusionEngine.abort = telling_workers
+
+
+def _blaming_the_request(prepare: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @functools.wraps(prepare)
+    def blaming(request: Any) -> Any:
+        try:
+            return prepare(request)
+        except OmniClientError:
+            raise
+        except ValueError as error:
+            raise OmniClientError(" ".join(map(str, error.args))) from error
+
+    return blaming
+
+
+class _Execution:
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        self._execute = engine.execute_fn
+        self._reports_steps = engine.step_execution  # there, each call is one step
+
+    def __call__(self, scheduled: Any) -> Any:
+        request_ids = scheduled.scheduled_request_ids
+        status_files.post(request_ids, watched=self._reports_steps)
+        for queued in self._engine.abort_queue.queue.copy():  # those who left before there was a card
+            for unwanted in each(queued):
+                status_files.mark_unwanted(unwanted)
+        try:
+            return self._together_or_alone(scheduled)
+        finally:
+            self._reports_steps = self._reports_steps or any(card.watched for card in status_files.cards())
+            status_files.remove(request_ids)
+
+    def _together_or_alone(self, scheduled: Any) -> Any:
+        """A request that is valid alone must not fail for its company, be that a bad request or a lack of memory."""
+        engine, settings = self._engine, [new.req.sampling_params for new in scheduled.scheduled_new_reqs]
+        if len(settings) < 2 or not engine.supports_request_batch or engine.dp_concurrent:
+            return self._execute(scheduled)
+        # It repeats the noise for each output, and not the prompts.
+        if engine.od_config.model_class_name == "StableDiffusion3Pipeline" and settings[0].num_outputs_per_prompt > 1:
+            return engine.executor.execute_request(scheduled)
+        generators = [own.generator for own in settings]
+        try:
+            return self._execute(scheduled)
+        except Exception as error:
+            log.warning("A batch of %s failed (%.300s). Its requests run one by one.", len(settings), str(error))
+        for own, generator in zip(settings, generators, strict=True):
+            own.generator = generator  # the worker has seeded one, and drawn from it
+        return engine.executor.execute_request(scheduled)

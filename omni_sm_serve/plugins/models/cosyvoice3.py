@@ -1,0 +1,24 @@
+"""What CosyVoice3's talker needs of a request.
+
+It takes every token for speech unless the clip is in the same step, and a text token lies outside that table.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from omni_sm_serve.plugins.models.inputs import check_values
+
+# A step takes 8 prompts and 32,768 tokens. A byte is at most a token, and a clip at most 752. With more, a prompt could
+# be split over two steps. The talker stops speaking before the end of such a text anyway.
+_TEXT_BYTES = 3300
+
+
+def check(prompt: Any) -> None:
+    given = prompt if isinstance(prompt, Mapping) else {}
+    clip = (given.get("multi_modal_data") or {}).get("audio")
+    transcript = (given.get("mm_processor_kwargs") or {}).get("prompt_text")
+    if not isinstance(clip, tuple) or not isinstance(transcript, str):
+        raise ValueError("This model only turns text into speech, in a cloned voice. Use /v1/audio/speech.")
+    check_values(clip[0], "ref_audio")
+    if (size := len((given["prompt"] + transcript).encode())) > _TEXT_BYTES:
+        raise ValueError(f"The prompt, with input and ref_text, has {size:,} bytes of at most {_TEXT_BYTES:,}.")

@@ -1,0 +1,87 @@
+"""What Qwen3-TTS's talker needs of a request. It raises for anything else, and its stage dies."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from omni_sm_serve.plugins.models.inputs import check_values
+
+# A hash of the clip. The talker caches its features by that.
+_CLIP = "_qwen3_tts_ref_audio_cache_key"
+_RATES = range(1024, 200_001)  # the talker needs 1,024 samples, and the engine takes clips from one second
+
+
+def checked(prompt: Any, config: Any) -> Any:
+    given = prompt.get("additional_information") if isinstance(prompt, Mapping) else None
+    if not given or not _first(given, "text"):
+        raise ValueError("This model only turns text into speech. Use /v1/audio/speech.")
+    task = _first(given, "task_type") or "CustomVoice"
+    if task == "Base":
+        return {**prompt, "additional_information": _checked_clone(given, config)}
+    if _has_clip(given):
+        raise ValueError(f"ref_audio is for cloning, and task_type {task} would ignore it. Leave one of them out.")
+    if task == "CustomVoice":
+        _check_speaker(str(_first(given, "speaker")), config)
+    elif task != "VoiceDesign" or config.tts_model_type in ("base", "custom_voice"):
+        raise ValueError(f"This model of Qwen3-TTS does not take task_type {task}.")
+    return prompt
+
+
+def _has_clip(given: Mapping[str, Any]) -> bool:
+    return _CLIP in given or "ref_audio" in given
+
+
+def _first(given: Mapping[str, Any], name: str) -> Any:
+    values = given.get(name)
+    return values[0] if isinstance(values, list) and values else None
+
+
+def _check_speaker(speaker: str, config: Any) -> None:
+    """Without a voice, 0.28 asks for Vivian, whom neither Base nor a fine-tuned model has."""
+    speakers = sorted(name.lower() for name in config.talker_config.spk_id or ())
+    if speaker.lower().strip() in speakers:
+        return
+    if speakers:
+        raise ValueError(f"Choose a voice. This model has: {', '.join(speakers)}.")
+    raise ValueError("This model has no voice of its own. Send ref_audio, or choose a voice from /v1/audio/voices.")
+
+
+def _checked_clone(given: Mapping[str, Any], config: Any) -> Mapping[str, Any]:
+    embedding = _first(given, "voice_clone_prompt")
+    if not embedding and not _has_clip(given):
+        _check_precomputed(given)
+        return given
+    if config.tts_model_type in ("custom_voice", "voice_design"):  # these have no speaker encoder
+        raise ValueError("This model cannot clone a voice. That takes the Base model of Qwen3-TTS.")
+    if embedding and _has_clip(given):  # the talker would keep the embedding as that clip's, for all callers
+        raise ValueError("Send speaker_embedding, or a clip or stored voice, not both.")
+    if embedding:
+        check_values(embedding.get("ref_spk_embedding"), "speaker_embedding")
+        return given
+    if isinstance(clip := _first(given, "ref_audio"), list):
+        _check_clip(*clip)
+    # With a name, the talker looks for the voice by that name alone, and not by its clip.
+    return {name: value for name, value in given.items() if name != "speaker"}
+
+
+def _check_precomputed(given: Mapping[str, Any]) -> None:
+    """The talker has such a voice only in the mode of its profile. Only the in-context mode has codes."""
+    if bool(_first(given, "x_vector_only_mode")) == ("ref_code_length" in given):
+        raise ValueError("This voice was precomputed for the other mode. Leave x_vector_only_mode out.")
+
+
+def _check_clip(samples: list[float], rate: int) -> None:
+    check_values(samples, "ref_audio")
+    if rate not in _RATES:
+        raise ValueError(f"ref_audio has {rate:,} samples a second. The model takes {_RATES[0]:,} to {_RATES[-1]:,}.")
+
+
+@functools.cache
+def always_send_clips() -> None:
+    """The engine leaves out a clip that it believes the talker to have cached. If it is wrong, the stage dies.
+
+    It is wrong with several replicas, and after a refused request has kept a clip fresh in its own cache alone.
+    """
+    from vllm_omni.entrypoints.openai.serving_speech import OmniOpenAIServingSpeech as Speech
+
+    Speech._mark_ref_audio_artifact_ready_for_request = Speech._discard_ref_audio_artifact_warmup

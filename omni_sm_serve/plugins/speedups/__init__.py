@@ -1,0 +1,23 @@
+"""Replays the denoiser as a CUDA graph. Every engine process loads this, so without its setting it does nothing."""
+
+import os
+
+from omni_sm_serve.engine_info import engine_version
+from omni_sm_serve.logs import configure_logging, log
+from omni_sm_serve.plugin_api import GRAPHS_SWITCH, version_obstacle
+
+
+def install() -> None:
+    if os.environ.get(GRAPHS_SWITCH, "").strip().lower() != "auto":
+        return
+    configure_logging()
+    if obstacle := version_obstacle(engine_version()):
+        stand_aside(obstacle)
+        return
+    from omni_sm_serve.plugins.speedups import worker
+
+    worker.patch()
+
+
+def stand_aside(reason: str) -> None:
+    log.info("CUDA graphs are not used, because %s.", reason)

@@ -1,0 +1,87 @@
+"""The plugin's hook in the engine, and the models for which a graph is safe."""
+
+import functools
+from typing import Any
+
+import torch
+from vllm_omni.diffusion.attention.layer import Attention
+from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
+
+from omni_sm_serve.plugin_api import WAY_METHOD
+from omni_sm_serve.plugins.models import flux2_klein
+from omni_sm_serve.plugins.speedups import pixels, stand_aside
+from omni_sm_serve.plugins.speedups.cuda import CudaRecorder
+from omni_sm_serve.plugins.speedups.replayer import Recorder, Replayer
+
+# A graph freezes whatever Python decided while it was captured. These pipelines' denoisers decide by shapes alone.
+# Add one only after reading its `forward` and its post-processing, and after
+# `benchmarks.adapters --only graphs` has passed on a GPU.
+_VERIFIED = ("StableDiffusion3Pipeline", "Flux2KleinPipeline")
+# The others may go by the number of the step.
+_DENSE_ATTENTION = ("SDPA", "FLASH_ATTN", "CUDNN_ATTN")
+_CONFLICTING_OPTIONS = (
+    "enforce_eager",
+    "cache_backend",
+    "diffusion_kv_cache_dtype",
+    "step_execution",
+    "enable_sleep_mode",
+    "enable_diffusion_pipeline_profiler",
+    "custom_pipeline_args",
+)
+
+
+def patch() -> None:
+    initialise = DiffusionWorker.__init__
+
+    @functools.wraps(initialise)
+    def with_graphs(worker: Any, *arguments: Any, **options: Any) -> None:
+        initialise(worker, *arguments, **options)
+        if reason := obstacle(worker):
+            stand_aside(reason)
+            return
+        engine_is_here = worker.od_config.distributed_executor_backend in (None, "uni")
+        if engine_is_here and worker.od_config.output_type == "pil":
+            pixels.attach(worker.model_runner.pipeline)
+        if worker.device.type != "cuda" or torch.version.hip:
+            stand_aside("the model is not on an NVIDIA GPU")
+        else:
+            attach(worker.model_runner.pipeline, CudaRecorder(worker.device))
+            flux2_klein.attach(worker.model_runner.pipeline, worker.lora_manager)
+
+    DiffusionWorker.__init__ = with_graphs
+
+
+def obstacle(worker: Any) -> str | None:
+    pipeline, config = worker.model_runner.pipeline, worker.od_config
+    for option in _CONFLICTING_OPTIONS:
+        if getattr(config, option) not in (None, False, "none", "auto"):
+            return f"--{option.replace('_', '-')} is set"
+    if config.diffusion_compile_granularity != "regional":  # torch.compile would trace the replayer itself
+        return "--diffusion-compile-granularity is not regional"
+    if type(pipeline).__name__ not in _VERIFIED:
+        return f"they have not been verified for {type(pipeline).__name__}"
+    if config.parallel_config.world_size > 1:
+        return "the model runs on several GPUs"
+    if not hasattr(worker, WAY_METHOD) or getattr(worker, WAY_METHOD)()["way"] != "fused":
+        return "adapters are not fused into the weights"
+    for module in pipeline.transformer.modules():
+        if isinstance(module, Attention) and module.attn_backend.get_name() not in _DENSE_ATTENTION:
+            return f"the attention backend is {module.attn_backend.get_name()}"
+    return None
+
+
+def attach(pipeline: Any, recorder: Recorder) -> None:
+    replayer = Replayer(pipeline.transformer.forward, recorder)
+    render = pipeline.forward
+
+    @functools.wraps(render)
+    def counting_renders(*arguments: Any, **options: Any) -> Any:
+        replayer.begin_render()
+        try:
+            return render(*arguments, **options)
+        except torch.OutOfMemoryError:
+            replayer.give_back_memory()  # so that the caller's next try has it
+            raise
+
+    pipeline.transformer.forward = replayer
+    pipeline.forward = counting_renders

@@ -1,0 +1,128 @@
+"""The store from the event loop: in threads of its own, and under a deadline."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from omni_sm_serve import store
+from omni_sm_serve.concurrency import on_store
+from omni_sm_serve.errors import BadGatewayError, BucketRefusalError, DeadlineError
+from omni_sm_serve.logs import log
+from omni_sm_serve.protocol import limits
+from omni_sm_serve.store import records
+from omni_sm_serve.store.base import ChangedError, Item, StoredKey
+
+T = TypeVar("T")
+
+_FIRST_LINE_BYTES = 16 * limits.KIB
+# Half of the threads, so that a long list does not hold up a job's sign of life.
+_READS_FOR_LISTS = limits.S3_TRANSFERS // 2
+RETRY_SECONDS = 1.0
+PATIENCE_SECONDS = 600.0
+
+
+class Access:
+    def __init__(self, location: str, largest_media: int) -> None:
+        self._store = store.open_store(location)
+        self._media_seconds = limits.s3_seconds(largest_media)
+        self._for_lists = asyncio.Semaphore(_READS_FOR_LISTS)
+        self.is_checked = False
+
+    async def check(self) -> None:
+        if not self.is_checked:
+            await on_store(store.check, self._store)
+        self.is_checked = True
+
+    async def read(self, key: str) -> Item | None:
+        return await self._call(self._media_seconds, self._store.read, key)
+
+    async def read_record(self, key: str, kind: type[records.R]) -> tuple[records.R, str] | None:
+        """With its version, and without what follows it."""
+        item = await self._start_of(key)
+        if item and b"\n" not in item.data:
+            item = await self.read(key)
+        return (records.unpack(key, item.data, kind)[0], item.version) if item else None
+
+    async def read_each(self, keys: Iterable[str], read: Callable[[str], Awaitable[T | None]]) -> list[T]:
+        """Without those that have gone or are unreadable."""
+
+        async def read_one(key: str) -> T | None:
+            async with self._for_lists:
+                try:
+                    return await read(key)
+                except records.UnreadableError as error:
+                    log.warning("%s", error)
+                    return None
+
+        return [found for found in await all_of(map(read_one, keys)) if found is not None]
+
+    async def write(self, key: str, data: bytes, replacing: str | None) -> str:
+        seconds = limits.STORE_SECONDS if len(data) < limits.MIB else self._media_seconds
+        return await self._call(seconds, self._store.write, key, data, replacing)
+
+    async def replace(self, key: str, data: bytes) -> list[bytes]:
+        """Of two writers the later wins, and one that has given up cannot. Returns the start of all that it found."""
+        found = []
+        async with self._within(self._media_seconds):
+            while True:
+                if item := await self._start_of(key):
+                    found.append(item.data)
+                with contextlib.suppress(ChangedError):
+                    await self.write(key, data, item.version if item else None)
+                    return found
+
+    async def remove(self, key: str) -> bool:
+        """Returns whether it was there."""
+        was_there = False
+        async with self._within(self._media_seconds):
+            while item := await self._start_of(key):
+                was_there = True
+                with contextlib.suppress(ChangedError):
+                    await self.delete(key, item.version)
+                    break
+        return was_there
+
+    async def delete(self, key: str, version: str) -> None:
+        await self._call(limits.STORE_SECONDS, self._store.delete, key, version)
+
+    async def entries(self, folder: str, after: str = "", limit: int | None = None) -> list[StoredKey]:
+        return await self._call(limits.STORE_SECONDS, self._store.entries, folder, after, limit)
+
+    async def _start_of(self, key: str) -> Item | None:
+        return await self._call(limits.STORE_SECONDS, self._store.read, key, _FIRST_LINE_BYTES)
+
+    async def _call(self, seconds: float, function: Callable[..., T], *arguments: Any) -> T:
+        async with self._within(seconds):
+            return await on_store(function, *arguments)
+
+    @contextlib.asynccontextmanager
+    async def _within(self, seconds: float) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            raise DeadlineError(f"The store (OMNI_SM_STORE) did not answer within {seconds:g} s. Retry.") from None
+
+
+async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
+    """For what no caller waits for, and an outage of the store or a bucket should not spoil."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            return await attempt()
+        except (BadGatewayError, DeadlineError) as error:
+            if isinstance(error, BucketRefusalError) or time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(RETRY_SECONDS)
+
+
+async def all_of(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """At once. The first error ends the others, and is raised as itself."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
