@@ -31,11 +31,11 @@ class ProfileReporter:
         elif scope["type"] == "http" and scope["path"] == PROFILE_PATH:
             app = JSONResponse(asdict(await read_profile(scope["app"].state) or EngineProfile()))
         elif scope["type"] == "http" and scope["path"] in _DEAF_PATHS:
-            return await _Heeding(receive).run(app, scope, send)
+            return await _CancelOnDisconnect(receive).run(app, scope, send)
         return await app(scope, receive, send)
 
 
-class _Heeding(Interruptible):
+class _CancelOnDisconnect(Interruptible):
     """Cancels a handler that would not notice that its caller has left. That aborts its render."""
 
     def __init__(self, receive: Receive) -> None:

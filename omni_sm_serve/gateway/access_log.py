@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from omni_sm_serve.gateway.lora.select import Choice
+from omni_sm_serve.gateway.lora.select import SelectedAdapter
 from omni_sm_serve.gateway.request.call import Call
 from omni_sm_serve.logs import log_often
 
@@ -20,7 +20,7 @@ class LogEntry:
     # As far as it has been understood.
     call: Call
     started: float = field(default_factory=time.monotonic)
-    choice: Choice | None = None
+    selected: SelectedAdapter | None = None
     ignored_fields: list[str] | None = None
     received_bytes: int = 0
     queue_seconds: float = 0.0
@@ -32,7 +32,7 @@ class LogEntry:
             "id": _id_of(self.call),
             "method": self.call.method,
             "route": self.call.route.path,
-            "adapter": self.choice and self.choice.adapter.name,
+            "adapter": self.selected and self.selected.adapter.name,
             "status": status,
             "queue_ms": round(self.queue_seconds * 1000),
             "engine_ms": round((now - (self.sent_at or now)) * 1000),

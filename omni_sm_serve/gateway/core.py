@@ -20,47 +20,47 @@ from omni_sm_serve.gateway.queue.in_flight import InFlight
 from omni_sm_serve.gateway.request import model_support
 from omni_sm_serve.gateway.request.media.s3_objects import S3Media
 from omni_sm_serve.gateway.request.pipeline import Pipeline
-from omni_sm_serve.gateway.upstream.client import FactKeeper, Inner
+from omni_sm_serve.gateway.upstream.client import EngineClient, FactLoader
 from omni_sm_serve.gateway.upstream.health import Health
 from omni_sm_serve.gateway.voices.stored_voices import Voices
-from omni_sm_serve.gateway.warmup.precompile import Compiler
+from omni_sm_serve.gateway.warmup.precompile import Precompiler
 from omni_sm_serve.gateway.warmup.run import Warmup
-from omni_sm_serve.gateway.warmup.runner import Sampler
-from omni_sm_serve.gateway.warmup.verify_adapters import Proofs
+from omni_sm_serve.gateway.warmup.runner import WarmupRunner
+from omni_sm_serve.gateway.warmup.verify_adapters import AdapterVerifier
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol.routes import VIDEO_JOBS, VOICES, route_table
 from omni_sm_serve.settings import Settings
-from omni_sm_serve.store.async_store import Access
+from omni_sm_serve.store.async_store import AsyncStore
 
 
 class Core:
     def __init__(self, app: ASGIApp, settings: Settings, busy: Callable[[], bool] | None) -> None:
         self.settings = settings
         self.table = route_table(settings)
-        self.inner = Inner(app, ApiKeys(settings.api_keys))
-        self.keeper = FactKeeper(self.inner)
-        self.facts = self.keeper.facts
+        self.engine = EngineClient(app, ApiKeys(settings.api_keys))
+        self.fact_loader = FactLoader(self.engine)
+        self.facts = self.fact_loader.facts
         self.registry = Registry(settings)
         self.selector = Selector(self.registry, settings, self.facts)
         self.s3_media = S3Media(settings)
         self.pipeline = Pipeline(settings, self.facts, self.selector, self.s3_media)
         self.in_flight = InFlight()
-        self.health = Health(self.inner, self.in_flight, self._meet_engine, busy)
+        self.health = Health(self.engine, self.in_flight, self._meet_engine, busy)
         self.metrics = Metrics()
         self.backlog = Backlog(settings.max_queue)
         self.budget = BodyBudget(settings.max_body_bytes)
         self.admission: Admission | None = None
         self.on_failed_warm_up: Callable[[], None] = lambda: None
-        self.store: Access | None = None
+        self.store: AsyncStore | None = None
         self.voices: Voices | None = None
         self.job_runner: JobRunner | None = None
         if settings.store:
-            self.store = Access(settings.store, settings.max_body_bytes)
-            self.voices = Voices(self.store, self.inner, self.in_flight)
+            self.store = AsyncStore(settings.store, settings.max_body_bytes)
+            self.voices = Voices(self.store, self.engine, self.in_flight)
             watch = StoreWatch(self.store, lambda: not model_support.route_obstacle(VIDEO_JOBS, self.facts.profile))
             jobs = Jobs(self.store, watch, settings.video_seconds)
             self.job_runner = JobRunner(
-                jobs, self.inner, self.in_flight, self.s3_media, self.metrics, settings.max_queue
+                jobs, self.engine, self.in_flight, self.s3_media, self.metrics, settings.max_queue
             )
         self._begin_engine_life()
 
@@ -72,12 +72,12 @@ class Core:
 
     def _begin_engine_life(self) -> None:
         """What was proved and compiled is lost when the engine restarts."""
-        self.sampler = Sampler(self.settings, self.table, self.facts, self.pipeline, self.inner)
-        self.proofs = Proofs(self.selector, self.sampler, self.inner, self.in_flight, self.backlog)
-        self.compiler = Compiler(self.facts, self.sampler, self.proofs)
+        self.runner = WarmupRunner(self.settings, self.table, self.facts, self.pipeline, self.engine)
+        self.verifier = AdapterVerifier(self.selector, self.runner, self.engine, self.in_flight, self.backlog)
+        self.precompiler = Precompiler(self.facts, self.runner, self.verifier)
 
     async def _meet_engine(self) -> None:
-        await self.keeper.learn()
+        await self.fact_loader.learn()
         self.pipeline.plain.forget()  # it may be another model now
         profile, registry = self.facts.profile, self.registry
         if profile.lora_path and profile.lora_backend == "peft" and not registry.default:
@@ -92,6 +92,6 @@ class Core:
         if self.voices and not model_support.route_obstacle(VOICES, profile):
             await self.voices.meet_engine()
         self._begin_engine_life()
-        await Warmup(self.selector, self.keeper, self.sampler, self.proofs, self.compiler).run()
-        if self.sampler.has_failed:
+        await Warmup(self.selector, self.fact_loader, self.runner, self.verifier, self.precompiler).run()
+        if self.runner.has_failed:
             self.on_failed_warm_up()

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope
 
 from omni_sm_serve.errors import CallerLeftError, TooLargeError
 from omni_sm_serve.gateway.access_log import LogEntry
-from omni_sm_serve.gateway.queue.budget import Share
+from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.queue.in_flight import Work
 from omni_sm_serve.gateway.request.call import Call
 from omni_sm_serve.gateway.responder import Responder
@@ -27,12 +27,12 @@ class Exchange:
     receive: Receive
     responder: Responder
     work: Work
-    share: Share
+    reservation: ByteReservation
     entry: LogEntry
 
     async def read_body(self, limit: int) -> bytes:
         declared = self.call.headers.get(b"content-length", b"")
-        body = await receive_body(self.receive, declared, limit, self.work, self.share)
+        body = await receive_body(self.receive, declared, limit, self.work, self.reservation)
         self.entry.received_bytes = len(body)
         return body
 
@@ -41,21 +41,23 @@ class Exchange:
         return self.work.wait_for(result, self.receive)
 
 
-async def receive_body(receive: Receive, declared: bytes, limit: int, work: Work, share: Share) -> bytes:
+async def receive_body(
+    receive: Receive, declared: bytes, limit: int, work: Work, reservation: ByteReservation
+) -> bytes:
     if declared.isdigit():
         _check_size(int(declared), limit)
-        share.check_room(int(declared))
+        reservation.check_room(int(declared))
     body, started = io.BytesIO(), time.monotonic()
     while True:
-        on_pace_until = started + share.size / limits.UPLOAD_BYTES_PER_SECOND
+        on_pace_until = started + reservation.size / limits.UPLOAD_BYTES_PER_SECOND
         work.upload_due = min(time.monotonic(), on_pace_until) + limits.UPLOAD_PAUSE_SECONDS
         message = await receive()
         work.upload_due = None
         if message["type"] != "http.request":
             raise CallerLeftError
         piece = message.get("body", b"")
-        _check_size(share.size + len(piece), limit)
-        share.add(len(piece))
+        _check_size(reservation.size + len(piece), limit)
+        reservation.add(len(piece))
         body.write(piece)
         if not message.get("more_body"):
             return body.getvalue()

@@ -14,7 +14,7 @@ from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange, playback
 from omni_sm_serve.gateway.queue.admission import Admission
 from omni_sm_serve.gateway.request import ignored_fields, model_support
-from omni_sm_serve.gateway.request.call import Draft, EngineRequest
+from omni_sm_serve.gateway.request.call import CheckedRequest, EngineRequest
 from omni_sm_serve.gateway.responder import Responder
 
 # These describe the body as it came, not as it goes on.
@@ -31,7 +31,7 @@ async def prepare(core: Core, exchange: Exchange) -> EngineRequest:
     if core.voices and checked.call.route.speaks:
         lending = core.voices.lend(checked.call.route, checked.fields, exchange.work.at_end)
         checked.fields = await exchange.unless_left(lending)
-    return await core.pipeline.finish(checked, exchange.share)
+    return await core.pipeline.finish(checked, exchange.reservation)
 
 
 async def accept_bodiless(core: Core, exchange: Exchange) -> None:
@@ -39,9 +39,9 @@ async def accept_bodiless(core: Core, exchange: Exchange) -> None:
     model_support.check_route(exchange.call.route, core.facts.profile)
 
 
-async def draft(core: Core, exchange: Exchange) -> Draft:
+async def draft(core: Core, exchange: Exchange) -> CheckedRequest:
     body = await exchange.read_body(core.settings.max_body_bytes)
-    checked = await exchange.unless_left(core.pipeline.draft(exchange.call, body, exchange.share, exchange.entry))
+    checked = await exchange.unless_left(core.pipeline.draft(exchange.call, body, exchange.reservation, exchange.entry))
     if exchange.entry.ignored_fields:
         exchange.responder.custom_attributes = ignored_fields.attribute(exchange.entry.ignored_fields)
     return checked
@@ -72,8 +72,8 @@ async def collect_if_whole(core: Core, exchange: Exchange, request: EngineReques
 
 async def _forward(core: Core, exchange: Exchange, request: EngineRequest) -> None:
     call = request.call
-    if request.choice:
-        await exchange.unless_left(core.proofs.wait_for(request.choice.adapter, call.route))
+    if request.selected:
+        await exchange.unless_left(core.verifier.wait_for(request.selected.adapter, call.route))
     if core.admission and core.admission.holds(call.route) and call.method == "POST":
         await _send_in_turn(core, core.admission, exchange, request)
     else:
@@ -118,25 +118,25 @@ async def _never() -> Message:
 
 async def _send(core: Core, exchange: Exchange, request: EngineRequest, receive: Receive) -> None:
     exchange.work.check()
-    call, choice = request.call, request.choice
+    call, selected = request.call, request.selected
     size = sum(map(len, request.body))
     messages, request.body = playback(request.body, size), []  # so that the body is freed once it has been sent
 
     async def replay() -> Message:
         if piece := next(messages, None):
             if not piece.get("more_body"):
-                exchange.share.release()
+                exchange.reservation.release()
             return piece
         message = await receive()  # only the server knows when the caller leaves
         exchange.responder.abandon(CallerLeftError())
         return message
 
-    if call.route.renders or choice:
-        core.metrics.use_adapter(choice.adapter.id if choice else None)
+    if call.route.renders or selected:
+        core.metrics.use_adapter(selected.adapter.id if selected else None)
     exchange.work.running = True
     exchange.entry.sent_at = time.monotonic()
-    scope = core.inner.scope_for(call, exchange.scope, _headers(request, size))
-    await core.inner.app(scope, replay, _watching_files(core, request, exchange.responder))
+    scope = core.engine.scope_for(call, exchange.scope, _headers(request, size))
+    await core.engine.app(scope, replay, _watching_files(core, request, exchange.responder))
 
 
 def _headers(request: EngineRequest, size: int) -> dict[bytes, bytes]:
@@ -150,9 +150,9 @@ def _headers(request: EngineRequest, size: int) -> dict[bytes, bytes]:
 
 def _watching_files(core: Core, request: EngineRequest, responder: Responder) -> Send:
     """The plugin refuses files that have changed since their check. The engine's own loader would use them."""
-    if request.choice is None or request.choice.by_name or not request.call.route.renders:
+    if request.selected is None or request.selected.by_name or not request.call.route.renders:
         return responder
-    adapter = request.choice.adapter
+    adapter = request.selected.adapter
     unguarded = core.facts.profile.lora_way == "engine"
 
     async def send(message: Message) -> None:

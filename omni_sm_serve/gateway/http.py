@@ -14,7 +14,7 @@ from omni_sm_serve.gateway.access_log import LogEntry
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.handlers import default, handler_table, transform
-from omni_sm_serve.gateway.queue.budget import Share
+from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.request import output_format
 from omni_sm_serve.gateway.request.call import Call
 from omni_sm_serve.gateway.responder import Responder
@@ -24,7 +24,7 @@ from omni_sm_serve.protocol.error_shape import error_body
 _ENGINE_METRICS_SECONDS = 2.0
 
 
-class HttpDoor:
+class HttpApp:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._handlers = handler_table(core, self._answer)
@@ -68,7 +68,7 @@ class HttpDoor:
             return call
         finally:  # a caller without the key learns nothing, not even the routes
             if call.needs_key:
-                core.inner.keys.check(call.headers)
+                core.engine.keys.check(call.headers)
 
     async def _handle(self, entry: LogEntry, scope: Scope, receive: Receive, responder: Responder) -> None:
         core, call = self._core, entry.call
@@ -77,9 +77,9 @@ class HttpDoor:
             core.s3_media.check_output(call.attributes.output, call.route, call.method)
             output_format.format_of_output(call.route, call.attributes.output)
         handler = self._handlers.get((call.route, call.method), default.pass_on)
-        with core.in_flight.begin(core.settings.request_timeout) as work, Share(core.budget) as share:
+        with core.in_flight.begin(core.settings.request_timeout) as work, ByteReservation(core.budget) as reservation:
             responder.on_stream.append(work.lift_deadline)  # a stream that has begun may run on
-            await handler(core, Exchange(call, scope, receive, responder, work, share, entry))
+            await handler(core, Exchange(call, scope, receive, responder, work, reservation, entry))
 
     def _finish(self, entry: LogEntry, responder: Responder) -> None:
         if not responder.finished:
@@ -121,7 +121,7 @@ class HttpDoor:
     async def _engine_metrics(self) -> bytes:
         with contextlib.suppress(BadGatewayError, TimeoutError):
             async with asyncio.timeout(_ENGINE_METRICS_SECONDS):
-                response = await self._core.inner.get("/metrics")
+                response = await self._core.engine.get("/metrics")
             if response.status_code == 200 and response.headers.get("content-type", "").startswith("text/plain"):
                 return response.content
         return b""

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_sm_serve.gateway.core import Core
-from omni_sm_serve.gateway.http import HttpDoor
-from omni_sm_serve.gateway.websocket.app import SocketDoor
+from omni_sm_serve.gateway.http import HttpApp
+from omni_sm_serve.gateway.websocket.app import WebSocketApp
 from omni_sm_serve.logs import configure_logging
 from omni_sm_serve.settings import Settings
 
@@ -17,7 +17,7 @@ class Gateway:
         """`busy` tells a hard-working engine from a frozen one, where the caller of this can see its process."""
         self._app = app
         self._core = Core(app, settings, busy)
-        self._doors: dict[str, ASGIApp] = {"http": HttpDoor(self._core), "websocket": SocketDoor(self._core)}
+        self._apps: dict[str, ASGIApp] = {"http": HttpApp(self._core), "websocket": WebSocketApp(self._core)}
         self._health = self._core.health
         self._started = False
         self._upkeep: asyncio.Task[None] | None = None
@@ -27,11 +27,11 @@ class Gateway:
             return await self._lifespan(scope, receive, send)
         if not self._started:  # not every server sends lifespan events
             self._start(scope)
-        return await self._doors.get(scope["type"], self._app)(scope, receive, send)
+        return await self._apps.get(scope["type"], self._app)(scope, receive, send)
 
     def _start(self, scope: Scope) -> None:
         self._started = True
-        self._core.inner.mount_in(scope.get("app"))
+        self._core.engine.mount_in(scope.get("app"))
         self._health.start()
         if runner := self._core.job_runner:
             self._upkeep = asyncio.create_task(runner.jobs.look_after())

@@ -20,10 +20,10 @@ _FIRST_LINE_BYTES = 16 * limits.KIB
 # Half of the threads, so that a long list does not hold up a job's sign of life.
 _READS_FOR_LISTS = limits.S3_TRANSFERS // 2
 RETRY_SECONDS = 1.0
-PATIENCE_SECONDS = 600.0
+RETRY_FOR_SECONDS = 600.0
 
 
-class Access:
+class AsyncStore:
     def __init__(self, location: str, largest_media: int) -> None:
         self._store = store.open_store(location)
         self._media_seconds = limits.s3_seconds(largest_media)
@@ -56,7 +56,7 @@ class Access:
                     log.warning("%s", error)
                     return None
 
-        return [found for found in await all_of(map(read_one, keys)) if found is not None]
+        return [found for found in await gather_or_cancel(map(read_one, keys)) if found is not None]
 
     async def write(self, key: str, data: bytes, replacing: str | None) -> str:
         seconds = limits.STORE_SECONDS if len(data) < limits.MIB else self._media_seconds
@@ -106,9 +106,9 @@ class Access:
             raise DeadlineError(f"The store (OMNI_SM_STORE) did not answer within {seconds:g} s. Retry.") from None
 
 
-async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
+async def with_retries(attempt: Callable[[], Awaitable[T]]) -> T:
     """For what no caller waits for, and an outage of the store or a bucket should not spoil."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + RETRY_FOR_SECONDS
     while True:
         try:
             return await attempt()
@@ -118,7 +118,7 @@ async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
         await asyncio.sleep(RETRY_SECONDS)
 
 
-async def all_of(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """At once. The first error ends the others, and is raised as itself."""
     try:
         async with asyncio.TaskGroup() as group:

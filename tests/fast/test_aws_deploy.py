@@ -19,7 +19,7 @@ from omni_sm_serve.cli import app
 from omni_sm_serve.errors import CapacityError, DeploymentError, OmniError
 from omni_sm_serve.gateway.queue.admission import Admission
 from omni_sm_serve.gateway.queue.backlog import Backlog
-from omni_sm_serve.gateway.queue.budget import BodyBudget, Share
+from omni_sm_serve.gateway.queue.budget import BodyBudget, ByteReservation
 from omni_sm_serve.gateway.queue.policy import Ticket
 from omni_sm_serve.settings import Settings
 from tests.support.control_plane import ControlPlane
@@ -138,7 +138,7 @@ def test_gateway_queue_holds_the_default_concurrency_of_the_largest_requests(var
     policy = Admission.for_engine(DIFFUSION, settings, backlog).policy
     budget = BodyBudget(settings.max_body_bytes)
     for key in range(expected):
-        Share(budget).add(settings.max_body_bytes)
+        ByteReservation(budget).add(settings.max_body_bytes)
         policy.arrive(Ticket(key, 0))
     assert policy.inside + backlog.count == expected
 

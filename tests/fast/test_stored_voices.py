@@ -224,7 +224,7 @@ def test_voice_in_use_costs_few_calls_to_s3(instance, bucket):
 
 
 def test_ten_thousand_voices_are_paged_and_the_engine_holds_few(instance, tmp_path, monkeypatch):
-    monkeypatch.setattr(engine_cache, "MOST_COPIES", 3)
+    monkeypatch.setattr(engine_cache, "MAX_CACHED_VOICES", 3)
     names = [f"v{index:05}" for index in range(10_000)]
     (tmp_path / "voices").mkdir()
     for name in names:

@@ -101,4 +101,4 @@ def test_failed_batch_runs_again_one_by_one_with_fresh_seeds(status_files):
     )
     new = [SimpleNamespace(req=SimpleNamespace(sampling_params=own)) for own in settings]
     assert _Execution(engine)(SimpleNamespace(scheduled_request_ids=["a", "b"], scheduled_new_reqs=new)) == [None, None]
-    assert (unwanted, list(status_files.cards())) == ([False, True], [])
+    assert (unwanted, list(status_files.statuses())) == ([False, True], [])

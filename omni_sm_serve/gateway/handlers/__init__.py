@@ -15,7 +15,7 @@ Handler = Callable[[Core, Exchange], Awaitable[None]]
 
 
 def handler_table(core: Core, door: transform.Door) -> dict[tuple[routes.Route, str], Handler]:
-    jobs = VideoJobs(core.inner, core.settings.max_queue)
+    jobs = VideoJobs(core.engine, core.settings.max_queue)
     table: dict[tuple[routes.Route, str], Handler] = {
         (routes.INVOCATIONS, "POST"): default.pass_on_unrouted,
         (transform.RECORDS, "POST"): functools.partial(transform.answer_records, door),

@@ -38,7 +38,7 @@ async def unregister(core: Core, exchange: Exchange) -> None:
     if registry.named.pop(name, None) is None:
         known = ", ".join(sorted(registry.named)) or "none"
         raise NotFoundError(f"Unknown adapter {quoted(name)}. Known adapters: {known}")
-    await core.keeper.unload_adapter(name)
+    await core.fact_loader.unload_adapter(name)
     log.info("Removed the adapter %r.", name)
     await exchange.responder.whole(200, f"Adapter {name} unregistered".encode(), _TEXT)
 
@@ -57,7 +57,7 @@ def _name_and_source(fields: Fields, base_names: list[str]) -> tuple[str, str]:
 
 def _check_takes_adapters(core: Core) -> None:
     core.registry.check_enabled()
-    route = core.sampler.main_route or CHAT
+    route = core.runner.main_route or CHAT
     if core.facts.profile.kind == "unknown":
         route = IMAGES
     if obstacle := core.selector.obstacle(route):
@@ -68,14 +68,14 @@ async def _add(core: Core, name: str, source: str, *, preload: bool) -> None:
     adapter = await on_disk(core.registry.by_path, name, source)
     core.selector.check_files(adapter)
     _check_name_is_free(core, adapter)
-    await core.keeper.load_adapter(adapter)
+    await core.fact_loader.load_adapter(adapter)
     try:
         if preload:
-            await core.compiler.add(adapter)
+            await core.precompiler.add(adapter)
         _check_name_is_free(core, adapter)
     except BadRequestError:
         if name not in core.registry.named:
-            await core.keeper.unload_adapter(name)
+            await core.fact_loader.unload_adapter(name)
         raise
     core.registry.named.setdefault(name, adapter)
     log.info("Registered the adapter %r from %s.", name, adapter.path)

@@ -8,7 +8,7 @@ from omni_sm_serve.errors import BadRequestError, EngineError
 from omni_sm_serve.gateway import forward, postprocess
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
-from omni_sm_serve.gateway.queue.budget import Share
+from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.request.call import EngineRequest
 from omni_sm_serve.protocol.routes import AUDIO, IMAGES, INVOCATIONS, SPEECH
 
@@ -26,8 +26,8 @@ async def pass_on(core: Core, exchange: Exchange) -> None:
 
 
 async def put_output(core: Core, exchange: Exchange, output: str, content_type: str, result: bytes) -> None:
-    with Share(core.budget) as share:  # or results would pile up behind a stalled bucket
-        share.add(len(result))
+    with ByteReservation(core.budget) as reservation:  # or results would pile up behind a stalled bucket
+        reservation.add(len(result))
         stored = await core.s3_media.put_result(output, content_type, result)
     await exchange.responder.json({"outputs": stored})
 

@@ -10,12 +10,12 @@ from omni_sm_serve.errors import QueueFullError
 from omni_sm_serve.gateway import forward
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
-from omni_sm_serve.gateway.upstream.client import Inner
+from omni_sm_serve.gateway.upstream.client import EngineClient
 
 
 class VideoJobs:
-    def __init__(self, inner: Inner, cap: int) -> None:
-        self._inner = inner
+    def __init__(self, engine: EngineClient, cap: int) -> None:
+        self._engine = engine
         self._cap = max(1, cap)
         self._maybe_open: dict[str, None] = {}  # oldest first
         self._starting = 0
@@ -48,7 +48,7 @@ class VideoJobs:
             self._starting -= 1
 
     async def _is_open(self, job: str) -> bool:
-        response = await self._inner.get(f"/v1/videos/{job}")
+        response = await self._engine.get(f"/v1/videos/{job}")
         return _open_job(response.content) is not None
 
 

@@ -9,7 +9,7 @@ from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.handlers import default
 from omni_sm_serve.gateway.jobs.runner import JobRunner
 from omni_sm_serve.gateway.jobs.stored_jobs import is_open, new_id
-from omni_sm_serve.gateway.queue.budget import Share
+from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.values import Fields
 
@@ -33,11 +33,11 @@ class StoredVideos:
     async def create(self, core: Core, exchange: Exchange) -> None:
         draft = await forward.draft(core, exchange)
         video = _queued(draft.fields, next(iter(core.facts.base_names), ""))
-        request = await core.pipeline.finish(draft, exchange.share)
-        if request.choice:
-            await exchange.unless_left(core.proofs.wait_for(request.choice.adapter, request.call.route))
+        request = await core.pipeline.finish(draft, exchange.reservation)
+        if request.selected:
+            await exchange.unless_left(core.verifier.wait_for(request.selected.adapter, request.call.route))
         exchange.work.running = True
-        await exchange.unless_left(self._runner.accept(dict(video), request, exchange.share, core.admission))
+        await exchange.unless_left(self._runner.accept(dict(video), request, exchange.reservation, core.admission))
         await exchange.responder.json(video)
 
     async def page(self, core: Core, exchange: Exchange) -> None:
@@ -68,8 +68,8 @@ class StoredVideos:
             return
         disposition = f'attachment; filename="{video["id"]}.mp4"'
         responder.headers = [(b"content-type", _MP4.encode()), (b"content-disposition", disposition.encode())]
-        with Share(core.budget) as share:
-            share.add(len(mp4))
+        with ByteReservation(core.budget) as reservation:
+            reservation.add(len(mp4))
             await responder.whole(200, mp4, _MP4.encode())
 
     async def delete(self, core: Core, exchange: Exchange) -> None:

@@ -27,7 +27,7 @@ class StoredVoices:
         draft = await forward.draft(core, exchange)
         assert draft.call.route.form
         parts = await offload(
-            exchange.share.size, forms.to_parts, draft.fields, draft.call.route.form, mixed_references=False
+            exchange.reservation.size, forms.to_parts, draft.fields, draft.call.route.form, mixed_references=False
         )
         exchange.work.running = True
         voice = await self._voices.add(*_voice_in(dict(parts)))

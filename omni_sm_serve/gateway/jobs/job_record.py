@@ -11,7 +11,7 @@ from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.store import records
-from omni_sm_serve.store.async_store import Access
+from omni_sm_serve.store.async_store import AsyncStore
 from omni_sm_serve.store.base import ChangedError
 from omni_sm_serve.store.records import Job, job_key
 
@@ -24,9 +24,9 @@ class UnwantedError(ConflictError):
 
 
 class JobRecord:
-    def __init__(self, access: Access, video: Fields) -> None:
+    def __init__(self, store: AsyncStore, video: Fields) -> None:
         self.video = video
-        self._access = access
+        self._store = store
         self._key = job_key(video["id"])
         self._version: str | None = None
         self._saved_at = 0.0
@@ -39,10 +39,10 @@ class JobRecord:
         while True:
             job = Job(updated_at=time.time(), video=dict(self.video))
             try:
-                self._version = await self._access.write(self._key, records.pack(job), self._version)
+                self._version = await self._store.write(self._key, records.pack(job), self._version)
                 break
             except ChangedError:
-                found = await self._access.read_record(self._key, Job)
+                found = await self._store.read_record(self._key, Job)
             if found and found[0].video == job.video and not is_open(job.video):
                 break
             if not (found and is_open(found[0].video)):
@@ -53,7 +53,7 @@ class JobRecord:
     async def check_wanted(self) -> None:
         """While the store fails, it is taken to be."""
         with contextlib.suppress(StoreError, DeadlineError):
-            found = await self._access.read_record(self._key, Job)
+            found = await self._store.read_record(self._key, Job)
             if not (found and is_open(found[0].video)):
                 raise UnwantedError
 

@@ -19,15 +19,15 @@ from omni_sm_serve.gateway.jobs.job_record import JobRecord, UnwantedError
 from omni_sm_serve.gateway.jobs.stored_jobs import Jobs
 from omni_sm_serve.gateway.metrics import Metrics
 from omni_sm_serve.gateway.queue.admission import Admission
-from omni_sm_serve.gateway.queue.budget import Share
+from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.queue.in_flight import InFlight, Work
 from omni_sm_serve.gateway.request.call import EngineRequest
 from omni_sm_serve.gateway.request.media.s3_objects import S3Media
-from omni_sm_serve.gateway.upstream.client import Inner, checked
+from omni_sm_serve.gateway.upstream.client import EngineClient, checked
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol.routes import VIDEO_JOBS
 from omni_sm_serve.protocol.values import Fields
-from omni_sm_serve.store.async_store import patiently
+from omni_sm_serve.store.async_store import with_retries
 from omni_sm_serve.store.records import video_key
 
 _POLL_SECONDS = 0.1
@@ -36,10 +36,10 @@ _SHUT_DOWN = "The instance that ran this job was shut down before the job was do
 
 
 @dataclass
-class Order:
+class RunningJob:
     record: JobRecord
     request: EngineRequest
-    share: Share
+    reservation: ByteReservation
     admission: Admission | None
     # Done once the job waits for its turn or is in the engine. Until then, a refusal is the caller's answer.
     accepted: asyncio.Future[None] = field(default_factory=asyncio.Future)
@@ -54,10 +54,10 @@ class Order:
 
 class JobRunner:
     def __init__(
-        self, jobs: Jobs, inner: Inner, in_flight: InFlight, s3_media: S3Media, metrics: Metrics, cap: int
+        self, jobs: Jobs, engine: EngineClient, in_flight: InFlight, s3_media: S3Media, metrics: Metrics, cap: int
     ) -> None:
         self.jobs = jobs
-        self._inner = inner
+        self._engine = engine
         self._in_flight = in_flight
         self._s3_media = s3_media
         self._metrics = metrics
@@ -65,15 +65,17 @@ class JobRunner:
         self._tasks: set[asyncio.Task[None]] = set()
         self._open: dict[str, Work] = {}
 
-    async def accept(self, video: Fields, request: EngineRequest, share: Share, admission: Admission | None) -> None:
+    async def accept(
+        self, video: Fields, request: EngineRequest, reservation: ByteReservation, admission: Admission | None
+    ) -> None:
         """Returns once the job is in the store and under way. It takes the share over."""
         if len(self._tasks) >= self._cap:
             raise QueueFullError(f"{self._cap} video jobs are open (OMNI_SM_MAX_QUEUE). Retry when some are done.")
-        order = Order(JobRecord(self.jobs.access, video), request, share.handed_over(), admission)
-        self._tasks.add(task := asyncio.create_task(self._run(order)))
+        job = RunningJob(JobRecord(self.jobs.store, video), request, reservation.handed_over(), admission)
+        self._tasks.add(task := asyncio.create_task(self._run(job)))
         task.add_done_callback(self._tasks.discard)
         try:
-            await order.accepted
+            await job.accepted
         except asyncio.CancelledError:  # nobody will learn its id
             self.stop(video["id"])
             raise
@@ -87,120 +89,122 @@ class JobRunner:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=seconds)
 
-    async def _run(self, order: Order) -> None:
-        video, error = order.record.video, None
+    async def _run(self, job: RunningJob) -> None:
+        video, error = job.record.video, None
         try:
-            with order.share, self._in_flight.begin() as self._open[video["id"]]:
-                await self._carry_out(order, self._open[video["id"]])
+            with job.reservation, self._in_flight.begin() as self._open[video["id"]]:
+                await self._carry_out(job, self._open[video["id"]])
         except RequestError as failure:
-            error = UnavailableError(_SHUT_DOWN) if _is_shutdown(failure, order) else failure
+            error = UnavailableError(_SHUT_DOWN) if _is_shutdown(failure, job) else failure
         except Exception:
             log.exception("Unexpected error in %s.", video["id"])
             error = RequestError("The gateway failed unexpectedly. Its log has the traceback.")
         finally:
             self._open.pop(video["id"], None)
-        if error and not order.accepted.done():
-            await self._withdraw(order, error)
+        if error and not job.accepted.done():
+            await self._withdraw(job, error)
         else:
-            await self._conclude(order, error)
+            await self._conclude(job, error)
 
-    async def _carry_out(self, order: Order, work: Work) -> None:
-        record = order.record
+    async def _carry_out(self, job: RunningJob, work: Work) -> None:
+        record = job.record
         await record.save()
         beating = asyncio.create_task(record.keep_alive(work))
         try:
-            mp4 = await self._render_in_turn(order, work)
-            await patiently(lambda: self.jobs.access.replace(video_key(record.video["id"]), mp4))
-            order.is_video_stored = True
-            if output := order.request.call.attributes.output:
+            mp4 = await self._render_in_turn(job, work)
+            await with_retries(lambda: self.jobs.store.replace(video_key(record.video["id"]), mp4))
+            job.is_video_stored = True
+            if output := job.request.call.attributes.output:
                 await record.check_wanted()
                 location = f"{output}{record.video['id']}.mp4" if output.endswith("/") else output
-                record.video["outputs"] = await patiently(lambda: self._s3_media.put_result(location, "video/mp4", mp4))
+                record.video["outputs"] = await with_retries(
+                    lambda: self._s3_media.put_result(location, "video/mp4", mp4)
+                )
         finally:
             beating.cancel()
 
-    async def _render_in_turn(self, order: Order, work: Work) -> bytes:
-        if order.admission is None:
-            return await self._render(order, work)
-        ticket, turn = order.admission.arrive(order.request.batch_key)
+    async def _render_in_turn(self, job: RunningJob, work: Work) -> bytes:
+        if job.admission is None:
+            return await self._render(job, work)
+        ticket, turn = job.admission.arrive(job.request.batch_key)
         try:
             if turn:
-                order.accept()
+                job.accept()
                 await turn
-                order.queue_seconds = time.monotonic() - ticket.arrived
-                await order.record.check_wanted()
-            self._metrics.queue_wait.observe(order.queue_seconds)
-            return await self._render(order, work)
+                job.queue_seconds = time.monotonic() - ticket.arrived
+                await job.record.check_wanted()
+            self._metrics.queue_wait.observe(job.queue_seconds)
+            return await self._render(job, work)
         finally:
-            order.admission.leave(ticket)
+            job.admission.leave(ticket)
 
-    async def _render(self, order: Order, work: Work) -> bytes:
-        request, video = order.request, order.record.video
+    async def _render(self, job: RunningJob, work: Work) -> bytes:
+        request, video = job.request, job.record.video
         work.running = True
-        if request.choice:
-            await on_disk(request.choice.adapter.check_unchanged)
-        self._metrics.use_adapter(request.choice.adapter.id if request.choice else None)
-        sending = asyncio.create_task(self._send(order))
+        if request.selected:
+            await on_disk(request.selected.adapter.check_unchanged)
+        self._metrics.use_adapter(request.selected.adapter.id if request.selected else None)
+        sending = asyncio.create_task(self._send(job))
         try:
             path = await asyncio.shield(sending)
-            order.accept()
+            job.accept()
             while True:
-                theirs = msgspec.json.decode(checked(await self._inner.get(path)))
+                theirs = msgspec.json.decode(checked(await self._engine.get(path)))
                 video |= {name: value for name, value in theirs.items() if name not in _OURS}
                 video |= {"status": "in_progress", "progress": min(video["progress"], 99)}
                 if theirs["status"] == "completed":
-                    return checked(await self._inner.get(f"{path}/content"))
+                    return checked(await self._engine.get(f"{path}/content"))
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
             self._in_flight.detach(self._remove_from_engine(sending))
 
-    async def _send(self, order: Order) -> str:
+    async def _send(self, job: RunningJob) -> str:
         """Returns the path of the engine's own job."""
-        with order.share:
-            reply = checked(await self._inner.send(order.request))
-            order.request.body = []
+        with job.reservation:
+            reply = checked(await self._engine.send(job.request))
+            job.request.body = []
         return f"{VIDEO_JOBS.path}/{msgspec.json.decode(reply)['id']}"
 
     async def _remove_from_engine(self, sending: Awaitable[str]) -> None:
-        await self._inner.delete(await sending)
+        await self._engine.delete(await sending)
 
-    async def _withdraw(self, order: Order, error: RequestError) -> None:
+    async def _withdraw(self, job: RunningJob, error: RequestError) -> None:
         """Of a job that was never accepted."""
-        if order.record.is_stored:
+        if job.record.is_stored:
             with contextlib.suppress(RequestError):
-                await self.jobs.delete(order.record.video["id"])
-        if not order.accepted.done():
-            order.accepted.set_exception(error)
+                await self.jobs.delete(job.record.video["id"])
+        if not job.accepted.done():
+            job.accepted.set_exception(error)
 
-    async def _conclude(self, order: Order, error: RequestError | None) -> None:
-        record = order.record
+    async def _conclude(self, job: RunningJob, error: RequestError | None) -> None:
+        record = job.record
         video = record.video
         try:
             if isinstance(error, UnwantedError):
                 raise error
-            video |= self.jobs.ended(error) | {"file_name": f"{video['id']}.mp4" if order.is_video_stored else None}
-            if error and order.is_video_stored:
+            video |= self.jobs.ended(error) | {"file_name": f"{video['id']}.mp4" if job.is_video_stored else None}
+            if error and job.is_video_stored:
                 video["error"]["message"] += f" The video was made, and is at {VIDEO_JOBS.path}/{video['id']}/content."
             with self._in_flight.begin() as work:  # so that a drain waits for it
                 work.running = True
-                await patiently(record.save)
+                await with_retries(record.save)
         except RequestError as failure:
             error = failure
         if isinstance(error, UnwantedError):
-            await self._clear_away(order)
+            await self._clear_away(job)
         fields = {"id": video["id"], "status": error.status if error else 200}
-        fields["queue_ms"] = round(order.queue_seconds * 1000)
+        fields["queue_ms"] = round(job.queue_seconds * 1000)
         if error and not isinstance(error, EngineError):
             fields["error"] = str(error)
         log.info("video job", extra={"fields": fields})
 
-    async def _clear_away(self, order: Order) -> None:
+    async def _clear_away(self, job: RunningJob) -> None:
         """The video may have been written after its job was deleted."""
         with contextlib.suppress(RequestError):
-            if order.accepted.cancelled():
-                await self.jobs.delete(order.record.video["id"])
-            await self.jobs.access.remove(video_key(order.record.video["id"]))
+            if job.accepted.cancelled():
+                await self.jobs.delete(job.record.video["id"])
+            await self.jobs.store.remove(video_key(job.record.video["id"]))
 
 
-def _is_shutdown(error: RequestError, order: Order) -> bool:
-    return isinstance(error, UnavailableError) and order.accepted.done()
+def _is_shutdown(error: RequestError, job: RunningJob) -> bool:
+    return isinstance(error, UnavailableError) and job.accepted.done()

@@ -15,7 +15,7 @@ LAST_CHANCE_SECONDS = limits.STORE_SECONDS + 4
 
 
 class StoreWatch:
-    def __init__(self, store: async_store.Access, is_needed: Callable[[], bool]) -> None:
+    def __init__(self, store: async_store.AsyncStore, is_needed: Callable[[], bool]) -> None:
         self._store = store
         self._is_needed = is_needed
         self._well_since: float | None = None

@@ -13,7 +13,7 @@ from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.store import records
-from omni_sm_serve.store.async_store import Access
+from omni_sm_serve.store.async_store import AsyncStore
 from omni_sm_serve.store.base import ChangedError, StoredKey
 from omni_sm_serve.store.records import Job, job_key, video_key
 
@@ -32,8 +32,8 @@ def is_open(video: Fields) -> bool:
 
 
 class Jobs:
-    def __init__(self, access: Access, watch: StoreWatch, keep_seconds: int | None) -> None:
-        self.access = access
+    def __init__(self, store: AsyncStore, watch: StoreWatch, keep_seconds: int | None) -> None:
+        self.store = store
         self._watch = watch
         self._keep_seconds = keep_seconds
 
@@ -53,7 +53,7 @@ class Jobs:
 
     async def content(self, video: Fields) -> bytes:
         """A job that failed only at its `output=` has one too."""
-        if item := await self.access.read(video_key(video["id"])):
+        if item := await self.store.read(video_key(video["id"])):
             return item.data
         if video["status"] == "failed":
             raise EngineError(422, f"Video generation failed: {video['error']['message']}", None, None)
@@ -66,7 +66,7 @@ class Jobs:
         keys.sort(reverse=newest_first)
         videos: list[Fields] = []
         while keys and (wanted := size + 1 - len(videos)):
-            videos += await self.access.read_each(keys[:wanted], self._read)
+            videos += await self.store.read_each(keys[:wanted], self._read)
             del keys[:wanted]
         return videos[:size], len(videos) > size
 
@@ -74,8 +74,8 @@ class Jobs:
         """The instance that runs it stops when its next write finds the record gone."""
         if not _ID.fullmatch(job_id):
             raise _unknown(job_id)
-        was_there = await self.access.remove(job_key(job_id))
-        await self.access.remove(video_key(job_id))
+        was_there = await self.store.remove(job_key(job_id))
+        await self.store.remove(video_key(job_id))
         if not was_there:
             raise _unknown(job_id)
 
@@ -91,22 +91,22 @@ class Jobs:
                 log.warning("Expired video jobs could not be removed. %s", error)
 
     async def _sweep(self) -> None:
-        now, videos = time.time(), await self.access.entries(records.VIDEOS)
+        now, videos = time.time(), await self.store.entries(records.VIDEOS)
         jobs = await self._entries()  # after the videos: a record is written before its video
         if self._keep_seconds:
             old = [job.key for job in jobs if job.modified < now - self._keep_seconds]
-            await self.access.read_each(old, self._read)
+            await self.store.read_each(old, self._read)
         wanted = {video_key(job_id) for job in jobs for job_id in _ID.findall(job.key)}
         for video in videos:
             if video.key not in wanted and _ID.search(video.key):
-                await self.access.remove(video.key)
+                await self.store.remove(video.key)
 
     async def _entries(self) -> list[StoredKey]:
-        return [entry for entry in await self.access.entries(records.JOBS) if entry.key != records.WATCH]
+        return [entry for entry in await self.store.entries(records.JOBS) if entry.key != records.WATCH]
 
     async def _read(self, key: str) -> Fields | None:
         """Whoever finds a job expired removes it, and whoever finds it lost says so in its record."""
-        while found := await self.access.read_record(key, Job):
+        while found := await self.store.read_record(key, Job):
             job, version = found
             if (job.video.get("expires_at") or float("inf")) <= time.time():
                 with contextlib.suppress(NotFoundError):
@@ -117,7 +117,7 @@ class Jobs:
                 return job.video
             job.video |= self.ended(UnavailableError(_LOST))
             with contextlib.suppress(ChangedError):
-                await self.access.write(key, records.pack(job), version)
+                await self.store.write(key, records.pack(job), version)
                 return job.video
         return None
 

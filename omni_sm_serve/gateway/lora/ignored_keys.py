@@ -17,14 +17,14 @@ KEYS = (*_NAMES, *_SCALES)
 INNER_KEYS = ("weight", "strength", "multiplier", "adapter_scale", "lora_weight", "adapter_name", "loras")
 _KEY_IN_TEXT = re.compile(rf'"({"|".join(KEYS)})"\s*:')
 
-Stray = tuple[str, Any]
+IgnoredKey = tuple[str, Any]
 
 
-def find(holder: Mapping[str, Any], keys: Iterable[str] = KEYS) -> list[Stray]:
+def find(holder: Mapping[str, Any], keys: Iterable[str] = KEYS) -> list[IgnoredKey]:
     return [(key, holder[key]) for key in keys if holder.get(key) not in (None, "")]
 
 
-def among(pairs: Iterable[Stray]) -> list[Stray]:
+def among(pairs: Iterable[IgnoredKey]) -> list[IgnoredKey]:
     return [(key, value) for key, value in pairs if key in KEYS and value]
 
 
@@ -32,9 +32,9 @@ def in_json_text(text: str, *, lora_is_on: bool) -> set[str]:
     return {key for key in _KEY_IN_TEXT.findall(text) if _could_mean_lora(key, lora_is_on)}
 
 
-def check(strays: Iterable[Stray], names: Sequence[str], scale: float, *, lora_is_on: bool) -> None:
+def check(keys: Iterable[IgnoredKey], names: Sequence[str], scale: float, *, lora_is_on: bool) -> None:
     """`names` are those of the adapter that the request gets, and empty for the base model."""
-    for key, value in strays:
+    for key, value in keys:
         if key in _NAMES:
             chooses = value and _could_mean_lora(key, lora_is_on)
             holds = not chooses or all(_name_in(item) in names for item in each(value))

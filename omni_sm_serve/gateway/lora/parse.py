@@ -24,16 +24,16 @@ _JSON_START = re.compile(r'\s*(\{|\[\s*[]{"])')  # a name may begin with a brack
 
 
 @dataclass(frozen=True)
-class Mention:
+class LoraReference:
     """One `lora` object, or a bare name. It may say each thing in several spellings."""
 
     names: list[str]
     paths: list[str]
     scales: list[float]
-    unread: list[ignored_keys.Stray]
+    unread: list[ignored_keys.IgnoredKey]
 
 
-def read_mentions(values: list[Any]) -> tuple[list[Mention], list[list[Mention]]]:
+def read_references(values: list[Any]) -> tuple[list[LoraReference], list[list[LoraReference]]]:
     """Returns the mentions of one adapter, and the stacks. A list of one is no stack."""
     singles, stacks = [], []
     for value in values:
@@ -44,17 +44,17 @@ def read_mentions(values: list[Any]) -> tuple[list[Mention], list[list[Mention]]
             raise BadRequestError(
                 f"lora lists {len(members)} adapters; the limit is {limits.STACKED_ADAPTERS}.", param="lora"
             )
-        mentions = [_read_mention(member) for member in members]
-        if len(mentions) < 2:
-            singles += mentions
-        elif all(mention.names or mention.paths for mention in mentions):
-            stacks.append(mentions)
+        references = [_read_reference(member) for member in members]
+        if len(references) < 2:
+            singles += references
+        elif all(reference.names or reference.paths for reference in references):
+            stacks.append(references)
         else:
             raise _malformed()
     return singles, stacks
 
 
-def _read_mention(value: Any) -> Mention:
+def _read_reference(value: Any) -> LoraReference:
     if isinstance(value, str):
         value = {"name": value}
     if not isinstance(value, dict):
@@ -65,7 +65,7 @@ def _read_mention(value: Any) -> Mention:
     only_scale = scales and value.keys() <= set(_SCALE_KEYS)
     if not (names or paths or only_scale) or not all(isinstance(text, str) for text in names + paths):
         raise _malformed()
-    return Mention(names, paths, scales, ignored_keys.find(value, ignored_keys.INNER_KEYS))
+    return LoraReference(names, paths, scales, ignored_keys.find(value, ignored_keys.INNER_KEYS))
 
 
 def read_scale(value: Any) -> float:

@@ -13,7 +13,7 @@ from omni_sm_serve.concurrency import on_disk
 from omni_sm_serve.engine_info import EngineFacts
 from omni_sm_serve.errors import BadRequestError, NotFoundError, quoted
 from omni_sm_serve.gateway.lora import ignored_keys, parse
-from omni_sm_serve.gateway.lora.parse import Mention
+from omni_sm_serve.gateway.lora.parse import LoraReference
 from omni_sm_serve.protocol.attributes import Attributes
 from omni_sm_serve.protocol.routes import INVOCATIONS, Lora, Route
 from omni_sm_serve.protocol.values import Fields, each
@@ -23,7 +23,7 @@ ADAPTER_HEADER = b"x-amzn-sagemaker-adapter-identifier"
 
 
 @dataclass(frozen=True)
-class Choice:
+class SelectedAdapter:
     adapter: Adapter
     scale: float = 1.0
     # Told to the engine by name in `model`, and not as a `lora` object.
@@ -38,17 +38,17 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Wish:
+class AdapterRequest:
     """All that one request says about adapters, before any file is looked at."""
 
-    singles: list[Mention]
-    stacks: list[list[Mention]]
+    singles: list[LoraReference]
+    stacks: list[list[LoraReference]]
     scale: float | None
     # Keys that nothing reads, to be held against the choice.
-    unread: list[ignored_keys.Stray]
+    unread: list[ignored_keys.IgnoredKey]
 
     @property
-    def mentions_any(self) -> bool:
+    def names_any(self) -> bool:
         return bool(self.singles or self.stacks)
 
 
@@ -58,7 +58,9 @@ class Selector:
     settings: Settings
     facts: EngineFacts
 
-    def take_wish(self, route: Route, fields: Fields, attributes: Attributes, header: str | None) -> Wish | None:
+    def take_adapter_request(
+        self, route: Route, fields: Fields, attributes: Attributes, header: str | None
+    ) -> AdapterRequest | None:
         """Takes every mention of an adapter out of the fields. None if there is nothing to resolve."""
         values: list[Any] = list(filter(None, (attributes.adapter, header)))
         unread = ignored_keys.among(attributes.others) if attributes.others else []
@@ -73,38 +75,42 @@ class Selector:
         if not judged:
             unread = []
         if not values and scale is None:
-            return Wish([], [], None, unread) if unread or self._takes_default(route) else None
+            return AdapterRequest([], [], None, unread) if unread or self._takes_default(route) else None
         if obstacle := self.obstacle(route):
             cure = "Add route= to the custom attributes." if route is INVOCATIONS else "Send the request without one."
             raise BadRequestError(f"{obstacle} {cure}", param="lora")
-        singles, stacks = parse.read_mentions(values)
-        return Wish(singles, stacks, scale, unread + [stray for mention in singles for stray in mention.unread])
+        singles, stacks = parse.read_references(values)
+        return AdapterRequest(
+            singles, stacks, scale, unread + [key for reference in singles for key in reference.unread]
+        )
 
-    async def resolve(self, route: Route, wish: Wish, so_far: Choice | None) -> Choice | None:
+    async def resolve(
+        self, route: Route, requested: AdapterRequest, so_far: SelectedAdapter | None
+    ) -> SelectedAdapter | None:
         """`so_far` is what a socket's earlier messages chose."""
-        choice = None
-        if wish.stacks:
-            choice = Choice(await on_disk(self._one_stack, wish))
-        elif wish.singles or wish.scale is not None or self._takes_default(route):
-            choice = self.choice(*await on_disk(self._one_adapter, wish.singles, wish.scale))
-        self._check_strays(wish.unread, choice if wish.mentions_any else so_far or choice)
-        return choice
+        selected = None
+        if requested.stacks:
+            selected = SelectedAdapter(await on_disk(self._one_stack, requested))
+        elif requested.singles or requested.scale is not None or self._takes_default(route):
+            selected = self.select(*await on_disk(self._one_adapter, requested.singles, requested.scale))
+        self._check_ignored_keys(requested.unread, selected if requested.names_any else so_far or selected)
+        return selected
 
-    def _check_strays(self, unread: list[ignored_keys.Stray], used: Choice | None) -> None:
+    def _check_ignored_keys(self, unread: list[ignored_keys.IgnoredKey], used: SelectedAdapter | None) -> None:
         if unread:
             names = [name for part in used.adapter.parts for name in self._names_of(part)] if used else []
             ignored_keys.check(unread, names, used.scale if used else 0, lora_is_on=self.settings.enable_lora)
 
-    def _one_stack(self, wish: Wish) -> Adapter:
+    def _one_stack(self, requested: AdapterRequest) -> Adapter:
         way = self.facts.profile.lora_way
         if way == "engine":
             raise BadRequestError(
                 f"A stack of adapters needs the plugin, but {self.facts.profile.lora_way_reason}.", param="lora"
             )
-        if wish.scale is not None:
+        if requested.scale is not None:
             raise BadRequestError("In a stack, give each adapter its own scale, and no adapter_scale.", param="lora")
-        stack, *others = (stack_of([self._member(mention) for mention in listed]) for listed in wish.stacks)
-        if wish.singles or any(other.id != stack.id for other in others):
+        stack, *others = (stack_of([self._member(reference) for reference in listed]) for listed in requested.stacks)
+        if requested.singles or any(other.id != stack.id for other in others):
             raise BadRequestError(
                 f"The request chooses the stack {quoted(stack.name)}, and another adapter or scale besides. List all "
                 "in one lora.",
@@ -118,10 +124,10 @@ class Selector:
             )
         return stack
 
-    def _member(self, mention: Mention) -> tuple[Adapter, float]:
-        choice = self.choice(*self._one_adapter([mention], None))
-        self._check_strays(mention.unread, choice)
-        return choice.adapter, choice.scale
+    def _member(self, reference: LoraReference) -> tuple[Adapter, float]:
+        selected = self.select(*self._one_adapter([reference], None))
+        self._check_ignored_keys(reference.unread, selected)
+        return selected.adapter, selected.scale
 
     def _takes_default(self, route: Route) -> bool:
         return self.registry.default is not None and not self.obstacle(route)
@@ -136,13 +142,13 @@ class Selector:
             if isinstance(inner, str) and ignored_keys.in_json_text(inner, lora_is_on=lora_is_on).intersection(refused):
                 raise BadRequestError(f"{name} must be an object, not JSON text.", param=name)
 
-    def _one_adapter(self, said: list[Mention], scale: float | None) -> tuple[Adapter, float]:
+    def _one_adapter(self, said: list[LoraReference], scale: float | None) -> tuple[Adapter, float]:
         """The adapter and the scale that all these mentions agree on."""
         default = self.registry.default
-        scales = {given for mention in said for given in mention.scales}
+        scales = {given for reference in said for given in reference.scales}
         if scale is not None:
             scales.add(scale)
-        adapters = [adapter for mention in said for adapter in self._look_up(mention)]
+        adapters = [adapter for reference in said for adapter in self._look_up(reference)]
         if not adapters:
             if default is None:
                 raise BadRequestError("A scale is given but no adapter. Name one.", param="lora")
@@ -165,9 +171,9 @@ class Selector:
             if name in ("lora", "adapter") or (name == "model" and self.registry.knows(value)):
                 raise BadRequestError("The engine ignores an adapter in the query string. Name it in the body.")
 
-    def is_default(self, choice: Choice) -> bool:
+    def is_default(self, selected: SelectedAdapter) -> bool:
         default = self.registry.default
-        return default is not None and (choice.adapter.path, choice.scale) == (
+        return default is not None and (selected.adapter.path, selected.scale) == (
             default.path,
             self.registry.default_scale,
         )
@@ -176,10 +182,10 @@ class Selector:
         profile = self.facts.profile
         adapter.check(profile.lora_way, "" if profile.kind == "autoregressive" else profile.lora_way_reason)
 
-    def choice(self, adapter: Adapter, scale: float = 1.0) -> Choice:
+    def select(self, adapter: Adapter, scale: float = 1.0) -> SelectedAdapter:
         self.check_files(adapter)
         if self.facts.profile.kind != "autoregressive":
-            return Choice(adapter, scale)
+            return SelectedAdapter(adapter, scale)
         known = self.registry.named.get(adapter.name)
         if adapter.name not in self.facts.loaded_adapters or (known and known.id != adapter.id):
             raise BadRequestError(
@@ -189,7 +195,7 @@ class Selector:
             )
         if scale != 1:
             raise BadRequestError("An autoregressive model cannot scale an adapter. Leave the scale out.", param="lora")
-        return Choice(adapter, by_name=True)
+        return SelectedAdapter(adapter, by_name=True)
 
     def obstacle(self, route: Route) -> str | None:
         """Why the engine would ignore an adapter on this route, if it would."""
@@ -236,9 +242,9 @@ class Selector:
         selectable = self.settings.enable_lora and route.lora is not Lora.NEVER
         return selectable and bool(self.facts.base_names) and name not in self.facts.loaded_adapters
 
-    def _look_up(self, mention: Mention) -> Iterator[Adapter]:
-        for path in mention.paths:
-            yield self.registry.by_path(mention.names[0][:128] if mention.names else "unnamed", path)
-        for name in mention.names:
-            if not mention.paths or name in self.registry.named:  # beside a path, an unknown name is only a label
+    def _look_up(self, reference: LoraReference) -> Iterator[Adapter]:
+        for path in reference.paths:
+            yield self.registry.by_path(reference.names[0][:128] if reference.names else "unnamed", path)
+        for name in reference.names:
+            if not reference.paths or name in self.registry.named:  # beside a path, an unknown name is only a label
                 yield self.registry.by_name(name)

@@ -14,7 +14,7 @@ class BodyBudget:
         self.lock = threading.Lock()  # downloads count from their threads
 
 
-class Share:
+class ByteReservation:
     """One request's bytes, until `release` or the end of its `with` block."""
 
     __slots__ = ("_budget", "_released", "size")
@@ -43,9 +43,9 @@ class Share:
             self.size += size
             self._budget.used += size
 
-    def handed_over(self) -> "Share":
+    def handed_over(self) -> "ByteReservation":
         """For work that outlives its request."""
-        other = Share(self._budget)
+        other = ByteReservation(self._budget)
         other.size, self._released = self.size, True
         return other
 

@@ -42,7 +42,7 @@ _ENGINE_FPS, _ENGINE_SIDE = 24, 1024
 _USUAL_SECONDS = 4
 
 
-class Amounts:
+class Bounds:
     def __init__(self, settings: Settings) -> None:
         self._most = {"steps": settings.max_steps, "frames": settings.max_frames, "outputs": settings.max_outputs}
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from starlette.types import Scope
 
 from omni_sm_serve.errors import BadRequestError, ForbiddenError, quoted
-from omni_sm_serve.gateway.lora.select import ADAPTER_HEADER, Choice
+from omni_sm_serve.gateway.lora.select import ADAPTER_HEADER, SelectedAdapter
 from omni_sm_serve.protocol import attributes as custom
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.routes import ADAPTER, ADAPTERS, Route, RouteTable, canonical
@@ -100,12 +100,12 @@ class Events:
 
 
 @dataclass(slots=True)
-class Draft:
+class CheckedRequest:
     """A request that has passed every check, and has yet to be written for the engine."""
 
     call: Call
     fields: Fields
-    choice: Choice | None
+    selected: SelectedAdapter | None
     events: Events | None = None
     # A body that passes as it came.
     unread: bytes | None = None
@@ -117,7 +117,7 @@ class EngineRequest:
     body: list[Chunk]
     # These replace the caller's.
     headers: dict[bytes, bytes]
-    choice: Choice | None = None
+    selected: SelectedAdapter | None = None
     batch_key: object = None
     events: Events | None = None
     # Whether the image is known to have the size that the reply will state.

@@ -20,7 +20,7 @@ from omni_sm_serve.protocol.routes import OPENAPI, VOICES
 from omni_sm_serve.protocol.schema import field_names
 
 
-class Inner:
+class EngineClient:
     def __init__(self, app: ASGIApp, keys: ApiKeys) -> None:
         self.app = app
         self.keys = keys
@@ -148,16 +148,16 @@ def failure_of(response: httpx.Response) -> str | None:
     return f"{response.status_code}: {read_engine_error(response.status_code, response.content)[:1000]}"
 
 
-class FactKeeper:
-    def __init__(self, inner: Inner) -> None:
-        self._inner = inner
+class FactLoader:
+    def __init__(self, engine: EngineClient) -> None:
+        self._engine = engine
         self.facts = EngineFacts()
 
     async def learn(self) -> None:
-        self.facts.profile = await self._inner.profile()
-        self.facts.schema = await self._inner.schema()
+        self.facts.profile = await self._engine.profile()
+        self.facts.schema = await self._engine.schema()
         self.facts.field_names = field_names(self.facts.schema)
-        cards = await self._inner.models()
+        cards = await self._engine.models()
         self.facts.base_names = [card["id"] for card in cards if not card.get("parent")]
         self.facts.loaded_adapters = frozenset(card["id"] for card in cards if card.get("parent"))
 
@@ -166,7 +166,7 @@ class FactKeeper:
         if self.facts.profile.kind != "autoregressive" or adapter.name in self.facts.loaded_adapters:
             return
         body = {"lora_name": adapter.name, "lora_path": adapter.path}
-        response = await self._inner.post("/v1/load_lora_adapter", body)
+        response = await self._engine.post("/v1/load_lora_adapter", body)
         if response.status_code == 404 and not adapter.on_hub:
             raise adapter.refusal("the engine loads adapters only with VLLM_ALLOW_RUNTIME_LORA_UPDATING=true")
         if not response.is_success:
@@ -178,5 +178,5 @@ class FactKeeper:
             return
         self.facts.loaded_adapters -= {name}
         # Callers can no longer reach it, which is what matters.
-        if failure := failure_of(await self._inner.post("/v1/unload_lora_adapter", {"lora_name": name})):
+        if failure := failure_of(await self._engine.post("/v1/unload_lora_adapter", {"lora_name": name})):
             log.warning("The engine could not unload the adapter %r (%s).", name, failure)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from omni_sm_serve.errors import BadGatewayError, OmniError, RequestError, UnavailableError
 from omni_sm_serve.gateway.queue.in_flight import InFlight
-from omni_sm_serve.gateway.upstream.client import Inner
+from omni_sm_serve.gateway.upstream.client import EngineClient
 from omni_sm_serve.logs import log
 from omni_sm_serve.plugin_api import STALL_SETTING
 from omni_sm_serve.protocol.error_shape import read_engine_error
@@ -30,9 +30,13 @@ _REASONS: dict[Phase, str] = {
 
 class Health:
     def __init__(
-        self, inner: Inner, in_flight: InFlight, prepare: Callable[[], Awaitable[None]], busy: Callable[[], bool] | None
+        self,
+        engine: EngineClient,
+        in_flight: InFlight,
+        prepare: Callable[[], Awaitable[None]],
+        busy: Callable[[], bool] | None,
     ) -> None:
-        self._inner = inner
+        self._engine = engine
         self._in_flight = in_flight
         self._prepare = prepare
         self._busy = busy or (lambda: in_flight.busy or self.phase == "warming")
@@ -146,7 +150,7 @@ class Health:
     async def _probe(self) -> str | None:
         try:
             async with asyncio.timeout(PROBE_TIMEOUT_SECONDS):
-                response = await self._inner.get("/health")
+                response = await self._engine.get("/health")
         except TimeoutError:
             return _SILENT
         except BadGatewayError as error:

@@ -12,7 +12,7 @@ import msgspec
 
 from omni_sm_serve.gateway.queue.in_flight import InFlight
 from omni_sm_serve.gateway.request.call import Call, EngineRequest
-from omni_sm_serve.gateway.upstream.client import Inner, checked
+from omni_sm_serve.gateway.upstream.client import EngineClient, checked
 from omni_sm_serve.protocol import media
 from omni_sm_serve.protocol.error_shape import COPY_MARK
 from omni_sm_serve.protocol.multipart import Part, write_multipart
@@ -22,13 +22,13 @@ from omni_sm_serve.store.records import Voice
 
 EMBEDDING_TYPE = "application/json"
 # The engine keeps the sample of each in memory.
-MOST_COPIES = 256
+MAX_CACHED_VOICES = 256
 
 Releases = list[Callable[[], None]]
 
 
 @dataclass(eq=False)
-class Copy:
+class CachedVoice:
     name: str
     revision: str
     # By `time.monotonic`: a moment at which it was the stored voice.
@@ -37,31 +37,31 @@ class Copy:
     retired: bool = False
 
 
-class Copies:
-    def __init__(self, inner: Inner, in_flight: InFlight) -> None:
-        self._inner = inner
+class EngineVoiceCache:
+    def __init__(self, engine: EngineClient, in_flight: InFlight) -> None:
+        self._engine = engine
         self._in_flight = in_flight
         # By key. The one that has gone unused for longest is first.
-        self._current: dict[str, Copy] = {}
+        self._current: dict[str, CachedVoice] = {}
 
-    def get(self, key: str) -> Copy | None:
+    def get(self, key: str) -> CachedVoice | None:
         return self._current.get(key)
 
-    async def make(self, voice: Voice, sample: bytes) -> tuple[Copy, Fields]:
+    async def make(self, voice: Voice, sample: bytes) -> tuple[CachedVoice, Fields]:
         """With the engine's reply. Either `adopt` or `retire` must follow."""
-        copy = Copy(f"{voice.name[:64]}~{secrets.token_hex(12)}", voice.revision)
+        copy = CachedVoice(f"{voice.name[:64]}~{secrets.token_hex(12)}", voice.revision)
         content_type, body = write_multipart(_form(copy.name, voice, sample))
         try:
-            reply = await self._inner.send(EngineRequest(Call(VOICES.path), body, {b"content-type": content_type}))
+            reply = await self._engine.send(EngineRequest(Call(VOICES.path), body, {b"content-type": content_type}))
         except BaseException:
             self.retire(copy)
             raise
         return copy, msgspec.json.decode(checked(reply)).get("voice", {})
 
-    def adopt(self, key: str, copy: Copy) -> None:
+    def adopt(self, key: str, copy: CachedVoice) -> None:
         self.drop(key)
         self._current[key] = copy
-        if len(self._current) > MOST_COPIES:
+        if len(self._current) > MAX_CACHED_VOICES:
             self.drop(next(iter(self._current)))
 
     def drop(self, key: str) -> None:
@@ -81,16 +81,16 @@ class Copies:
         releases.append(release)
         return copy.name
 
-    def retire(self, copy: Copy) -> None:
+    def retire(self, copy: CachedVoice) -> None:
         copy.retired = True
         if not copy.users:
-            self._in_flight.detach(self._inner.delete(f"{VOICES.path}/{copy.name}"))
+            self._in_flight.detach(self._engine.delete(f"{VOICES.path}/{copy.name}"))
 
     def start_afresh(self, in_engine: list[str]) -> None:
         """An engine that has restarted may have lost its copies, or kept those of an earlier gateway."""
         self._current.clear()
         for name in filter(COPY_MARK.search, in_engine):
-            self.retire(Copy(name, ""))
+            self.retire(CachedVoice(name, ""))
 
 
 def _form(name: str, voice: Voice, sample: bytes) -> list[Part]:

@@ -11,14 +11,14 @@ import msgspec
 from omni_sm_serve.errors import BadRequestError, EngineError, NotFoundError, quoted
 from omni_sm_serve.gateway.queue.in_flight import InFlight
 from omni_sm_serve.gateway.request.voice_fields import labels_in, without_needless_labels
-from omni_sm_serve.gateway.upstream.client import Inner
-from omni_sm_serve.gateway.voices.engine_cache import Copies, Copy, Releases
+from omni_sm_serve.gateway.upstream.client import EngineClient
+from omni_sm_serve.gateway.voices.engine_cache import CachedVoice, EngineVoiceCache, Releases
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.error_shape import COPY_MARK
 from omni_sm_serve.protocol.routes import VOICES, Route
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.store import records
-from omni_sm_serve.store.async_store import Access, all_of, patiently
+from omni_sm_serve.store.async_store import AsyncStore, gather_or_cancel, with_retries
 from omni_sm_serve.store.base import ChangedError
 from omni_sm_serve.store.records import Voice, voice_key
 
@@ -40,28 +40,28 @@ class _Look(NamedTuple):
 
 
 class Voices:
-    def __init__(self, access: Access, inner: Inner, in_flight: InFlight) -> None:
-        self._access = access
-        self._inner = inner
+    def __init__(self, store: AsyncStore, engine: EngineClient, in_flight: InFlight) -> None:
+        self._store = store
+        self._engine = engine
         self._in_flight = in_flight
-        self._copies = Copies(inner, in_flight)
+        self._cache = EngineVoiceCache(engine, in_flight)
         self._looks: dict[str, _Look] = {}
         # The model's own voices cost no look, and work while the store is down.
         self._own_keys: set[str] = set()
         self.own = Listing()
 
     async def meet_engine(self) -> None:
-        response = await self._inner.get(VOICES.path)
+        response = await self._engine.get(VOICES.path)
         listed = msgspec.json.decode(response.content, type=Listing) if response.is_success else Listing()
         self._looks.clear()
-        self._copies.start_afresh(listed.voices)
+        self._cache.start_afresh(listed.voices)
         self.own = Listing(
             [name for name in listed.voices if not COPY_MARK.search(name)],
             [entry for entry in listed.uploaded_voices if not COPY_MARK.search(entry["name"])],
         )
         # A voice that was stored under another model keeps its name.
         keys = set(map(voice_key, self.own.voices))
-        stored = await patiently(lambda: self._access.read_each(keys, self._record))
+        stored = await with_retries(lambda: self._store.read_each(keys, self._record))
         self._own_keys = keys - {voice_key(voice.name) for voice in stored}
 
     async def lend(self, route: Route, fields: Fields, releases: Releases) -> Fields:
@@ -69,7 +69,7 @@ class Voices:
         fields = without_needless_labels(route, fields)
         labels = list(labels_in(fields))
         names = list({label.value for label in labels})
-        copies = dict(zip(names, await all_of(self.copy_of(name, releases) for name in names), strict=True))
+        copies = dict(zip(names, await gather_or_cancel(self.copy_of(name, releases) for name in names), strict=True))
         for label in labels:
             label.replace(copies.get(label.value) or label.value)
         return fields
@@ -81,13 +81,13 @@ class Voices:
             raise BadRequestError(f"Unknown voice {quoted(name)}.", param="voice")
         if key in self._own_keys or not name.strip():
             return None
-        while not (copy := self._copies.get(key)) or copy.true_at < asked - limits.VOICE_FRESH_SECONDS:
+        while not (copy := self._cache.get(key)) or copy.true_at < asked - limits.VOICE_FRESH_SECONDS:
             look = self._look(key)
             if await asyncio.shield(look.task) and look.began >= asked:  # it may have been uploaded since an older one
                 return None
         if copy.true_at < asked - limits.VOICE_FRESH_SECONDS * 0.75:
             self._look(key)  # so that no request for a busy voice has to wait
-        return self._copies.hold(key, releases)
+        return self._cache.hold(key, releases)
 
     async def has(self, name: str) -> bool:
         releases: Releases = []
@@ -99,23 +99,23 @@ class Voices:
     async def add(self, voice: Voice, sample: bytes) -> Voice:
         """The engine has its say first, so that a refused upload replaces nothing."""
         key = self._key_to_change(voice.name)
-        copy, described = await self._copies.make(voice, sample)
+        copy, described = await self._cache.make(voice, sample)
         try:
             voice.embedding_dim = described.get("embedding_dim")
             copy.true_at = time.monotonic()
-            await self._access.replace(key, records.pack(voice, sample))
+            await self._store.replace(key, records.pack(voice, sample))
         except BaseException:
-            self._copies.retire(copy)
+            self._cache.retire(copy)
             raise
         finally:
             self._forget(key)
-        self._copies.adopt(key, copy)
+        self._cache.adopt(key, copy)
         return voice
 
     async def delete(self, name: str) -> None:
         key = self._key_to_change(name)
         try:
-            found = await self._access.replace(key, records.pack(_deleted()))
+            found = await self._store.replace(key, records.pack(_deleted()))
         finally:
             self._forget(key)
         if all(_is_deleted(key, data) for data in found):
@@ -126,8 +126,8 @@ class Voices:
         voices: list[Voice] = []
         last, at_once = voice_key(after) if after else "", size + 1
         while True:
-            keys = [entry.key for entry in await self._access.entries(records.VOICES, last, at_once)]
-            voices += await self._access.read_each(keys, self._record)
+            keys = [entry.key for entry in await self._store.entries(records.VOICES, last, at_once)]
+            voices += await self._store.read_each(keys, self._record)
             if len(keys) < at_once or len(voices) > size:
                 return voices[:size], len(voices) > size
             last, at_once = keys[-1], min(4 * at_once, _MOST_KEYS_AT_ONCE)  # some were deleted, and more may be
@@ -139,7 +139,7 @@ class Voices:
 
     def _forget(self, key: str) -> None:
         """A look that is under way may have seen what has just been replaced."""
-        self._copies.drop(key)
+        self._cache.drop(key)
         self._looks.pop(key, None)
 
     def _look(self, key: str) -> _Look:
@@ -154,26 +154,26 @@ class Voices:
             return key in self._looks and self._looks[key].began == began
 
         try:
-            known = self._copies.get(key)
+            known = self._cache.get(key)
             if known and (stored := await self._record(key)) and stored.revision == known.revision:
                 known.true_at = began
                 return False
             copy = await self._fetch(key)
             if not still_counts():
                 if copy:
-                    self._copies.retire(copy)
+                    self._cache.retire(copy)
                 return False
-            self._copies.drop(key)
+            self._cache.drop(key)
             if copy:
                 copy.true_at = began
-                self._copies.adopt(key, copy)
+                self._cache.adopt(key, copy)
             return copy is None
         finally:
             if still_counts():
                 del self._looks[key]
 
-    async def _fetch(self, key: str) -> Copy | None:
-        if (item := await self._access.read(key)) is None:
+    async def _fetch(self, key: str) -> CachedVoice | None:
+        if (item := await self._store.read(key)) is None:
             return None
         voice, sample = records.unpack(key, item.data, Voice)
         if voice.deleted:
@@ -181,18 +181,18 @@ class Voices:
         if len(sample) != voice.file_size:
             raise records.damaged(key)
         try:
-            return (await self._copies.make(voice, sample))[0]
+            return (await self._cache.make(voice, sample))[0]
         except EngineError as error:
             message = f"This model cannot use the stored voice {quoted(voice.name)}: {error}"
             raise EngineError(error.status, message, error.kind, "voice") from None
 
     async def _record(self, key: str) -> Voice | None:
-        if (found := await self._access.read_record(key, Voice)) is None:
+        if (found := await self._store.read_record(key, Voice)) is None:
             return None
         voice, version = found
         if voice.deleted and voice.created_at < time.time() - _DELETED_SECONDS:
             with contextlib.suppress(ChangedError):
-                await self._access.delete(key, version)
+                await self._store.delete(key, version)
         return voice if not voice.deleted and voice_key(voice.name) == key else None
 
 

@@ -5,9 +5,9 @@ import time
 from omni_sm_serve.adapters.inspection import Adapter
 from omni_sm_serve.engine_info import EngineFacts
 from omni_sm_serve.errors import BadRequestError
-from omni_sm_serve.gateway.lora.select import Choice
-from omni_sm_serve.gateway.warmup.runner import Sample, Sampler
-from omni_sm_serve.gateway.warmup.verify_adapters import Proofs
+from omni_sm_serve.gateway.lora.select import SelectedAdapter
+from omni_sm_serve.gateway.warmup.runner import SampleRequest, WarmupRunner
+from omni_sm_serve.gateway.warmup.verify_adapters import AdapterVerifier
 from omni_sm_serve.logs import log
 
 # No further adapter is begun after this long. Those left are proved when they are first asked for.
@@ -19,7 +19,7 @@ _BATCH_REQUESTS = 4
 _Kinds = dict[frozenset[str], Adapter]
 
 
-class Allowance:
+class TimeBudget:
     """The time for one round of adapters."""
 
     def __init__(self) -> None:
@@ -30,56 +30,56 @@ class Allowance:
         return time.monotonic() < self._end
 
 
-class Compiler:
-    def __init__(self, facts: EngineFacts, sampler: Sampler, proofs: Proofs) -> None:
+class Precompiler:
+    def __init__(self, facts: EngineFacts, runner: WarmupRunner, verifier: AdapterVerifier) -> None:
         self._facts = facts
-        self._sampler = sampler
-        self._proofs = proofs
+        self._runner = runner
+        self._verifier = verifier
         self._compiled_for: _Kinds = {}
 
     async def add(self, adapter: Adapter) -> None:
         """For an adapter that is registered while the server runs."""
-        await self._proofs.place(adapter)
-        if not self._proofs.need_trials:
+        await self._verifier.place(adapter)
+        if not self._verifier.need_trials:
             return
-        first_try = adapter.id not in self._proofs.tried
+        first_try = adapter.id not in self._verifier.tried
         try:
             await self.warm([adapter])
         except BadRequestError:
-            sample = self._sampler.sample
+            sample = self._runner.sample
             if sample and first_try and _is_new_kind(adapter, self._compiled_for):  # the engine keeps its layers
-                await self._compile_all(sample, Allowance())
+                await self._compile_all(sample, TimeBudget())
             raise
 
     async def warm(self, adapters: list[Adapter]) -> None:
         """Highest rank first: the engine's buffers then grow only once."""
-        allowance = Allowance()
+        budget = TimeBudget()
         adapters = sorted(adapters, key=lambda adapter: -adapter.rank)
-        if adapters and self._sampler.main_route:
-            await self._sampler.find(self._sampler.main_route)
-        sample = self._sampler.sample
+        if adapters and self._runner.main_route:
+            await self._runner.find(self._runner.main_route)
+        sample = self._runner.sample
         if sample is None:
             return
         pioneers = _first_of_their_kinds(adapters, self._compiled_for)
-        await self._try_out(pioneers, sample, allowance)
+        await self._try_out(pioneers, sample, budget)
         if pioneers or not adapters:
             self._compiled_for |= {adapter.targets: adapter for adapter in pioneers}
-            await self._compile_all(sample, allowance)
-        await self._try_out(adapters, sample, allowance)
-        if left := [adapter.name for adapter in adapters if adapter.id not in self._proofs.has_effect]:
+            await self._compile_all(sample, budget)
+        await self._try_out(adapters, sample, budget)
+        if left := [adapter.name for adapter in adapters if adapter.id not in self._verifier.has_effect]:
             log.warning("No time was left to warm up %s. Each is proved at its first request.", ", ".join(left))
 
-    async def _try_out(self, adapters: list[Adapter], sample: Sample, allowance: Allowance) -> None:
+    async def _try_out(self, adapters: list[Adapter], sample: SampleRequest, budget: TimeBudget) -> None:
         for adapter in adapters:
-            if allowance.remains:
-                await self._proofs.try_out(adapter, sample.route)
+            if budget.remains:
+                await self._verifier.try_out(adapter, sample.route)
 
-    async def _compile_all(self, sample: Sample, allowance: Allowance) -> None:
+    async def _compile_all(self, sample: SampleRequest, budget: TimeBudget) -> None:
         """New target layers change the model, which voids what was compiled for the base and for other adapters."""
         count = self._runs_for_each_kind()
-        for choice in [*map(Choice, self._compiled_for.values()), None]:
-            if allowance.remains:
-                await self._sampler.run_at_once(sample, choice, count)
+        for selected in [*map(SelectedAdapter, self._compiled_for.values()), None]:
+            if budget.remains:
+                await self._runner.run_at_once(sample, selected, count)
 
     def _runs_for_each_kind(self) -> int:
         profile = self._facts.profile
@@ -87,7 +87,7 @@ class Compiler:
             return 0
         if profile.kind == "diffusion" and profile.batch_size > 1:  # a batch compiles apart from a single request
             return _BATCH_REQUESTS
-        if len(self._proofs.has_effect) > 1:  # a later trial has changed the model since an earlier one ran
+        if len(self._verifier.has_effect) > 1:  # a later trial has changed the model since an earlier one ran
             return 1
         return 0
 

@@ -8,12 +8,12 @@ import httpx
 
 from omni_sm_serve.engine_info import EngineFacts
 from omni_sm_serve.errors import RequestError, StartupError
-from omni_sm_serve.gateway.lora.select import Choice
-from omni_sm_serve.gateway.queue.budget import BodyBudget, Share
+from omni_sm_serve.gateway.lora.select import SelectedAdapter
+from omni_sm_serve.gateway.queue.budget import BodyBudget, ByteReservation
 from omni_sm_serve.gateway.request import output_format
 from omni_sm_serve.gateway.request.call import Call, EngineRequest
 from omni_sm_serve.gateway.request.pipeline import Pipeline
-from omni_sm_serve.gateway.upstream.client import Inner, failure_of
+from omni_sm_serve.gateway.upstream.client import EngineClient, failure_of
 from omni_sm_serve.gateway.warmup.bodies import samples_for, seeded, shortened
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import jsoncodec
@@ -40,22 +40,22 @@ _LATE_ERROR = re.compile(rb'"error": ?(?:\{[^{}]*?"message": ?)?"((?:[^"\\]|\\.)
 
 
 @dataclass(frozen=True)
-class Sample:
+class SampleRequest:
     route: Route
     fields: Fields
 
 
-class Sampler:
+class WarmupRunner:
     def __init__(
-        self, settings: Settings, table: RouteTable, facts: EngineFacts, pipeline: Pipeline, inner: Inner
+        self, settings: Settings, table: RouteTable, facts: EngineFacts, pipeline: Pipeline, engine: EngineClient
     ) -> None:
         self._settings = settings
         self._table = table
         self._facts = facts
         self._pipeline = pipeline
-        self._inner = inner
+        self._engine = engine
         self._tried_routes: set[Route] = set()
-        self.sample: Sample | None = None
+        self.sample: SampleRequest | None = None
         # Whether the engine has failed, and not just refused, where it should have rendered without an adapter.
         self.has_failed = False
         # For a run that must not share a batch with another of ours.
@@ -73,11 +73,11 @@ class Sampler:
         if self.sample or route in self._tried_routes:
             return
         first_failure, has_failed = None, False
-        voices = await self._inner.voices() if route is SPEECH else []
+        voices = await self._engine.voices() if route is SPEECH else []
         for fields in samples_for(route, self._facts.profile, voices, cpu=self._settings.cpu):
-            failure = failure_of(response := await self.run(Sample(route, fields), None))
+            failure = failure_of(response := await self.run(SampleRequest(route, fields), None))
             if failure is None or _CUT_SHORT in failure:
-                self.sample = Sample(route, fields)
+                self.sample = SampleRequest(route, fields)
                 return
             first_failure = first_failure or failure
             has_failed |= response.is_server_error
@@ -103,26 +103,26 @@ class Sampler:
 
     async def repeat_briefly(self, call: Call, body: Fields) -> None:
         """A model that refuses so few steps loses nothing by that."""
-        await self.run(Sample(call.route, shortened(await self._as_sent(call, body))), None)
+        await self.run(SampleRequest(call.route, shortened(await self._as_sent(call, body))), None)
 
     async def adopt(self, call: Call, body: Fields) -> None:
         """Makes a configured request the sample."""
-        self.sample = Sample(call.route, seeded(await self._as_sent(call, body)))
+        self.sample = SampleRequest(call.route, seeded(await self._as_sent(call, body)))
         if self._facts.profile.kind == "autoregressive":
             return
         # It runs many times, so it takes few steps where the model allows that.
-        short = Sample(call.route, shortened(self.sample.fields))
+        short = SampleRequest(call.route, shortened(self.sample.fields))
         if not failure_of(await self.run(short, None)):
             self.sample = short
 
-    async def run(self, sample: Sample, choice: Choice | None) -> httpx.Response:
+    async def run(self, sample: SampleRequest, selected: SelectedAdapter | None) -> httpx.Response:
         call = Call(sample.route.path, route=sample.route)
-        return await self._send(self._pipeline.encode(call, sample.fields, choice))
+        return await self._send(self._pipeline.encode(call, sample.fields, selected))
 
-    async def run_at_once(self, sample: Sample, choice: Choice | None, count: int) -> None:
+    async def run_at_once(self, sample: SampleRequest, selected: SelectedAdapter | None, count: int) -> None:
         async with self.exclusive:
-            responses = await asyncio.gather(*(self.run(sample, choice) for _ in range(count)))
-        self.has_failed |= choice is None and any(response.is_server_error for response in responses)
+            responses = await asyncio.gather(*(self.run(sample, selected) for _ in range(count)))
+        self.has_failed |= selected is None and any(response.is_server_error for response in responses)
 
     async def _prepare(self, configured: WarmupRequest) -> EngineRequest:
         call = Call(configured.route).redirected(configured.route, self._table)
@@ -130,23 +130,23 @@ class Sampler:
         if call.route is VIDEO_JOBS:  # which would answer before anything has run
             call = call.redirected(VIDEO.path, self._table)
         body = b"".join(jsoncodec.encode(configured.body))
-        return await self._pipeline.prepare(call, body, self._share())
+        return await self._pipeline.prepare(call, body, self._reservation())
 
     async def _as_sent(self, call: Call, body: Fields) -> Fields:
         """Without its adapter: a sample runs with every one."""
         fields = self._pipeline.read(call, b"".join(jsoncodec.encode(body)))[1] or {}
         output_format.settle(call, fields, self._facts.profile)
-        self._pipeline.take_wish(call, fields)
-        await self._pipeline.complete(call, fields, self._share())
+        self._pipeline.take_adapter_request(call, fields)
+        await self._pipeline.complete(call, fields, self._reservation())
         return fields
 
-    def _share(self) -> Share:
-        return Share(BodyBudget(self._settings.max_body_bytes))  # no caller competes yet
+    def _reservation(self) -> ByteReservation:
+        return ByteReservation(BodyBudget(self._settings.max_body_bytes))  # no caller competes yet
 
     async def _send(self, request: EngineRequest) -> httpx.Response:
         try:
             async with asyncio.timeout(REQUEST_SECONDS):
-                return await self._inner.send(request)
+                return await self._engine.send(request)
         except TimeoutError:
             return httpx.Response(504, text=f"No reply within {REQUEST_SECONDS:g} s.")
 

@@ -10,11 +10,11 @@ import httpx
 from omni_sm_serve.adapters.inspection import Adapter
 from omni_sm_serve.concurrency import on_disk
 from omni_sm_serve.errors import BadRequestError, ConflictError, RequestError, quoted
-from omni_sm_serve.gateway.lora.select import Choice, Selector
+from omni_sm_serve.gateway.lora.select import SelectedAdapter, Selector
 from omni_sm_serve.gateway.queue.backlog import Backlog
 from omni_sm_serve.gateway.queue.in_flight import InFlight
-from omni_sm_serve.gateway.upstream.client import Inner, failure_of
-from omni_sm_serve.gateway.warmup.runner import Sample, Sampler
+from omni_sm_serve.gateway.upstream.client import EngineClient, failure_of
+from omni_sm_serve.gateway.warmup.runner import SampleRequest, WarmupRunner
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol.routes import CHAT, Lora, Route
 
@@ -22,16 +22,16 @@ _RETRY_SECONDS = 30.0
 _BASE64_RUN = re.compile(rb"[A-Za-z0-9+/]{64,}")
 
 
-class Proofs:
+class AdapterVerifier:
     """The plugin places each of an adapter's tensors. Where the engine's layers apply them, a trial follows."""
 
     def __init__(
-        self, selector: Selector, sampler: Sampler, inner: Inner, in_flight: InFlight, backlog: Backlog
+        self, selector: Selector, runner: WarmupRunner, engine: EngineClient, in_flight: InFlight, backlog: Backlog
     ) -> None:
         self._selector = selector
         self._facts = selector.facts
-        self._sampler = sampler
-        self._inner = inner
+        self._runner = runner
+        self._engine = engine
         self._in_flight = in_flight
         self._backlog = backlog
         self._under_way: dict[int, asyncio.Task[None]] = {}
@@ -48,17 +48,17 @@ class Proofs:
 
     async def wait_for(self, adapter: Adapter, route: Route) -> None:
         """A caller's wait, by any door. The proofs go on if it is cancelled."""
-        proofs = [self._shared_proof(part, route) for part in adapter.parts if self._is_unproved(part)]
-        if not proofs:
+        verifier = [self._shared_proof(part, route) for part in adapter.parts if self._is_unproved(part)]
+        if not verifier:
             return
         with self._backlog.waiting():
-            for proof in proofs:
+            for proof in verifier:
                 await asyncio.shield(proof)
 
     async def place(self, adapter: Adapter) -> None:
         if not self._is_unplaced(adapter):
             return
-        verdict = await self._inner.place(adapter.path, adapter.id)
+        verdict = await self._engine.place(adapter.path, adapter.id)
         await on_disk(adapter.check_unchanged)  # the worker may have finished a long render first
         if verdict.fault:
             raise adapter.refusal(verdict.fault)
@@ -69,10 +69,10 @@ class Proofs:
     async def try_out(self, adapter: Adapter, route: Route) -> None:
         if route.lora in (Lora.MODEL, Lora.EITHER):
             route = CHAT
-        async with self._sampler.exclusive:
+        async with self._runner.exclusive:
             if adapter.id not in self.has_effect:
-                await self._sampler.find(route)
-                sample = self._sampler.sample
+                await self._runner.find(route)
+                sample = self._runner.sample
                 self.has_effect[adapter.id] = sample is None or await self._changes(sample, adapter)
         if not self.has_effect[adapter.id]:
             raise BadRequestError(
@@ -107,14 +107,14 @@ class Proofs:
         if self.need_trials:
             await self.try_out(adapter, route)
 
-    async def _changes(self, sample: Sample, adapter: Adapter) -> bool:
+    async def _changes(self, sample: SampleRequest, adapter: Adapter) -> bool:
         # The low bits of a result change once an adapter has been loaded, and in a batch. So the base model runs
         # second, and as this adapter at scale 0: until the proof is over, no caller can share a batch with that.
-        on = self._selector.choice(adapter)
-        off = None if on.by_name else Choice(adapter, scale=0)
+        on = self._selector.select(adapter)
+        off = None if on.by_name else SelectedAdapter(adapter, scale=0)
         self.tried.add(adapter.id)
-        adapted = await self._sampler.run(sample, on)
-        base = await self._sampler.run(sample, off)
+        adapted = await self._runner.run(sample, on)
+        base = await self._runner.run(sample, off)
         _check_both_ran(adapter, adapted, base)
         result = _media_digest(adapted)
         if on.by_name or result is None:
@@ -123,9 +123,9 @@ class Proofs:
             await self._run_control(sample, off, base)
         return result != _media_digest(base)
 
-    async def _run_control(self, sample: Sample, off: Choice | None, base: httpx.Response) -> None:
+    async def _run_control(self, sample: SampleRequest, off: SelectedAdapter | None, base: httpx.Response) -> None:
         self._control_has_run = True
-        again = await self._sampler.run(sample, off)
+        again = await self._runner.run(sample, off)
         if _media_digest(again) != _media_digest(base):
             log.warning("One seed gives this model different results, so no adapter can be proved to have an effect.")
 

@@ -7,7 +7,7 @@ from starlette.types import Receive, Scope, Send
 from omni_sm_serve.errors import ForbiddenError, RequestError, quoted
 from omni_sm_serve.gateway.access_log import LogEntry
 from omni_sm_serve.gateway.core import Core
-from omni_sm_serve.gateway.queue.budget import Share
+from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.request import model_support
 from omni_sm_serve.gateway.request.call import Call
 from omni_sm_serve.gateway.websocket.session import CallerSocket, Session
@@ -19,7 +19,7 @@ _ABNORMAL_CLOSE = 1006
 _LAST_STANDARD_CODE = 1015
 
 
-class SocketDoor:
+class WebSocketApp:
     def __init__(self, core: Core) -> None:
         self._core = core
         known = {route.path: route for route in SOCKETS}
@@ -33,7 +33,7 @@ class SocketDoor:
         await receive()  # websocket.connect
         core.metrics.open_sockets += 1
         try:
-            core.inner.keys.check(entry.call.headers)
+            core.engine.keys.check(entry.call.headers)
             entry.call = entry.call.with_route(self._route_at(entry.call.path))
             entry.call = entry.call.with_attributes()
             await self._converse(entry, scope, caller)
@@ -57,10 +57,10 @@ class SocketDoor:
         core, call = self._core, entry.call
         await core.admit_caller()
         model_support.check_route(call.route, core.facts.profile)
-        entry.choice = await core.pipeline.resolve(call, {}, Share(core.budget))
+        entry.selected = await core.pipeline.resolve(call, {}, ByteReservation(core.budget))
         with core.in_flight.begin() as work, Session(core, entry, caller, work) as session:
             entry.sent_at = time.monotonic()
-            await core.inner.app(core.inner.scope_for(call, scope, call.headers), session.receive, session.send)
+            await core.engine.app(core.engine.scope_for(call, scope, call.headers), session.receive, session.send)
 
     def _record(self, entry: LogEntry, caller: CallerSocket) -> None:
         code = caller.code or _ABNORMAL_CLOSE

@@ -15,7 +15,7 @@ _AHEAD_MESSAGES = 4096
 _AHEAD_BYTES = limits.MIB
 
 
-class Inbox:
+class ReadAhead:
     def __init__(self, receive: Receive) -> None:
         self._receive = receive
         self._waiting: deque[Message] = deque()

@@ -12,14 +12,14 @@ from omni_sm_serve.concurrency import offload
 from omni_sm_serve.errors import BadRequestError, RequestError, TooLargeError
 from omni_sm_serve.gateway.access_log import LogEntry
 from omni_sm_serve.gateway.core import Core
-from omni_sm_serve.gateway.queue.budget import Share
+from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.queue.in_flight import Work
 from omni_sm_serve.gateway.request import normalize
 from omni_sm_serve.gateway.request.voice_fields import without_needless_labels
 from omni_sm_serve.gateway.upstream.health import Health
 from omni_sm_serve.gateway.voices.socket_voice import SocketVoice
 from omni_sm_serve.gateway.websocket.idle import IdleWatch
-from omni_sm_serve.gateway.websocket.read_ahead import Inbox
+from omni_sm_serve.gateway.websocket.read_ahead import ReadAhead
 from omni_sm_serve.protocol import jsoncodec, limits
 from omni_sm_serve.protocol.error_shape import without_copies
 from omni_sm_serve.protocol.values import Fields
@@ -94,7 +94,7 @@ class Session:
         self._greeted = False
         self._rendering = False
         self._reading: asyncio.Task[Message] | None = None
-        self._inbox = Inbox(caller.receive)
+        self._read_ahead = ReadAhead(caller.receive)
         self._voice = SocketVoice(core.voices, work.at_end) if core.voices and entry.call.route.speaks else None
         # Screened, and not yet with the engine.
         self._ready: list[Message] = []
@@ -104,7 +104,7 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self._idle.stop()
-        self._inbox.close()
+        self._read_ahead.close()
         if self._reading:
             self._reading.cancel()
 
@@ -153,11 +153,11 @@ class Session:
         if self._ready:
             return self._ready.pop(0)
         while caller.code is None:
-            message = await self._inbox.next()
+            message = await self._read_ahead.next()
             if message["type"] == "websocket.disconnect":
                 caller.code = caller.code or message.get("code", 1005)
                 return self._last_word() or message
-            if screened := await self._inbox.unless_left(self._screen_or_refuse(message)):
+            if screened := await self._read_ahead.unless_left(self._screen_or_refuse(message)):
                 first, *self._ready = screened
                 return first
         return self._last_word() or {"type": "websocket.disconnect", "code": caller.code}
@@ -190,9 +190,9 @@ class Session:
         if fields is None:
             self._idle.note_question({})
             return [message]
-        with Share(self._core.budget) as share:
-            share.add(len(data))
-            fields = await self._resolve(fields, share)
+        with ByteReservation(self._core.budget) as reservation:
+            reservation.add(len(data))
+            fields = await self._resolve(fields, reservation)
         if self._call.route.speaks:
             fields = without_needless_labels(self._call.route, fields)
         self._rendering |= self._call.route.renders and fields.get("type") == "session.start"
@@ -200,18 +200,18 @@ class Session:
         passed = await self._voice.messages_for(fields) if self._voice else [fields]
         return [{"type": "websocket.receive", "text": b"".join(jsoncodec.encode(one)).decode()} for one in passed]
 
-    async def _resolve(self, fields: Fields, share: Share) -> Fields:
-        core, so_far = self._core, self._entry.choice
+    async def _resolve(self, fields: Fields, reservation: ByteReservation) -> Fields:
+        core, so_far = self._core, self._entry.selected
         if fields.get("type") == "session.start" and self._call.route.renders:
             normalize.translate(self._call.route, fields, core.facts.profile)
-        choice = await core.pipeline.resolve(self._call, fields, share, so_far)
-        if choice is None:
+        selected = await core.pipeline.resolve(self._call, fields, reservation, so_far)
+        if selected is None:
             return fields
         if fields.get("type") == "session.start":
-            self._entry.choice = choice
-            await core.proofs.wait_for(choice.adapter, self._call.route)
-            return choice.written_into(fields)
-        if choice != so_far and not core.selector.is_default(choice):
+            self._entry.selected = selected
+            await core.verifier.wait_for(selected.adapter, self._call.route)
+            return selected.written_into(fields)
+        if selected != so_far and not core.selector.is_default(selected):
             raise BadRequestError("An adapter can be chosen only in session.start.")
         return fields
 

@@ -54,7 +54,7 @@ async def _follow(job: str) -> None:
     shown = 0
     while True:
         await asyncio.sleep(_PROGRESS_SECONDS)
-        if (percent := max((card.percent for card in status_files.cards(job)), default=0)) > shown:
+        if (percent := max((status.percent for status in status_files.statuses(job)), default=0)) > shown:
             await VIDEO_STORE.update_fields(job, {"progress": (shown := percent)})
 
 

@@ -62,7 +62,7 @@ class _Execution:
         try:
             return self._together_or_alone(scheduled)
         finally:
-            self._reports_steps = self._reports_steps or any(card.watched for card in status_files.cards())
+            self._reports_steps = self._reports_steps or any(status.watched for status in status_files.statuses())
             status_files.remove(request_ids)
 
     def _together_or_alone(self, scheduled: Any) -> Any:

@@ -24,7 +24,7 @@ _LAYOUT = struct.Struct("=?Q?Bd")
 _ADVANCE = struct.Struct("=?Bd")
 
 
-class Card(NamedTuple):
+class RenderStatus(NamedTuple):
     unwanted: bool
     # The stage's process, which runs one batch at a time.
     pid: int
@@ -47,10 +47,10 @@ def _path(request_id: str) -> Path:
 
 
 def post(request_ids: Iterable[str], *, watched: bool) -> None:
-    card = _LAYOUT.pack(*Card(False, os.getpid(), watched, 0, time.monotonic()))
+    status = _LAYOUT.pack(*RenderStatus(False, os.getpid(), watched, 0, time.monotonic()))
     for request_id in request_ids:
         with contextlib.suppress(OSError):  # a full disk must not fail a render
-            _path(request_id).write_bytes(card)
+            _path(request_id).write_bytes(status)
 
 
 def remove(request_ids: Iterable[str]) -> None:
@@ -71,17 +71,17 @@ def _write(request_id: str, data: bytes, offset: int) -> None:
         os.pwrite(file.fileno(), data, offset)
 
 
-def read(request_id: str) -> Card | None:
-    return _card_at(_path(request_id))
+def read(request_id: str) -> RenderStatus | None:
+    return _status_at(_path(request_id))
 
 
-def cards(prefix: str = "") -> Iterator[Card]:
-    return filter(None, map(_card_at, Path(os.environ[_FOLDER]).glob(f"{prefix}*")))
+def statuses(prefix: str = "") -> Iterator[RenderStatus]:
+    return filter(None, map(_status_at, Path(os.environ[_FOLDER]).glob(f"{prefix}*")))
 
 
-def _card_at(path: Path) -> Card | None:
+def _status_at(path: Path) -> RenderStatus | None:
     try:
-        return Card(*_LAYOUT.unpack(path.read_bytes()))
+        return RenderStatus(*_LAYOUT.unpack(path.read_bytes()))
     except (OSError, struct.error):
         return None
 
@@ -89,9 +89,9 @@ def _card_at(path: Path) -> Card | None:
 def longest_standstill() -> float:
     """In seconds, of any batch. Its requests may run one after another."""
     latest: dict[int, float] = {}
-    for card in cards():
-        if card.watched and _lives(card.pid):  # the engine carries on without a replica that has died
-            latest[card.pid] = max(card.advanced_at, latest.get(card.pid, 0))
+    for status in statuses():
+        if status.watched and _lives(status.pid):  # the engine carries on without a replica that has died
+            latest[status.pid] = max(status.advanced_at, latest.get(status.pid, 0))
     return time.monotonic() - min(latest.values()) if latest else 0.0
 
 

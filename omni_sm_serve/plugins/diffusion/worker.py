@@ -119,7 +119,7 @@ class _Render:
         for request_id in self._request_ids:
             status_files.advance(request_id, percent)
         if self.can_stop and self._agreed(
-            all(card and card.unwanted for card in map(status_files.read, self._request_ids))
+            all(status and status.unwanted for status in map(status_files.read, self._request_ids))
         ):
             raise _UnwantedError
 

@@ -41,7 +41,7 @@ _CLIPS = dict.fromkeys(("ref_audio", "ref_audio_2"), Role.AUDIO)
 _PARTS = {"image_url": Role.IMAGE, "audio_url": Role.AUDIO, "video_url": Role.VIDEO}
 
 
-def places_in(route: Route, fields: Fields, *, users_alone: bool) -> list[MediaInput]:
+def find_media(route: Route, fields: Fields, *, users_alone: bool) -> list[MediaInput]:
     """`users_alone` is for a chat whose other messages are not read."""
     if form := route.form:
         names = {name: role for name, role in FORM_FIELDS.items() if name in fields and form.knows(name)}

@@ -7,10 +7,10 @@ from urllib.parse import unquote
 from omni_sm_serve.abilities import Abilities
 from omni_sm_serve.concurrency import on_media
 from omni_sm_serve.errors import BadRequestError
+from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.request.media import images
 from omni_sm_serve.gateway.request.media.fetch import Fetcher
 from omni_sm_serve.gateway.request.media.locate import MediaInput, Role, is_voice_sample
-from omni_sm_serve.gateway.request.media.s3_objects import Tally
 from omni_sm_serve.protocol import limits, media
 from omni_sm_serve.protocol.routes import Lora, Route
 from omni_sm_serve.protocol.values import Blob, Upload
@@ -19,12 +19,17 @@ from omni_sm_serve.protocol.values import Blob, Upload
 _FRAME_LIST = "data:video/jpeg;"
 
 
-class Intake:
+class MediaPreparer:
     def __init__(self, fetcher: Fetcher) -> None:
         self._fetcher = fetcher
 
     async def take(
-        self, route: Route, places: list[MediaInput], local: set[str], abilities: Abilities, tally: Tally
+        self,
+        route: Route,
+        places: list[MediaInput],
+        local: set[str],
+        abilities: Abilities,
+        reservation: ByteReservation,
     ) -> None:
         """`local` are the values that the guards have found to be allowed files."""
         for place in places:
@@ -32,25 +37,25 @@ class Intake:
             is_local = isinstance(value, str) and value in local
             if abilities.outputs is None:  # an unknown engine may read what we cannot, and fetches for itself
                 if not is_local and not media.is_web_url(value):
-                    await on_media(_mend_if_image, route, place, abilities, tally)
+                    await on_media(_mend_if_image, route, place, abilities, reservation)
                 continue
             if is_local and place.role in (Role.VIDEO, Role.AUDIO):  # the engine reads those itself
                 continue
             if is_local:
                 path = Path(unquote(value.removeprefix("file://")) if value.startswith("file://") else value)
-                data = await self._fetcher.from_disk(path, place.field, tally)
+                data = await self._fetcher.from_disk(path, place.field, reservation)
             elif media.is_web_url(value):
-                data = await self._fetcher.from_url(value, place.field, tally)
+                data = await self._fetcher.from_url(value, place.field, reservation)
                 stay_url = _must_stay_url(route, place, places, data)
-            await on_media(_settle, route, place, data, abilities, tally, stay_url=stay_url)
+            await on_media(_settle, route, place, data, abilities, reservation, stay_url=stay_url)
 
 
-def _mend_if_image(route: Route, place: MediaInput, abilities: Abilities, tally: Tally) -> None:
+def _mend_if_image(route: Route, place: MediaInput, abilities: Abilities, reservation: ByteReservation) -> None:
     with contextlib.suppress(BadRequestError):
         if (media.sniff_type(data := _inline_bytes(place)) or "").startswith("image/"):
             better, kind = _examine(route, place, data, abilities)
             if better:
-                tally.add(max(0, len(better) - len(data)))
+                reservation.add(max(0, len(better) - len(data)))
                 place.slot.replace(_written(route, place, better, kind))
 
 
@@ -68,7 +73,13 @@ def _must_stay_url(route: Route, place: MediaInput, places: list[MediaInput], da
 
 
 def _settle(
-    route: Route, place: MediaInput, fetched: bytes | None, abilities: Abilities, tally: Tally, *, stay_url: bool
+    route: Route,
+    place: MediaInput,
+    fetched: bytes | None,
+    abilities: Abilities,
+    reservation: ByteReservation,
+    *,
+    stay_url: bool,
 ) -> None:
     value = place.slot.value
     head = "" if isinstance(value, Upload) else media.head_of(value)
@@ -77,7 +88,7 @@ def _settle(
     data = _inline_bytes(place) if fetched is None else fetched
     better, kind = _examine(route, place, data, abilities)
     if better is not None:
-        tally.add(max(0, len(better) - len(data)))
+        reservation.add(max(0, len(better) - len(data)))
     elif stay_url or (fetched is None and _is_labelled(value, head, kind, place)):
         return
     place.slot.replace(_written(route, place, better or data, kind))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from threading import Event, Lock
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from omni_sm_serve import s3
 from omni_sm_serve.concurrency import offload, on_s3
@@ -24,6 +24,7 @@ from omni_sm_serve.errors import (
     TooLargeError,
     quoted,
 )
+from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.request.guards import Slot
 from omni_sm_serve.protocol import jsoncodec, limits, media
 from omni_sm_serve.protocol.routes import AUDIO, EDITS, IMAGES, SPEECH, VIDEO, VIDEO_CONTENT, VIDEO_JOBS, Route
@@ -44,15 +45,6 @@ _ERRORS = {400: BadRequestError, 403: ForbiddenError, 404: NotFoundError}
 _SOCKET_SECONDS = {"connect_timeout": 5, "read_timeout": 15}
 # In each thread, of the transfer that it runs.
 _request_is_over: ContextVar[Event] = ContextVar("request_is_over")
-
-
-class Tally(Protocol):
-    """The bytes that one request has brought into the gateway."""
-
-    size: int
-
-    def add(self, size: int) -> None:
-        """From any thread. Raises if there is no room for them, or if the request is over."""
 
 
 @dataclass(frozen=True)
@@ -77,13 +69,13 @@ class S3Media:
         self._s3: S3Client | None = None
         s3.check_installed(settings.s3_prefixes, settings.store)
 
-    async def fetch(self, slots: list[Slot], tally: Tally) -> None:
+    async def fetch(self, slots: list[Slot], reservation: ByteReservation) -> None:
         """Replaces each reference by a data URL. The objects and the body share the size limit."""
         if len(slots) > _MAX_REFERENCES:
             raise TooLargeError(f"A request may name at most {_MAX_REFERENCES} objects in S3.")
         sources = [self._locate(slot.value, slot.name) for slot in slots]
         for slot, source in zip(slots, sources, strict=True):
-            data, stored_type = await self._transfer("read", source, self._get, tally)
+            data, stored_type = await self._transfer("read", source, self._get, reservation)
             slot.replace(await offload(len(data), _as_data_url, source, data, stored_type))
 
     def check_output(self, location: str, route: Route, method: str) -> None:
@@ -143,18 +135,18 @@ class S3Media:
         finally:
             over.set()
 
-    def _get(self, source: _Object, tally: Tally) -> tuple[bytes, str]:
+    def _get(self, source: _Object, reservation: ByteReservation) -> tuple[bytes, str]:
         reply = self._client().get_object(Bucket=source.bucket, Key=source.key)
         data = io.BytesIO()
         with contextlib.closing(reply["Body"]) as stream:
-            if tally.size + reply["ContentLength"] > self._limit:
+            if reservation.size + reply["ContentLength"] > self._limit:
                 raise TooLargeError(
                     f"{quoted(source.key)} has {reply['ContentLength']:,} bytes, which takes the request over the "
                     "limit of OMNI_SM_MAX_BODY_MB.",
                     param=source.param,
                 )
             for piece in stream.iter_chunks(_PIECE_BYTES):
-                tally.add(len(piece))
+                reservation.add(len(piece))
                 data.write(piece)
         return data.getvalue(), reply.get("ContentType", "")
 
