@@ -21,9 +21,8 @@ import psutil
 from PIL import Image
 from starlette.types import Receive, Scope, Send
 
-from omni_sm_serve.abilities import Abilities
 from omni_sm_serve.engine.process import free_port
-from omni_sm_serve.engine_info import PROFILE_PATH, EngineProfile
+from omni_sm_serve.engine_info import PROFILE_PATH, Abilities, EngineProfile
 
 GATEWAY = "omni_sm_serve.app:app"
 _IMAGES = "/v1/images/generations"

@@ -1,12 +1,12 @@
-"""What the gateway knows about the engine, which registers every route for every model and does not say."""
+"""Finds out what the running engine and its model can do. The engine registers every route for every model."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal
 
-from omni_sm_serve.abilities import Abilities, of_pipeline
+from omni_sm_serve import models
+from omni_sm_serve.models.family import Traits
 from omni_sm_serve.plugin_api import (
     ABILITIES_METHOD,
     STAGES_SWITCH,
@@ -23,14 +23,42 @@ PROFILE_PATH = "/omni-sm-serve/profile"
 
 
 @dataclass(frozen=True)
+class Abilities:
+    """What the loaded model can do. None means that it is not known, and then no request is refused for it."""
+
+    # Some of "image", "video", "audio" and "text".
+    outputs: tuple[str, ...] | None = None
+    # "usual" is a guess from the pipeline's name, which guides the warm-up and refuses nothing.
+    image_input: Literal["never", "usual", "needed"] | None = None
+    # Whether it reads an edit's mask_image and reference_image, and the largest result that it then makes.
+    reads_mask: bool | None = None
+    max_masked_pixels: int | None = None
+    uses_alpha: bool | None = None
+    size_multiple: int | None = None
+    # Whether the model rounds any other size down to a multiple, instead of failing.
+    rounds_size: bool = True
+    max_pixels: int | None = None
+    usual_frames: int | None = None
+    chooses_length: bool = False
+    sample_rate: int | None = None
+    # Where a speech model's voice must come from, and the `task_type` that its requests must have.
+    voice_source: Literal["built_in", "clip", "description"] | None = None
+    task_type: str | None = None
+    chat_obstacle: str | None = None
+    # Whether a render ends when its callers have left.
+    stops_renders: bool = False
+    # The fields that chat hands to a diffusion stage. Its schema does not list them.
+    chat_fields: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class EngineProfile:
-    """The defaults are the cautious ones, for an engine that reports nothing."""
+    """How the engine is set up. The defaults are the cautious ones, for an engine that reports nothing."""
 
     version: str | None = None
     # "diffusion" is exactly one stage, a diffusion one; "mixed" has stages of both kinds.
     kind: Literal["diffusion", "autoregressive", "mixed", "unknown"] = "unknown"
     main_route: str | None = None
-    needs_image: bool = False
     mixed_references: bool = False
     batch_size: int = 1
     replicas: int = 1
@@ -38,19 +66,17 @@ class EngineProfile:
     lora_path: str | None = None
     lora_scale: float = 1.0
     lora_way: LoraWay = "engine"
-    # Why that is not "fused".
+    # Why `lora_way` is not "fused".
     lora_way_reason: str = "the engine does not report the plugin"
     stages: int = 1
     # Whether the first stage, if it is autoregressive, runs with LoRA.
     takes_named_adapters: bool = True
-    # Of Qwen3-TTS: "custom_voice", "voice_design" or "base".
-    speech_variant: str | None = None
     abilities: Abilities = field(default_factory=Abilities)
 
 
 @dataclass
 class EngineFacts:
-    """Read all over the gateway, and written only by its `FactKeeper`."""
+    """All that the gateway has learned from the engine. Only `FactLoader` writes it."""
 
     profile: EngineProfile = field(default_factory=EngineProfile)
     # The base model's names in the engine's /v1/models.
@@ -63,7 +89,7 @@ class EngineFacts:
 
 
 def engine_version() -> str | None:
-    """The version of vLLM-Omni in this environment."""
+    """Returns the version of vLLM-Omni in this environment, if it is installed."""
     try:
         return version("vllm-omni")
     except PackageNotFoundError:
@@ -89,16 +115,16 @@ async def read_profile(state: Any) -> EngineProfile | None:
         return next((value for source in sources if (value := getattr(source, name, None)) is not None), default)
 
     pipeline = setting("model_class_name", "")
-    needs_image = bool(re.search("Edit|Kontext|Layered|ImageToVideo|I2V", pipeline))
     outputs = {stage.final_output_type for stage in stages if stage.final_output}
     lora_path = setting("lora_path")
     way, reason = await _lora_way(state, has_diffusion=any(diffusion))
     first_stage = None if diffusion[0] else client.vllm_config
+    config = first_stage and first_stage.model_config.hf_config
+    abilities = await _abilities(state, setting, outputs, config, is_diffusion=diffusion == [True])
     return EngineProfile(
         version=engine_version(),
         kind="diffusion" if diffusion == [True] else "mixed" if any(diffusion) else "autoregressive",
-        main_route=_main_route(outputs, pipeline, needs_image),
-        needs_image=needs_image,
+        main_route=_main_route(outputs, pipeline, abilities),
         mixed_references=bool(setting("supports_mixed_reference_inputs")),
         batch_size=int(setting("max_num_seqs", 1)),
         replicas=max((pool.num_replicas for pool in getattr(engine, "stage_pools", ())), default=1),
@@ -109,13 +135,19 @@ async def read_profile(state: Any) -> EngineProfile | None:
         lora_way_reason=reason,
         stages=len(stages),
         takes_named_adapters=getattr(first_stage, "lora_config", None) is not None,
-        speech_variant=first_stage and getattr(first_stage.model_config.hf_config, "tts_model_type", None),
-        abilities=await _abilities(state, setting, outputs, is_diffusion=diffusion == [True]),
+        abilities=abilities,
     )
 
 
-async def _abilities(state: Any, setting: Callable[..., Any], outputs: set[str], *, is_diffusion: bool) -> Abilities:
+async def _abilities(
+    state: Any, setting: Callable[..., Any], outputs: set[str], config: Any, *, is_diffusion: bool
+) -> Abilities:
+    """Gathers them from the model's family, the engine's settings and the workers. `config` is the first stage's."""
+    pipeline = setting("model_class_name", "")
     found: dict[str, Any] = {"max_pixels": setting("max_generated_image_size")}
+    found |= models.of_model_type(getattr(config, "model_type", None)).read_config(config)
+    if models.usually_takes_an_image(pipeline):
+        found["image_input"] = "usual"
     kinds = {kind.removesuffix("s") for kind in outputs}
     if kinds and kinds <= {"image", "video", "audio", "text"}:
         found["outputs"] = tuple(sorted(kinds))
@@ -129,13 +161,19 @@ async def _abilities(state: Any, setting: Callable[..., Any], outputs: set[str],
     elif setting("custom_pipeline_args") or setting("diffusion_load_format") == "diffusers":
         found["chooses_length"] = True
     else:
-        found |= of_pipeline(setting("model_class_name", ""))
+        found |= _declared(models.of_pipeline(pipeline)[1])
     if is_diffusion and switched_on(STAGES_SWITCH):
         for answer in (await ask_workers(state, ABILITIES_METHOD))[:1]:
             found |= answer.get("abilities", {})
     if any(getattr(own, "num_frames", 1) != 1 for own in state.engine_client.default_sampling_params_list):
-        found["chooses_length"] = True  # the deploy file does
+        found["chooses_length"] = True  # the deploy file sets a length
     return Abilities(**found)
+
+
+def _declared(traits: Traits) -> dict[str, Any]:
+    """Returns those of a pipeline's traits that are also fields of `Abilities`."""
+    shared = {name: value for name, value in vars(traits).items() if hasattr(Abilities, name) and value is not None}
+    return shared | {"reads_mask": traits.max_masked_pixels is not None}
 
 
 async def _lora_way(state: Any, *, has_diffusion: bool) -> tuple[LoraWay, str]:
@@ -146,13 +184,13 @@ async def _lora_way(state: Any, *, has_diffusion: bool) -> tuple[LoraWay, str]:
     return await way_of_workers(state)
 
 
-def _main_route(outputs: set[str], pipeline: str, needs_image: bool) -> str | None:
+def _main_route(outputs: set[str], pipeline: str, abilities: Abilities) -> str | None:
     if outputs & {"video", "videos"}:
         return "/v1/videos/sync"
     if "image" in outputs:
-        return "/v1/images/edits" if needs_image else "/v1/images/generations"
+        return "/v1/images/edits" if abilities.image_input in ("usual", "needed") else "/v1/images/generations"
     if "text" in outputs:
         return "/v1/chat/completions"
     if "audio" in outputs:
-        return "/v1/audio/generate" if re.search("Audio|Sound", pipeline) else "/v1/audio/speech"
+        return "/v1/audio/generate" if models.makes_sound_effects(pipeline) else "/v1/audio/speech"
     return None

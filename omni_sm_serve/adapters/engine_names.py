@@ -4,13 +4,10 @@ import re
 from collections.abc import Collection
 
 from omni_sm_serve.adapters.files import CONFIG
+from omni_sm_serve.models import families
 
-# Layers that the engine renames but for their last word, which is all that 0.28 checks. It would load an adapter for
-# them and leave them out. With each, all the renames of its models: Wan and Helios, then SDXL.
-_RENAMED = {
-    re.compile(r"\.ffn\.net\.0\.proj$"): {"ffn.net.0": "ffn.net_0", "ffn.net.2": "ffn.net_2", "to_out.0": "to_out"},
-    re.compile(r"\.attentions\..+\.ff\.net\.0\.proj$"): {"ff.net.0": "ff.geglu", "ff.net.2": "ff.out_proj"},
-}
+# The engine renames these but for their last word, which is all that 0.28 checks. So it would accept the adapter.
+_RENAMED = {re.compile(sign): renames for family in families() for sign, renames in family.renamed_layers.items()}
 
 
 def check_names(adapted: Collection[str]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from omni_sm_serve.adapters.deltas import Delta, Shapes, size_of
 from omni_sm_serve.adapters.files import Expert
-from omni_sm_serve.adapters.original_names import FAMILIES
+from omni_sm_serve.models import families
 
 DENOISERS = ("transformer", "transformer_2", "unet")
 
@@ -26,7 +26,11 @@ def _flat(name: str) -> str:
     return name.replace(".", "_").replace("_text_model_", "_")
 
 
-_ORIGINAL = [{_flat(name): parts.split() for name, parts in family.items()} for family in FAMILIES]
+_ORIGINAL = [
+    {_flat(name): parts.split() for name, parts in table.items()}
+    for family in families()
+    for table in family.original_layer_names
+]
 
 
 @dataclass(frozen=True)
@@ -110,9 +114,9 @@ def _original_meanings(name: str, denoiser: str) -> Iterator[list[str]]:
     inner = _DENOISER_PREFIX.sub("", name)
     number = _BLOCK_NUMBER.search(inner)
     template = _BLOCK_NUMBER.sub("#", inner)
-    for family in _ORIGINAL:
+    for table in _ORIGINAL:
         # In SDXL, a layer outside the inner blocks has only the number that is part of its name.
-        if parts := family.get(template) or family.get(inner):
+        if parts := table.get(template) or table.get(inner):
             yield [f"{denoiser}.{part.replace('#', number[0] if number else '')}" for part in parts]
 
 

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from omni_sm_serve import plugin_api
-from omni_sm_serve.engine import model_names
+from omni_sm_serve import models, plugin_api
 from omni_sm_serve.errors import SettingsError
 from omni_sm_serve.logs import log
 from omni_sm_serve.settings import CPU_ENVIRONMENT, Settings
@@ -55,9 +54,9 @@ def engine_command(
     if "uds" in options:
         raise SettingsError("SM_VLLM_UDS cannot be used: SageMaker connects to a TCP port. Set SM_VLLM_PORT.")
     model, links = settings.model, {}
-    if pipeline := model_names.pipeline_of(model):
+    if folder := models.required_folder_name(model):
         options = {"served-model-name": model} | options
-        model = f"{scratch}/{pipeline}"
+        model = f"{scratch}/{folder}"
         links[model] = os.path.abspath(settings.model)
     arguments = ["serve", model, "--omni", "--host", "127.0.0.1", "--port", str(port)]
     # The gateway logs each request, and the engine's lines would be mostly health probes.

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from omni_sm_serve.errors import EngineError
+from omni_sm_serve.models import families
 from omni_sm_serve.protocol import limits
 
 # How the name of the engine's copy of a stored voice ends.
@@ -26,13 +27,8 @@ _PARAMETER = re.compile(r"\(parameter=(\w+)[^()]*\)$")
 _SAMPLING = re.compile(r"\b(temperature|top_p|top_k) must be ")  # 0.30 names no parameter for these
 # The engine knows only the stored voices that it has lately used. One try a line, as an error may echo a request.
 _SOME_VOICES = re.compile(rf"^(?>(.*?)Supported: ).*{COPY_MARK.pattern}.*", re.MULTILINE)
-# How Qwen3-TTS Base answers a voice that it does not know: on 0.28 while it holds none, and on 0.30 always.
-_NO_VOICES = re.compile(r"(This model|Qwen3-TTS Base checkpoint) does not support (task_type=')?CustomVoice.*")
 _SEE_LIST = "GET /v1/audio/voices lists the voices."
-_NO_SUCH_VOICE = (
-    f"Invalid voice, or none: this model has no built-in voices, and so no CustomVoice task. {_SEE_LIST} Without a "
-    "voice, task_type 'Base' takes ref_audio and 'VoiceDesign' instructions, each on its own model."
-)
+_CLEARER = {re.compile(theirs): ours for family in families() for theirs, ours in family.clearer_errors.items()}
 _NO_FIELDS = ("body", "str", "int", "float", "bool", "none")
 _SOURCE_LINE = re.compile(r'\s*File "[^"\n]*", line \d+.*', re.DOTALL)
 
@@ -75,7 +71,8 @@ def _in_plain_words(message: str) -> str:
 
 def without_copies(message: str) -> str:
     """An error of the engine's, in the names by which callers know stored voices."""
-    message = _NO_VOICES.sub(_NO_SUCH_VOICE, message)
+    for theirs, ours in _CLEARER.items():
+        message = theirs.sub(ours, message)
     return COPY_MARK.sub("", _SOME_VOICES.sub(rf"\1{_SEE_LIST}", message))
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 from starlette.responses import JSONResponse, Response
 
 from omni_sm_serve import aws
-from omni_sm_serve.abilities import Abilities
+from omni_sm_serve.engine_info import Abilities
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.error_shape import engine_error
 from tests.support.fake_engine import AUTOREGRESSIVE, KNOWN
@@ -117,7 +117,7 @@ def test_diffusion_chat_gets_every_part_in_the_one_spelling(client, engine, cont
 
 
 def test_size_that_a_mask_rules_out_is_named(start, engine):
-    engine.profile = replace(KNOWN, abilities=Abilities(("image",), reads_mask=True))
+    engine.profile = replace(KNOWN, abilities=Abilities(("image",), reads_mask=True, max_masked_pixels=1024 * 1024))
     client, body = start(), {"image": PICTURE, "mask": PICTURE}
     replies = [client.invoke("/v1/images/edits", body | {"size": size}) for size in ("1024x1024", "1536x1024")]
     assert [reply.headers.get(ATTRIBUTES) for reply in replies] == [None, "ignored=size"]

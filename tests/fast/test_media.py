@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from omni_sm_serve.abilities import Abilities
+from omni_sm_serve.engine_info import Abilities
 from omni_sm_serve.protocol import limits
 from tests.support.fake_engine import KNOWN
 from tests.support.files import chat_about, hosted

@@ -4,12 +4,14 @@ import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from starlette.responses import JSONResponse, StreamingResponse
 
 from omni_sm_serve.engine.causes import Causes
 from omni_sm_serve.gateway.upstream import health
+from omni_sm_serve.models import qwen3_tts
 from tests.support.fake_engine import AUTOREGRESSIVE
 from tests.support.media import data_url, sound_of, wav
 from tests.support.servers import error_of, wait_until
@@ -43,6 +45,11 @@ def test_batch_items_without_a_clip_keep_their_voice(client, engine):
     assert engine.last.fields == {**CLIP, "items": [{}]}
 
 
+def checkpoint(variant):
+    found = qwen3_tts.FAMILY.read_config(SimpleNamespace(tts_model_type=variant))
+    return replace(TTS, abilities=replace(TTS.abilities, **found))
+
+
 @pytest.mark.parametrize(
     ("variant", "voices", "needs", "tries"),
     [
@@ -57,7 +64,7 @@ def test_warm_up_finds_what_the_speech_model_needs(start, engine, logged, varian
     async def picky(request, seen):
         return JSONResponse({}, 200 if seen.fields.keys() == {"input", "max_new_tokens", *needs} else 400)
 
-    engine.profile, engine.handlers[SPEECH] = replace(TTS, speech_variant=variant), picky
+    engine.profile, engine.handlers[SPEECH] = checkpoint(variant), picky
     engine.reply("/v1/audio/voices", JSONResponse({"voices": voices}))
     start(OMNI_SM_WARMUP="")
     assert ("warm-up on" in logged.text, [seen.path for seen in engine.seen].count(SPEECH)) == (False, tries)
@@ -77,7 +84,7 @@ def test_warm_up_finds_what_the_speech_model_needs(start, engine, logged, varian
 )
 def test_schema_offers_a_clip_only_where_the_model_can_clone(start, engine, variant, listed):
     body = {"content": {"application/json": {"schema": {"properties": {"ref_audio": {}, "task_type": {}}}}}}
-    engine.profile = replace(TTS, speech_variant=variant)
+    engine.profile = checkpoint(variant)
     engine.schema = {"paths": {SPEECH: {"post": {"requestBody": body}}}}
     served = start().get("/openapi.json").json()["paths"][SPEECH]["post"]["requestBody"]
     assert served["content"]["application/json"]["schema"]["properties"] == listed

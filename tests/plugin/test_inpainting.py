@@ -6,6 +6,8 @@ import pytest
 import torch
 from PIL import Image
 
+from omni_sm_serve import models
+from omni_sm_serve.models.family import Traits
 from tests.support.media import png
 
 
@@ -14,7 +16,7 @@ def edit(worker):
     from vllm_omni.diffusion.request import OmniDiffusionRequest
     from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 
-    from omni_sm_serve.plugins.models import flux2_klein
+    from omni_sm_serve.plugins.models import flux2
 
     klein = worker("klein")
 
@@ -22,7 +24,7 @@ def edit(worker):
         settings = OmniDiffusionSamplingParams(width=size[0], height=size[1], num_inference_steps=2, seed=7)
         inputs = {"image": [Image.open(io.BytesIO(png(*mask.size)))], "mask_image": mask}
         request = OmniDiffusionRequest({"prompt": "a fox", "multi_modal_data": inputs}, settings, "test")
-        flux2_klein.prepare(request, klein.pipeline.vae_scale_factor * 2)
+        flux2.prepare_request(request, klein.pipeline)
         return klein.engine.execute_model(request, klein.config).output
 
     return edit
@@ -56,5 +58,5 @@ def test_mask_is_stretched_with_its_image_and_not_cropped(edit):
 
 def test_image_is_scaled_to_the_result_and_that_to_a_megapixel(edit, monkeypatch):
     assert edit(halves("L", 255, 0), (96, 64)).shape[-2:] == (64, 96)
-    monkeypatch.setattr("omni_sm_serve.plugins.models.flux2_klein.MASKED_PIXELS", 64 * 128)
+    monkeypatch.setattr(models, "of_pipeline", lambda name: (None, Traits(max_masked_pixels=64 * 128)))
     assert edit(Image.new("L", (256, 128), 255), (256, 128)).shape[-2:] == (64, 128)

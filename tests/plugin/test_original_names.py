@@ -6,9 +6,9 @@ import torch
 from diffusers.loaders import single_file_utils as converters
 from diffusers.loaders.lora_conversion_utils import _convert_unet_lora_key, _maybe_map_sgm_blocks_to_diffusers
 
-from omni_sm_serve.adapters import original_names
 from omni_sm_serve.adapters.deltas import Delta, size_of
 from omni_sm_serve.adapters.names import Names
+from omni_sm_serve.models import flux, flux2, sd3, sdxl, wan
 
 SMALL = {"num_attention_heads": 2, "attention_head_dim": 16}
 FAMILIES = {
@@ -37,7 +37,7 @@ FAMILIES = {
 
 def original_tensors(family, shapes):
     """Yields (layer, "weight" or "bias", key in the original checkpoint, shape) for all that the table knows."""
-    for template, parts in getattr(original_names, family).items():
+    for template, parts in {"FLUX": flux, "SD3": sd3, "FLUX_2": flux2, "WAN": wan}[family].LAYERS.items():
         for layer in {template.replace("#", number): number for number in "01"}.items():
             for kind, end in (("weight", ".weight"), ("bias", ".bias"), ("weight", "")):
                 own = [shapes.get(part.replace("#", layer[1]) + end) for part in parts.split()]
@@ -68,12 +68,12 @@ def test_table_places_every_parameter_where_diffusers_does(family):
 
 
 def test_sdxl_names_are_those_that_diffusers_gives():
-    keys = {"lora_unet_" + name.replace("#", "1").replace(".", "_"): own for name, own in original_names.SDXL.items()}
+    keys = {"lora_unet_" + name.replace("#", "1").replace(".", "_"): own for name, own in sdxl.LAYERS.items()}
     tensors = {f"{key}.lora_down.weight": own.replace("#", "1") for key, own in keys.items()}
     config = type("Config", (), {"layers_per_block": 2})
     for key, own in _maybe_map_sgm_blocks_to_diffusers(tensors, config).items():
         theirs = _convert_unet_lora_key(key).replace(".processor", "").replace("to_out_lora", "to_out.0_lora")
         assert theirs in (f"{own}.lora.down.weight", f"{own}_lora.down.weight")
-        layer = "lora_unet_" + next(name for name, it in original_names.SDXL.items() if it.replace("#", "1") == own)
+        layer = "lora_unet_" + next(name for name, it in sdxl.LAYERS.items() if it.replace("#", "1") == own)
         delta = Delta(layer.replace("#", "1").replace(".", "_"), "weight", (2, 2), key)
         assert Names({f"unet.{own}.weight": (2, 2)}).portions(delta, "unet")

@@ -491,7 +491,6 @@ log fields:
     engine.version: string
     engine.kind: string
     engine.main_route: string
-    engine.needs_image: boolean
     engine.mixed_references: boolean
     engine.batch_size: number
     engine.replicas: number

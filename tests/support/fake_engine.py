@@ -13,8 +13,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.websockets import WebSocket
 
-from omni_sm_serve.abilities import Abilities
-from omni_sm_serve.engine_info import PROFILE_PATH, EngineProfile
+from omni_sm_serve.engine_info import PROFILE_PATH, Abilities, EngineProfile
 from omni_sm_serve.plugin_api import PLACE_PATH
 
 DIFFUSION = EngineProfile("0.28.0", "diffusion", "/v1/images/generations", lora_backend="peft")

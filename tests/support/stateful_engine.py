@@ -5,8 +5,7 @@ import secrets
 
 from starlette.responses import JSONResponse, Response
 
-from omni_sm_serve.abilities import Abilities
-from omni_sm_serve.engine_info import EngineProfile
+from omni_sm_serve.engine_info import Abilities, EngineProfile
 from tests.support.fake_engine import FakeEngine
 
 VOICES, SPEECH, JOBS = "/v1/audio/voices", "/v1/audio/speech", "/v1/videos"

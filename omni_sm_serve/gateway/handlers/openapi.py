@@ -8,6 +8,7 @@ import msgspec
 
 from omni_sm_serve import __version__
 from omni_sm_serve.concurrency import on_media
+from omni_sm_serve.engine_info import Abilities
 from omni_sm_serve.errors import NotFoundError
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
@@ -90,17 +91,16 @@ def _body(core: Core, route: routes.Route, body: Schema) -> Schema:
     if core.settings.enable_lora and not core.selector.obstacle(route):
         fields["lora"] = _LORA
     if route is routes.SPEECH:
-        fields = _of_speech_variant(fields, facts.profile.speech_variant)
+        fields = _for_speech_model(fields, facts.profile.abilities)
     for name in model_support.unread_inputs(route, facts.profile):
         fields.pop(name, None)
     return {"type": "object", "properties": fields, "required": body.get("required", [])}
 
 
-def _of_speech_variant(fields: Schema, variant: str | None) -> Schema:
-    """Of Qwen3-TTS's models, only Base can clone."""
-    if variant in ("custom_voice", "voice_design"):
+def _for_speech_model(fields: Schema, abilities: Abilities) -> Schema:
+    if abilities.voice_source not in (None, "clip"):
         fields = {name: field for name, field in fields.items() if name not in _OF_CLONING}
-    return fields | ({"task_type": {"const": "VoiceDesign"}} if variant == "voice_design" else {})
+    return fields | ({"task_type": {"const": abilities.task_type}} if abilities.task_type else {})
 
 
 def _as_json(name: str, field: Schema, form: routes.Form) -> Schema:

@@ -209,8 +209,8 @@ class Selector:
             )
         if kind == "autoregressive" and not self.facts.profile.takes_named_adapters:
             return (
-                "This model takes no adapters. An autoregressive one does only if the engine's class has LoRA "
-                "(Qwen3-TTS's and Qwen2.5-Omni's have not), on vLLM-Omni 0.28, with SM_VLLM_ENABLE_LORA=true."
+                "This model takes no adapters. An autoregressive model takes them only on vLLM-Omni 0.28, with "
+                "SM_VLLM_ENABLE_LORA=true, and if the engine has LoRA support for its class."
             )
         takes = {
             "autoregressive": (Lora.MODEL, Lora.EITHER),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterator
 from functools import lru_cache
 from typing import Any
 
-from omni_sm_serve.abilities import Abilities
+from omni_sm_serve.engine_info import Abilities
 from omni_sm_serve.errors import BadRequestError, quoted
 from omni_sm_serve.gateway.request.normalize import size_in
 from omni_sm_serve.protocol.routes import VIDEO, VIDEO_JOBS, Lora, Route

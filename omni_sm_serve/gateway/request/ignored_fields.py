@@ -6,7 +6,6 @@ import re
 from functools import lru_cache
 from urllib.parse import quote
 
-from omni_sm_serve.abilities import MASKED_PIXELS
 from omni_sm_serve.engine_info import EngineFacts
 from omni_sm_serve.errors import BadRequestError, quoted
 from omni_sm_serve.gateway.request import bounds, chat_messages
@@ -81,8 +80,9 @@ def find(route: Route, fields: Fields, facts: EngineFacts) -> list[str]:
         names += [name for name in dict.fromkeys(inner) if name not in known]
     if route.lora is Lora.EITHER and facts.profile.kind == "diffusion":
         names += chat_messages.unread(fields.get("messages"))
-    if "mask_image" in fields and facts.profile.abilities.reads_mask:
-        names += ["size"] * (math.prod(size_in(fields.get("size")) or ()) > MASKED_PIXELS)
+    most = facts.profile.abilities.max_masked_pixels
+    if most and "mask_image" in fields and math.prod(size_in(fields.get("size")) or ()) > most:
+        names.append("size")
     return names + _overruled(route, fields, known)
 
 

@@ -37,8 +37,8 @@ def route_obstacle(route: Route, profile: EngineProfile) -> str | None:
         return "This is a diffusion model, and that route is for language models."
     if route.makes == "text" and (profile.version or "").startswith("0.28."):
         return f"vLLM-Omni 0.28 cannot serve {route.path}, whatever the request holds."
-    if route.lora is Lora.EITHER and not abilities.takes_chat:
-        return "Chat cannot carry what it makes."
+    if route.lora is Lora.EITHER and abilities.chat_obstacle:
+        return abilities.chat_obstacle
     if route is SPEECH_BATCH and profile.kind == "diffusion":
         return "A diffusion model takes no batches."
     if route is EDITS and abilities.image_input == "never":

@@ -33,7 +33,7 @@ def samples_for(route: Route, profile: EngineProfile, voices: list[str], *, cpu:
     if route is VIDEO:
         plain = {**text, "num_frames": 9}
         with_image = {**plain, "input_reference": to_data_url(_gradient(), "image/png")}
-        return [with_image, plain] if profile.needs_image else [plain, with_image]
+        return [with_image, plain] if profile.abilities.image_input in ("usual", "needed") else [plain, with_image]
     if route is SPEECH:
         return _speech(profile, voices)
     if route is AUDIO:
@@ -49,10 +49,10 @@ def _speech(profile: EngineProfile, voices: list[str]) -> list[Fields]:
         plain["max_new_tokens"] = _AUDIO_TOKENS
     cloned = plain | {"ref_audio": to_data_url(_hum(), "audio/wav"), "ref_text": "A steady hum."}
     described = plain | {"instructions": "A calm, low voice."}
-    if profile.speech_variant == "base":
+    if profile.abilities.voice_source == "clip":
         return [cloned]
-    if profile.speech_variant == "voice_design":
-        return [described | {"task_type": "VoiceDesign"}]
+    if profile.abilities.voice_source == "description":
+        return [described | {"task_type": profile.abilities.task_type}]
     return [*(plain | {"voice": voice} for voice in voices[:1]), plain, cloned, described]
 
 
@@ -60,7 +60,7 @@ def _chat(profile: EngineProfile) -> Fields:
     chat: Fields = {"messages": [{"role": "user", "content": _PROMPT}], "max_tokens": _TEXT_TOKENS}
     if profile.kind == "autoregressive" and profile.stages > 1:
         # `max_tokens` bounds the first stage alone. The last one decodes what it gets, and keeps its defaults.
-        talker = {"max_tokens": _AUDIO_TOKENS, "repetition_penalty": 1.05}  # without one, Qwen2.5-Omni's dies
+        talker = {"max_tokens": _AUDIO_TOKENS, "repetition_penalty": 1.05}  # some talkers die without one
         chat["sampling_params_list"] = [{"max_tokens": _TEXT_TOKENS}, *[talker] * (profile.stages - 2)]
     return chat
 

@@ -16,6 +16,7 @@ from omni_sm_serve.gateway.request.pipeline import Pipeline
 from omni_sm_serve.gateway.upstream.client import EngineClient, failure_of
 from omni_sm_serve.gateway.warmup.bodies import samples_for, seeded, shortened
 from omni_sm_serve.logs import log
+from omni_sm_serve.models import families
 from omni_sm_serve.protocol import jsoncodec
 from omni_sm_serve.protocol.routes import (
     EDITS,
@@ -33,8 +34,7 @@ from omni_sm_serve.settings import Settings, WarmupRequest
 
 REQUEST_SECONDS = 900.0
 
-# The engine refuses cloned speech that ends at our bound. Every stage has run all the same.
-_CUT_SHORT = "did not emit codec EOS"
+_HARMLESS = [error for family in families() for error in family.harmless_warm_up_errors]
 # A stream, and a batch of speech, fail inside a 200.
 _LATE_ERROR = re.compile(rb'"error": ?(?:\{[^{}]*?"message": ?)?"((?:[^"\\]|\\.){1,1000})')
 
@@ -76,7 +76,7 @@ class WarmupRunner:
         voices = await self._engine.voices() if route is SPEECH else []
         for fields in samples_for(route, self._facts.profile, voices, cpu=self._settings.cpu):
             failure = failure_of(response := await self.run(SampleRequest(route, fields), None))
-            if failure is None or _CUT_SHORT in failure:
+            if failure is None or any(harmless in failure for harmless in _HARMLESS):
                 self.sample = SampleRequest(route, fields)
                 return
             first_failure = first_failure or failure

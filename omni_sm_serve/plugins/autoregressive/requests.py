@@ -14,9 +14,9 @@ from vllm.sampling_params import SamplingParams
 from vllm_omni.engine.async_omni_engine import AsyncOmniEngine
 from vllm_omni.entrypoints.async_omni import AsyncOmni
 
-from omni_sm_serve.plugins.models import cosyvoice3, qwen3_tts
+from omni_sm_serve import models
+from omni_sm_serve.plugins.models import hook
 
-_LEAST_PENALTY = 1.000001
 _SEEDS = range(-(2**63), 2**63)
 
 
@@ -43,16 +43,11 @@ def _checked(client: Any, prompt: Any, sampling: Any) -> Any:
         if isinstance(settings, SamplingParams):
             check_sampling(settings)
     model = client.model_config
+    family = models.of_model_type(model.hf_config.model_type)
     if isinstance(prompt, Mapping):
-        _check_length(len(prompt.get("prompt_token_ids") or ()), model)
-    if model.hf_config.model_type == "qwen2_5_omni" and len(sampling) > 1:
-        _ensure_penalty(sampling[1])
-    if model.hf_config.model_type == "cosyvoice3":
-        cosyvoice3.check(prompt)
-    if model.hf_config.model_type != "qwen3_tts":
-        return prompt
-    qwen3_tts.always_send_clips()
-    return qwen3_tts.checked(prompt, model.hf_config)
+        _check_length(len(prompt.get("prompt_token_ids") or ()), family.min_output_tokens, model.max_model_len)
+    check_prompt = hook(family.name, "check_prompt")
+    return check_prompt(prompt, sampling, model.hf_config) if check_prompt else prompt
 
 
 def check_sampling(settings: Any) -> None:
@@ -72,14 +67,6 @@ def _callers_part(settings: Any) -> dict[str, Any]:
     }
 
 
-def _check_length(tokens: int, model: Any) -> None:
-    most = model.max_model_len
-    least_output = 2 if model.hf_config.model_type == "qwen3_tts" else 1  # its talker hangs with room for one
-    if tokens + least_output > most:
+def _check_length(tokens: int, min_output: int, most: int) -> None:
+    if tokens + min_output > most:
         raise ValueError(f"The input takes {tokens:,} tokens, and the model has {most:,} for input and output.")
-
-
-def _ensure_penalty(talker: Any) -> None:
-    """Qwen2.5-Omni's talker edits the prompt's ids, which vLLM keeps only for a request with a penalty."""
-    if talker.repetition_penalty == 1:
-        talker.repetition_penalty = _LEAST_PENALTY

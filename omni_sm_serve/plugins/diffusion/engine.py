@@ -7,6 +7,7 @@ from typing import Any
 from vllm_omni.diffusion.diffusion_engine import DiffusionEngine
 from vllm_omni.errors import OmniClientError
 
+from omni_sm_serve import models
 from omni_sm_serve.logs import log
 from omni_sm_serve.plugins.diffusion import status_files
 from omni_sm_serve.protocol.values import each
@@ -70,8 +71,8 @@ class _Execution:
         engine, settings = self._engine, [new.req.sampling_params for new in scheduled.scheduled_new_reqs]
         if len(settings) < 2 or not engine.supports_request_batch or engine.dp_concurrent:
             return self._execute(scheduled)
-        # It repeats the noise for each output, and not the prompts.
-        if engine.od_config.model_class_name == "StableDiffusion3Pipeline" and settings[0].num_outputs_per_prompt > 1:
+        _, traits = models.of_pipeline(engine.od_config.model_class_name)
+        if settings[0].num_outputs_per_prompt > 1 and not traits.batches_several_outputs:
             return engine.executor.execute_request(scheduled)
         generators = [own.generator for own in settings]
         try:

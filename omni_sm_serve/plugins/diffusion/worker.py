@@ -11,14 +11,12 @@ from vllm_omni.diffusion.distributed.parallel_state import get_world_group
 from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
 from vllm_omni.errors import OmniClientError
 
-from omni_sm_serve.abilities import READS_MASK
+from omni_sm_serve import models
 from omni_sm_serve.logs import log
 from omni_sm_serve.plugin_api import ABILITIES_METHOD
-from omni_sm_serve.plugins.diffusion import measures, status_files
-from omni_sm_serve.plugins.models import flux2_klein
+from omni_sm_serve.plugins.diffusion import status_files
+from omni_sm_serve.plugins.models import hook
 
-# What a pipeline calls in every step, if it does not say. The last is OmniVoice's.
-_DENOISERS = ("transformer", "transformer_2", "unet", "dit", "generator.layers.0")
 # Waiting for a step leaves the GPU idle until the next is launched, about a millisecond.
 _SHORT_STEP_SECONDS = 0.2
 
@@ -37,7 +35,8 @@ def patch() -> None:
             _cannot_follow("the pipeline is a custom one")
         else:
             can_stop = _Render(pipeline, worker).can_stop
-            found = measures.of_pipeline(pipeline) | {"stops_renders": can_stop}
+            family, _ = models.of_pipeline(type(pipeline).__name__)
+            found = family.read_pipeline(pipeline) | {"stops_renders": can_stop}
             setattr(worker, ABILITIES_METHOD, lambda: {"abilities": found})
 
     DiffusionWorker.__init__ = looked_after
@@ -48,9 +47,9 @@ def _cannot_follow(reason: str) -> None:
     log.info("Renders are not stopped, report no progress and are not watched for a hang, because %s.", reason)
 
 
-def _denoisers(pipeline: Any) -> list[Any]:
+def _denoisers(pipeline: Any, usual: tuple[str, ...]) -> list[Any]:
     found = []
-    for name in getattr(pipeline, "_dit_modules", None) or _DENOISERS:
+    for name in getattr(pipeline, "_dit_modules", None) or usual:
         with contextlib.suppress(AttributeError):
             found.append(pipeline.get_submodule(name))
     return found
@@ -67,11 +66,13 @@ class _Render:
     def __init__(self, pipeline: Any, worker: Any) -> None:
         self._pipeline = pipeline
         self._forward = pipeline.forward
+        family, traits = models.of_pipeline(type(pipeline).__name__)
+        self._prepare_request = hook(family.name, "prepare_request")
         self._request_ids: list[str] = []
         self._on_gpu = worker.device.type == "cuda"
         self._launched: Any = None
         self._step_seconds = self._paced_at = 0.0
-        parallel, denoisers = worker.od_config.parallel_config, _denoisers(pipeline)
+        parallel, denoisers = worker.od_config.parallel_config, _denoisers(pipeline, traits.denoisers)
         self._has_peers = parallel.world_size > 1
         self._bar: Any = None
         self._has_stepped = False
@@ -87,8 +88,8 @@ class _Render:
     def _run(self, batch: Any, *arguments: Any, **options: Any) -> Any:
         self._request_ids = [request.request_id for request in batch.requests]
         try:
-            if type(self._pipeline).__name__ in READS_MASK:
-                flux2_klein.prepare(batch.requests[0], self._pipeline.vae_scale_factor * 2)
+            if self._prepare_request:
+                self._prepare_request(batch.requests[0], self._pipeline)
             outputs = self._forward(batch, *arguments, **options)
         except _UnwantedError:
             log.info("A render was stopped at %s%%: its callers have left.", self._percent())

@@ -1,1 +1,22 @@
-"""Code for one model family that needs torch or the engine. Its facts are in `omni_sm_serve.models`."""
+"""The code for one model family that runs inside the engine. Each module has the name of its family in `models`.
+
+A module may define any of these functions, and the plugins call those that it has:
+
+    prepare_request(request, pipeline)      in a diffusion worker, before each render
+    speed_up(pipeline, adapters)            in a diffusion worker, once, if it uses CUDA graphs
+    check_prompt(prompt, sampling, config)  in the API's process, before an autoregressive stage gets a prompt.
+                                            It returns the prompt to use, or raises ValueError for a 400
+"""
+
+import functools
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, Literal
+
+
+@functools.cache
+def hook(family: str, name: Literal["prepare_request", "speed_up", "check_prompt"]) -> Callable[..., Any] | None:
+    """Returns that function of the family's module, if there is one."""
+    module = f"{__name__}.{family}"
+    return getattr(import_module(module), name, None) if find_spec(module) else None

@@ -1,9 +1,9 @@
-"""What CosyVoice3's talker needs of a request.
+"""Refuses the requests that would end CosyVoice3's talker.
 
 It takes every token for speech unless the clip is in the same step, and a text token lies outside that table.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from omni_sm_serve.plugins.models.inputs import check_values
@@ -13,7 +13,7 @@ from omni_sm_serve.plugins.models.inputs import check_values
 _TEXT_BYTES = 3300
 
 
-def check(prompt: Any) -> None:
+def check_prompt(prompt: Any, sampling: Sequence[Any], config: Any) -> Any:
     given = prompt if isinstance(prompt, Mapping) else {}
     clip = (given.get("multi_modal_data") or {}).get("audio")
     transcript = (given.get("mm_processor_kwargs") or {}).get("prompt_text")
@@ -22,3 +22,4 @@ def check(prompt: Any) -> None:
     check_values(clip[0], "ref_audio")
     if (size := len((given["prompt"] + transcript).encode())) > _TEXT_BYTES:
         raise ValueError(f"The prompt, with input and ref_text, has {size:,} bytes of at most {_TEXT_BYTES:,}.")
+    return prompt

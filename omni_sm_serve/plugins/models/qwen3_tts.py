@@ -1,7 +1,7 @@
-"""What Qwen3-TTS's talker needs of a request. It raises for anything else, and its stage dies."""
+"""Refuses the requests for which Qwen3-TTS's talker would raise an error, as that ends its stage for all callers."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from omni_sm_serve.plugins.models.inputs import check_values
@@ -11,7 +11,8 @@ _CLIP = "_qwen3_tts_ref_audio_cache_key"
 _RATES = range(1024, 200_001)  # the talker needs 1,024 samples, and the engine takes clips from one second
 
 
-def checked(prompt: Any, config: Any) -> Any:
+def check_prompt(prompt: Any, sampling: Sequence[Any], config: Any) -> Any:
+    _always_send_clips()
     given = prompt.get("additional_information") if isinstance(prompt, Mapping) else None
     if not given or not _first(given, "text"):
         raise ValueError("This model only turns text into speech. Use /v1/audio/speech.")
@@ -77,7 +78,7 @@ def _check_clip(samples: list[float], rate: int) -> None:
 
 
 @functools.cache
-def always_send_clips() -> None:
+def _always_send_clips() -> None:
     """The engine leaves out a clip that it believes the talker to have cached. If it is wrong, the stage dies.
 
     It is wrong with several replicas, and after a refused request has kept a clip fresh in its own cache alone.

@@ -7,8 +7,7 @@ import torch
 from diffusers.image_processor import VaeImageProcessor
 from torch import Tensor
 
-from omni_sm_serve.plugins.models import flux2_klein
-from omni_sm_serve.plugins.speedups import png
+from omni_sm_serve.plugins.speedups import host_time, png
 
 
 def attach(pipeline: Any) -> None:
@@ -49,7 +48,7 @@ def _teach_processor() -> None:
     def taking_bytes(processor: Any, image: Any, *arguments: Any, **options: Any) -> Any:
         if isinstance(image, Tensor) and image.dtype == torch.uint8:
             fetched = image.cpu().numpy()
-            flux2_klein.let_the_next_render_start()
+            host_time.let_the_next_render_start()
             return [png.image_of(pixels) for pixels in fetched]
         return postprocess(processor, image, *arguments, **options)
 

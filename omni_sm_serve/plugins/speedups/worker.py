@@ -7,17 +7,14 @@ import torch
 from vllm_omni.diffusion.attention.layer import Attention
 from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
 
+from omni_sm_serve import models
 from omni_sm_serve.plugin_api import WAY_METHOD
-from omni_sm_serve.plugins.models import flux2_klein
+from omni_sm_serve.plugins.models import hook
 from omni_sm_serve.plugins.speedups import pixels, stand_aside
 from omni_sm_serve.plugins.speedups.cuda import CudaRecorder
 from omni_sm_serve.plugins.speedups.replayer import Recorder, Replayer
 
-# A graph freezes whatever Python decided while it was captured. These pipelines' denoisers decide by shapes alone.
-# Add one only after reading its `forward` and its post-processing, and after
-# `benchmarks.adapters --only graphs` has passed on a GPU.
-_VERIFIED = ("StableDiffusion3Pipeline", "Flux2KleinPipeline")
-# The others may go by the number of the step.
+# Other attention backends may decide by the number of the step, which a graph would freeze.
 _DENSE_ATTENTION = ("SDPA", "FLASH_ATTN", "CUDNN_ATTN")
 _CONFLICTING_OPTIONS = (
     "enforce_eager",
@@ -39,14 +36,17 @@ def patch() -> None:
         if reason := obstacle(worker):
             stand_aside(reason)
             return
+        pipeline = worker.model_runner.pipeline
         engine_is_here = worker.od_config.distributed_executor_backend in (None, "uni")
         if engine_is_here and worker.od_config.output_type == "pil":
-            pixels.attach(worker.model_runner.pipeline)
+            pixels.attach(pipeline)
         if worker.device.type != "cuda" or torch.version.hip:
             stand_aside("the model is not on an NVIDIA GPU")
         else:
-            attach(worker.model_runner.pipeline, CudaRecorder(worker.device))
-            flux2_klein.attach(worker.model_runner.pipeline, worker.lora_manager)
+            attach(pipeline, CudaRecorder(worker.device))
+            family, _ = models.of_pipeline(type(pipeline).__name__)
+            if speed_up := hook(family.name, "speed_up"):
+                speed_up(pipeline, worker.lora_manager)
 
     DiffusionWorker.__init__ = with_graphs
 
@@ -58,7 +58,7 @@ def obstacle(worker: Any) -> str | None:
             return f"--{option.replace('_', '-')} is set"
     if config.diffusion_compile_granularity != "regional":  # torch.compile would trace the replayer itself
         return "--diffusion-compile-granularity is not regional"
-    if type(pipeline).__name__ not in _VERIFIED:
+    if not models.of_pipeline(type(pipeline).__name__)[1].cuda_graphs:
         return f"they have not been verified for {type(pipeline).__name__}"
     if config.parallel_config.world_size > 1:
         return "the model runs on several GPUs"

@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 from urllib.parse import unquote
 
-from omni_sm_serve.abilities import Abilities
 from omni_sm_serve.concurrency import on_media
+from omni_sm_serve.engine_info import Abilities
 from omni_sm_serve.errors import BadRequestError
 from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.request.media import images

@@ -1,26 +1,29 @@
-"""FLUX.2-klein's masks. It reads only their brightness, and fails unless the image has the size of the result."""
+"""Prepares the masks of FLUX.2-klein, and speeds up the change from one of its renders to the next."""
 
 import functools
 import math
-import threading
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from omni_sm_serve.abilities import MASKED_PIXELS
+from omni_sm_serve import models
+from omni_sm_serve.plugins.speedups import host_time
 
 _WHITE = 250
 
 
-def prepare(request: Any, multiple: int) -> None:
+def prepare_request(request: Any, pipeline: Any) -> None:
+    """Resizes a masked edit's image and mask to the size of the result, without which klein fails."""
+    most = models.of_pipeline(type(pipeline).__name__)[1].max_masked_pixels
     inputs = request.prompt.get("multi_modal_data") if isinstance(request.prompt, dict) else None
-    if not inputs or inputs.get("mask_image") is None or not isinstance(inputs.get("image"), list):
+    if not most or not inputs or inputs.get("mask_image") is None or not isinstance(inputs.get("image"), list):
         return
     settings, image = request.sampling_params, inputs["image"][0]
     width, height = settings.width or image.width, settings.height or image.height
-    scale = min(1, math.sqrt(MASKED_PIXELS / (width * height)))
+    multiple = pipeline.vae_scale_factor * 2
+    scale = min(1, math.sqrt(most / (width * height)))
     size = settings.width, settings.height = tuple(
         max(1, int(side * scale) // multiple) * multiple for side in (width, height)
     )
@@ -29,7 +32,10 @@ def prepare(request: Any, multiple: int) -> None:
 
 
 def _white_where_edited(mask: Any) -> Any:
-    """OpenAI's masks are transparent there. A canvas gives white strokes on transparent black instead."""
+    """Returns a mask that is white where the image is to be edited, as klein reads only brightness.
+
+    OpenAI's masks are transparent in those places. A canvas gives white strokes on transparent black instead.
+    """
     if "A" not in mask.getbands() or (shows := np.asarray(mask.getchannel("A")) >= 128).all():
         return mask.convert("L")
     is_white = np.asarray(mask.convert("L")) >= _WHITE
@@ -37,36 +43,11 @@ def _white_where_edited(mask: Any) -> Any:
     return mask.getchannel("A") if has_strokes else ImageOps.invert(mask.getchannel("A"))
 
 
-_LONGEST_WAIT_SECONDS = 0.25
-_host_is_free = threading.Event()
-_host_is_free.set()
-
-
-def let_the_next_render_start() -> None:
-    """Writing a reply holds the GIL for 50 ms. That is free while the GPU has a step to run, and not before."""
-    _host_is_free.wait(_LONGEST_WAIT_SECONDS)
-
-
-def attach(pipeline: Any, adapters: Any) -> None:
-    if type(pipeline).__name__ == "Flux2KleinPipeline":
-        _encode_beside_the_last_render(pipeline, adapters)
-        _wait_without_the_gil(pipeline)
-        _claim_the_host_until_the_first_step(pipeline)
-
-
-def _claim_the_host_until_the_first_step(pipeline: Any) -> None:
-    render = pipeline.forward
-
-    @functools.wraps(render)
-    def claiming(*arguments: Any, **options: Any) -> Any:
-        _host_is_free.clear()
-        try:
-            return render(*arguments, **options)
-        finally:
-            _host_is_free.set()
-
-    pipeline.forward = claiming
-    pipeline.transformer.register_forward_hook(lambda *_: _host_is_free.set())
+def speed_up(pipeline: Any, adapters: Any) -> None:
+    """Closes the gaps in which the GPU would be idle between two renders."""
+    _encode_beside_the_last_render(pipeline, adapters)
+    _wait_without_the_gil(pipeline)
+    host_time.claim_until_first_step(pipeline)
 
 
 def _encode_beside_the_last_render(pipeline: Any, adapters: Any) -> None:

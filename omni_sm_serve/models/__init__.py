@@ -1,0 +1,60 @@
+"""What is known of each model family, one module for each. No module outside tests a model's name.
+
+Any module here that defines `FAMILY` is found without being listed. A model that no family claims is served with the
+defaults of `Traits`. Nothing here imports torch: code that needs it is in `plugins/models`, under the same name.
+"""
+
+import functools
+import os
+import pkgutil
+import re
+from fnmatch import fnmatchcase
+from importlib import import_module
+
+from omni_sm_serve.models.family import Family, Traits
+
+# The engine does not say which route a pipeline serves, but the names of its classes follow a convention.
+_TAKES_AN_IMAGE = re.compile("Edit|Kontext|Layered|ImageToVideo|I2V")
+_MAKES_SOUND = re.compile("Audio|Sound")
+_UNKNOWN = Family("unknown")
+
+
+@functools.cache
+def families() -> tuple[Family, ...]:
+    modules = (import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
+    return tuple(module.FAMILY for module in modules if hasattr(module, "FAMILY"))
+
+
+@functools.cache
+def of_pipeline(name: str) -> tuple[Family, Traits]:
+    """Returns the family and the traits of a diffusion pipeline, given its name in the engine or its class's name."""
+    for family in families():
+        for pattern, traits in family.pipelines.items():
+            if fnmatchcase(name, pattern):
+                return family, traits
+    return _UNKNOWN, Traits()
+
+
+def of_model_type(model_type: str | None) -> Family:
+    """Returns the family of an autoregressive model, given the `model_type` in its config.json."""
+    return next((family for family in families() if model_type in family.model_types), _UNKNOWN)
+
+
+def usually_takes_an_image(pipeline: str) -> bool:
+    return bool(_TAKES_AN_IMAGE.search(pipeline))
+
+
+def makes_sound_effects(pipeline: str) -> bool:
+    return bool(_MAKES_SOUND.search(pipeline))
+
+
+def required_folder_name(model: str) -> str | None:
+    """Returns the name that the model's folder must have for the engine to recognise it, if it needs one.
+
+    On SageMaker the folder is always called `model`.
+    """
+    for family in families():
+        for name, files in family.folder_names.items():
+            if all(os.path.isfile(f"{model}/{file}") for file in files):
+                return name
+    return None

@@ -1,0 +1,78 @@
+"""The types with which a module in `models` describes its family."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+# Maps a layer's original name to the diffusers layers whose rows it stacks. "#" stands for a block's number.
+LayerNames = dict[str, str]
+QKV = "attn.to_q attn.to_k attn.to_v"
+ADDED_QKV = "attn.add_q_proj attn.add_k_proj attn.add_v_proj"
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What one diffusion pipeline does and does not declare. tests/plugin/test_abilities.py checks its source."""
+
+    # None if an input image is optional, or if that is not known.
+    image_input: Literal["never", "needed"] | None = None
+    # Set if it reads an edit's mask_image and reference_image: the largest result that it makes with a mask.
+    max_masked_pixels: int | None = None
+    uses_alpha: bool = False
+    # The engine asks for one frame unless it is told more, so a pipeline's own default never applies.
+    usual_frames: int | None = None
+    # Whether it decides a video's length itself.
+    chooses_length: bool = False
+    # Why /v1/chat/completions cannot serve it, as a sentence for the caller.
+    chat_obstacle: str | None = None
+    # Whether requests for several outputs each can share a batch.
+    batches_several_outputs: bool = True
+    # The submodules that it calls in every step, unless it names them itself.
+    denoisers: tuple[str, ...] = ("transformer", "transformer_2", "unet", "dit")
+    # A CUDA graph freezes whatever Python decided during its capture, so the denoiser must decide by shapes alone.
+    # Set this after reading its `forward` and post-processing, and passing `benchmarks.adapters --only graphs`.
+    cuda_graphs: bool = False
+
+
+@dataclass(frozen=True)
+class Family:
+    """Everything that is known of a group of related models. Only `name` is required."""
+
+    # The name of its module here, and in `plugins/models` if it has one there.
+    name: str
+
+    # Diffusion pipelines, by their name in the engine or a pattern with `*`. The first match counts.
+    pipelines: Mapping[str, Traits] = field(default_factory=dict)
+    # Reads the fields of `Abilities` that depend on the checkpoint from a loaded pipeline.
+    read_pipeline: Callable[[Any], dict[str, Any]] = lambda pipeline: {}
+    # The names that layers had before diffusers renamed them, which kohya, musubi, ComfyUI and LightX2V use.
+    # diffusers' own converters drop what they do not know. Names that diffusers kept need no entry.
+    original_layer_names: tuple[LayerNames, ...] = ()
+    # Layers that the engine renames, so that its own LoRA loader would leave them out in silence: a regular
+    # expression that identifies an adapter for this family, and each diffusers name with the engine's.
+    renamed_layers: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+
+    # Autoregressive models, by the `model_type` in their config.json.
+    model_types: tuple[str, ...] = ()
+    # Reads fields of `Abilities` from the Hugging Face configuration of the first stage.
+    read_config: Callable[[Any], dict[str, Any]] = lambda config: {}
+    # The room that a prompt must leave in the context.
+    min_output_tokens: int = 1
+    # For models that the engine recognises only by their folder's name: that name, and files that only such
+    # checkpoints have. The first match counts.
+    folder_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    # Misleading errors of the engine, as regular expressions, and what callers read instead.
+    clearer_errors: Mapping[str, str] = field(default_factory=dict)
+    # Parts of errors that a warm-up request may get although every stage has run.
+    harmless_warm_up_errors: tuple[str, ...] = ()
+
+
+def nested(original: str, own: str, layers: LayerNames) -> LayerNames:
+    """Puts layers inside a block, given the block's original prefix and its prefix in diffusers."""
+    return {original + name: " ".join(own + part for part in parts.split()) for name, parts in layers.items()}
+
+
+def size_of_packed_latents(pipeline: Any) -> dict[str, Any]:
+    """Reads the size rule of a pipeline that packs its latents two by two."""
+    return {"size_multiple": pipeline.vae_scale_factor * 2} if hasattr(pipeline, "vae_scale_factor") else {}

@@ -1,0 +1,25 @@
+"""FLUX.2, with its small model klein, makes and edits images."""
+
+from omni_sm_serve.models import flux
+from omni_sm_serve.models.family import Family, Traits, size_of_packed_latents
+
+LAYERS = {
+    **flux.shared_layers("time_guidance_embed", "linear_in", "linear_out"),
+    "double_stream_modulation_img.lin": "double_stream_modulation_img.linear",
+    "double_stream_modulation_txt.lin": "double_stream_modulation_txt.linear",
+    "single_stream_modulation.lin": "single_stream_modulation.linear",
+    "single_blocks.#.linear1": "single_transformer_blocks.#.attn.to_qkv_mlp_proj",
+    "single_blocks.#.linear2": "single_transformer_blocks.#.attn.to_out",
+}
+
+
+FAMILY = Family(
+    "flux2",
+    pipelines={
+        # klein shrinks a larger image, and with a mask the result must have the image's size.
+        "Flux2KleinPipeline": Traits(max_masked_pixels=1024 * 1024, cuda_graphs=True),
+        "Flux2*": Traits(),
+    },
+    read_pipeline=size_of_packed_latents,
+    original_layer_names=(LAYERS,),
+)

@@ -1,0 +1,5 @@
+"""Helios makes video. Its layers are renamed as those of `wan` are."""
+
+from omni_sm_serve.models.family import Family, Traits
+
+FAMILY = Family("helios", pipelines={"Helios*": Traits(usual_frames=132)})

@@ -1,0 +1,5 @@
+"""HiDream-I1 makes images from text."""
+
+from omni_sm_serve.models.family import Family, Traits
+
+FAMILY = Family("hidream", pipelines={"HiDreamImagePipeline": Traits(image_input="never")})

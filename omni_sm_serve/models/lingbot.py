@@ -1,0 +1,5 @@
+"""LingBot makes video, of a length that it chooses itself."""
+
+from omni_sm_serve.models.family import Family, Traits
+
+FAMILY = Family("lingbot", pipelines={"LingBot*": Traits(chooses_length=True)})

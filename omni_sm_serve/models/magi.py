@@ -1,0 +1,5 @@
+"""MAGI makes video, of a length that it chooses itself."""
+
+from omni_sm_serve.models.family import Family, Traits
+
+FAMILY = Family("magi", pipelines={"Magi*": Traits(chooses_length=True)})

@@ -1,0 +1,5 @@
+"""MiniMax-H3 makes video, of a length that it chooses itself."""
+
+from omni_sm_serve.models.family import Family, Traits
+
+FAMILY = Family("minimax", pipelines={"MiniMax*": Traits(chooses_length=True)})

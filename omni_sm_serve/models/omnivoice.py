@@ -1,0 +1,16 @@
+"""OmniVoice makes speech in a single diffusion stage."""
+
+from typing import Any
+
+from omni_sm_serve.models.family import Family, Traits
+
+_SPEECH = Traits(
+    chat_obstacle="A chat reply would state twice this model's real sample rate.", denoisers=("generator.layers.0",)
+)
+
+
+def _read_pipeline(pipeline: Any) -> dict[str, Any]:
+    return {"sample_rate": int(pipeline.sample_rate)}
+
+
+FAMILY = Family("omnivoice", pipelines={"OmniVoice*": _SPEECH}, read_pipeline=_read_pipeline)

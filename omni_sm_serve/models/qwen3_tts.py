@@ -1,0 +1,34 @@
+"""Qwen3-TTS makes speech with a talker and a codec as its stages. Each checkpoint gets its voices in one way."""
+
+from typing import Any
+
+from omni_sm_serve.models.family import Family
+
+_CHECKPOINTS: dict[str, dict[str, Any]] = {
+    "custom_voice": {"voice_source": "built_in"},
+    "voice_design": {"voice_source": "description", "task_type": "VoiceDesign"},
+    "base": {"voice_source": "clip"},
+}
+_NO_SUCH_VOICE = (
+    "Invalid voice, or none: this model has no built-in voices, and so no CustomVoice task. GET /v1/audio/voices lists "
+    "the voices. Without a voice, task_type 'Base' takes ref_audio and 'VoiceDesign' instructions, each on its own "
+    "model."
+)
+
+
+def _read_config(config: Any) -> dict[str, Any]:
+    return _CHECKPOINTS.get(config.tts_model_type, {})
+
+
+FAMILY = Family(
+    "qwen3_tts",
+    model_types=("qwen3_tts",),
+    read_config=_read_config,
+    min_output_tokens=2,  # the talker hangs with room for one
+    # How Base answers a voice that it does not know: on 0.28 while it holds none, and on 0.30 always.
+    clearer_errors={
+        r"(This model|Qwen3-TTS Base checkpoint) does not support (task_type=')?CustomVoice.*": _NO_SUCH_VOICE
+    },
+    # The engine refuses cloned speech that ends at max_new_tokens.
+    harmless_warm_up_errors=("did not emit codec EOS",),
+)

@@ -1,0 +1,53 @@
+"""Stable Diffusion 3 and 3.5 make images from text."""
+
+from typing import Any
+
+from omni_sm_serve.models.family import ADDED_QKV, QKV, Family, Traits, nested
+
+LAYERS = {
+    "x_embedder.proj": "pos_embed.proj",
+    "t_embedder.mlp.0": "time_text_embed.timestep_embedder.linear_1",
+    "t_embedder.mlp.2": "time_text_embed.timestep_embedder.linear_2",
+    "y_embedder.mlp.0": "time_text_embed.text_embedder.linear_1",
+    "y_embedder.mlp.2": "time_text_embed.text_embedder.linear_2",
+    "final_layer.linear": "proj_out",
+    "final_layer.adaLN_modulation.1": "norm_out.linear",
+} | nested(
+    "joint_blocks.#.",
+    "transformer_blocks.#.",
+    {
+        "x_block.attn.qkv": QKV,
+        "x_block.attn.proj": "attn.to_out.0",
+        "x_block.attn.ln_q": "attn.norm_q",
+        "x_block.attn.ln_k": "attn.norm_k",
+        "x_block.attn2.qkv": "attn2.to_q attn2.to_k attn2.to_v",
+        "x_block.attn2.proj": "attn2.to_out.0",
+        "x_block.attn2.ln_q": "attn2.norm_q",
+        "x_block.attn2.ln_k": "attn2.norm_k",
+        "x_block.mlp.fc1": "ff.net.0.proj",
+        "x_block.mlp.fc2": "ff.net.2",
+        "x_block.adaLN_modulation.1": "norm1.linear",
+        "context_block.attn.qkv": ADDED_QKV,
+        "context_block.attn.proj": "attn.to_add_out",
+        "context_block.attn.ln_q": "attn.norm_added_q",
+        "context_block.attn.ln_k": "attn.norm_added_k",
+        "context_block.mlp.fc1": "ff_context.net.0.proj",
+        "context_block.mlp.fc2": "ff_context.net.2",
+        "context_block.adaLN_modulation.1": "norm1_context.linear",
+    },
+)
+
+
+def _read_pipeline(pipeline: Any) -> dict[str, Any]:
+    return {"size_multiple": pipeline.vae_scale_factor * pipeline.patch_size, "rounds_size": False}
+
+
+FAMILY = Family(
+    "sd3",
+    pipelines={
+        # In a batch it repeats the noise for each output, and not the prompts.
+        "StableDiffusion3Pipeline": Traits(image_input="never", batches_several_outputs=False, cuda_graphs=True)
+    },
+    read_pipeline=_read_pipeline,
+    original_layer_names=(LAYERS,),
+)

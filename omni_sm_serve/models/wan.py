@@ -1,0 +1,62 @@
+"""Wan 2.1 and 2.2 make video from text, an image, speech or, with VACE, references."""
+
+from dataclasses import replace
+from typing import Any
+
+from omni_sm_serve.models.family import Family, Traits, nested
+
+_ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "norm_q": "norm_q", "norm_k": "norm_k"}
+_IMAGE_ATTENTION = {"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": "norm_added_k"}
+_BLOCK = {
+    **nested("self_attn.", "attn1.", _ATTENTION),
+    **nested("cross_attn.", "attn2.", _ATTENTION | _IMAGE_ATTENTION),
+    "ffn.0": "ffn.net.0.proj",
+    "ffn.2": "ffn.net.2",
+    "norm3": "norm2",
+    "modulation": "scale_shift_table",
+}
+LAYERS = {
+    **nested("blocks.#.", "blocks.#.", _BLOCK),
+    **nested("vace_blocks.#.", "vace_blocks.#.", _BLOCK | {"before_proj": "proj_in", "after_proj": "proj_out"}),
+    "head.head": "proj_out",
+    "head.modulation": "scale_shift_table",
+    "time_embedding.0": "condition_embedder.time_embedder.linear_1",
+    "time_embedding.2": "condition_embedder.time_embedder.linear_2",
+    "text_embedding.0": "condition_embedder.text_embedder.linear_1",
+    "text_embedding.2": "condition_embedder.text_embedder.linear_2",
+    "time_projection.1": "condition_embedder.time_proj",
+    **nested(
+        "img_emb.proj.",
+        "condition_embedder.image_embedder.",
+        {"0": "norm1", "1": "ff.net.0.proj", "3": "ff.net.2", "4": "norm2"},
+    ),
+}
+
+
+_VIDEO = Traits(usual_frames=81, chat_obstacle="A chat reply cannot hold this model's video.")
+
+
+def _read_pipeline(pipeline: Any) -> dict[str, Any]:
+    name = type(pipeline).__name__
+    if name not in ("Wan22Pipeline", "Wan22I2VPipeline", "Wan22VACEPipeline"):
+        return {}
+    # Of the checkpoints that Wan22Pipeline loads, only those for both text and image (TI2V) read an image.
+    text_only = {"image_input": "never"} if name == "Wan22Pipeline" and not pipeline.expand_timesteps else {}
+    return {"size_multiple": pipeline.vae_scale_factor_spatial * 2, **text_only}
+
+
+FAMILY = Family(
+    "wan",
+    pipelines={
+        "WanS2VPipeline": replace(_VIDEO, image_input="needed", usual_frames=None, chooses_length=True),
+        "WanImageToVideoPipeline": replace(_VIDEO, image_input="needed"),
+        "WanI2VDMD2Pipeline": replace(_VIDEO, image_input="needed"),
+        "Wan*": _VIDEO,
+    },
+    read_pipeline=_read_pipeline,
+    original_layer_names=(LAYERS,),
+    # Helios has the same blocks.
+    renamed_layers={
+        r"\.ffn\.net\.0\.proj$": {"ffn.net.0": "ffn.net_0", "ffn.net.2": "ffn.net_2", "to_out.0": "to_out"}
+    },
+)

@@ -1,0 +1,92 @@
+"""A model family has one home, and a model without one still serves."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from omni_sm_serve import models
+from omni_sm_serve.models.family import Traits
+
+PACKAGE = Path(models.__file__).parents[1]
+# The tiny models are built by name, and doctor/stack.py has to run without the package.
+MAY_NAME_MODELS = ("models/", "plugins/models/", "tiny/", "doctor/stack.py")
+
+NEW_FAMILY = """
+from omni_sm_serve.models.family import Family, Traits
+
+FAMILY = Family(
+    "acme",
+    pipelines={"Acme*": Traits(usual_frames=33)},
+    original_layer_names=({"old.#.mix": "blocks.#.mixer", "stem": "proj_in"},),
+    folder_names={"acme_tts": ("acme.bin",)},
+    clearer_errors={"E42.*": "Choose a voice."},
+)
+"""
+USES_IT = """
+import sys
+from omni_sm_serve import models
+models.__path__.append(sys.argv[1])
+
+from omni_sm_serve.adapters.deltas import Delta
+from omni_sm_serve.adapters.names import Names
+from omni_sm_serve.engine.command import engine_command
+from omni_sm_serve.protocol.error_shape import read_engine_error
+from omni_sm_serve.settings import Settings
+
+print(models.of_pipeline("AcmeVideoPipeline")[1].usual_frames)
+names = Names({"transformer.proj_in.weight": (2, 2)})
+print(names.portions(Delta("stem", "weight", (2, 2), "key"), "transformer")[0].parameter)
+print(engine_command(Settings.from_env({"SM_VLLM_MODEL": sys.argv[1]}), port=1, version="", scratch="/s").arguments[1])
+print(read_engine_error(400, b'{"detail": "E42 in talker"}'))
+"""
+
+
+def test_one_new_file_adds_a_family(tmp_path):
+    (tmp_path / "acme.py").write_text(NEW_FAMILY)
+    (tmp_path / "acme.bin").touch()
+    printed = subprocess.check_output([sys.executable, "-c", USES_IT, tmp_path], text=True)
+    assert printed.splitlines() == ["33", "transformer.proj_in.weight", "/s/acme_tts", "Choose a voice."]
+
+
+def test_unknown_models_get_the_defaults():
+    assert models.of_pipeline("AcmePipeline")[1] == Traits()
+    assert models.of_model_type("acme").read_config(None) == {}
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "family", "trait", "value"),
+    [
+        ("FluxKontextPipeline", "flux", "image_input", None),
+        ("Flux2Pipeline", "flux2", "cuda_graphs", False),
+        ("Flux2KleinPipeline", "flux2", "cuda_graphs", True),
+        ("WanVACEPipeline", "wan", "usual_frames", 81),
+        ("WanS2VPipeline", "wan", "usual_frames", None),
+    ],
+)
+def test_the_first_matching_pattern_counts(pipeline, family, trait, value):
+    found, traits = models.of_pipeline(pipeline)
+    assert (found.name, getattr(traits, trait)) == (family, value)
+
+
+def test_each_family_is_named_for_its_module_and_so_is_its_plugin():
+    def modules(folder):
+        return {file.stem for file in (PACKAGE / folder).glob("*.py")} - {"__init__", "family", "inputs"}
+
+    assert modules("plugins/models") < {family.name for family in models.families()} == modules("models")
+
+
+def test_no_other_module_holds_the_name_of_a_model():
+    types = {name for family in models.families() for name in (*family.model_types, *family.folder_names)}
+    found = [
+        (str(file), node.value)
+        for file in PACKAGE.rglob("*.py")
+        if not file.relative_to(PACKAGE).as_posix().startswith(MAY_NAME_MODELS)
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+        if node.value in types or re.fullmatch(r"\w+Pipeline", node.value)
+    ]
+    assert found == []
