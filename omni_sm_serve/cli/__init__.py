@@ -6,19 +6,10 @@ from typing import Annotated
 import typer
 
 from omni_sm_serve import __version__
-from omni_sm_serve.cli.batch import batch
-from omni_sm_serve.cli.bench import bench
-from omni_sm_serve.cli.delete import delete
-from omni_sm_serve.cli.demo import demo
-from omni_sm_serve.cli.deploy import deploy
-from omni_sm_serve.cli.doctor import doctor
-from omni_sm_serve.cli.invoke import invoke
-from omni_sm_serve.cli.local import local
-from omni_sm_serve.cli.logs import logs
-from omni_sm_serve.cli.proxy import proxy
-from omni_sm_serve.cli.serve import serve
-from omni_sm_serve.cli.smoke import smoke
-from omni_sm_serve.cli.status import status
+from omni_sm_serve.cli.calling import batch, invoke, proxy
+from omni_sm_serve.cli.endpoints import delete, deploy, logs, status
+from omni_sm_serve.cli.serving import demo, doctor, local, serve
+from omni_sm_serve.cli.suites import bench, smoke
 from omni_sm_serve.errors import OmniError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)

@@ -14,7 +14,7 @@ import yaml
 from starlette.responses import JSONResponse, Response
 from typer.testing import CliRunner
 
-from omni_sm_serve.cli import _suite_options, app
+from omni_sm_serve.cli import app, suites
 from omni_sm_serve.errors import OmniError
 from omni_sm_serve.suite import calls, targets
 from tests.support.fake_engine import AUTOREGRESSIVE, opened
@@ -299,6 +299,6 @@ def test_wrong_command_line(run, options, expected):
 
 
 def test_missing_extra_says_what_to_install(run, monkeypatch):
-    monkeypatch.setattr(_suite_options, "find_spec", lambda name: name != "yaml")
+    monkeypatch.setattr(suites, "find_spec", lambda name: name != "yaml")
     with pytest.raises(OmniError, match='pip install "pyyaml'):
         run("smoke", [SAY], "--list")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def ending_as_by_ctrl_c() -> Iterator[None]:
+def signals_as_ctrl_c() -> Iterator[None]:
     """A cancelled CI job and a closed terminal clean up as Ctrl-C does. Under nohup, a hang-up stays ignored."""
     numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is signal.SIG_DFL]
     for number in numbers:

@@ -1,13 +1,65 @@
+"""Defines the commands that run or check a server on this machine: serve, demo, doctor and local."""
+
 import shlex
 import signal
 import sys
+from enum import StrEnum
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from omni_sm_serve.errors import OmniError, install_hint
+from omni_sm_serve.errors import OmniError, StartupError, install_hint
 from omni_sm_serve.local.limits import Limits
+
+
+def serve() -> None:
+    """Start the engine and serve it by SageMaker's contract. Configured by SM_VLLM_* and OMNI_SM_* variables."""
+    # As PID 1, a signal without a handler is dropped, so there is one before the slow imports.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
+    from omni_sm_serve.logs import configure_logging, log
+    from omni_sm_serve.serve import supervisor
+    from omni_sm_serve.settings import Settings
+
+    configure_logging()
+    try:
+        supervisor.serve(Settings.from_env())
+    except StartupError as error:
+        log.critical("%s", error)
+        raise typer.Exit(1) from None
+
+
+class Modality(StrEnum):
+    image = "image"
+    video = "video"
+    speech = "speech"
+    audio = "audio"
+    tts = "tts"
+
+
+def demo(
+    modality: Annotated[Modality, typer.Argument(help="What to generate.")] = Modality.image,
+    model: Annotated[str | None, typer.Option(help="A real model, by path or hub id, instead of the tiny one.")] = None,
+    out: Annotated[Path, typer.Option(help="Where the results and the server's log go.")] = Path("demo-output"),
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default, a free one.")] = None,
+    stay: Annotated[bool, typer.Option("--stay", help="Then serve a playground, until Ctrl-C.")] = False,
+) -> None:
+    """Serve a tiny model on the CPU, call it through /invocations and save what comes back."""
+    from omni_sm_serve.cli.demo_runner import run_demo
+
+    run_demo(modality.value, model=model, out=out, port=port, stay=stay)
+
+
+def doctor() -> None:
+    """Check the packages, GPUs, settings and adapters here, and show the engine's command line. Starts nothing."""
+    from omni_sm_serve.doctor.report import examine, render
+
+    findings = list(examine())
+    print(render(findings))
+    if failed := [finding.subject for finding in findings if finding.level == "fail"]:
+        raise StartupError(f"These checks failed: {', '.join(failed)}.")
 
 
 def _positive(seconds: float) -> float:

@@ -1,16 +1,21 @@
+"""Defines the commands that manage a SageMaker endpoint: deploy, status, logs and delete."""
+
 import json
 import os
 import re
 import sys
+import time
 from typing import Annotated, Any
 
 import typer
 
-from omni_sm_serve.cli._signals import ending_as_by_ctrl_c
+from omni_sm_serve.cli.signals import signals_as_ctrl_c
 from omni_sm_serve.errors import CapacityError, DeploymentError, quoted
 
 _NO_CAPACITY = 75  # EX_TEMPFAIL
 _SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)($|_)", re.IGNORECASE)
+
+Region = Annotated[str | None, typer.Option(help="By default, AWS's configured one.")]
 
 
 def deploy(
@@ -47,7 +52,7 @@ def deploy(
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="A setting for the container. NAME alone takes this shell's value."),
     ] = None,
-    region: Annotated[str | None, typer.Option(help="By default, AWS's configured one.")] = None,
+    region: Region = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the API calls, and make none.")] = False,
 ) -> None:
     """Create or update an endpoint, and wait for it. Exits with 75 if AWS has no capacity."""
@@ -85,7 +90,7 @@ def deploy(
     from omni_sm_serve.aws.control.lifecycle import delete_command  # needs boto3
 
     try:
-        with ending_as_by_ctrl_c(), progress.on_stderr() as report:
+        with signals_as_ctrl_c(), progress.on_stderr() as report:
             if update:
                 keep = getattr(context.get_parameter_source("instance_count"), "name", "") == "DEFAULT"
                 aws.update(deployment, keep_instance_count=keep, region=region, on_progress=report)
@@ -119,3 +124,58 @@ def _masked(requests: dict[str, Any]) -> dict[str, Any]:
     variables = requests["CreateModel"]["PrimaryContainer"]["Environment"]
     variables.update({name: "***" for name in variables if _SECRET.search(name)})
     return requests
+
+
+def status(
+    name: Annotated[str, typer.Argument(help="An endpoint's name.")],
+    region: Region = None,
+) -> None:
+    """Show an endpoint's state, instances, image and model. Exits with 1 unless it is in service."""
+    from omni_sm_serve.aws.control.commands import open_account
+
+    account = open_account(name, region)
+    from omni_sm_serve.aws.control.account import failing_as
+    from omni_sm_serve.aws.control.live import LiveEndpoint
+
+    with failing_as(f"describe {name}"):
+        facts = LiveEndpoint.read(account, name, account.describe("Endpoint", name)).summary()
+    for subject, value in facts.items():
+        print(f"{subject:<15} {value}")
+    raise typer.Exit(0 if facts["status"] == "InService" else 1)
+
+
+def logs(
+    name: Annotated[str, typer.Argument(help="An endpoint's name. It may have been deleted.")],
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing new lines, until Ctrl-C.")] = False,
+    minutes: Annotated[int, typer.Option(min=0, help="How far back to begin.")] = 60,
+    region: Region = None,
+) -> None:
+    """Print the log of an endpoint's containers, from CloudWatch."""
+    from omni_sm_serve.aws.control.commands import open_account
+
+    account = open_account(name, region)
+    from omni_sm_serve.aws.control.container_log import lines
+
+    line = None
+    for line in lines(account, name, time.time() - 60 * minutes, follow=follow):
+        print(line, flush=True)
+    if line is None:
+        print(f"Nothing was logged in the last {minutes} minutes. --minutes looks further back.", file=sys.stderr)
+
+
+def delete(
+    name: Annotated[str, typer.Argument(help="The name that was given to deploy.")],
+    region: Region = None,
+) -> None:
+    """Remove an endpoint with what deploy made for it, and wait until it is gone."""
+    from omni_sm_serve import aws, progress
+    from omni_sm_serve.aws import sdk
+
+    region = sdk.open_session(region).region_name
+    with progress.on_stderr() as report:
+        removed = aws.delete(name, region=region, on_progress=report)
+    print(
+        f"Removed {name} from {region}: {', '.join(removed)}."
+        if removed
+        else f"{region} has nothing to remove for {name}."
+    )

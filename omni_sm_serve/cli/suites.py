@@ -1,4 +1,4 @@
-"""What `smoke` and `bench` share: their options, and the way from those to an exit status."""
+"""Defines the commands that run a suite file: smoke and bench."""
 
 import contextlib
 import io
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from omni_sm_serve.cli._signals import ending_as_by_ctrl_c
+from omni_sm_serve.cli.signals import signals_as_ctrl_c
 from omni_sm_serve.errors import OmniError, install_hint
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def require_extra() -> None:
 
 
 @dataclass(frozen=True)
-class Options:
+class SuiteOptions:
     file: Path
     url: str | None
     endpoint: str | None
@@ -66,7 +66,7 @@ class Options:
             report.print_list(console, rows)
             self._print_json({"entries": rows})
             return
-        with ending_as_by_ctrl_c(), contextlib.closing(self._target()) as target:
+        with signals_as_ctrl_c(), contextlib.closing(self._target()) as target:
             plan = runner.Plan(target, self.file.parent, self.region, self.timeout)
             outcome = runner.run(listed, perform, plan, Console(stderr=True, highlight=False))
         report.print_results(console, outcome)
@@ -91,3 +91,47 @@ class Options:
     def _print_json(self, document: object) -> None:
         if self.as_json:
             typer.echo(json.dumps(document, indent=2))
+
+
+def smoke(
+    file: File,
+    url: Url = None,
+    endpoint: EndpointName = None,
+    models: ModelsFolder = None,
+    only: Only = None,
+    list_only: ListOnly = False,
+    as_json: AsJson = False,
+    region: Region = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Send each smoke-test entry of a suite once, and check that the reply is right and its media decodes.
+
+    Exits with 0 if all entries passed, 1 if any failed, and 3 if none failed but some were skipped.
+    """
+    require_extra()
+    from omni_sm_serve.suite.entries import SmokeEntry
+    from omni_sm_serve.suite.smoke import run_smoke
+
+    SuiteOptions(file, url, endpoint, models, only, list_only, as_json, region, timeout).execute(SmokeEntry, run_smoke)
+
+
+def bench(
+    file: File,
+    url: Url = None,
+    endpoint: EndpointName = None,
+    models: ModelsFolder = None,
+    only: Only = None,
+    list_only: ListOnly = False,
+    as_json: AsJson = False,
+    region: Region = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Run each benchmark entry of a suite, and compare what is measured with the entry's thresholds.
+
+    Exits with 0 if all entries passed, 1 if any failed, and 3 if none failed but some were skipped.
+    """
+    require_extra()
+    from omni_sm_serve.suite.bench import run_bench
+    from omni_sm_serve.suite.entries import BenchEntry
+
+    SuiteOptions(file, url, endpoint, models, only, list_only, as_json, region, timeout).execute(BenchEntry, run_bench)
