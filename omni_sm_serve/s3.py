@@ -26,7 +26,7 @@ _PERMISSIONS = {
 # A HEAD has only its status as a code. No policy mends the other 403s, such as that for a wrong key.
 _DENIED = ("AccessDenied", "403")
 # Codes that come with a 4xx, and pass all the same.
-_PASSING = re.compile(r"Throttl|TooMany|LimitExceeded|Token|Timeout|Conflict|Aborted|IncompleteBody|BadDigest")
+_TRANSIENT = re.compile(r"Throttl|TooMany|LimitExceeded|Token|Timeout|Conflict|Aborted|IncompleteBody|BadDigest")
 _SESSION_LOCK = Lock()
 
 
@@ -97,7 +97,7 @@ def explained(verb: Verb, bucket: str, key: str) -> Iterator[None]:
             needed = _PERMISSIONS[verb]
             detail = f"{str(error).rstrip('.')}. It takes {needed}."
             raise TransferError(f"{refused} The execution role needs {needed}.", 403, detail, code) from error
-        if 400 <= status < 500 and status not in (403, 404, 408, 429) and not _PASSING.search(code or ""):
+        if 400 <= status < 500 and status not in (403, 404, 408, 429) and not _TRANSIENT.search(code or ""):
             raise RefusedError(refused, 502, str(error), code) from error
         raise TransferError(refused, status if status in (403, 404) else 502, str(error), code) from error
     except ParamValidationError as error:

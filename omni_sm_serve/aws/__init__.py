@@ -5,7 +5,7 @@ from omni_sm_serve.aws.control.deployment import Deployment
 from omni_sm_serve.aws.runtime.client import Client
 from omni_sm_serve.aws.runtime.result import Media, Result
 from omni_sm_serve.aws.runtime.submissions import Submission
-from omni_sm_serve.aws.runtime.wire import Reply, Request, Socket, Stream
+from omni_sm_serve.aws.runtime.transport import Reply, Request, Socket, Stream
 
 __all__ = [
     "Client",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_sm_serve.aws.runtime.bodies import attach_files, to_json
-from omni_sm_serve.aws.runtime.wire import Request
+from omni_sm_serve.aws.runtime.transport import Request
 from omni_sm_serve.errors import BadRequestError, InvocationError, quoted
 from omni_sm_serve.protocol.attributes import parse_attributes
 from omni_sm_serve.protocol.routes import canonical
@@ -59,7 +59,7 @@ class _LineReader:
     def read(self, number: int, text: str) -> Line:
         line = Line(number)
         try:
-            self._fill(line, _object_in(text))
+            self._fill(line, _parse_object(text))
         except (InvocationError, BadRequestError) as error:
             line.problem = str(error)
         except RecursionError:
@@ -103,7 +103,7 @@ class _LineReader:
         return given if isinstance(given, int) else str(given)
 
 
-def _object_in(text: str) -> dict[str, Any]:
+def _parse_object(text: str) -> dict[str, Any]:
     if _NOT_UTF_8.search(text):
         raise InvocationError("The line is not UTF-8 text. Save the file as UTF-8.")
     try:

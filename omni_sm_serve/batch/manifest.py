@@ -16,7 +16,7 @@ from omni_sm_serve.errors import OmniError
 NAME = "manifest.jsonl"
 _FORMAT = 1
 
-Note = dict[str, Any]
+Entry = dict[str, Any]
 
 
 class Manifest:
@@ -29,7 +29,7 @@ class Manifest:
         self._lock = threading.Lock()
         self._is_closed = False
         # By key, or by number for a line that is no request.
-        self._entries: dict[str | int, Note] = {}
+        self._entries: dict[str | int, Entry] = {}
         # By id, and by object in S3: the key of the request whose result it has.
         self._owners: dict[tuple[str, str], str] = {}
         numbers = {line.key: line.number for line in lines if not line.problem}
@@ -58,10 +58,10 @@ class Manifest:
         stem = line.name if is_whole else f"{line.name}~part-{line.key[:8]}"
         names = [f"{stem}{f'.{index}' * (len(media) > 1)}{item.suffix}" for index, item in enumerate(media)]
         for name, item in zip(names, media, strict=True):
-            _write_whole(self._folder / name, item.data)
+            _write_atomically(self._folder / name, item.data)
         return names
 
-    def note(self, line: Line, status: str, files: Sequence[str] = (), **details: Any) -> None:
+    def record(self, line: Line, status: str, files: Sequence[str] = (), **details: Any) -> None:
         entry = {"line": line.number, "id": line.id, "status": status, "files": list(files)}
         entry |= {name: value for name, value in (details | {"output": line.output}).items() if value}
         entry |= {"target": self._target, "key": line.key, "format": _FORMAT}
@@ -73,7 +73,7 @@ class Manifest:
             with self.path.open("ab") as file:
                 file.write(_encoded(entry))
 
-    def _enter(self, entry: Note) -> None:
+    def _enter(self, entry: Entry) -> None:
         """It ousts the entry whose id or object it takes. Only a refusal shows that the object will not be written."""
         if entry["status"] == "done":
             self._take(entry, "id")
@@ -81,19 +81,19 @@ class Manifest:
             self._take(entry, "output")
         self._entries[entry["key"] or entry["line"]] = entry
 
-    def _take(self, entry: Note, field: str) -> None:
+    def _take(self, entry: Entry, field: str) -> None:
         if entry.get(field) is not None:
             place = field, str(entry[field])
             self._entries.pop(self._owners.get(place, ""), None)
             self._owners[place] = entry["key"]
 
-    def tidy(self, *, close: bool = False) -> None:
+    def compact(self, *, close: bool = False) -> None:
         with self._lock:
             self._is_closed = close
             entries = sorted(self._entries.values(), key=lambda entry: entry["line"] or float("inf"))
-            _write_whole(self.path, b"".join(map(_encoded, entries)))
+            _write_atomically(self.path, b"".join(map(_encoded, entries)))
 
-    def _stored(self) -> Iterator[Note]:
+    def _stored(self) -> Iterator[Entry]:
         texts = self.path.read_bytes().split(b"\n") if self.path.exists() else []
         for number, text in enumerate(texts, 1):
             try:
@@ -110,15 +110,15 @@ class Manifest:
             yield entry
 
 
-def _holds_work(entry: Note) -> bool:
+def _holds_work(entry: Entry) -> bool:
     return entry["status"] != "failed" or bool(entry["files"] or entry.get("token"))
 
 
-def _encoded(entry: Note) -> bytes:
+def _encoded(entry: Entry) -> bytes:
     return json.dumps(entry, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
-def _write_whole(path: Path, data: bytes) -> None:
+def _write_atomically(path: Path, data: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_bytes(data)
     partial.replace(path)
@@ -132,8 +132,8 @@ def opened(folder: Path, lines: Sequence[Line], target: str) -> Iterator[Manifes
             stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             manifest = Manifest(folder, lines, target)
-            manifest.tidy()
-            stack.callback(manifest.tidy, close=True)
+            manifest.compact()
+            stack.callback(manifest.compact, close=True)
             yield manifest
     except BlockingIOError:
         raise OmniError(f"Another batch is writing to {folder}.") from None

@@ -32,7 +32,7 @@ class BatchRun:
                 self._fail(line, line.problem)
         self.done = self.done_before = self.total - self.failed - len(self._waiting)
         # Why the run ended early, other than by Ctrl-C.
-        self.obstacle: str | None = None
+        self.stop_reason: str | None = None
 
     def start(self, concurrency: int) -> None:
         """The threads are daemons, so that a second Ctrl-C need not wait for them."""
@@ -58,13 +58,13 @@ class BatchRun:
             return self._waiting.popleft() if self._waiting and not self.sender.stopping.is_set() else None
 
     def _stop(self, why: str) -> None:
-        self.obstacle = self.obstacle or why or None
+        self.stop_reason = self.stop_reason or why or None
         self.sender.stopping.set()
 
     def _do(self, line: Line) -> None:
         began, token = time.monotonic(), self._manifest.token(line)
         try:
-            result = self.sender.fetch(line, token, lambda new: self._manifest.note(line, "submitted", token=new))
+            result = self.sender.fetch(line, token, lambda new: self._manifest.record(line, "submitted", token=new))
         except StoppedError:
             raise
         except OmniError as error:
@@ -84,7 +84,7 @@ class BatchRun:
         if result.failures or not (files or result.text or result.documents):
             self._fail(line, " ".join(result.failures) or "The reply is empty.", files=files, **details)
             return
-        self._manifest.note(line, "done", files, **details)
+        self._manifest.record(line, "done", files, **details)
         with self._lock:
             self.done += 1
             if new := sorted(set(result.ignored) - self._ignored):
@@ -92,7 +92,7 @@ class BatchRun:
                 self._say(f"Ignored by the server, first in line {line.number}: {', '.join(new)}")
 
     def _fail(self, line: Line, error: str, files: Sequence[str] = (), **details: object) -> None:
-        self._manifest.note(line, "failed", files, error=error, **details)
+        self._manifest.record(line, "failed", files, error=error, **details)
         with self._lock:
             self.failed += 1
             self._say(f"Line {line.number}: {error}")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from omni_sm_serve.aws import Client, Result, Submission
 from omni_sm_serve.aws.runtime.client import path_of
-from omni_sm_serve.aws.runtime.wire import says_later
+from omni_sm_serve.aws.runtime.transport import is_retryable
 from omni_sm_serve.batch.lines import Line
 from omni_sm_serve.errors import InvocationError, OmniError
 from omni_sm_serve.protocol.routes import VIDEO, VIDEO_JOBS
@@ -42,7 +42,7 @@ class Sender:
             try:
                 result = self._attempt(line, on_submitted)
             except InvocationError as error:
-                if not says_later(error):
+                if not is_retryable(error):
                     raise
                 self.delay = str(error)
                 if time.monotonic() > self._answered_at + self._timeout:

@@ -203,8 +203,8 @@ def batch(
             raise
         finally:
             print(f"{display.summary(run)}. See {results.path}")
-    if run.obstacle:
-        raise InvocationError(f"{run.obstacle}\nThe same command goes on from here.")
+    if run.stop_reason:
+        raise InvocationError(f"{run.stop_reason}\nThe same command goes on from here.")
     raise typer.Exit(run.done < run.total)
 
 

@@ -134,10 +134,10 @@ def status(
     from omni_sm_serve.aws.control.commands import open_account
 
     account = open_account(name, region)
-    from omni_sm_serve.aws.control.account import failing_as
-    from omni_sm_serve.aws.control.live import LiveEndpoint
+    from omni_sm_serve.aws.control.account import as_deployment_error
+    from omni_sm_serve.aws.control.live_endpoint import LiveEndpoint
 
-    with failing_as(f"describe {name}"):
+    with as_deployment_error(f"describe {name}"):
         facts = LiveEndpoint.read(account, name, account.describe("Endpoint", name)).summary()
     for subject, value in facts.items():
         print(f"{subject:<15} {value}")

@@ -15,8 +15,8 @@ from omni_sm_serve.cli.signals import signals_as_ctrl_c
 from omni_sm_serve.errors import OmniError, install_hint
 
 if TYPE_CHECKING:
-    from omni_sm_serve.suite.file import E
-    from omni_sm_serve.suite.runner import Perform
+    from omni_sm_serve.suite.loader import E
+    from omni_sm_serve.suite.runner import EntryRunner
     from omni_sm_serve.suite.targets import Target
 
 DEFAULT_TIMEOUT = 900.0
@@ -52,12 +52,12 @@ class SuiteOptions:
     region: str | None
     timeout: float
 
-    def execute(self, kind: "type[E]", perform: "Perform[E]") -> None:
+    def execute(self, kind: "type[E]", perform: "EntryRunner[E]") -> None:
         from rich.console import Console
 
-        from omni_sm_serve.suite import file, report, results, runner
+        from omni_sm_serve.suite import loader, report, results, runner
 
-        listed = file.load(self.file, kind, self.only or ())
+        listed = loader.load(self.file, kind, self.only or ())
         if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not cost a long run its report
             sys.stdout.reconfigure(errors="backslashreplace")
         console = Console(stderr=self.as_json, highlight=False)
@@ -81,12 +81,12 @@ class SuiteOptions:
         if not 0 < self.timeout < 1e9:
             raise typer.BadParameter("It must be a number of seconds above 0.", param_hint="--timeout")
         if self.models:
-            return targets.Models(self.models, self.timeout)
+            return targets.LaunchedTarget(self.models, self.timeout)
         if self.url and "://" not in self.url:  # the client would take it for an endpoint's name
             raise typer.BadParameter("It must be a URL, such as http://127.0.0.1:8080.", param_hint="--url")
         if self.endpoint and "://" in self.endpoint:
             raise typer.BadParameter("It must be an endpoint's name. A URL goes in --url.", param_hint="--endpoint")
-        return targets.Running(self.url or self.endpoint or "", self.region, self.timeout)
+        return targets.RunningTarget(self.url or self.endpoint or "", self.region, self.timeout)
 
     def _print_json(self, document: object) -> None:
         if self.as_json:

@@ -6,10 +6,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from omni_sm_serve.errors import quoted
+from omni_sm_serve.local.api_errors import ApiError, UnknownOperationException
 from omni_sm_serve.local.asynchronous import AsyncQueue
 from omni_sm_serve.local.bidirectional import Bidirectional
 from omni_sm_serve.local.container import ModelContainer
-from omni_sm_serve.local.faults import Fault, UnknownOperationException
 from omni_sm_serve.local.limits import Limits
 from omni_sm_serve.local.realtime import Realtime
 
@@ -25,12 +25,12 @@ def create_app(container_url: str, limits: Limits, async_output: str | None = No
         Route(f"{endpoint}/invocations-bidirectional-stream", Bidirectional(container, limits), methods=post),
     ]
     return Starlette(
-        routes=routes, exception_handlers=dict.fromkeys((Fault, ClientDisconnect, 404, 405), _error_response)
+        routes=routes, exception_handlers=dict.fromkeys((ApiError, ClientDisconnect, 404, 405), _error_response)
     )
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    if isinstance(error, Fault):
+    if isinstance(error, ApiError):
         return error.response()
     if isinstance(error, ClientDisconnect):
         return Response(status_code=400)  # nobody reads it

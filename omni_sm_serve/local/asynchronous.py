@@ -1,21 +1,26 @@
-"""InvokeEndpointAsync: answers 202, calls the container later, and leaves a result or a failure in S3."""
+"""Implements InvokeEndpointAsync: it answers 202, calls the container later, and writes the outcome to S3."""
 
 import asyncio
+import contextlib
 import re
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from omni_sm_serve import s3
 from omni_sm_serve.errors import OmniError, quoted
-from omni_sm_serve.local import limits, members
-from omni_sm_serve.local.body import read_body
+from omni_sm_serve.local import limits, parameters
+from omni_sm_serve.local.api_errors import ModelError, ValidationError
 from omni_sm_serve.local.container import ModelContainer
-from omni_sm_serve.local.faults import ModelError, ValidationError
-from omni_sm_serve.local.storage import Storage, StorageError
 from omni_sm_serve.logs import log
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
 
 
 @dataclass(frozen=True)
@@ -39,29 +44,30 @@ class AsyncQueue:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def invoke(self, request: Request) -> Response:
-        job = self._job(request, await read_body(request, limits.ASYNC_INLINE_BYTES))
+        job = self._job(request, await parameters.read_body(request, limits.ASYNC_INLINE_BYTES))
         task = asyncio.create_task(self._run(job))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         locations = {"X-Amzn-SageMaker-OutputLocation": job.output, "X-Amzn-SageMaker-FailureLocation": job.failure}
-        return JSONResponse({"InferenceId": job.headers[members.INFERENCE_ID.header]}, 202, locations)
+        return JSONResponse({"InferenceId": job.headers[parameters.INFERENCE_ID.header]}, 202, locations)
 
     def _job(self, request: Request, body: bytes) -> _Job:
-        members.ENDPOINT.read(request.path_params)
+        parameters.ENDPOINT.read(request.path_params)
         given, unique = request.headers, str(uuid.uuid4())
-        location = members.INPUT_LOCATION.read(given)
+        location = parameters.INPUT_LOCATION.read(given)
         if bool(location) == bool(body):
             raise ValidationError("Give either InputLocation or Body, and not both.")
         root = self._root(location)
-        extension = (members.OUTPUT_EXTENSION.read(given) or "").strip("/")
-        name = members.FILENAME.read(given) or f"{unique}.out"
+        extension = (parameters.OUTPUT_EXTENSION.read(given) or "").strip("/")
+        name = parameters.FILENAME.read(given) or f"{unique}.out"
         return _Job(
-            headers={members.INFERENCE_ID.header: unique} | members.for_container(members.ASYNC_REQUEST, given),
+            headers={parameters.INFERENCE_ID.header: unique}
+            | parameters.for_container(parameters.ASYNC_REQUEST, given),
             source=location or body,
             output="/".join(filter(None, [root, "output", extension, name])),
             failure=f"{root}/failure/{unique}-error.out",
-            timeout=members.INVOCATION_TIMEOUT.read(given) or limits.ASYNC_TIMEOUT_SECONDS,
-            ttl=members.REQUEST_TTL.read(given) or limits.ASYNC_TTL_SECONDS,
+            timeout=parameters.INVOCATION_TIMEOUT.read(given) or limits.ASYNC_TIMEOUT_SECONDS,
+            ttl=parameters.REQUEST_TTL.read(given) or limits.ASYNC_TTL_SECONDS,
         )
 
     def _root(self, location: str | None) -> str:
@@ -107,3 +113,44 @@ class AsyncQueue:
             await self._storage.write(job.failure, reason.encode(), "text/plain; charset=utf-8")
         except StorageError as error:
             log.error("An async invocation failed, and its caller cannot be told. %s The failure: %s", error, reason)
+
+
+class StorageError(OmniError):
+    pass
+
+
+class Storage:
+    async def read(self, uri: str, limit: int) -> bytes:
+        return await asyncio.to_thread(self._read, uri, limit)
+
+    async def write(self, uri: str, data: bytes, content_type: str) -> None:
+        await asyncio.to_thread(self._write, uri, data, content_type)
+
+    @cached_property
+    def _client(self) -> "S3Client":
+        return s3.client()
+
+    def _read(self, uri: str, limit: int) -> bytes:
+        with _transfer("read", uri) as (bucket, key):
+            found = self._client.get_object(Bucket=bucket, Key=key)
+            with contextlib.closing(found["Body"]) as body:
+                if found["ContentLength"] > limit:
+                    raise StorageError(f"{uri} has {found['ContentLength']:,} bytes; the limit is {limit:,}.")
+                return body.read()
+
+    def _write(self, uri: str, data: bytes, content_type: str) -> None:
+        with _transfer("write", uri) as (bucket, key):
+            self._client.put_object(Bucket=bucket, Key=key, Body=data, ContentType=content_type)
+
+
+@contextlib.contextmanager
+def _transfer(verb: Literal["read", "write"], uri: str) -> Iterator[tuple[str, str]]:
+    """Yields the bucket and the key."""
+    try:
+        bucket, key = s3.split(uri)
+        with s3.explained(verb, bucket, key):
+            yield bucket, key
+    except s3.LocationError as error:
+        raise StorageError(f"Cannot {verb} {uri}: {error}") from None
+    except s3.TransferError as error:
+        raise StorageError(f"Cannot {verb} {uri}: {error.detail}") from None

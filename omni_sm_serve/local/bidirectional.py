@@ -13,9 +13,9 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.frames import CloseCode
 
-from omni_sm_serve.local import eventstream, members
+from omni_sm_serve.local import eventstream, parameters
+from omni_sm_serve.local.api_errors import InputValidationError, ModelError, ModelStreamError
 from omni_sm_serve.local.container import ModelContainer
-from omni_sm_serve.local.faults import InputValidationError, ModelError, ModelStreamError
 from omni_sm_serve.local.frames import PayloadPart, read_parts, receive_parts, send_parts
 from omni_sm_serve.local.limits import MISSED_PONGS, PING_SECONDS, Limits
 
@@ -30,7 +30,7 @@ class Bidirectional:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         async with await self._connect(self._url(request)) as socket:
-            headers = members.for_caller({}, {}) | {"Content-Type": eventstream.MEDIA_TYPE}
+            headers = parameters.for_caller({}, {}) | {"Content-Type": eventstream.MEDIA_TYPE}
             raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
             await send({"type": "http.response.start", "status": 200, "headers": raw})
             ending = await self._relay(request, socket, send)
@@ -39,9 +39,9 @@ class Bidirectional:
     def _url(self, request: Request) -> str:
         if request.scope["http_version"] != "2":
             raise InputValidationError("A bidirectional stream needs HTTP/2. Use the https port that `local` printed.")
-        members.ENDPOINT.read(request.path_params, InputValidationError)
-        path = members.SOCKET_PATH.read(request.headers, InputValidationError) or _DEFAULT_PATH
-        query = members.SOCKET_QUERY.read(request.headers, InputValidationError)
+        parameters.ENDPOINT.read(request.path_params, InputValidationError)
+        path = parameters.SOCKET_PATH.read(request.headers, InputValidationError) or _DEFAULT_PATH
+        query = parameters.SOCKET_QUERY.read(request.headers, InputValidationError)
         return f"ws{self.container.url.removeprefix('http')}/{path}" + (f"?{query}" if query else "")
 
     async def _connect(self, url: str) -> ClientConnection:

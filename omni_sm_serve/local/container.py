@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator, Mapping
 import httpx
 
 from omni_sm_serve.errors import OmniError, quoted
-from omni_sm_serve.local.faults import ModelError
+from omni_sm_serve.local.api_errors import ModelError
 from omni_sm_serve.local.limits import ERROR_CHARACTERS
 
 
 class ModelContainer:
     def __init__(self, url: str) -> None:
-        self.url = _checked(url)
+        self.url = _validated_url(url)
         # A bare transport adds no header, cookie or proxy. A new connection for each call survives a restart.
         self._transport = httpx.AsyncHTTPTransport(
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0)
@@ -23,7 +23,7 @@ class ModelContainer:
         self, headers: Mapping[str, str], body: bytes, seconds: float, limit: int | None = None
     ) -> tuple[httpx.Headers, bytes]:
         """Returns the whole reply."""
-        async with self._answering(seconds), contextlib.aclosing(await self._post(headers, body)) as reply:
+        async with self._deadline(seconds), contextlib.aclosing(await self._post(headers, body)) as reply:
             content = await _read(reply, limit)
         if limit is not None and len(content) > limit:
             raise ModelError(f"The container's reply is over the payload limit of {limit:,} bytes.")
@@ -31,7 +31,7 @@ class ModelContainer:
 
     async def open(self, headers: Mapping[str, str], body: bytes, seconds: float) -> httpx.Response:
         """Returns once the reply has begun. The caller closes it."""
-        async with self._answering(seconds):
+        async with self._deadline(seconds):
             return await self._post(headers, body)
 
     async def _post(self, headers: Mapping[str, str], body: bytes) -> httpx.Response:
@@ -43,7 +43,7 @@ class ModelContainer:
         return reply
 
     @contextlib.asynccontextmanager
-    async def _answering(self, seconds: float) -> AsyncIterator[None]:
+    async def _deadline(self, seconds: float) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(seconds):
                 yield
@@ -63,7 +63,7 @@ async def _read(reply: httpx.Response, limit: int | None) -> bytes:
     return bytes(content)
 
 
-def _checked(url: str) -> str:
+def _validated_url(url: str) -> str:
     with contextlib.suppress(httpx.InvalidURL):
         parts = httpx.URL(url)
         if parts.scheme in ("http", "https") and parts.host and parts.raw_path == b"/" and (parts.port or 0) < 2**16:

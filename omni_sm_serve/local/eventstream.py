@@ -24,8 +24,8 @@ def exception(name: str, members: Mapping[str, object]) -> bytes:
 def _message(headers: Mapping[str, str], payload: bytes) -> bytes:
     block = b"".join(_header(name.encode(), value.encode()) for name, value in headers.items())
     # The 16 bytes are the two lengths and the two checksums.
-    prelude = _checked(struct.pack(">II", 16 + len(block) + len(payload), len(block)))
-    return _checked(prelude + block + payload)
+    prelude = _with_checksum(struct.pack(">II", 16 + len(block) + len(payload), len(block)))
+    return _with_checksum(prelude + block + payload)
 
 
 async def signed_events(chunks: AsyncIterable[bytes]) -> AsyncIterator[EventStreamMessage]:
@@ -45,5 +45,5 @@ def _header(name: bytes, value: bytes) -> bytes:
     return bytes([len(name)]) + name + struct.pack(">BH", _STRING, len(value)) + value
 
 
-def _checked(data: bytes) -> bytes:
+def _with_checksum(data: bytes) -> bytes:
     return data + struct.pack(">I", zlib.crc32(data))

@@ -12,14 +12,18 @@ from pathlib import Path
 from typing import Any
 
 import hypercorn.asyncio
+import hypercorn.protocol
+import trustme
+from h2.events import DataReceived, Event
+from h2.settings import SettingCodes
 from hypercorn.config import Config
+from hypercorn.protocol.h2 import H2Protocol
 
 from omni_sm_serve.errors import StartupError
-from omni_sm_serve.local.certificates import write_certificates
-from omni_sm_serve.local.http2 import patch_hypercorn
 from omni_sm_serve.logs import log
 
 _HOST = "127.0.0.1"
+_WINDOW_BYTES = 16 * 1024**2
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Server:
 
     async def serve(self, app: Any, until: Callable[[], Awaitable[object]] | None = None) -> None:
         """Without `until`, serves until SIGINT or SIGTERM. Run it on uvloop: asyncio's loop waits for open streams."""
-        patch_hypercorn()
+        _patch_hypercorn()
         asyncio.get_running_loop().set_exception_handler(_report_unless_hang_up)
         config = Config()
         # Hypercorn closes the descriptors that it is given.
@@ -65,7 +69,7 @@ def listening(port: int, bidi_port: int) -> Iterator[Server]:
         _listen(bidi_port, "--bidi-port") as secure,
         tempfile.TemporaryDirectory(prefix="omni-sm-local-") as folder,
     ):
-        yield Server(plain, secure, *write_certificates(Path(folder)))
+        yield Server(plain, secure, *_write_certificates(Path(folder)))
 
 
 def _report_unless_hang_up(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -80,3 +84,39 @@ def _listen(port: int, option: str) -> socket.socket:
     except OSError as error:
         reason = os.strerror(error.errno or 0)
         raise StartupError(f"Cannot listen on {_HOST}:{port} ({reason}). Choose another with {option}.") from None
+
+
+def _write_certificates(folder: Path) -> tuple[Path, Path]:
+    """Returns the server's key with its chain, and the file for SSL_CERT_FILE. The authority's key is never saved."""
+    authority = trustme.CA()
+    server, trusted = folder / "server.pem", folder / "trusted.pem"
+    authority.issue_cert("127.0.0.1", "localhost").private_key_and_cert_chain_pem.write_to_path(str(server))
+    # SSL_CERT_FILE replaces a program's trust store, so the usual authorities go in as well.
+    usual = ssl.get_default_verify_paths().cafile
+    trusted.write_bytes(authority.cert_pem.bytes() + (Path(usual).read_bytes() if usual else b""))
+    return server, trusted
+
+
+class _PatchedH2Protocol(H2Protocol):
+    async def initiate(self, headers: list[tuple[bytes, bytes]] | None = None, settings: bytes | None = None) -> None:
+        """With the default window of 64 KB, AWS's client sends only about 1 MB a second."""
+        await super().initiate(headers, settings)
+        self.connection.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: _WINDOW_BYTES})
+        self.connection.increment_flow_control_window(_WINDOW_BYTES)
+        await self._flush()
+
+    async def _handle_events(self, events: list[Event]) -> None:
+        """Hypercorn drops the whole connection when data arrives for a stream that it has answered.
+
+        That is routine here: a caller is often still sending when the container closes its socket.
+        """
+        for event in events:  # one at a time, as a stream can end while an earlier event is handled
+            if isinstance(event, DataReceived) and event.stream_id not in self.streams:
+                self.connection.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
+            else:
+                await super()._handle_events([event])
+        await self._flush()
+
+
+def _patch_hypercorn() -> None:
+    vars(hypercorn.protocol)["H2Protocol"] = _PatchedH2Protocol

@@ -1,24 +1,25 @@
-"""The proxy as an ASGI app. AWS's client blocks, so each call takes a thread."""
+"""Implements the proxy as an ASGI app. AWS's client blocks, so each call runs in a thread."""
 
 import contextlib
 import functools
+import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from importlib.resources import files
 from typing import TypeVar
 
 import anyio
 import msgspec
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from omni_sm_serve.aws import Client, Reply, Stream
-from omni_sm_serve.errors import InvocationError, OmniError
+from omni_sm_serve.errors import ForbiddenError, InvocationError, OmniError, quoted
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol.attributes import HEADER
 from omni_sm_serve.proxy import translation
-from omni_sm_serve.proxy.origins import check_caller
 
 _T = TypeVar("_T")
 _CALLS_AT_ONCE = 1024
@@ -29,6 +30,8 @@ _PAGE_POLICY = (
 )
 # What the container says never runs as a page of the proxy's.
 _REPLY_HEADERS = {"content-security-policy": "sandbox", "x-content-type-options": "nosniff"}
+# Any port, as ssh may forward another. A name that an attacker's DNS points here is not among these.
+_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
 class Upstream(msgspec.Struct, frozen=True):
@@ -52,7 +55,7 @@ class Proxy:
         page = self._pages.get(scope["path"]) if call.method in ("GET", "HEAD") else None
         with contextlib.ExitStack() as stack, contextlib.suppress(ClientDisconnect):
             try:
-                check_caller(call.headers, is_page=scope["path"] == "/" and page is not None)
+                _check_origin(call.headers, is_page=scope["path"] == "/" and page is not None)
                 response = page or await self._relay(call, await call.body(), stack)
             except OmniError as error:
                 response = translation.error_response(error)
@@ -73,7 +76,7 @@ class Proxy:
         return Response(reply.body, headers=_headers(reply))
 
     async def _chunks(self, stream: Stream) -> AsyncIterator[bytes]:
-        chunks = _ending_in_an_event(stream) if stream.content_type.startswith("text/event-stream") else iter(stream)
+        chunks = _whole_events(stream) if stream.content_type.startswith("text/event-stream") else iter(stream)
         while (chunk := await self._in_thread(lambda: next(chunks, None))) is not None:
             yield chunk
 
@@ -85,7 +88,7 @@ class Proxy:
         return anyio.CapacityLimiter(_CALLS_AT_ONCE)
 
 
-def _ending_in_an_event(stream: Stream) -> Iterator[bytes]:
+def _whole_events(stream: Stream) -> Iterator[bytes]:
     """Whole events only, so that an error can follow them. OpenAI's clients raise it with its message."""
     begun = bytearray()
     try:
@@ -112,3 +115,13 @@ def _pages(upstream: Upstream) -> dict[str, Response]:
     }
     pages["/playground/upstream.json"] = Response(msgspec.json.encode(upstream), 200, headers, "application/json")
     return pages | {"/": pages["/playground/index.html"]}
+
+
+def _check_origin(headers: Headers, *, is_page: bool) -> None:
+    host = headers.get("host", "")
+    if not _OWN_HOST.fullmatch(host):
+        raise ForbiddenError(f"The proxy answers only as 127.0.0.1 or localhost, and not as {quoted(host)}.")
+    # A browser sends no Origin for an image or a link. A link to the page calls nothing that generates.
+    is_foreign = headers.get("sec-fetch-site", "none") not in ("none", "same-origin") and not is_page
+    if is_foreign or any(origin != f"http://{host}" for origin in headers.getlist("origin")):
+        raise ForbiddenError("The proxy takes no request from another web page, as it spends your AWS credentials.")

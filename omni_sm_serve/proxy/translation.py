@@ -11,7 +11,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from omni_sm_serve.aws import Request
-from omni_sm_serve.aws.runtime.wire import says_later
+from omni_sm_serve.aws.runtime.transport import is_retryable
 from omni_sm_serve.errors import (
     BadRequestError,
     InvocationError,
@@ -40,12 +40,12 @@ def invocation_of(call: HttpRequest, body: bytes) -> Request:
     attributes = ",".join([f"method={call.method}", *call.headers.getlist(HEADER.decode())])
     content_type = call.headers.get("content-type", _JSON) if body else _JSON
     try:
-        return _with_openais_default(Request(route, body or b"{}", content_type, attributes))
+        return _with_default_format(Request(route, body or b"{}", content_type, attributes))
     except InvocationError as error:
         raise BadRequestError(str(error)) from None
 
 
-def _with_openais_default(request: Request) -> Request:
+def _with_default_format(request: Request) -> Request:
     """OpenAI's speech is MP3 unless asked otherwise, and the engine's is WAV. It cannot stream MP3."""
     if request.route != SPEECH.path or parse_attributes(request.attributes).output:
         return request
@@ -75,7 +75,7 @@ def _asks_for_stream(fields: Fields) -> bool:
 
 def error_of(error: OmniError) -> tuple[int, bytes]:
     if isinstance(error, InvocationError) and error.status:
-        return error.status, _in_shape(error.body) or error_body(error.status, str(error))
+        return error.status, _if_openai_error(error.body) or error_body(error.status, str(error))
     if isinstance(error, UndeliveredError) and error.aws_status:
         status = error.aws_status
     elif isinstance(error, RequestError):
@@ -88,11 +88,11 @@ def error_of(error: OmniError) -> tuple[int, bytes]:
 def error_response(error: OmniError) -> Response:
     status, body = error_of(error)
     # OpenAI's clients resend after any 5xx, which would start a generation that timed out a second time.
-    is_safe = isinstance(error, InvocationError) and (says_later(error) or isinstance(error, UndeliveredError))
+    is_safe = isinstance(error, InvocationError) and (is_retryable(error) or isinstance(error, UndeliveredError))
     return Response(body, status, {} if is_safe else {"x-should-retry": "false"}, _JSON)
 
 
-def _in_shape(body: bytes) -> bytes | None:
+def _if_openai_error(body: bytes) -> bytes | None:
     try:
         return body if "message" in json.loads(body)["error"] else None
     except (ValueError, TypeError, KeyError):

@@ -18,16 +18,16 @@ def check(store: Store) -> None:
     try:
         store.create()
         try:
-            heeds_conditions = _try_out(store)
+            is_conditional = _probe(store)
         except ChangedError:  # a write took effect, its answer was lost, and it was sent again
-            heeds_conditions = _try_out(store)
+            is_conditional = _probe(store)
     except (StoreError, ChangedError) as error:
         raise SettingsError(f"OMNI_SM_STORE={store.location} cannot be used. {error}") from None
-    if not heeds_conditions:
+    if not is_conditional:
         raise SettingsError(f"OMNI_SM_STORE={store.location} cannot be used. It ignores conditional writes.")
 
 
-def _try_out(store: Store) -> bool:
+def _probe(store: Store) -> bool:
     key = f"checks/{secrets.token_hex(8)}"
     version = store.write(key, b"first", None)
     try:

@@ -29,7 +29,7 @@ class Bucket:
 
     def read(self, key: str, first: int | None = None) -> Item | None:
         part: dict[str, Any] = {"Range": f"bytes=0-{first - 1}"} if first else {}
-        with self._asking("read", key) as client:
+        with self._client_for("read", key) as client:
             try:
                 reply = client.get_object(Bucket=self._bucket, Key=self._prefix + key, **part)
             except client.exceptions.NoSuchKey:
@@ -43,16 +43,16 @@ class Bucket:
 
     def write(self, key: str, data: bytes, replacing: str | None) -> str:
         condition: dict[str, Any] = {"IfMatch": replacing} if replacing else {"IfNoneMatch": "*"}
-        with self._asking("write", key) as client:
+        with self._client_for("write", key) as client:
             return client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data, **condition)["ETag"]
 
     def delete(self, key: str, version: str | None = None) -> None:
         condition: dict[str, Any] = {"IfMatch": version} if version else {}
-        with self._asking("delete", key) as client:
+        with self._client_for("delete", key) as client:
             client.delete_object(Bucket=self._bucket, Key=self._prefix + key, **condition)
 
     def entries(self, folder: str, after: str = "", limit: int | None = None) -> list[StoredKey]:
-        with self._asking("list", folder) as client:
+        with self._client_for("list", folder) as client:
             pages = client.get_paginator("list_objects_v2").paginate(
                 Bucket=self._bucket,
                 Prefix=self._prefix + folder,
@@ -63,7 +63,7 @@ class Bucket:
         return [StoredKey(item["Key"].removeprefix(self._prefix), item["LastModified"].timestamp()) for item in found]
 
     @contextlib.contextmanager
-    def _asking(self, verb: s3.Verb, key: str) -> Iterator["S3Client"]:
+    def _client_for(self, verb: s3.Verb, key: str) -> Iterator["S3Client"]:
         try:
             with s3.explained(verb, self._bucket, self._prefix + key):
                 yield self._client()

@@ -34,7 +34,7 @@ class Directory:
                 with (self._root / key).open("rb") as file:
                     return Item(file.read(first), _version(os.fstat(file.fileno())))
             except FileNotFoundError:
-                self._check_is_there()
+                self._check_exists()
                 return None
 
     def write(self, key: str, data: bytes, replacing: str | None) -> str:
@@ -47,7 +47,7 @@ class Directory:
                 os.utime(draft, ns=(time.time_ns(),) * 2)  # the file system's own clock ticks too slowly for a version
                 os.fsync(file.fileno())
             version = _version(draft.stat())
-            with self._changing(path.parent):
+            with self._locked(path.parent):
                 if _version_at(path) != replacing:
                     raise ChangedError
                 draft.replace(path)
@@ -55,7 +55,7 @@ class Directory:
 
     def delete(self, key: str, version: str | None = None) -> None:
         path = self._root / key
-        with _explained(f"delete {key}"), self._changing(path.parent):
+        with _explained(f"delete {key}"), self._locked(path.parent):
             if version and _version_at(path) != version:
                 raise ChangedError
             path.unlink(missing_ok=True)
@@ -63,7 +63,7 @@ class Directory:
     def entries(self, folder: str, after: str = "", limit: int | None = None) -> list[StoredKey]:
         found: list[StoredKey] = []
         with _explained(f"list {folder}"):
-            self._check_is_there()
+            self._check_exists()
             names = os.listdir(self._root / folder) if (self._root / folder).exists() else []
             for key in sorted(folder + name for name in names if folder + name > after):
                 if len(found) == limit:
@@ -72,12 +72,12 @@ class Directory:
                     found.append(StoredKey(key, (self._root / key).stat().st_mtime))
         return found
 
-    def _check_is_there(self) -> None:
+    def _check_exists(self) -> None:
         """A store that has gone, as with its mount, is not an empty one."""
         (self._root / _DRAFTS).stat()
 
     @contextlib.contextmanager
-    def _changing(self, folder: Path) -> Iterator[None]:
+    def _locked(self, folder: Path) -> Iterator[None]:
         folder.mkdir(exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
         try:

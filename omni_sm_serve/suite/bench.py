@@ -14,7 +14,7 @@ from omni_sm_serve.suite.calls import Caller, RoundTrip
 from omni_sm_serve.suite.entries import JSON, MULTIPART, BenchConfig, BenchEntry
 from omni_sm_serve.suite.metrics import Timing
 from omni_sm_serve.suite.payloads import to_request
-from omni_sm_serve.suite.replies import inspect
+from omni_sm_serve.suite.replies import verify_reply
 from omni_sm_serve.suite.results import Check, Findings
 from omni_sm_serve.suite.workloads import scene
 
@@ -31,7 +31,7 @@ def run_bench(entry: BenchEntry, fields: dict[str, Any], caller: Caller, report:
 
     # The engine compiles for each new shape of request. If this one fails, so would the others.
     report("Warming up")
-    inspect(entry.route, call(-1).result)
+    verify_reply(entry.route, call(-1).result)
 
     timings: list[Timing] = []
     failures: Counter[str] = Counter()
@@ -73,7 +73,7 @@ def _load(call: Callable[[int], RoundTrip], config: BenchConfig, report: Progres
 
 
 def _timing(route: str, trip: RoundTrip) -> Timing:
-    contents = inspect(route, trip.result)
+    contents = verify_reply(route, trip.result)
     kinds = Counter(item.kind for item in contents.media)
     return Timing(
         started=trip.started,

@@ -10,7 +10,7 @@ from typing import Any
 from omni_sm_serve.aws import Client, Reply, Request
 from omni_sm_serve.errors import InvocationError, OmniError
 from omni_sm_serve.protocol.routes import VIDEO_JOBS
-from omni_sm_serve.suite.replies import MISSHAPEN, await_token, is_event_stream
+from omni_sm_serve.suite.replies import SHAPE_ERRORS, await_token, is_event_stream
 
 # Polling makes a job look longer by at most this share, or by the shortest pause.
 _PAUSE_SHARE = 0.02
@@ -71,7 +71,7 @@ class Caller(contextlib.AbstractContextManager["Caller"]):
 
 
 def _read_job(reply: Reply) -> dict[str, Any]:
-    with contextlib.suppress(*MISSHAPEN):
+    with contextlib.suppress(*SHAPE_ERRORS):
         job: dict[str, Any] = json.loads(reply.body)
         if job["id"] and job["status"]:
             return job

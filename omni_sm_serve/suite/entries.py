@@ -24,8 +24,8 @@ from pydantic import (
 from omni_sm_serve import s3
 from omni_sm_serve.errors import quoted
 from omni_sm_serve.protocol.routes import canonical
-from omni_sm_serve.suite.flags import parse_flags
-from omni_sm_serve.suite.rules import Rule, parse_rule
+from omni_sm_serve.suite.engine_flags import parse_flags
+from omni_sm_serve.suite.smoke_rules import Rule, parse_rule
 from omni_sm_serve.suite.workloads import WORKLOADS, Workload
 
 JSON, MULTIPART = "application/json", "multipart/form-data"

@@ -1,20 +1,25 @@
-"""Whether a reply is complete, what media it holds, and the engine's count of its tokens."""
+"""Verifies that a reply is complete and that all its media decodes, and counts its tokens."""
 
 import io
 import json
 import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
+
+import av
+from PIL import Image
 
 from omni_sm_serve.aws import Reply, Result
-from omni_sm_serve.aws.runtime.assembly import read_reply
+from omni_sm_serve.aws.runtime.reply_parser import read_reply
 from omni_sm_serve.aws.runtime.sse import event_data
 from omni_sm_serve.errors import OmniError
 from omni_sm_serve.protocol import routes
-from omni_sm_serve.suite.decoding import Decoded, MediaKind, decode_media
+from omni_sm_serve.protocol.media import sniff_type
 
-_PROMISED: dict[str, MediaKind] = {
+MediaKind = Literal["image", "audio", "video"]
+
+_EXPECTED_MEDIA: dict[str, MediaKind] = {
     routes.SPEECH.path: "audio",
     routes.AUDIO.path: "audio",
     routes.IMAGES.path: "image",
@@ -23,7 +28,14 @@ _PROMISED: dict[str, MediaKind] = {
     routes.VIDEO_JOBS.path: "video",
 }
 # What reading JSON of the wrong shape raises.
-MISSHAPEN = (AttributeError, LookupError, TypeError, ValueError)
+SHAPE_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Decoded:
+    kind: MediaKind
+    description: str
+    seconds: float = 0  # of audio
 
 
 @dataclass(frozen=True)
@@ -32,16 +44,16 @@ class Contents:
     tokens: int | None
 
 
-def inspect(route: str, reply: Reply) -> Contents:
+def verify_reply(route: str, reply: Reply) -> Contents:
     """Raises unless the reply is complete, all its media decodes, and it has the kind that the route is for."""
     try:
         result = read_reply(reply.content_type, [reply.body], None)
         _check_complete(result)
         tokens = max(filter(None, map(_tokens, result.documents)), default=None)
         media = [decode_media(data) for data in _files(result)]
-    except (*MISSHAPEN, zipfile.BadZipFile) as error:
+    except (*SHAPE_ERRORS, zipfile.BadZipFile) as error:
         raise OmniError(f"The reply is not well-formed {reply.content_type}: {error}") from None
-    kind = _PROMISED.get(route.partition("?")[0])
+    kind = _EXPECTED_MEDIA.get(route.partition("?")[0])
     if kind and not any(item.kind == kind for item in media):
         raise OmniError(f"The reply holds no {kind}: it is {reply.content_type} and begins {reply.body[:60]!r}.")
     return Contents(media, tokens)
@@ -58,8 +70,8 @@ def await_token(chunks: Iterable[bytes]) -> bool:
             deltas = [choice["delta"] for choice in json.loads(data)["choices"]]
             if any(delta.get(key) for delta in deltas for key in ("content", "reasoning", "tool_calls")):
                 return True
-        except MISSHAPEN:
-            continue  # `inspect` judges the reply, once the clock has stopped
+        except SHAPE_ERRORS:
+            continue  # `verify_reply` judges the reply, once the clock has stopped
     return False
 
 
@@ -86,3 +98,34 @@ def _tokens(document: dict[str, Any]) -> int | None:
     is_text = (stage.get("final_output_type") or document.get("modality") or "text") == "text"
     count = (document.get("usage") or {}).get("completion_tokens") or (is_text and stage.get("num_tokens_out"))
     return int(count) if count else None
+
+
+def decode_media(data: bytes) -> Decoded:
+    # FFmpeg would also open text, as a playlist or as subtitles.
+    if (content_type := sniff_type(data)) is None:
+        raise OmniError(f"The reply's media is in no known format: {len(data):,} bytes that begin {data[:40]!r}.")
+    try:
+        return _image(data) if content_type.startswith("image/") else _audio_or_video(data)
+    except (av.FFmpegError, Image.DecompressionBombError, OSError, SyntaxError, ValueError) as error:
+        raise OmniError(f"The reply's {content_type} does not decode: {error}") from None
+
+
+def _image(data: bytes) -> Decoded:
+    with Image.open(io.BytesIO(data)) as image:
+        image.load()
+        return Decoded("image", f"{image.width}x{image.height} {image.format}")
+
+
+def _audio_or_video(data: bytes) -> Decoded:
+    with av.open(io.BytesIO(data), "r") as container:
+        if container.streams.video:
+            video = container.streams.video[0]
+            sizes = [f"{frame.width}x{frame.height}" for frame in container.decode(video)]
+            if len(sizes) < max(1, video.frames):  # the header's count, or 0 where it has none
+                raise ValueError(f"it ends after {len(sizes)} frames")
+            return Decoded("video", f"{sizes[0]}, {len(sizes)} frames")
+        if container.streams.audio:
+            pieces = [(frame.samples, frame.sample_rate) for frame in container.decode(audio=0)]
+            if seconds := sum(samples / rate for samples, rate in pieces):
+                return Decoded("audio", f"{seconds:.2f} s at {pieces[0][1]} Hz", seconds)
+    raise ValueError("it is empty")

@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from omni_sm_serve.suite.entries import Entry
-from omni_sm_serve.suite.file import Listed
+from omni_sm_serve.suite.loader import GroupedEntry
 from omni_sm_serve.suite.results import Check, EntryResult, Status
 
 STYLES = {Status.PASSED: "green", Status.FAILED: "bold red", Status.SKIPPED: "yellow"}
@@ -25,7 +25,7 @@ def as_json(results: Sequence[EntryResult]) -> dict[str, Any]:
     return {**counts(results), "entries": [asdict(result) for result in results]}
 
 
-def listing(listed: Sequence[Listed[Entry]]) -> list[dict[str, str]]:
+def listing(listed: Sequence[GroupedEntry[Entry]]) -> list[dict[str, str]]:
     return [
         {"name": item.entry.name, "group": item.group, "model": item.entry.model, **item.entry.summary()}
         for item in listed

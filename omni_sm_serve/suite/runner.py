@@ -13,13 +13,13 @@ from rich.text import Text
 from omni_sm_serve.errors import OmniError
 from omni_sm_serve.progress import ProgressReporter, reporting
 from omni_sm_serve.suite.calls import Caller
-from omni_sm_serve.suite.file import E, Listed
+from omni_sm_serve.suite.loader import E, GroupedEntry
 from omni_sm_serve.suite.payloads import with_fixtures
 from omni_sm_serve.suite.report import STYLES
 from omni_sm_serve.suite.results import EntryResult, Findings, SkipError, Status
 from omni_sm_serve.suite.targets import Target
 
-Perform = Callable[[E, dict[str, Any], Caller, ProgressReporter], Findings]
+EntryRunner = Callable[[E, dict[str, Any], Caller, ProgressReporter], Findings]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Plan:
     timeout: float
 
 
-def run(listed: Sequence[Listed[E]], perform: Perform[E], plan: Plan, console: Console) -> list[EntryResult]:
+def run(listed: Sequence[GroupedEntry[E]], perform: EntryRunner[E], plan: Plan, console: Console) -> list[EntryResult]:
     """After Ctrl-C, the entries that had not ended count as skipped."""
     results: list[EntryResult] = []
     with contextlib.suppress(KeyboardInterrupt):
@@ -49,7 +49,7 @@ def _progress_line(title: str, message: str, seconds: float) -> str:
     return f"{title}: {message} ({seconds:.0f} s)"
 
 
-def _run_entry(item: Listed[E], perform: Perform[E], plan: Plan, report: ProgressReporter) -> EntryResult:
+def _run_entry(item: GroupedEntry[E], perform: EntryRunner[E], plan: Plan, report: ProgressReporter) -> EntryResult:
     entry = item.entry
     try:
         # What may be missing comes first, as starting a server takes minutes.

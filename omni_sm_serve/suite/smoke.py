@@ -7,7 +7,7 @@ from omni_sm_serve.progress import ProgressReporter
 from omni_sm_serve.suite.calls import Caller
 from omni_sm_serve.suite.entries import SmokeEntry
 from omni_sm_serve.suite.payloads import to_request
-from omni_sm_serve.suite.replies import inspect
+from omni_sm_serve.suite.replies import verify_reply
 from omni_sm_serve.suite.results import Check, Findings
 
 
@@ -17,7 +17,7 @@ def run_smoke(entry: SmokeEntry, fields: dict[str, Any], caller: Caller, report:
     trip = caller.call(to_request(entry.route, fields, entry.content_type), streamed=streamed)
     rule = entry.rule.check(trip.reply.body)
     try:
-        media = inspect(entry.route, trip.result).media
+        media = verify_reply(entry.route, trip.result).media
     except OmniError as error:
         return Findings([rule], [str(error)])
     return Findings([rule, *(Check(item.kind, item.description, "decodes", True) for item in media)])

@@ -11,12 +11,12 @@ from omni_sm_serve.errors import OmniError, StartupError
 from omni_sm_serve.progress import ProgressReporter
 from omni_sm_serve.serve.child import LaunchedServer
 from omni_sm_serve.settings import Settings
+from omni_sm_serve.suite.engine_flags import variables
 from omni_sm_serve.suite.entries import Entry
-from omni_sm_serve.suite.flags import variables
 from omni_sm_serve.suite.results import SkipError
 
 
-class Running:
+class RunningTarget:
     """One container's URL, or one endpoint's name, for every entry."""
 
     def __init__(self, target: str, region: str | None, timeout: float) -> None:
@@ -32,7 +32,7 @@ class Running:
         """The client keeps nothing open that needs closing."""
 
 
-class Models:
+class LaunchedTarget:
     """One server at a time, so that each has the whole GPU. Neighbours with the same model and flags share it."""
 
     def __init__(self, folder: Path, timeout: float) -> None:
@@ -71,7 +71,7 @@ class Models:
         return server
 
 
-Target = Running | Models
+Target = RunningTarget | LaunchedTarget
 
 
 def _api_key(environ: Mapping[str, str]) -> str | None:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni_sm_serve.aws.runtime.assembly import Assembly, read_reply
+from omni_sm_serve.aws.runtime.reply_parser import ReplyParser, read_reply
 from omni_sm_serve.errors import InvocationError
 from tests.support.media import b64, data_url, png, sound_of, wav
 
@@ -70,7 +70,7 @@ def test_whole_wavs_in_a_stream_are_joined():
 
 
 def test_socket_pcm_gets_the_announced_rate_and_compressed_sentences_stay_apart():
-    assembly = Assembly()
+    assembly = ReplyParser()
     for form, piece in [("pcm", b"\xff\xfb"), ("pcm", b"\x01\x00"), ("flac", b"fLaC1"), ("flac", b"fLaC2")]:
         assembly.add_event(json.dumps({"type": "audio.start", "format": form, "sample_rate": 16000}))
         assembly.add_piece(piece)

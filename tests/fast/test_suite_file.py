@@ -9,10 +9,10 @@ import yaml
 from omni_sm_serve.engine.command import engine_command
 from omni_sm_serve.errors import OmniError
 from omni_sm_serve.settings import Settings
+from omni_sm_serve.suite.engine_flags import parse_flags, variables
 from omni_sm_serve.suite.entries import BenchEntry, SmokeEntry
-from omni_sm_serve.suite.file import load
-from omni_sm_serve.suite.flags import parse_flags, variables
-from omni_sm_serve.suite.rules import parse_rule
+from omni_sm_serve.suite.loader import load
+from omni_sm_serve.suite.smoke_rules import parse_rule
 from omni_sm_serve.suite.workloads import WORKLOADS
 
 SUITES = Path(__file__).parents[2] / "suites"

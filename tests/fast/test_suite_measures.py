@@ -10,7 +10,7 @@ from omni_sm_serve.aws import Reply
 from omni_sm_serve.errors import OmniError
 from omni_sm_serve.suite import metrics
 from omni_sm_serve.suite.metrics import Timing
-from omni_sm_serve.suite.replies import await_token, inspect
+from omni_sm_serve.suite.replies import await_token, verify_reply
 from tests.support.media import b64, data_url, png, wav
 
 SPEECH, IMAGES, CHAT = "/v1/audio/speech", "/v1/images/generations", "/v1/chat/completions"
@@ -54,7 +54,7 @@ def speech_event(data):
     ],
 )
 def test_media_is_found_and_decoded(route, reply, expected):
-    assert [item.description for item in inspect(route, reply).media] == expected
+    assert [item.description for item in verify_reply(route, reply).media] == expected
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_media_is_found_and_decoded(route, reply, expected):
 )
 def test_reply_with_status_200_can_still_fail(route, reply, expected):
     with pytest.raises(OmniError, match=expected):
-        inspect(route, reply)
+        verify_reply(route, reply)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_reply_with_status_200_can_still_fail(route, reply, expected):
     ],
 )
 def test_tokens_are_the_engines_count_of_text_and_never_the_number_of_events(more, tokens):
-    assert inspect(CHAT, events(ROLE, WORDS, *more)).tokens == tokens
+    assert verify_reply(CHAT, events(ROLE, WORDS, *more)).tokens == tokens
 
 
 def test_first_token_is_the_first_content_and_not_the_role():

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from omni_sm_serve.plugins.lora import arithmetic, memory
-from omni_sm_serve.plugins.lora.reading import Term
+from omni_sm_serve.plugins.lora.reader import Term
 from tests.support.worker import Worker, differing
 
 MIXED = ["kohya-clip", "peft-all-linear", "peft-conv", "peft-lora-bias", "peft-qkv", "comfy"]
@@ -68,7 +68,7 @@ def test_small_scale_reaches_a_bfloat16_model(models, zoo, adapter):
 KERNEL = """
 import torch
 from omni_sm_serve.plugins.lora import arithmetic, kernel
-from omni_sm_serve.plugins.lora.reading import Term
+from omni_sm_serve.plugins.lora.reader import Term
 torch.manual_seed(0)
 original = torch.randn(80, 144).half()
 up, down = torch.randint(-9, 9, (40, 80)).float(), torch.randint(-9, 9, (40, 144)).float()  # their sums are exact

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from omni_sm_serve.suite.entries import BenchEntry, SmokeEntry
-from omni_sm_serve.suite.file import load
+from omni_sm_serve.suite.loader import load
 
 SUITE = Path(__file__).parents[2] / "suites/tiny.yml"
 SMOKE, BENCH = ([item.entry for item in load(SUITE, kind)] for kind in (SmokeEntry, BenchEntry))

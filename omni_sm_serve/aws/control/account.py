@@ -24,7 +24,7 @@ LAG_POLLS = 12
 
 _CHANGING = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
 # Beyond the sum of SageMaker's own limits for finding capacity, downloading and starting.
-_PATIENCE_SECONDS = 4 * 3600.0
+_MAX_WAIT_SECONDS = 4 * 3600.0
 
 Description = dict[str, Any]
 
@@ -63,16 +63,18 @@ class Account:
             pause()
         getattr(self.client("sagemaker"), xform_name(operation))(**parameters)
 
-    def settled(self, name: str, *, leaving: Description | None = None, is_new: bool = False) -> Description | None:
+    def wait_until_stable(
+        self, name: str, *, leaving: Description | None = None, is_new: bool = False
+    ) -> Description | None:
         """Waits while the endpoint changes. Reads may lag: they may still show `leaving`, or miss one that is new."""
-        deadline, misses = time.monotonic() + _PATIENCE_SECONDS, LAG_POLLS * is_new
+        deadline, misses = time.monotonic() + _MAX_WAIT_SECONDS, LAG_POLLS * is_new
         while (endpoint := self.describe("Endpoint", name)) or misses:
             misses = 0 if endpoint else misses - 1
             status = endpoint["EndpointStatus"] if endpoint else "not listed yet"
-            if endpoint and status not in _CHANGING and _moment(endpoint) != _moment(leaving):
+            if endpoint and status not in _CHANGING and _state(endpoint) != _state(leaving):
                 break
             if time.monotonic() > deadline:
-                raise DeploymentError(f"The endpoint is still {status} after {_PATIENCE_SECONDS / 3600:g} hours.")
+                raise DeploymentError(f"The endpoint is still {status} after {_MAX_WAIT_SECONDS / 3600:g} hours.")
             leaving = None if status in _CHANGING else leaving
             self.report(f"Waiting for the endpoint {name}, which is {status}")
             pause()
@@ -92,7 +94,7 @@ def pause() -> None:
     time.sleep(POLL_SECONDS)
 
 
-def _moment(endpoint: Description | None) -> list[object] | None:
+def _state(endpoint: Description | None) -> list[object] | None:
     return (
         [endpoint.get(key) for key in ("EndpointStatus", "EndpointConfigName", "LastModifiedTime")]
         if endpoint
@@ -105,7 +107,7 @@ def is_denied(error: Exception) -> bool:
 
 
 @contextlib.contextmanager
-def failing_as(action: str) -> Iterator[None]:
+def as_deployment_error(action: str) -> Iterator[None]:
     try:
         yield
     except AWS_ERRORS as error:

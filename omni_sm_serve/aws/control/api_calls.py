@@ -42,7 +42,7 @@ def update_calls(
 ) -> dict[str, dict[str, Any]]:
     """An update needs a configuration and a model of another name. These names sort by their time."""
     model, config, _ = wanted.requests().values()
-    name = f"{stem_of(wanted.name)}{datetime.now(UTC):%y%m%d%H%M%S%f}"[:-3]
+    name = f"{revision_prefix(wanted.name)}{datetime.now(UTC):%y%m%d%H%M%S%f}"[:-3]
     (variant,) = config["ProductionVariants"]
     model["ModelName"] = variant["ModelName"] = config["EndpointConfigName"] = name
     if instances is not None:
@@ -53,13 +53,13 @@ def update_calls(
     return {"CreateModel": model | tagged, "CreateEndpointConfig": config | tagged, "UpdateEndpoint": change}
 
 
-def stem_of(endpoint: str) -> str:
+def revision_prefix(endpoint: str) -> str:
     return f"{endpoint[:40]}-{hashlib.sha256(endpoint.encode()).hexdigest()[:6]}-"
 
 
 def is_ours(endpoint: str, name: str) -> bool:
     """Whether `deploy` gives that name to a configuration or model of the endpoint."""
-    return name == endpoint or bool(re.fullmatch(rf"{stem_of(endpoint)}\d{{15}}", name))
+    return name == endpoint or bool(re.fullmatch(rf"{revision_prefix(endpoint)}\d{{15}}", name))
 
 
 def _given(**members: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from omni_sm_serve.progress import Progress
 
 if TYPE_CHECKING:
     from omni_sm_serve.aws.control.account import Account
-    from omni_sm_serve.aws.control.lifecycle import Resources
+    from omni_sm_serve.aws.control.lifecycle import EndpointResources
 
 
 def deploy(deployment: Deployment, *, region: str | None = None, on_progress: Progress | None = None) -> None:
@@ -54,8 +54,8 @@ def open_account(name: str, region: str | None, on_progress: Progress | None = N
     return Account(session, on_progress or (lambda _: None))
 
 
-def _resources(name: str, region: str | None, on_progress: Progress | None) -> "Resources":
+def _resources(name: str, region: str | None, on_progress: Progress | None) -> "EndpointResources":
     account = open_account(name, region, on_progress)
-    from omni_sm_serve.aws.control.lifecycle import Resources
+    from omni_sm_serve.aws.control.lifecycle import EndpointResources
 
-    return Resources(account, name)
+    return EndpointResources(account, name)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from omni_sm_serve.aws.control.account import AWS_ERRORS, Account, failing_as
+from omni_sm_serve.aws.control.account import AWS_ERRORS, Account, as_deployment_error
 from omni_sm_serve.errors import DeploymentError
 
 FOLLOW_SECONDS = 2.0
@@ -16,7 +16,7 @@ _LATE_MS = 60_000
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def group_of(endpoint: str) -> str:
+def log_group(endpoint: str) -> str:
     return f"/aws/sagemaker/Endpoints/{endpoint}"
 
 
@@ -25,7 +25,7 @@ def lines(account: Account, endpoint: str, since: float, *, follow: bool) -> Ite
     start = max(0, int(since * 1000))
     seen: dict[str, int] = {}
     while True:
-        with failing_as(f"read {group_of(endpoint)}"):
+        with as_deployment_error(f"read {log_group(endpoint)}"):
             for event in _events(account, endpoint, start, may_be_missing=follow):
                 if event["eventId"] not in seen:
                     seen[event["eventId"]] = event["timestamp"]
@@ -38,9 +38,9 @@ def lines(account: Account, endpoint: str, since: float, *, follow: bool) -> Ite
         time.sleep(FOLLOW_SECONDS)
 
 
-def last_words(account: Account, endpoint: str, since: float) -> str:
+def log_tail(account: Account, endpoint: str, since: float) -> str:
     """For the message of a failed start: the end of the log of the newest instance that began after `since`."""
-    client, group = account.client("logs"), group_of(endpoint)
+    client, group = account.client("logs"), log_group(endpoint)
     try:
         found = client.describe_log_streams(logGroupName=group, orderBy="LastEventTime", descending=True)["logStreams"]
         new = [it for it in found if it["creationTime"] >= int(since * 1000) and "data-log" not in it["logStreamName"]]
@@ -58,7 +58,7 @@ def _events(account: Account, endpoint: str, start: int, *, may_be_missing: bool
     client = account.client("logs")
     try:
         for page in client.get_paginator("filter_log_events").paginate(
-            logGroupName=group_of(endpoint), startTime=start
+            logGroupName=log_group(endpoint), startTime=start
         ):
             yield from page["events"]
     except client.exceptions.ResourceNotFoundException:

@@ -65,7 +65,7 @@ class Deployment:
 
     def requests(self) -> dict[str, dict[str, Any]]:
         """The parameters of CreateModel, CreateEndpointConfig and CreateEndpoint, in that order."""
-        return api_calls(self, self._variables(), load_of_an_instance(self))
+        return api_calls(self, self._variables(), instance_concurrency(self))
 
     def warnings(self) -> list[str]:
         """What SageMaker will accept, but may not work."""
@@ -193,7 +193,7 @@ class Deployment:
             )
 
 
-def load_of_an_instance(wanted: Deployment) -> int:
+def instance_concurrency(wanted: Deployment) -> int:
     """The requests at once that keep one busy."""
     return wanted.concurrency or wanted._safe_concurrency()
 

@@ -9,7 +9,7 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from omni_sm_serve.aws.control import container_log, revisions
-from omni_sm_serve.aws.control.account import AWS_ERRORS, KINDS, Account, Description, failing_as
+from omni_sm_serve.aws.control.account import AWS_ERRORS, KINDS, Account, Description, as_deployment_error
 from omni_sm_serve.aws.control.api_calls import is_ours
 from omni_sm_serve.aws.control.deployment import Deployment
 from omni_sm_serve.aws.control.scaling import Scaling, bounds_of
@@ -23,7 +23,7 @@ def delete_command(name: str, region: str) -> str:
     return f"omni-sm-serve delete {name} --region {region}"
 
 
-class Resources:
+class EndpointResources:
     """What belongs to the endpoint of one name."""
 
     def __init__(self, account: Account, name: str) -> None:
@@ -41,7 +41,7 @@ class Resources:
             for operation, parameters in wanted.requests().items():
                 self.make(operation.removeprefix("Create"), parameters)
             self._is_unseen = True
-            endpoint = self.account.settled(self.name, is_new=True)
+            endpoint = self.account.wait_until_stable(self.name, is_new=True)
             self._is_unseen = endpoint is None
             if endpoint is None:
                 raise DeploymentError(f"The endpoint {self.name} was created, and SageMaker does not find it.")
@@ -68,7 +68,7 @@ class Resources:
                     names.add(config)
                 else:
                     self.account.report(f"Leaving the configuration {config} and its models: deploy did not make them")
-            removed += revisions.remove_unused(self.account, names | revisions.all_of(self.account, self.name))
+            removed += revisions.remove_unused(self.account, names | revisions.all_names(self.account, self.name))
         if scaling_error:
             raise DeploymentError(f"The endpoint {self.name} is gone, but its autoscaling may be left: {scaling_error}")
         return removed
@@ -80,7 +80,7 @@ class Resources:
         try:
             self.account.call_once_found(f"Create{kind}", parameters)
         except ClientError as error:
-            if was_plainly_refused(error):  # if the name is taken by now, it is by someone else
+            if was_rejected(error):  # if the name is taken by now, it is by someone else
                 del self.made[kind]
             raise
 
@@ -88,7 +88,7 @@ class Resources:
         reason = endpoint.get("FailureReason") or f"Its status is {endpoint['EndpointStatus']}."
         if _NO_CAPACITY.search(reason) and endpoint["EndpointStatus"] != "UpdateRollbackFailed":
             return CapacityError(f"AWS has no capacity for {self.name} now: {reason}")
-        log = container_log.last_words(self.account, self.name, self._began)
+        log = container_log.log_tail(self.account, self.name, self._began)
         return DeploymentError(f"The endpoint {self.name} {what}: {reason}\n{log}")
 
     @contextlib.contextmanager
@@ -103,7 +103,7 @@ class Resources:
             raise
 
     @property
-    def _leftovers(self) -> str:
+    def _cleanup_hint(self) -> str:
         return f"An endpoint that is left costs money. Run: {delete_command(self.name, self.account.region)}"
 
     @contextlib.contextmanager
@@ -111,12 +111,12 @@ class Resources:
         try:
             yield
         except (*AWS_ERRORS, DeploymentError) as error:
-            raise DeploymentError(f"Could not remove {self.name}: {error}\n{self._leftovers}") from error
+            raise DeploymentError(f"Could not remove {self.name}: {error}\n{self._cleanup_hint}") from error
 
     def _check_name_is_free(self) -> None:
         """So that cleaning up can never remove what was there before."""
         for kind, label in KINDS.items():
-            with failing_as(f"deploy {self.name}"):
+            with as_deployment_error(f"deploy {self.name}"):
                 taken = self.account.describe(kind, self.name)
             if taken:
                 choice = "Add --update, choose" if kind == "Endpoint" else "Choose"
@@ -133,12 +133,12 @@ class Resources:
             if "Endpoint" in self.made:
                 with self._removing():
                     self._undo_endpoint()
-            with failing_as("remove what was created"):
+            with as_deployment_error("remove what was created"):
                 for kind in ("EndpointConfig", "Model"):
                     if kind in self.made:
                         self.account.delete(kind, self.made[kind])
         except KeyboardInterrupt:
-            advice = self._leftovers if "Endpoint" in self.made else ""
+            advice = self._cleanup_hint if "Endpoint" in self.made else ""
             raise DeploymentError(f"{why}\nThe clean-up was interrupted. {advice}") from cause
         except DeploymentError as error:  # never a CapacityError, so that CI does not skip over a leak
             raise DeploymentError(f"{why}\n{error}") from cause
@@ -152,14 +152,14 @@ class Resources:
 
     def _remove_endpoint(self, *, is_new: bool = False) -> Description | None:
         """SageMaker refuses to delete an endpoint that is changing."""
-        if (endpoint := self.account.settled(self.name, is_new=is_new)) is None:
+        if (endpoint := self.account.wait_until_stable(self.name, is_new=is_new)) is None:
             return None
         self.account.delete("Endpoint", self.name)
-        if remains := self.account.settled(self.name, leaving=endpoint):
+        if remains := self.account.wait_until_stable(self.name, leaving=endpoint):
             raise DeploymentError(remains.get("FailureReason") or f"Its status is {remains['EndpointStatus']}.")
         return endpoint
 
 
-def was_plainly_refused(error: ClientError) -> bool:
+def was_rejected(error: ClientError) -> bool:
     metadata = error.response["ResponseMetadata"]
     return metadata["HTTPStatusCode"] < 500 and not metadata.get("RetryAttempts")

@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 
 from omni_sm_serve.aws.control.account import AWS_ERRORS, KINDS, Account, Description, is_denied
-from omni_sm_serve.aws.control.api_calls import is_ours, stem_of
+from omni_sm_serve.aws.control.api_calls import is_ours, revision_prefix
 
 
-def all_of(account: Account, endpoint: str) -> set[str]:
+def all_names(account: Account, endpoint: str) -> set[str]:
     """Also those of an update that was interrupted, where the caller may list them."""
     found = {endpoint}
     try:
         for kind in ("EndpointConfig", "Model"):
-            found.update(account.names(kind, NameContains=stem_of(endpoint)))
+            found.update(account.names(kind, NameContains=revision_prefix(endpoint)))
     except AWS_ERRORS as error:
         if not is_denied(error):
             raise

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from omni_sm_serve.aws.control.account import AWS_ERRORS, Account, is_denied
 from omni_sm_serve.aws.control.api_calls import VARIANT
-from omni_sm_serve.aws.control.deployment import Deployment, load_of_an_instance
+from omni_sm_serve.aws.control.deployment import Deployment, instance_concurrency
 
 _TRACKING, _WAKING = "omni-sm-serve-load", "omni-sm-serve-wake"
 # A new instance takes minutes to load.
@@ -25,7 +25,7 @@ class Bounds(NamedTuple):
 def bounds_of(wanted: Deployment) -> Bounds | None:
     if not wanted.max_instances:
         return None
-    return Bounds(wanted.min_instances or 0, wanted.max_instances, load_of_an_instance(wanted))
+    return Bounds(wanted.min_instances or 0, wanted.max_instances, instance_concurrency(wanted))
 
 
 class Scaling:
@@ -66,7 +66,7 @@ class Scaling:
             TargetTrackingScalingPolicyConfiguration=tracking,
         )
         if bounds.least == 0:
-            self._wake_for_a_lone_request()
+            self._add_scale_from_zero()
 
     def remove(self) -> None:
         """Its policies go with it, and the alarms of target tracking."""
@@ -88,7 +88,7 @@ class Scaling:
         dimensions = [{"Name": "EndpointName", "Value": self._endpoint}]
         return {"MetricName": name, "Namespace": "AWS/SageMaker", "Dimensions": dimensions, "Statistic": "Average"}
 
-    def _wake_for_a_lone_request(self) -> None:
+    def _add_scale_from_zero(self) -> None:
         """Target tracking would wait until more than its target are queued."""
         policy = self._scaling.put_scaling_policy(
             **self._target,

@@ -7,19 +7,19 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from omni_sm_serve.aws.control import revisions
-from omni_sm_serve.aws.control.account import AWS_ERRORS, Account, Description, failing_as, is_denied
+from omni_sm_serve.aws.control.account import AWS_ERRORS, Account, Description, as_deployment_error, is_denied
 from omni_sm_serve.aws.control.api_calls import VARIANT, is_ours, update_calls
-from omni_sm_serve.aws.control.deployment import Deployment, load_of_an_instance
-from omni_sm_serve.aws.control.lifecycle import Resources, was_plainly_refused
-from omni_sm_serve.aws.control.live import LiveEndpoint
+from omni_sm_serve.aws.control.deployment import Deployment, instance_concurrency
+from omni_sm_serve.aws.control.lifecycle import EndpointResources, was_rejected
+from omni_sm_serve.aws.control.live_endpoint import LiveEndpoint
 from omni_sm_serve.aws.control.scaling import Bounds, bounds_of
 from omni_sm_serve.errors import DeploymentError
 
 
-def update(resources: Resources, wanted: Deployment, *, keep_instance_count: bool) -> None:
+def update(resources: EndpointResources, wanted: Deployment, *, keep_instance_count: bool) -> None:
     account = resources.account
-    with failing_as(f"update {wanted.name}"):
-        live = LiveEndpoint.read(account, wanted.name, account.settled(wanted.name))
+    with as_deployment_error(f"update {wanted.name}"):
+        live = LiveEndpoint.read(account, wanted.name, account.wait_until_stable(wanted.name))
         tags = _tags_of(account, live) | dict(wanted.tags)
     _check(live, wanted)
     bounds = _bounds_after(live, wanted)
@@ -38,12 +38,12 @@ def update(resources: Resources, wanted: Deployment, *, keep_instance_count: boo
         if endpoint["EndpointConfigName"] != change["EndpointConfigName"]:
             resources.made = dict.fromkeys(("EndpointConfig", "Model"), change["EndpointConfigName"])
             raise resources.failure("was rolled back, and runs as before", endpoint)
-    with failing_as(f"finish the update of {wanted.name}, which runs on its new configuration"):
+    with as_deployment_error(f"finish the update of {wanted.name}, which runs on its new configuration"):
         if bounds and (wanted.max_instances or bounds != live.bounds):
             resources.scaling.apply(bounds, is_async=bool(wanted.async_output))
         if wanted.tags:
             account.client("sagemaker").add_tags(ResourceArn=endpoint["EndpointArn"], Tags=config["Tags"])
-        old = revisions.all_of(account, wanted.name) | {live.endpoint["EndpointConfigName"]}
+        old = revisions.all_names(account, wanted.name) | {live.endpoint["EndpointConfigName"]}
         # Not those of an update that someone else has begun meanwhile.
         new = change["EndpointConfigName"]
         revisions.remove_unused(
@@ -74,7 +74,7 @@ def _dropped(live: LiveEndpoint, wanted: Deployment, model: Description) -> list
     queue = live.config.get("AsyncInferenceConfig", {})
     at_once = queue.get("ClientConfig", {}).get("MaxConcurrentInvocationsPerInstance")
     options = {
-        "--concurrency": not wanted.concurrency and at_once not in (None, load_of_an_instance(wanted)),
+        "--concurrency": not wanted.concurrency and at_once not in (None, instance_concurrency(wanted)),
         "--model-data": "ModelDataSource" in live.container and not wanted.model_data,
         "--sns-topic": "NotificationConfig" in queue.get("OutputConfig", {}) and not wanted.sns_topic,
     }
@@ -82,7 +82,7 @@ def _dropped(live: LiveEndpoint, wanted: Deployment, model: Description) -> list
     return [*(option for option, is_dropped in options.items() if is_dropped), *sorted(variables)]
 
 
-def _switch(resources: Resources, live: LiveEndpoint, change: dict[str, Any]) -> Description:
+def _switch(resources: EndpointResources, live: LiveEndpoint, change: dict[str, Any]) -> Description:
     """Once SageMaker may have the new configuration, that must stay, whatever happens to this command."""
     account, made, resources.made = resources.account, resources.made, {}
     goes_on = f"The update may go on. Run: omni-sm-serve status {resources.name} --region {account.region}"
@@ -91,10 +91,10 @@ def _switch(resources: Resources, live: LiveEndpoint, change: dict[str, Any]) ->
         try:
             account.call_once_found("UpdateEndpoint", change)
         except ClientError as error:
-            if was_plainly_refused(error):
+            if was_rejected(error):
                 resources.made = made
             raise
-        endpoint = account.settled(resources.name, leaving=live.endpoint)
+        endpoint = account.wait_until_stable(resources.name, leaving=live.endpoint)
     except (KeyboardInterrupt, *AWS_ERRORS) as error:
         if resources.made:
             raise
@@ -130,7 +130,7 @@ def _changes_type(live: LiveEndpoint, wanted: Deployment) -> bool:
 
 
 @contextlib.contextmanager
-def _scaling_paused(resources: Resources, live: LiveEndpoint, wanted: Deployment) -> Iterator[None]:
+def _scaling_paused(resources: EndpointResources, live: LiveEndpoint, wanted: Deployment) -> Iterator[None]:
     if not (live.bounds and _changes_type(live, wanted)):
         yield
         return
@@ -144,7 +144,7 @@ def _scaling_paused(resources: Resources, live: LiveEndpoint, wanted: Deployment
     _resume_scaling(resources, live.bounds, wanted, f"The endpoint {wanted.name} was updated.")
 
 
-def _resume_scaling(resources: Resources, bounds: Bounds, wanted: Deployment, outcome: str) -> None:
+def _resume_scaling(resources: EndpointResources, bounds: Bounds, wanted: Deployment, outcome: str) -> None:
     try:
         resources.scaling.apply(bounds, is_async=bool(wanted.async_output))
     except AWS_ERRORS as error:

@@ -11,9 +11,9 @@ from boto3.session import Session
 from botocore.exceptions import BotoCoreError, ClientError
 
 from omni_sm_serve import s3
-from omni_sm_serve.aws.runtime import wire
+from omni_sm_serve.aws.runtime import transport
 from omni_sm_serve.aws.runtime.receipts import Receipt
-from omni_sm_serve.aws.runtime.wire import Reply
+from omni_sm_serve.aws.runtime.transport import Reply
 from omni_sm_serve.aws.sdk import LONGEST_CALL_SECONDS, configuring
 from omni_sm_serve.errors import InvocationError
 from omni_sm_serve.protocol.error_shape import read_engine_error
@@ -64,7 +64,7 @@ class AsyncInference:
         except s3.TransferError as error:
             raise InvocationError(
                 f"Could not look for the result, which takes s3:GetObject and s3:ListBucket: {error.__cause__}. "
-                f"{receipt.whereabouts}"
+                f"{receipt.location_hint}"
             ) from error.__cause__
         if found:
             self._discard(receipt.staged)
@@ -102,5 +102,5 @@ class AsyncInference:
 def _failure(body: bytes) -> InvocationError:
     """AWS does not document what a failure's object holds. The gateway's own errors carry their status."""
     if status := re.search(rb'"code"\s*:\s*([45]\d\d)\b', body):
-        return wire.refusal(int(status[1]), body)
+        return transport.status_error(int(status[1]), body)
     return InvocationError(f"The request failed: {read_engine_error(500, body)}")

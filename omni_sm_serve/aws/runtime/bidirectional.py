@@ -16,8 +16,8 @@ from smithy_core.aio.eventstream import DuplexEventStream
 from smithy_core.exceptions import SmithyError
 from smithy_http.aio.crt import AWSCRTHTTPClient
 
-from omni_sm_serve.aws.runtime import wire
-from omni_sm_serve.aws.runtime.wire import Socket
+from omni_sm_serve.aws.runtime import transport
+from omni_sm_serve.aws.runtime.transport import Socket
 from omni_sm_serve.errors import InvocationError
 from omni_sm_serve.logs import log
 
@@ -35,7 +35,7 @@ def open_socket(name: str, route: str, region: str, keys: ReadOnlyCredentials, t
         model_invocation_path=path.strip("/") or None,  # SageMaker refuses a leading slash
         model_query_string=query or None,
     )
-    opening = _open(call, region, keys, min(timeout, wire.CONNECT_SECONDS))
+    opening = _open(call, region, keys, min(timeout, transport.CONNECT_SECONDS))
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(opening) as stream:
         yield _EventSocket(portal, stream, timeout)
 
@@ -104,7 +104,7 @@ class _EventSocket:
         while not parts or parts[-1].completion_state == "PARTIAL":
             if (event := await self._next_event()) is None:
                 if parts:
-                    raise wire.closure(None, "it ended in the middle of a message.")
+                    raise transport.closed_error(None, "it ended in the middle of a message.")
                 return None
             if isinstance(event, models.ResponseStreamEventPayloadPart):
                 parts.append(event.value)
@@ -117,7 +117,7 @@ class _EventSocket:
         reading = self._reading = self._reading or asyncio.ensure_future(self._stream.output_stream.receive())
         await asyncio.wait([reading], timeout=self._timeout)
         if not reading.done():
-            raise wire.silence(self._timeout)
+            raise transport.timeout_error(self._timeout)
         self._reading = None
         try:
             return reading.result()
@@ -125,9 +125,9 @@ class _EventSocket:
             code = int(error.error_code) if error.error_code and error.error_code.isdecimal() else None
             if code == 1000:  # AWS does not say whether a normal close is reported
                 return None
-            raise wire.closure(code, error.message) from error
+            raise transport.closed_error(code, error.message) from error
         except _BROKEN as error:
-            raise wire.closure(None, _describe(error)) from error
+            raise transport.closed_error(None, _describe(error)) from error
 
 
 def _describe(error: Exception) -> str:

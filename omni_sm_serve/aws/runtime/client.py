@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from omni_sm_serve.aws import sdk
-from omni_sm_serve.aws.runtime import bodies, wire
-from omni_sm_serve.aws.runtime.assembly import Assembly, OnText, read_reply
+from omni_sm_serve.aws.runtime import bodies, transport
 from omni_sm_serve.aws.runtime.bodies import Body, Messages
 from omni_sm_serve.aws.runtime.container import Container
 from omni_sm_serve.aws.runtime.receipts import Receipt
+from omni_sm_serve.aws.runtime.reply_parser import OnText, ReplyParser, read_reply
 from omni_sm_serve.aws.runtime.result import Result
 from omni_sm_serve.aws.runtime.submissions import AsyncRequest, Submission, VideoJob, job_in
-from omni_sm_serve.aws.runtime.wire import Reply, Request, Socket, Stream
+from omni_sm_serve.aws.runtime.transport import Reply, Request, Socket, Stream
 from omni_sm_serve.errors import InvocationError, quoted
 from omni_sm_serve.progress import Progress
 from omni_sm_serve.protocol.attributes import ignored_in
@@ -116,7 +116,7 @@ class Client:
 
     def resume(self, token: str) -> Submission:
         """Picks up a submission to the same target, by its `token`."""
-        return self._submission(Receipt.of_token(token))
+        return self._submission(Receipt.from_token(token))
 
     def converse(self, route: str, messages: Body | Messages, *, on_text: OnText | None = None) -> Result:
         """Sends the messages on a bidirectional stream, and collects the answers until the engine has finished.
@@ -127,22 +127,22 @@ class Client:
         path = path_of(route)
         messages = bodies.messages_for(path, messages)
         frames = [message if isinstance(message, bytes) else bodies.to_json(message) for message in messages]
-        last_words = _last_words(path)
+        final_events = _final_events(path)
         # The speech socket answers each input.done, and stays open.
         awaited = sum(isinstance(item, Mapping) and item.get("type") == "input.done" for item in messages) or 1
-        assembly = Assembly(on_text)
+        parser = ReplyParser(on_text)
         with self.connect(route) as socket:
             for frame in frames:
                 socket.send(frame)
             while awaited and (answer := socket.receive()) is not None:
                 if isinstance(answer, bytes):
-                    assembly.add_piece(answer)
-                elif assembly.add_event(answer) in last_words:
+                    parser.add_piece(answer)
+                elif parser.add_event(answer) in final_events:
                     awaited -= 1
         # AWS's client reports a lost connection as a normal end, so only the last word shows that nothing is missing.
         if awaited and path in _SESSION_ROUTES:
-            raise wire.closure(None, "it ended before session.done.")
-        return assembly.result()
+            raise transport.closed_error(None, "it ended before session.done.")
+        return parser.result()
 
     def send(self, request: Request) -> Reply:
         """InvokeEndpoint, with the body as given and the reply as it came."""
@@ -211,7 +211,7 @@ def _asked_format(body: Body | None) -> object:
     return body.get("response_format") if body else None
 
 
-def _last_words(path: str) -> tuple[str, ...]:
+def _final_events(path: str) -> tuple[str, ...]:
     """The events that end a piece of work. /v1/realtime has no word for that but the end of its audio."""
     audio = ("response.audio.done", "response.output_audio.done") if path == "/v1/realtime" else ()
     return ("session.done", "response.done", *audio)

@@ -8,8 +8,8 @@ import httpx
 from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
-from omni_sm_serve.aws.runtime import wire
-from omni_sm_serve.aws.runtime.wire import Reply, Request, Socket, Stream
+from omni_sm_serve.aws.runtime import transport
+from omni_sm_serve.aws.runtime.transport import Reply, Request, Socket, Stream
 from omni_sm_serve.errors import InvocationError, UndeliveredError, quoted
 from omni_sm_serve.protocol.attributes import HEADER
 
@@ -37,7 +37,7 @@ class Container:
     @contextlib.contextmanager
     def open_stream(self, request: Request) -> Iterator[Stream]:
         headers = {**self._headers, "Content-Type": request.content_type, HEADER.decode(): request.custom_attributes}
-        timeout = httpx.Timeout(self._timeout, connect=wire.CONNECT_SECONDS)
+        timeout = httpx.Timeout(self._timeout, connect=transport.CONNECT_SECONDS)
         with contextlib.ExitStack() as stack:
             # A connection for each call: a kept one can go stale, and HTTPX's pool is slow when many threads share it.
             client = stack.enter_context(httpx.Client(timeout=timeout, verify=self._tls or False, trust_env=False))
@@ -45,7 +45,7 @@ class Container:
                 call = client.stream("POST", f"{self._url}/invocations", headers=headers, content=request.body)
                 response = stack.enter_context(call)
                 if not response.is_success:
-                    raise wire.refusal(response.status_code, response.read())
+                    raise transport.status_error(response.status_code, response.read())
             yield Stream(
                 response.headers.get("Content-Type", ""),
                 self._chunks(response),
@@ -62,7 +62,7 @@ class Container:
                     ssl=self._tls,
                     additional_headers=self._headers,
                     proxy=None,
-                    open_timeout=min(self._timeout, wire.CONNECT_SECONDS),
+                    open_timeout=min(self._timeout, transport.CONNECT_SECONDS),
                     max_size=None,
                     max_queue=None,  # so that replies are taken in while the caller is still sending
                 )
@@ -82,7 +82,7 @@ class Container:
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             raise UndeliveredError(f"Could not connect to {self._url}: {error}") from error
         except httpx.TimeoutException as error:
-            raise wire.silence(self._timeout) from error
+            raise transport.timeout_error(self._timeout) from error
         except httpx.RequestError as error:
             raise InvocationError(f"The reply from {self._url} broke off: {error}") from error
 
@@ -100,10 +100,10 @@ class _WebSocket:
         try:
             return self._connection.recv(self._timeout)
         except TimeoutError:
-            raise wire.silence(self._timeout) from None
+            raise transport.timeout_error(self._timeout) from None
         except ConnectionClosed as closed:
             if closed.rcvd is None:
-                raise wire.closure(None, "the container dropped the connection.") from closed
+                raise transport.closed_error(None, "the container dropped the connection.") from closed
             if closed.rcvd.code == 1000:
                 return None
-            raise wire.closure(int(closed.rcvd.code), closed.rcvd.reason) from None
+            raise transport.closed_error(int(closed.rcvd.code), closed.rcvd.reason) from None

@@ -13,10 +13,10 @@ from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError, Inc
 from urllib3 import exceptions as urllib3_errors
 
 from omni_sm_serve.aws import sdk
-from omni_sm_serve.aws.runtime import wire
+from omni_sm_serve.aws.runtime import transport
 from omni_sm_serve.aws.runtime.async_inference import AsyncInference
 from omni_sm_serve.aws.runtime.receipts import Receipt
-from omni_sm_serve.aws.runtime.wire import Reply, Request, Socket, Stream
+from omni_sm_serve.aws.runtime.transport import Reply, Request, Socket, Stream
 from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, OmniError, UndeliveredError, install_hint
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _POOL_SIZE = 1024  # connections are opened on demand, so this only lets many threads keep theirs
 _TOO_SLOW = re.compile(r"timed out|ModelInvocationTimeExceeded", re.IGNORECASE)
-_LATER = ("ThrottlingException", "ModelNotReadyException", "ServiceUnavailable")
+_RETRYABLE_CODES = ("ThrottlingException", "ModelNotReadyException", "ServiceUnavailable")
 _BROKEN_OFF = (HTTPClientError, IncompleteReadError, urllib3_errors.HTTPError)
 
 
@@ -37,7 +37,7 @@ class Endpoint:
         # botocore's default is to send again after a time-out, which would start the generation a second time.
         config = Config(
             retries={"total_max_attempts": 1},
-            connect_timeout=wire.CONNECT_SECONDS,
+            connect_timeout=transport.CONNECT_SECONDS,
             read_timeout=timeout,
             max_pool_connections=_POOL_SIZE,
             tcp_keepalive=True,
@@ -105,7 +105,7 @@ class Endpoint:
             raise _explain(error) from error
         # An event stream reads from urllib3 directly, so botocore does not translate its errors.
         except (ReadTimeoutError, urllib3_errors.ReadTimeoutError) as error:
-            raise wire.silence(self._timeout) from error
+            raise transport.timeout_error(self._timeout) from error
         except (BotoCoreError, urllib3_errors.HTTPError) as error:
             kind = InvocationError if isinstance(error, _BROKEN_OFF) else UndeliveredError
             raise kind(f"The call to {self._name} failed: {error}") from error
@@ -115,14 +115,14 @@ def _explain(error: ClientError) -> InvocationError:
     response: Any = error.response
     code, message = response["Error"].get("Code", ""), response["Error"].get("Message") or "No reason was given."
     if status := response.get("OriginalStatusCode"):
-        return wire.refusal(status, (response.get("OriginalMessage") or message).encode())
+        return transport.status_error(status, (response.get("OriginalMessage") or message).encode())
     if code in ("ModelError", "ModelStreamError") and _TOO_SLOW.search(message):
         return InvocationTimeoutError(
             f"SageMaker stopped waiting: {message} The request was not sent again. "
             "An asynchronous endpoint allows up to an hour."
         )
     text = f"{error.operation_name} failed ({code}): {message}"
-    status = 429 if code in _LATER else response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+    status = 429 if code in _RETRYABLE_CODES else response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
     if 400 <= status < 500 and code not in ("ModelError", "ModelStreamError"):
         return UndeliveredError(text, aws_status=status)
     return InvocationError(text)

@@ -23,7 +23,7 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
     ignored: tuple[str, ...] = ()
 
     @classmethod
-    def of_token(cls, token: str) -> Self:
+    def from_token(cls, token: str) -> Self:
         try:
             return msgspec.json.decode(token, type=cls)
         except msgspec.DecodeError as error:
@@ -34,5 +34,5 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.json.encode(self).decode()
 
     @property
-    def whereabouts(self) -> str:
+    def location_hint(self) -> str:
         return f"The request was not sent again. Its result will be at {self.location}"

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from omni_sm_serve.aws.runtime.assembly import read_reply
 from omni_sm_serve.aws.runtime.receipts import Receipt
+from omni_sm_serve.aws.runtime.reply_parser import read_reply
 from omni_sm_serve.aws.runtime.result import Result
-from omni_sm_serve.aws.runtime.wire import Reply, Request, says_later
+from omni_sm_serve.aws.runtime.transport import Reply, Request, is_retryable
 from omni_sm_serve.aws.sdk import LONGEST_CALL_SECONDS
 from omni_sm_serve.errors import InvocationError, InvocationTimeoutError
 from omni_sm_serve.progress import Progress
@@ -59,12 +59,14 @@ class Submission(ABC):
     def result(self, *, on_progress: Progress | None = None) -> Result:
         """Waits for it, up to the client's time-out. Raises InvocationError if the request failed."""
 
-    def _looks(self, more: str = "") -> Iterator[None]:
+    def _polls(self, more: str = "") -> Iterator[None]:
         deadline, pause = time.monotonic() + self._timeout, _FIRST_PAUSE
         while True:
             yield
             if (left := deadline - time.monotonic()) <= 0:
-                raise InvocationTimeoutError(f"No result after {self._timeout:g} s.{more} {self._receipt.whereabouts}")
+                raise InvocationTimeoutError(
+                    f"No result after {self._timeout:g} s.{more} {self._receipt.location_hint}"
+                )
             time.sleep(min(pause, left))
             pause = min(pause * 1.5, _LONGEST_PAUSE)
 
@@ -76,7 +78,7 @@ class AsyncRequest(Submission):
         self._outcome: Reply | InvocationError | None = None
 
     def status(self) -> State:
-        if not isinstance(outcome := self._look(), Reply):
+        if not isinstance(outcome := self._poll(), Reply):
             return "in_progress" if outcome is None else "failed"
         try:
             self.result()
@@ -89,17 +91,17 @@ class AsyncRequest(Submission):
         return read_reply(reply.content_type, [reply.body], "pcm" if self._receipt.is_pcm else None)
 
     def reply(self, on_progress: Progress | None) -> Reply:
-        blind = "" if self._receipt.failure else " Without an S3FailurePath, a failure shows only in the log."
-        looks = self._looks(blind)
+        hint = "" if self._receipt.failure else " Without an S3FailurePath, a failure shows only in the log."
+        polls = self._polls(hint)
         while not isinstance(self._outcome, Reply):
-            next(looks)
+            next(polls)
             if on_progress:
                 on_progress(f"Waiting for {self.location}")
-            if isinstance(outcome := self._look(), InvocationError):
+            if isinstance(outcome := self._poll(), InvocationError):
                 raise outcome
         return self._outcome
 
-    def _look(self) -> Reply | InvocationError | None:
+    def _poll(self) -> Reply | InvocationError | None:
         self._outcome = self._outcome or self._endpoint.outcome(self._receipt)
         if not self._outcome and time.time() > self._receipt.submitted_at + _ASYNC_LIFE_SECONDS:
             return InvocationError(f"SageMaker has given the request up, or {self.location} was removed.")
@@ -112,12 +114,12 @@ class VideoJob(Submission):
         self._target = target
 
     def status(self) -> State:
-        state: State = self._look()["status"]
+        state: State = self._poll()["status"]
         return state
 
     def result(self, *, on_progress: Progress | None = None) -> Result:
-        for _ in self._looks():
-            job = self._patiently(self._look, on_progress)
+        for _ in self._polls():
+            job = self._with_retries(self._poll, on_progress)
             if job["status"] == "failed":
                 error = job.get("error") or {}
                 status = error.get("code") if isinstance(error.get("code"), int) else None
@@ -126,10 +128,10 @@ class VideoJob(Submission):
                 break
             if on_progress:
                 on_progress(f"Waiting for the job {self.id}: {job['status']}, {job.get('progress') or 0}%")
-        result = Result() if job.get("outputs") else self._patiently(self._download, on_progress)
+        result = Result() if job.get("outputs") else self._with_retries(self._download, on_progress)
         return replace(result, documents=(job,), ignored=self._receipt.ignored)
 
-    def _look(self) -> dict[str, Any]:
+    def _poll(self) -> dict[str, Any]:
         try:
             reply = self._target.send(Request(VIDEO_JOB.path.format(video_id=self.id), b"{}"))
         except InvocationError as error:
@@ -144,15 +146,15 @@ class VideoJob(Submission):
         with self._target.open_stream(Request(self.location, b"{}")) as stream:
             return read_reply(stream.content_type, stream, None)
 
-    def _patiently(self, call: Callable[[], Any], on_progress: Progress | None) -> Any:
+    def _with_retries(self, call: Callable[[], Any], on_progress: Progress | None) -> Any:
         deadline = time.monotonic() + min(OUTAGE_SECONDS, self._timeout)
         while True:
             try:
                 return call()
             except InvocationError as error:
-                may_pass = says_later(error) or (error.status or getattr(error, "aws_status", None) or 500) >= 500
-                if not may_pass or time.monotonic() >= deadline:
-                    raise InvocationError(f"{error} {self._receipt.whereabouts}", status=error.status) from error
+                is_transient = is_retryable(error) or (error.status or getattr(error, "aws_status", None) or 500) >= 500
+                if not is_transient or time.monotonic() >= deadline:
+                    raise InvocationError(f"{error} {self._receipt.location_hint}", status=error.status) from error
                 if on_progress:
                     on_progress(f"Asking again for the job {self.id}. {error}")
                 time.sleep(min(_LONGEST_PAUSE, OUTAGE_SECONDS / 10))

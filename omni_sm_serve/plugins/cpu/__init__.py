@@ -23,9 +23,9 @@ def use_cpu_kernels() -> None:
     from vllm_omni.diffusion.attention.backends.sdpa import SDPAImpl
     from vllm_omni.model_executor.models.omnivoice import omnivoice_generator
 
-    from omni_sm_serve.plugins.cpu import results
+    from omni_sm_serve.plugins.cpu import diffusion_output
 
-    results.patch()
+    diffusion_output.patch()
     # The CUDA path is plain PyTorch. It is patched in, because the float32 fallback would bypass a subclass.
     SDPAImpl.forward = SDPAImpl.forward_cuda
     omnivoice_generator._TRITON_AVAILABLE = False  # Triton imports, but finds no driver

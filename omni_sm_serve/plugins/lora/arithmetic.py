@@ -1,7 +1,7 @@
 """weights = original + terms, rounded to 16 bits without losing a small change.
 
 bfloat16 has steps of up to 0.8%, so rounding to nearest drops most of a weak adapter. Here a weight rounds up with the
-probability of its remainder, which keeps the change on average. The dice are a hash of the weight's position, so the
+probability of its remainder, which keeps the change on average. The noise are a hash of the weight's position, so the
 result is the same every time, and on every worker.
 """
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from omni_sm_serve.adapters.deltas import size_of
 from omni_sm_serve.logs import log
-from omni_sm_serve.plugins.lora.reading import Term
+from omni_sm_serve.plugins.lora.reader import Term
 
 # How many of float32's bits each type lacks.
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
@@ -36,7 +36,7 @@ class Adder:
         if original.device != weights.device:
             original = weights.copy_(original, non_blocking=True)
         if self._kernel and self._suits_kernel(weights, terms):
-            self._kernel(weights, original, *_side_by_side(terms, weights.device), seed)
+            self._kernel(weights, original, *_concatenate(terms, weights.device), seed)
         else:
             add_with_torch(weights, original, terms, seed)
 
@@ -46,7 +46,7 @@ class Adder:
         return is_plain and not any(n % 16 for n in weights.shape) and all(term.down is not None for term in terms)
 
 
-def _side_by_side(terms: list[Term], device: torch.device) -> tuple[Tensor, Tensor, float]:
+def _concatenate(terms: list[Term], device: torch.device) -> tuple[Tensor, Tensor, float]:
     """A sum of low-rank terms is one whose ranks lie side by side. Returns up's transpose, down and the strength."""
     ups = [term.up.T.to(device) for term in terms]
     downs = [term.down.to(device) for term in terms if term.down is not None]
@@ -70,10 +70,10 @@ def add_with_torch(weights: Tensor, original: Tensor, terms: list[Term], seed: i
 
 
 def _dither(exact: Tensor, dropped: int, first: int, seed: int) -> None:
-    dice = torch.arange(first, first + exact.numel(), dtype=torch.int32, device=exact.device).view(exact.shape)
-    dice.add_(seed).mul_(MIX[0])
-    dice.bitwise_xor_(dice >> 15).mul_(MIX[1]).bitwise_right_shift_(16).bitwise_and_((1 << dropped) - 1)
-    exact.view(torch.int32).add_(dice).bitwise_and_(-1 << dropped)
+    noise = torch.arange(first, first + exact.numel(), dtype=torch.int32, device=exact.device).view(exact.shape)
+    noise.add_(seed).mul_(MIX[0])
+    noise.bitwise_xor_(noise >> 15).mul_(MIX[1]).bitwise_right_shift_(16).bitwise_and_((1 << dropped) - 1)
+    exact.view(torch.int32).add_(noise).bitwise_and_(-1 << dropped)
 
 
 def _compiled_kernel(device: torch.device, dtype: torch.dtype) -> Callable[..., None] | None:

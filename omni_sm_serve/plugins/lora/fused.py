@@ -13,26 +13,28 @@ from omni_sm_serve.adapters.files import used_files
 from omni_sm_serve.adapters.stack import Member, members_in
 from omni_sm_serve.plugins.lora import memory
 from omni_sm_serve.plugins.lora.arithmetic import Adder, factor_dtype
-from omni_sm_serve.plugins.lora.model import Model
-from omni_sm_serve.plugins.lora.places import Place, Places
-from omni_sm_serve.plugins.lora.reading import Reader, Term
+from omni_sm_serve.plugins.lora.checkpoint_map import CheckpointMap
+from omni_sm_serve.plugins.lora.reader import Reader, Term
+from omni_sm_serve.plugins.lora.weight_slices import SliceFinder, WeightSlice
 
 _MOST_CACHED = 256
 
 
 @dataclass(frozen=True)
 class _Loaded:
-    terms: list[tuple[Place, Term]]
+    terms: list[tuple[WeightSlice, Term]]
     size: int
 
 
 class FusedManager:
     """Stands in for the engine's DiffusionLoRAManager."""
 
-    def __init__(self, model: Model, reader: Reader, device: torch.device, dtype: torch.dtype, prompts: Any) -> None:
+    def __init__(
+        self, model: CheckpointMap, reader: Reader, device: torch.device, dtype: torch.dtype, prompts: Any
+    ) -> None:
         """`prompts` is the engine's cache of prompt embeddings, if it has one."""
         self.reader = reader
-        self._places = Places(model)
+        self._slices = SliceFinder(model)
         self._device = device
         self._dtype = factor_dtype(dtype)
         self._adder = Adder(device, dtype)
@@ -41,8 +43,8 @@ class FusedManager:
         self._cache: LRUCache[int, _Loaded] = LRUCache(
             limit, lambda it: min(limit, max(it.size, limit // _MOST_CACHED))
         )
-        self._originals: dict[Place, Tensor] = {}
-        self._changed: set[Place] = set()
+        self._originals: dict[WeightSlice, Tensor] = {}
+        self._changed: set[WeightSlice] = set()
         self._active: tuple[int, float] | None = None
         # Whether any adapter so far has.
         self.reach_text_encoder = False
@@ -61,14 +63,14 @@ class FusedManager:
             raise
         self._active = wanted
 
-    def _terms(self, request: Any, scale: float) -> dict[Place, list[Term]]:
-        terms: dict[Place, list[Term]] = {}
+    def _terms(self, request: Any, scale: float) -> dict[WeightSlice, list[Term]]:
+        terms: dict[WeightSlice, list[Term]] = {}
         for member in members_in(request.lora_path, request.lora_int_id):
             for place, term in self._load(member).terms if member.scale else ():
                 terms.setdefault(place, []).append(replace(term, strength=term.strength * member.scale * scale))
         return terms
 
-    def _write(self, terms: dict[Place, list[Term]]) -> None:
+    def _write(self, terms: dict[WeightSlice, list[Term]]) -> None:
         """Always from the originals: subtracting an adapter would not give the same bits back."""
         stale = self._changed.difference(terms)
         self._changed.update(terms)
@@ -92,10 +94,10 @@ class FusedManager:
         device = self._device if memory.has_room(self._device, size) else memory.HOST
         terms = []
         for name, term in self.reader.read(member.path, member.id, device, self._dtype):
-            cuts = self._places.cuts(name)
+            cuts = self._slices.cuts(name)
             if not cuts:
                 raise ValueError(f"the engine reshapes or quantises the weights that the tensor {term.key} is for")
-            terms += [(cut.place, _laid_out(term.cut(cut.rows, cut.columns))) for cut in cuts]
+            terms += [(cut.place, _in_kernel_layout(term.cut(cut.rows, cut.columns))) for cut in cuts]
         # No place is changed before its original is kept, so these are untouched.
         if new := list(dict.fromkeys(place for place, _ in terms if place not in self._originals)):
             self._originals.update(zip(new, memory.keep([place.weights for place in new], self._device), strict=True))
@@ -123,7 +125,7 @@ class FusedManager:
         return False
 
 
-def _laid_out(term: Term) -> Term:
+def _in_kernel_layout(term: Term) -> Term:
     """As the kernel reads it."""
     if term.down is None:
         return term

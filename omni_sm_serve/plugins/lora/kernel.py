@@ -45,7 +45,7 @@ def _add(  # type: ignore[no-untyped-def]  # Triton reads annotations as its own
         change = tl.dot(left, right, change)
     position, inside = row * columns + column, (row < rows) & (column < columns)
     exact = tl.load(original + position, inside).to(tl.float32) + strength * change
-    dice = (position + seed) * MIX_0
-    dice = (((dice ^ (dice >> 15)) * MIX_1) >> 16) & ((1 << DROPPED) - 1)
-    bits = (exact.to(tl.int32, bitcast=True) + dice) & (-1 << DROPPED)
+    noise = (position + seed) * MIX_0
+    noise = (((noise ^ (noise >> 15)) * MIX_1) >> 16) & ((1 << DROPPED) - 1)
+    bits = (exact.to(tl.int32, bitcast=True) + noise) & (-1 << DROPPED)
     tl.store(weights + position, bits.to(tl.float32, bitcast=True).to(weights.dtype.element_ty), inside)

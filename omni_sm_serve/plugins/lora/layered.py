@@ -15,15 +15,15 @@ from vllm_omni.diffusion.lora.manager import DiffusionLoRAManager
 
 from omni_sm_serve.adapters.names import DENOISERS
 from omni_sm_serve.adapters.stack import members_in
+from omni_sm_serve.plugins.lora.checkpoint_map import CheckpointMap, Feed
 from omni_sm_serve.plugins.lora.memory import HOST
-from omni_sm_serve.plugins.lora.model import Feed, Model
-from omni_sm_serve.plugins.lora.reading import Reader, Term
+from omni_sm_serve.plugins.lora.reader import Reader, Term
 
 _SHARDS: dict[str | int, int] = {"q": 0, "k": 1, "v": 2}
 
 
 class LayeredManager(DiffusionLoRAManager):  # type: ignore[misc]
-    def __init__(self, model: Model, reader: Reader, device: torch.device, config: Any) -> None:
+    def __init__(self, model: CheckpointMap, reader: Reader, device: torch.device, config: Any) -> None:
         super().__init__(model.pipeline, device, config.dtype, config.max_cpu_loras)
         self.reader = reader
         self._model = model
@@ -74,13 +74,13 @@ class LayeredManager(DiffusionLoRAManager):  # type: ignore[misc]
     def _weights(self, layer: str, slices: dict[int, list[Term]], rank: int) -> Any:
         """With alpha equal to the rank, the engine scales nothing."""
         count = len(self._sizes(layer))
-        pairs = [self._side_by_side(slices[index]) if index in slices else (None, None) for index in range(count)]
+        pairs = [self._concatenate(slices[index]) if index in slices else (None, None) for index in range(count)]
         if count == 1:
             return LoRALayerWeights(layer, rank, rank, *pairs[0])
         downs, ups = map(list, zip(*pairs, strict=True))
         return PackedLoRALayerWeights(layer, rank, [rank] * count, downs, ups, [1.0] * count)
 
-    def _side_by_side(self, terms: list[Term]) -> tuple[Tensor, Tensor]:
+    def _concatenate(self, terms: list[Term]) -> tuple[Tensor, Tensor]:
         down = torch.cat([term.down for term in terms])
         up = torch.cat([term.up * term.strength for term in terms], 1)
         return down.to(self.dtype), up.to(self.dtype)

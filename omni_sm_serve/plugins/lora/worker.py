@@ -13,10 +13,10 @@ from vllm_omni.lora.utils import stable_lora_int_id
 from omni_sm_serve.adapters.names import DENOISERS
 from omni_sm_serve.plugin_api import PLACE_METHOD, WAY_METHOD, LoraWay, weights_obstacle
 from omni_sm_serve.plugins.lora import raise_recompile_limit
+from omni_sm_serve.plugins.lora.checkpoint_map import CheckpointMap
 from omni_sm_serve.plugins.lora.fused import FusedManager
 from omni_sm_serve.plugins.lora.layered import LayeredManager
-from omni_sm_serve.plugins.lora.model import Model
-from omni_sm_serve.plugins.lora.reading import Reader
+from omni_sm_serve.plugins.lora.reader import Reader
 
 # By pipeline. The engine keeps no record of the names in its checkpoint.
 _checkpoint_shapes: WeakKeyDictionary[Any, dict[str, tuple[int, ...]]] = WeakKeyDictionary()
@@ -53,10 +53,10 @@ def patch() -> None:
 def _take_over(worker: Any) -> tuple[LoraWay, str]:
     """Gives the worker a manager of ours, if one can serve it."""
     pipeline, config = worker.model_runner.pipeline, worker.od_config
-    if obstacle := _own_ways(pipeline, config):
+    if obstacle := _why_engine_must_apply(pipeline, config):
         return "engine", obstacle
     try:
-        model = Model(pipeline, _checkpoint_shapes.pop(pipeline, {}))
+        model = CheckpointMap(pipeline, _checkpoint_shapes.pop(pipeline, {}))
     except Exception as error:  # each model's load_weights may do as it likes
         return "engine", f"the plugin cannot follow how {type(pipeline).__name__} loads its weights ({error!r:.200})"
     reader = Reader(model.names)
@@ -70,7 +70,7 @@ def _take_over(worker: Any) -> tuple[LoraWay, str]:
     return "fused", ""
 
 
-def _own_ways(pipeline: Any, config: Any) -> str | None:
+def _why_engine_must_apply(pipeline: Any, config: Any) -> str | None:
     if pipeline is None or config.lora_backend != "peft" or getattr(pipeline, "lora_is_fused", False):
         return "the engine has fused a LoRA for good, or takes none"
     adapted = {*(getattr(pipeline, "_dit_modules", None) or ()), *(getattr(pipeline, "_lora_components", None) or ())}

@@ -9,7 +9,7 @@ from omni_sm_serve.local import eventstream
 from omni_sm_serve.local.limits import ERROR_CHARACTERS
 
 
-class Fault(OmniError):
+class ApiError(OmniError):
     status = 400
 
     def __init__(self, message: str, **members: str | int) -> None:
@@ -20,19 +20,19 @@ class Fault(OmniError):
         return JSONResponse(self.members, self.status, {"x-amzn-ErrorType": type(self).__name__})
 
 
-class ValidationError(Fault):
+class ValidationError(ApiError):
     pass
 
 
-class InputValidationError(Fault):
+class InputValidationError(ApiError):
     """The bidirectional operation's name for a ValidationError."""
 
 
-class UnknownOperationException(Fault):
+class UnknownOperationException(ApiError):
     status = 404
 
 
-class ModelError(Fault):
+class ModelError(ApiError):
     status = 424
 
     def __init__(self, message: str, status: int = 0, body: str = "") -> None:
@@ -46,7 +46,7 @@ class ModelError(Fault):
         return cls(f'Received {side} error ({status}) from primary with message "{text}".', status, text)
 
 
-class ModelStreamError(Fault):
+class ModelStreamError(ApiError):
     """Comes after the status line, so it travels as the stream's last event."""
 
     def __init__(self, code: str, message: str) -> None:

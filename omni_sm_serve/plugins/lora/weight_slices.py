@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from omni_sm_serve.adapters.deltas import size_of
-from omni_sm_serve.plugins.lora.model import ALL, Feed, Model, meta_tensor, whole_of, window
+from omni_sm_serve.plugins.lora.checkpoint_map import ALL, CheckpointMap, Feed, meta_tensor, whole_of, window
 
 
 @dataclass(frozen=True)
-class Place:
+class WeightSlice:
     name: str
     start: int
     stop: int
@@ -29,12 +29,12 @@ class Place:
 class Cut:
     """The part of a checkpoint's tensor that a place holds."""
 
-    place: Place
+    place: WeightSlice
     rows: slice
     columns: slice
 
 
-class _Copies(TorchFunctionMode):  # type: ignore[misc]
+class _CopyRecorder(TorchFunctionMode):  # type: ignore[misc]
     """Notes each copy that a loader would make, and makes none."""
 
     def __init__(self) -> None:
@@ -48,8 +48,8 @@ class _Copies(TorchFunctionMode):  # type: ignore[misc]
         return args[0]
 
 
-class Places:
-    def __init__(self, model: Model) -> None:
+class SliceFinder:
+    def __init__(self, model: CheckpointMap) -> None:
         self._model = model
         self._cuts: dict[str, list[Cut]] = {}
         # Tied weights have several names, and must be one place.
@@ -58,11 +58,11 @@ class Places:
     def cuts(self, name: str) -> list[Cut]:
         """Empty if the tensor is more than cut on its way into the weights."""
         if name not in self._cuts:
-            found = [self._follow(name, feed) for feed in self._model.feeds[name]]
+            found = [self._trace(name, feed) for feed in self._model.feeds[name]]
             self._cuts[name] = [cut for cuts in found for cut in cuts] if all(found) else []
         return self._cuts[name]
 
-    def _follow(self, name: str, feed: Feed) -> list[Cut]:
+    def _trace(self, name: str, feed: Feed) -> list[Cut]:
         parameter, whole = self._model.parameters[feed.parameter], meta_tensor(self._model.shapes[name])
         if not parameter.dim() or not parameter.is_floating_point() or parameter.element_size() < 2:
             return []
@@ -72,7 +72,7 @@ class Places:
             if given.shape != parameter.shape:
                 return []
             return [Cut(self._place(parameter, slice(0, len(parameter))), feed.rows, ALL)]
-        with _Copies() as copies:
+        with _CopyRecorder() as copies:
             loader(parameter, given, *([] if feed.shard is None else [feed.shard]))
         cuts = []
         for target, source in copies.seen:
@@ -83,5 +83,5 @@ class Places:
             cuts.append(Cut(self._place(parameter, into[0]), *out_of))
         return cuts
 
-    def _place(self, parameter: nn.Parameter, rows: slice) -> Place:
-        return Place(self._first_names[id(parameter)], rows.start, rows.stop, parameter)
+    def _place(self, parameter: nn.Parameter, rows: slice) -> WeightSlice:
+        return WeightSlice(self._first_names[id(parameter)], rows.start, rows.stop, parameter)

@@ -12,7 +12,7 @@ from omni_sm_serve.protocol import media
 
 OnText = Callable[[str], None]
 
-_TAKEN = "<media>"
+_PLACEHOLDER = "<media>"
 _PCM = ("pcm", "pcm16", "audio/pcm")
 _JOINABLE = ("wav", *_PCM)
 # Events that carry the next piece of a sound, and the keys that it may be under.
@@ -25,20 +25,20 @@ _LAST_EVENTS = (".done", ".completed", ".incomplete", "_stop")
 
 def read_reply(content_type: str, chunks: Iterable[bytes], asked_format: Any, on_text: OnText | None = None) -> Result:
     """`asked_format` is the request's. It tells raw PCM apart where the content type was lost, as it may be in S3."""
-    assembly = Assembly(on_text)
+    parser = ReplyParser(on_text)
     kind = content_type.partition(";")[0].strip().lower()
     if kind != "text/event-stream":
         body = b"".join(chunks)
         if not body.startswith((b"data: ", b"event: ")):
-            assembly.add_body(kind, body, asked_format)
-            return assembly.result()
+            parser.add_body(kind, body, asked_format)
+            return parser.result()
         chunks = [body]
     complete = False
     for data in sse.event_data(chunks):
-        complete = data == b"[DONE]" or assembly.add_event(data).endswith(_LAST_EVENTS)
+        complete = data == b"[DONE]" or parser.add_event(data).endswith(_LAST_EVENTS)
     if not complete:
         raise InvocationError("The stream ended before its last event.")
-    return assembly.result()
+    return parser.result()
 
 
 @dataclass
@@ -58,7 +58,7 @@ class _Track:
         return Media(kind or declared, b"".join(self.pieces))
 
 
-class Assembly:
+class ReplyParser:
     def __init__(self, on_text: OnText | None = None) -> None:
         self._on_text = on_text
         self._tracks: list[_Track] = []
@@ -172,7 +172,7 @@ def _take(holder: dict[str, Any], key: str) -> bytes:
         data = media.to_upload(key, holder[key]).read()
     except BadRequestError:
         raise InvocationError(f"The reply's {key} is not base64.") from None
-    holder[key] = _TAKEN
+    holder[key] = _PLACEHOLDER
     return data
 
 

@@ -65,22 +65,22 @@ class Socket(Protocol):
         """The next whole frame, or None after a normal close. Any other close raises InvocationError."""
 
 
-def refusal(status: int, body: bytes) -> InvocationError:
+def status_error(status: int, body: bytes) -> InvocationError:
     message = f"The container answered {status}: {read_engine_error(status, body)}"
     return InvocationError(message, status=status, body=body)
 
 
-def says_later(error: InvocationError) -> bool:
+def is_retryable(error: InvocationError) -> bool:
     """Whether nothing was generated, and the same request may succeed after a pause."""
     return error.aws_status == 429 if isinstance(error, UndeliveredError) else error.status in (429, 503)
 
 
-def closure(code: int | None, reason: str) -> InvocationError:
+def closed_error(code: int | None, reason: str) -> InvocationError:
     closed = f"The container closed the stream with code {code}" if code else "The stream broke"
     return InvocationError(f"{closed}: {reason or 'no reason was given.'}", status=code)
 
 
-def silence(seconds: float) -> InvocationTimeoutError:
+def timeout_error(seconds: float) -> InvocationTimeoutError:
     return InvocationTimeoutError(
         f"Nothing arrived for {seconds:g} s. The request was not sent again; the engine may still be working on it."
     )

@@ -17,7 +17,7 @@ _TOP_KEYS = (SmokeEntry.section, BenchEntry.section, "s3_prefix")
 
 
 @dataclass(frozen=True)
-class Listed(Generic[E]):
+class GroupedEntry(Generic[E]):
     group: str
     entry: E
 
@@ -35,7 +35,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def load(path: Path, kind: type[E], only: Sequence[str] = ()) -> list[Listed[E]]:
+def load(path: Path, kind: type[E], only: Sequence[str] = ()) -> list[GroupedEntry[E]]:
     """The entries of one section, in the file's order. There is at least one."""
     try:
         listed = list(_entries(_read(path), kind))
@@ -63,7 +63,7 @@ def _read(path: Path) -> Any:
         raise ValueError(f"{error.reason} at position {error.position}. Save the file as plain UTF-8 text") from None
 
 
-def _entries(document: Any, kind: type[E]) -> Iterator[Listed[E]]:
+def _entries(document: Any, kind: type[E]) -> Iterator[GroupedEntry[E]]:
     if not isinstance(document, dict):
         raise ValueError(f"expected a mapping with the key {kind.section}")
     check_known("top-level key", document, _TOP_KEYS)
@@ -84,7 +84,7 @@ def _entries(document: Any, kind: type[E]) -> Iterator[Listed[E]]:
             if entry.name in names:
                 raise ValueError(f"{where}: name: an earlier entry of the group has it too")
             names.add(entry.name)
-            yield Listed(str(group), entry)
+            yield GroupedEntry(str(group), entry)
 
 
 def _explain(error: ValidationError) -> str:

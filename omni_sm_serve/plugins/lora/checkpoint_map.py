@@ -29,7 +29,7 @@ class Feed:
     shard: str | int | None = None
 
 
-class Model:
+class CheckpointMap:
     """Raises if the loading of a denoiser cannot be followed."""
 
     def __init__(self, pipeline: Any, checkpoint: Shapes) -> None:
@@ -42,7 +42,7 @@ class Model:
         for name, component in pipeline.named_children():
             if name in DENOISERS or name.startswith("text_encoder"):
                 self._note_own_names(name, component)
-                feeds = _follow(name, component, checkpoint)
+                feeds = _trace(name, component, checkpoint)
                 self.feeds |= feeds
                 self.shapes |= {key: tuple(checkpoint[key]) for key in feeds}
                 followed |= {feed.parameter for own in feeds.values() for feed in own}
@@ -94,7 +94,7 @@ def window(part: Tensor, whole: Tensor) -> tuple[slice, slice] | None:
     return slice(row, row + rows), slice(column, column + columns)
 
 
-def _follow(prefix: str, component: nn.Module, checkpoint: Shapes) -> dict[str, list[Feed]]:
+def _trace(prefix: str, component: nn.Module, checkpoint: Shapes) -> dict[str, list[Feed]]:
     tensors = {name: meta_tensor(list(shape)) for name, shape in checkpoint.items() if name.startswith(f"{prefix}.")}
     if not tensors or not hasattr(component, "load_weights"):
         return {}
@@ -108,10 +108,10 @@ def _follow(prefix: str, component: nn.Module, checkpoint: Shapes) -> dict[str, 
         if cut := window(part, whole):
             feeds.setdefault(name_of[id(whole)], []).append(Feed(parameter, cut[0], shard))
 
-    hollow = _hollow(component)
-    for name, parameter in hollow.named_parameters(prefix):
+    meta_copy = _meta_copy(component)
+    for name, parameter in meta_copy.named_parameters(prefix):
         parameter.weight_loader = functools.partial(note, name)
-    hollow.load_weights(_without(prefix, tensors))
+    meta_copy.load_weights(_without(prefix, tensors))
     return feeds
 
 
@@ -119,17 +119,17 @@ def _without(prefix: str, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Ten
     return ((name.removeprefix(f"{prefix}."), tensor) for name, tensor in tensors.items())
 
 
-def _hollow(module: Any) -> Any:
+def _meta_copy(module: Any) -> Any:
     """A copy with no data, so that whatever `load_weights` does leaves the model alone."""
     twin = object.__new__(type(module))
     vars(twin).update(
         vars(module),
-        _parameters={name: _stand_in(tensor) for name, tensor in module._parameters.items()},
-        _buffers={name: _stand_in(tensor) for name, tensor in module._buffers.items()},
-        _modules={name: None if child is None else _hollow(child) for name, child in module._modules.items()},
+        _parameters={name: _meta_parameter(tensor) for name, tensor in module._parameters.items()},
+        _buffers={name: _meta_parameter(tensor) for name, tensor in module._buffers.items()},
+        _modules={name: None if child is None else _meta_copy(child) for name, child in module._modules.items()},
     )
     return twin
 
 
-def _stand_in(tensor: Tensor | None) -> nn.Parameter | None:
+def _meta_parameter(tensor: Tensor | None) -> nn.Parameter | None:
     return None if tensor is None else nn.Parameter(meta_tensor(list(tensor.shape)), requires_grad=False)
