@@ -58,7 +58,7 @@ def deploy(
     """Create or update an endpoint, and wait for it. Exits with 75 if AWS has no capacity."""
     from omni_sm_serve import aws, progress
     from omni_sm_serve.aws import sdk
-    from omni_sm_serve.aws.control.api_calls import update_calls
+    from omni_sm_serve.aws.control.update_calls import update_calls
 
     deployment = aws.Deployment(
         name=name,

@@ -1,4 +1,4 @@
-"""What to deploy, and whether that can work. Nothing here touches AWS."""
+"""Describes an endpoint, validates the description, and builds the API calls that create it. It never calls AWS."""
 
 import os
 import re
@@ -8,8 +8,6 @@ from typing import Any
 
 from omni_sm_serve import s3
 from omni_sm_serve.aws import sdk
-from omni_sm_serve.aws.control import account_rules
-from omni_sm_serve.aws.control.api_calls import api_calls
 from omni_sm_serve.aws.sdk import LONGEST_CALL_SECONDS
 from omni_sm_serve.engine.command import translate
 from omni_sm_serve.errors import DeploymentError, quoted
@@ -24,6 +22,12 @@ _BEFORE_SM_89 = ("g4dn", "g5", "p2", "p3", "p4d", "p4de")
 _LARGEST_DEFAULT_CONCURRENCY = 8
 # More would only wait in the gateway, where the wait counts against the request's hour and autoscaling cannot help.
 _USUAL_CONCURRENCY = 4
+_TAG_TEXT = r"[\w .:/=+@-]"
+_MOST_TAGS = 50
+VARIANT = "AllTraffic"
+
+_CUDA_13_AMI = "al2023-ami-sagemaker-inference-gpu-4-1"
+_CAPACITY_SEARCH_SECONDS = 1800
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,11 +65,11 @@ class Deployment:
         self._check_sources()
         self._check_environment()
         self._check_numbers()
-        account_rules.check(self, self._settings())
+        _check_account_options(self, self._settings())
 
     def requests(self) -> dict[str, dict[str, Any]]:
         """The parameters of CreateModel, CreateEndpointConfig and CreateEndpoint, in that order."""
-        return api_calls(self, self._variables(), instance_concurrency(self))
+        return _create_calls(self, self._variables(), instance_concurrency(self))
 
     def warnings(self) -> list[str]:
         """What SageMaker will accept, but may not work."""
@@ -85,7 +89,7 @@ class Deployment:
                 f"At a concurrency of {self.concurrency}, the queue fills if requests average over {each:.3g} MB, "
                 "and its 429 is final on an async endpoint. OMNI_SM_MAX_BODY_MB raises the queue's size."
             )
-        return found + account_rules.warnings(self, settings)
+        return found + _account_warnings(self, settings)
 
     def _variables(self) -> dict[str, str]:
         # The engine gives up on loading after 300 s of its own accord, and on a video after 600 s.
@@ -208,3 +212,122 @@ def _is_on_this_machine(model: str) -> bool:
 def check_name(name: str) -> None:
     if not sdk.is_endpoint_name(name):
         raise DeploymentError(f"{quoted(name)} cannot be an endpoint's name: up to 63 letters, digits and hyphens.")
+
+
+def _check_account_options(wanted: Deployment, settings: Settings) -> None:
+    if wanted.subnets or wanted.security_groups:
+        _check_ids(wanted.subnets, "--subnet", "subnet", 16)
+        _check_ids(wanted.security_groups, "--security-group", "sg", 5)
+    if len(wanted.tags) > _MOST_TAGS:
+        raise DeploymentError(f"SageMaker takes at most {_MOST_TAGS} tags.")
+    for key, value in wanted.tags.items():
+        if not (re.fullmatch(f"(?!aws:){_TAG_TEXT}{{1,128}}", key) and re.fullmatch(f"{_TAG_TEXT}{{0,256}}", value)):
+            raise DeploymentError(
+                f"The tag {quoted(key)} cannot be used. A key has 1 to 128 characters and no aws: in front, and a "
+                "value up to 256: letters, digits, spaces and _.:/=+-@"
+            )
+    if wanted.kms_key is not None and not re.fullmatch(r"[a-zA-Z0-9:/_-]+", wanted.kms_key):
+        raise DeploymentError(f"{quoted(wanted.kms_key)} is not a KMS key's id, ARN or alias.")
+    if wanted.sns_topic is not None:
+        if not re.fullmatch(r"arn:aws[a-z-]*:sns:[a-z0-9-]+:\d{12}:[\w.-]+", wanted.sns_topic):
+            raise DeploymentError(f"{quoted(wanted.sns_topic)} is not a topic's ARN, arn:aws:sns:REGION:ACCOUNT:NAME.")
+        if not wanted.async_output:
+            raise DeploymentError("--sns-topic applies only to an async endpoint, which --async-output makes.")
+    if wanted.network_isolation:
+        _check_isolation(wanted, settings)
+
+
+def _account_warnings(wanted: Deployment, settings: Settings) -> list[str]:
+    found = []
+    if len(wanted.subnets) == 1:
+        found.append("SageMaker asks for at least two subnets, in different zones.")
+    if wanted.network_isolation and settings.s3_prefixes:
+        found.append("With network isolation the container cannot reach OMNI_SM_S3_PREFIXES.")
+    return found
+
+
+def _check_ids(ids: Sequence[str], option: str, prefix: str, most: int) -> None:
+    if isinstance(ids, str) or not 1 <= len(ids) <= most:
+        raise DeploymentError(f"A VPC takes both --subnet and --security-group, and 1 to {most} of {option}.")
+    for given in ids:
+        if not re.fullmatch(f"{prefix}-[0-9a-f]+", given):
+            raise DeploymentError(f"{option} takes an id such as {prefix}-0a1b2c3d, not {quoted(given)}.")
+
+
+def _check_isolation(wanted: Deployment, settings: Settings) -> None:
+    from_hub = settings.explicit_model or (None if wanted.model_data else settings.hub_model)
+    if from_hub and not from_hub.startswith("/"):
+        raise DeploymentError("With --network-isolation the container cannot reach the hub. Use --model-data alone.")
+    if (settings.store or "").startswith(s3.SCHEME):
+        raise DeploymentError("With --network-isolation the container cannot reach OMNI_SM_STORE.")
+
+
+def _create_calls(wanted: Deployment, variables: dict[str, str], concurrency: int) -> dict[str, dict[str, Any]]:
+    tags = tags_parameter(wanted.tags)
+    vpc = _given(Subnets=list(wanted.subnets), SecurityGroupIds=list(wanted.security_groups))
+    container = _given(Image=wanted.image, Environment=variables, ModelDataSource=_artifact(wanted.model_data))
+    return {
+        "CreateModel": {
+            "ModelName": wanted.name,
+            "ExecutionRoleArn": wanted.role,
+            "PrimaryContainer": container,
+            **_given(VpcConfig=vpc, EnableNetworkIsolation=wanted.network_isolation),
+            **tags,
+        },
+        "CreateEndpointConfig": {
+            "EndpointConfigName": wanted.name,
+            "ProductionVariants": [_variant(wanted)],
+            **_given(AsyncInferenceConfig=_async_config(wanted, concurrency), KmsKeyId=wanted.kms_key),
+            **tags,
+        },
+        "CreateEndpoint": {"EndpointName": wanted.name, "EndpointConfigName": wanted.name, **tags},
+    }
+
+
+def _given(**members: Any) -> dict[str, Any]:
+    return {name: value for name, value in members.items() if value}
+
+
+def tags_parameter(tags: Mapping[str, str]) -> dict[str, Any]:
+    return _given(Tags=[{"Key": key, "Value": value} for key, value in tags.items()])
+
+
+def _artifact(location: str | None) -> dict[str, Any] | None:
+    if not location:
+        return None
+    if location.endswith((".tar.gz", ".tgz")):
+        return {"S3DataSource": {"S3Uri": location, "S3DataType": "S3Object", "CompressionType": "Gzip"}}
+    return {"S3DataSource": {"S3Uri": location.rstrip("/") + "/", "S3DataType": "S3Prefix", "CompressionType": "None"}}
+
+
+def _variant(wanted: Deployment) -> dict[str, Any]:
+    # Generations differ widely in length, so the default, a random instance, leaves some idle.
+    routing = {} if wanted.async_output else {"RoutingConfig": {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"}}
+    return {
+        "VariantName": VARIANT,
+        "ModelName": wanted.name,
+        "InitialInstanceCount": max(wanted.instance_count, wanted.min_instances or 0),
+        "InstancePools": [
+            {"InstanceType": kind, "Priority": priority} for priority, kind in enumerate(wanted.instance_types, 1)
+        ],
+        "VariantInstanceProvisionTimeoutInSeconds": _CAPACITY_SEARCH_SECONDS,
+        "InferenceAmiVersion": _CUDA_13_AMI,
+        "ModelDataDownloadTimeoutInSeconds": wanted.startup_timeout,
+        "ContainerStartupHealthCheckTimeoutInSeconds": wanted.startup_timeout,
+        **routing,
+    }
+
+
+def _async_config(wanted: Deployment, concurrency: int) -> dict[str, Any] | None:
+    if not wanted.async_output:
+        return None
+    prefix = wanted.async_output.rstrip("/")
+    topics = _given(SuccessTopic=wanted.sns_topic, ErrorTopic=wanted.sns_topic)
+    return {
+        "OutputConfig": {
+            "S3OutputPath": f"{prefix}/results/",
+            "S3FailurePath": f"{prefix}/failures/",
+            **_given(KmsKeyId=wanted.kms_key, NotificationConfig=topics),
+        },
+        "ClientConfig": {"MaxConcurrentInvocationsPerInstance": concurrency},
+    }

@@ -10,9 +10,9 @@ from botocore.exceptions import ClientError
 
 from omni_sm_serve.aws.control import container_log, revisions
 from omni_sm_serve.aws.control.account import AWS_ERRORS, KINDS, Account, Description, as_deployment_error
-from omni_sm_serve.aws.control.api_calls import is_ours
 from omni_sm_serve.aws.control.deployment import Deployment
 from omni_sm_serve.aws.control.scaling import Scaling, bounds_of
+from omni_sm_serve.aws.control.update_calls import is_ours
 from omni_sm_serve.errors import CapacityError, DeploymentError
 
 _NO_CAPACITY = re.compile(r"insufficient\s*(instance\s*)?capacity|unable to provision .*capacity", re.IGNORECASE)

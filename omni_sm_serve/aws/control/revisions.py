@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from omni_sm_serve.aws.control.account import AWS_ERRORS, KINDS, Account, Description, is_denied
-from omni_sm_serve.aws.control.api_calls import is_ours, revision_prefix
+from omni_sm_serve.aws.control.update_calls import is_ours, revision_prefix
 
 
 def all_names(account: Account, endpoint: str) -> set[str]:

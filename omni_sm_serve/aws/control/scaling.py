@@ -3,8 +3,7 @@
 from typing import Any, NamedTuple
 
 from omni_sm_serve.aws.control.account import AWS_ERRORS, Account, is_denied
-from omni_sm_serve.aws.control.api_calls import VARIANT
-from omni_sm_serve.aws.control.deployment import Deployment, instance_concurrency
+from omni_sm_serve.aws.control.deployment import VARIANT, Deployment, instance_concurrency
 
 _TRACKING, _WAKING = "omni-sm-serve-load", "omni-sm-serve-wake"
 # A new instance takes minutes to load.

@@ -8,11 +8,11 @@ from botocore.exceptions import ClientError
 
 from omni_sm_serve.aws.control import revisions
 from omni_sm_serve.aws.control.account import AWS_ERRORS, Account, Description, as_deployment_error, is_denied
-from omni_sm_serve.aws.control.api_calls import VARIANT, is_ours, update_calls
-from omni_sm_serve.aws.control.deployment import Deployment, instance_concurrency
+from omni_sm_serve.aws.control.deployment import VARIANT, Deployment, instance_concurrency
 from omni_sm_serve.aws.control.lifecycle import EndpointResources, was_rejected
 from omni_sm_serve.aws.control.live_endpoint import LiveEndpoint
 from omni_sm_serve.aws.control.scaling import Bounds, bounds_of
+from omni_sm_serve.aws.control.update_calls import is_ours, update_calls
 from omni_sm_serve.errors import DeploymentError
 
 

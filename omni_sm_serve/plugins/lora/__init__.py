@@ -3,9 +3,8 @@
 from omni_sm_serve.engine_info import engine_version
 from omni_sm_serve.logs import configure_logging, log
 from omni_sm_serve.plugin_api import SWITCH, describe, plugin_obstacle
+from omni_sm_serve.plugins.lora.recompile_limit import raise_recompile_limit
 from omni_sm_serve.settings import switched_on
-
-_RECOMPILE_LIMIT = 64
 
 
 def install() -> None:
@@ -19,15 +18,3 @@ def install() -> None:
     from omni_sm_serve.plugins.lora import worker
 
     worker.patch()
-
-
-def raise_recompile_limit() -> None:
-    """The engine's LoRA layers compile a block again for each set of layers. Past the limit, it stays uncompiled."""
-    from torch._dynamo import config
-
-    try:
-        # The default, because from torch 2.12 a value that is set holds only in the thread that set it.
-        limit = config._config["recompile_limit"]
-        limit.default = max(limit.default, _RECOMPILE_LIMIT)
-    except (AttributeError, KeyError):
-        log.warning("The recompile limit of this version of torch cannot be raised.")

@@ -1,9 +1,4 @@
-"""weights = original + terms, rounded to 16 bits without losing a small change.
-
-bfloat16 has steps of up to 0.8%, so rounding to nearest drops most of a weak adapter. Here a weight rounds up with the
-probability of its remainder, which keeps the change on average. The noise are a hash of the weight's position, so the
-result is the same every time, and on every worker.
-"""
+"""Computes weights = original + terms, with the Triton kernel where it applies and otherwise with PyTorch."""
 
 from collections.abc import Callable
 
@@ -13,11 +8,8 @@ from torch import Tensor
 from omni_sm_serve.adapters.deltas import size_of
 from omni_sm_serve.logs import log
 from omni_sm_serve.plugins.lora.reader import Term
+from omni_sm_serve.plugins.lora.rounding import DROPPED_BITS, dither
 
-# How many of float32's bits each type lacks.
-DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
-# Odd 32-bit multipliers that mix well, as signed numbers.
-MIX = (-1640531535, -2048144777)
 _CHUNK_ELEMENTS = 2**22  # bounds the float32 temporaries, on a GPU that is nearly full
 
 
@@ -65,15 +57,8 @@ def add_with_torch(weights: Tensor, original: Tensor, terms: list[Term], seed: i
             up = term.up[chunk].to(exact)
             exact.add_(up if term.down is None else up @ term.down.to(exact), alpha=term.strength)
         if dropped := DROPPED_BITS.get(weights.dtype):
-            _dither(exact, dropped, start * columns, seed)
+            dither(exact, dropped, start * columns, seed)
         weights[chunk] = exact.view(weights[chunk].shape)
-
-
-def _dither(exact: Tensor, dropped: int, first: int, seed: int) -> None:
-    noise = torch.arange(first, first + exact.numel(), dtype=torch.int32, device=exact.device).view(exact.shape)
-    noise.add_(seed).mul_(MIX[0])
-    noise.bitwise_xor_(noise >> 15).mul_(MIX[1]).bitwise_right_shift_(16).bitwise_and_((1 << dropped) - 1)
-    exact.view(torch.int32).add_(noise).bitwise_and_(-1 << dropped)
 
 
 def _compiled_kernel(device: torch.device, dtype: torch.dtype) -> Callable[..., None] | None:

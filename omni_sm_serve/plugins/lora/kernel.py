@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from omni_sm_serve.plugins.lora.arithmetic import DROPPED_BITS, MIX
+from omni_sm_serve.plugins.lora.rounding import DROPPED_BITS, MIX
 
 _ROWS, _COLUMNS, _RANKS = 64, 128, 32
 

@@ -12,11 +12,11 @@ from vllm_omni.lora.utils import stable_lora_int_id
 
 from omni_sm_serve.adapters.names import DENOISERS
 from omni_sm_serve.plugin_api import PLACE_METHOD, WAY_METHOD, LoraWay, weights_obstacle
-from omni_sm_serve.plugins.lora import raise_recompile_limit
 from omni_sm_serve.plugins.lora.checkpoint_map import CheckpointMap
 from omni_sm_serve.plugins.lora.fused import FusedManager
 from omni_sm_serve.plugins.lora.layered import LayeredManager
 from omni_sm_serve.plugins.lora.reader import Reader
+from omni_sm_serve.plugins.lora.recompile_limit import raise_recompile_limit
 
 # By pipeline. The engine keeps no record of the names in its checkpoint.
 _checkpoint_shapes: WeakKeyDictionary[Any, dict[str, tuple[int, ...]]] = WeakKeyDictionary()
