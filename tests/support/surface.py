@@ -179,7 +179,7 @@ def _plain(value):
 
 
 def _tiny_command(folder):
-    command = [sys.executable, "-m", "omni_sm_serve.local.tiny"]
+    command = [sys.executable, "-m", "omni_sm_serve.tiny"]
     text = subprocess.check_output([*command, "--help"], text=True, cwd=ROOT)
     usage = re.search(r"usage: python -m \S+(.*?)\n\n", text, re.DOTALL)[1]
     # A model that is there is not built again, so this needs no torch.
@@ -191,7 +191,7 @@ def _tiny_command(folder):
         "required": re.sub(r"\[.*?\]", "", usage).split(),
         "models": [Path(line).name for line in built.splitlines()],
     }
-    return {"python -m omni_sm_serve.local.tiny": found}
+    return {"python -m omni_sm_serve.tiny": found}
 
 
 def _settings():
