@@ -1,6 +1,7 @@
 """Reading the file of requests. A line that cannot be used carries its problem, and spoils no other."""
 
 import hashlib
+import io
 import json
 import re
 from collections import Counter
@@ -14,7 +15,7 @@ from omni_sm_serve.errors import BadRequestError, InvocationError, quoted
 from omni_sm_serve.protocol.attributes import parse_attributes
 from omni_sm_serve.protocol.routes import canonical
 
-_NOT_UTF_8 = re.compile(r"[\x00\udc80-\udcff]")
+_UNDECODED = re.compile(r"[\x00\udc80-\udcff]")
 _NAME_CHARS = 60
 _ONE_EACH = "Write each request as one object on one line."
 
@@ -36,15 +37,23 @@ class Line:
 
 
 def read_lines(file: Path, route: str, attributes: str, component: str | None) -> list[Line]:
-    try:
-        texts = file.read_text("utf-8-sig", "surrogateescape").split("\n")
-    except OSError as error:
-        raise InvocationError(f"Could not read {file}: {error.strerror}.") from None
+    texts = _read_text(file).split("\n")
     reader = _LineReader(route, attributes, component)
     lines = [reader.read(number, text) for number, text in enumerate(texts, 1) if text.strip(" \t\0\x1a")]
     if not lines:
         raise InvocationError(f"{file} holds no request.")
     return lines
+
+
+def _read_text(file: Path) -> str:
+    """Reads the file as `json` would. Bytes that are not UTF-8 become surrogates, so that only their line fails."""
+    try:
+        data = file.read_bytes()
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "surrogateescape").read()
+    except OSError as error:
+        raise InvocationError(f"Could not read {file}: {error.strerror}.") from None
+    except UnicodeError:
+        raise InvocationError(f"{file} cannot be decoded as UTF-8 or UTF-16. Save the file as UTF-8.") from None
 
 
 class _LineReader:
@@ -104,10 +113,10 @@ class _LineReader:
 
 
 def _parse_object(text: str) -> dict[str, Any]:
-    if _NOT_UTF_8.search(text):
-        raise InvocationError("The line is not UTF-8 text. Save the file as UTF-8.")
+    if _UNDECODED.search(text):
+        raise InvocationError("The line cannot be decoded as UTF-8 or UTF-16. Save the file as UTF-8.")
     try:
-        fields = json.loads(text.removeprefix("\ufeff"))  # files that were joined bring a mark each
+        fields = json.loads(text.removeprefix("\ufeff"))  # concatenated files each bring a BOM
     except ValueError as error:
         problem = f"{error.msg}, at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         raise InvocationError(f"The line is not JSON: {problem}. {_ONE_EACH}") from None

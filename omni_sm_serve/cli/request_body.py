@@ -10,6 +10,7 @@ from omni_sm_serve.aws.runtime.bodies import attach_files, file_named, read_file
 from omni_sm_serve.errors import InvocationError, quoted
 
 _FIELD = re.compile(r"([^\s:=]+)(:?=)(.*)", re.DOTALL)
+_UNDECODABLE = "cannot be decoded as UTF-8 or UTF-16. Save it as UTF-8."
 
 
 def compose_body(body: str | None, fields: Sequence[str]) -> dict[str, Any] | list[Any]:
@@ -27,7 +28,7 @@ def compose_body(body: str | None, fields: Sequence[str]) -> dict[str, Any] | li
 
 def _source(body: str) -> str | bytes:
     if body == "-":
-        return sys.stdin.read()
+        return sys.stdin.buffer.read()
     return read_file(file_named(body)) if body.startswith("@") else body
 
 
@@ -39,14 +40,17 @@ def _field(text: str) -> tuple[str, Any]:
         return name, attach_files(_json(value, name), name)
     if not value.startswith("@") or takes_media(name):
         return name, attach_files(value, name)
+    data = read_file(file_named(value))
     try:
-        return name, read_file(file_named(value)).decode("utf-8-sig").removesuffix("\n")
+        return name, data.decode(json.detect_encoding(data)).removesuffix("\n")
     except UnicodeDecodeError:
-        raise InvocationError(f"{name} is not a media field, and {value[1:]} is not UTF-8 text.") from None
+        raise InvocationError(f"{name} is not a media field, so {value[1:]} must be text. It {_UNDECODABLE}") from None
 
 
 def _json(text: str | bytes, name: str) -> Any:
     try:
         return json.loads(text)
+    except UnicodeDecodeError:
+        raise InvocationError(f"{name} {_UNDECODABLE}") from None
     except ValueError as error:
         raise InvocationError(f"{name} is not valid JSON: {error}.") from None

@@ -60,7 +60,10 @@ def _read(path: Path) -> Any:
         hint = ". The file has no-break spaces: use plain ones" if "\N{NO-BREAK SPACE}".encode() in data else ""
         raise ValueError(where + ", ".join(filter(None, [error.context, error.problem])) + hint) from None
     except yaml.reader.ReaderError as error:
-        raise ValueError(f"{error.reason} at position {error.position}. Save the file as plain UTF-8 text") from None
+        raise ValueError(
+            f"the file cannot be decoded as UTF-8 or UTF-16 text ({error.reason} at position {error.position}). "
+            "Save it as plain UTF-8"
+        ) from None
 
 
 def _entries(document: Any, kind: type[E]) -> Iterator[GroupedEntry[E]]:

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 from omni_sm_serve.batch import sender
 from omni_sm_serve.batch.lines import read_lines
 from omni_sm_serve.cli import app
+from omni_sm_serve.errors import InvocationError
 from omni_sm_serve.serve.child import free_port
 from tests.support.media import b64, png
 from tests.support.servers import wait_until
@@ -173,15 +174,22 @@ def test_ids_become_distinct_names_inside_the_folder(engine, client):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-8", "\r"), ("utf-16", "\n"), ("cp1252", "\n")]
+    ("encoding", "end"),
+    [("utf-8-sig", "\r\n"), ("utf-8", "\r"), ("utf-16", "\r\n"), ("utf-16-be", "\n"), ("cp1252", "\n")],
 )
 def test_file_as_saved_gives_the_same_or_names_the_cause(client, encoding, end):
     Path("in.jsonl").write_bytes(f'{{"input": "grün"}}{end}{end}{{"input": "é"}}'.encode(encoding))
     done = batch(client.url)
-    if encoding.startswith("utf-8"):
+    if encoding.startswith("utf"):
         assert results() == [["grün".encode()], ["é".encode()]]
     else:
         assert (done.exit_code, done.stderr.count("Save the file as UTF-8")) == (1, 2)
+
+
+def test_utf_16_file_that_is_cut_short_is_refused():
+    Path("in.jsonl").write_bytes('{"input": "a"}\n'.encode("utf-16")[:-1])
+    with pytest.raises(InvocationError, match="cannot be decoded as UTF-8 or UTF-16"):
+        read_lines(Path("in.jsonl"), SPEECH, "", None)
 
 
 @pytest.mark.parametrize("mode", ["realtime", "async"])
