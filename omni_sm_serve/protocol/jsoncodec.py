@@ -2,7 +2,6 @@
 
 import codecs
 import itertools
-import json
 import re
 import secrets
 import string
@@ -11,7 +10,7 @@ from typing import Any
 import msgspec
 
 from omni_sm_serve.errors import BadRequestError, TooLargeError
-from omni_sm_serve.protocol import limits
+from omni_sm_serve.protocol import limits, text
 from omni_sm_serve.protocol.values import SLICE, Blob, Chunk, slices
 
 _OPENS_AS_OBJECT = re.compile(rb"(?:\xef\xbb\xbf|\x00{0,2}\xfe\xff|\xff\xfe)?[\s\x00]*+\{")
@@ -54,28 +53,14 @@ def encode(value: Any) -> list[Chunk]:
     if not blobs:
         return [data]
     first, *rest = data.split(_MARK.encode())
-    return [first, *(chunk for blob, text in zip(blobs, rest, strict=True) for chunk in (blob.text, text))]
+    return [first, *(chunk for blob, after in zip(blobs, rest, strict=True) for chunk in (blob.text, after))]
 
 
 def as_utf8(data: bytes, what: str, charset: str | None) -> bytes:
-    encoding = json.detect_encoding(data)
-    if encoding == "utf-8-sig":
-        return b"".join([memoryview(data)[3:], b""])  # join lets go of the GIL; a slice does not
-    # A declared charset is believed only where the bytes are not UTF-8: clients often declare one by habit.
-    candidates = [encoding, charset] if encoding == "utf-8" and charset else [encoding]
-    if candidates == ["utf-8"]:
+    """Converts text to UTF-8, which is all that the parser reads. The parser itself validates what is UTF-8 already."""
+    if text.encoding_of(data, charset) == "utf-8":
         return data
-    for candidate in candidates:
-        try:
-            pieces = [text.encode() for text in codecs.iterdecode(slices(data), candidate)]
-        except (LookupError, ValueError):
-            continue
-        return b"".join(pieces)
-    raise _not_text(what)
-
-
-def _not_text(what: str) -> BadRequestError:
-    return BadRequestError(f"{what} is not valid UTF-8 or UTF-16. Send UTF-8, or name its charset in the content type.")
+    return b"".join([piece.encode() for piece in text.decode(data, what, charset)])
 
 
 def _mark(index: int) -> str:
@@ -117,9 +102,11 @@ def _parse(data: bytes, what: str, original: bytes, spans: list[tuple[int, int]]
     try:
         return msgspec.json.decode(data)
     except UnicodeDecodeError:
-        raise _not_text(what) from None
+        raise text.undecodable(what, "utf-8") from None
     except msgspec.DecodeError as error:
         problem, _, byte = str(error).removeprefix("JSON is malformed: ").partition(" (byte ")
+        if problem.startswith("Invalid UTF-8"):
+            raise text.undecodable(what, "utf-8") from None
         offset = int(byte.rstrip(")")) if byte else len(data)
         for start, end in spans:
             if offset > start:

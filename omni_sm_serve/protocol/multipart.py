@@ -9,8 +9,8 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
-from omni_sm_serve.errors import BadRequestError, TooLargeError
-from omni_sm_serve.protocol import limits
+from omni_sm_serve.errors import BadRequestError, TooLargeError, quoted
+from omni_sm_serve.protocol import limits, text
 from omni_sm_serve.protocol.values import SLICE, Chunk, Upload, slices
 
 Part = tuple[str, str | Upload]
@@ -26,13 +26,13 @@ def check_part_count(count: int) -> None:
         raise TooLargeError(f"The form has more than the limit of {limits.FORM_PARTS:,} parts.")
 
 
-def read_urlencoded(body: bytes) -> list[Part]:
+def read_urlencoded(body: bytes, charset: str | None) -> list[Part]:
     check_part_count(body.count(b"&") + 1)
     pairs = (pair.partition(b"=") for pair in body.rstrip(b"\r\n").split(b"&") if pair)
-    return [(_unquote(name), _unquote(value)) for name, _, value in pairs]
+    return [(_unquote(name, charset), _unquote(value, charset)) for name, _, value in pairs]
 
 
-def _unquote(data: bytes) -> str:
+def _unquote(data: bytes, charset: str | None) -> str:
     pieces, start = [], 0
     while start < len(data):
         end = start + SLICE
@@ -40,14 +40,11 @@ def _unquote(data: bytes) -> str:
             end = escape
         pieces.append(unquote_to_bytes(data[start:end].replace(b"+", b" ")))
         start = end
-    return _text(b"".join(pieces), None)
+    return _text(b"".join(pieces), "The form", charset)
 
 
-def _text(data: bytes, charset: str | None) -> str:
-    try:
-        return data.decode(charset or "utf-8")
-    except (LookupError, ValueError):
-        return data.decode("latin-1")  # as the engine would
+def _text(data: bytes, what: str, charset: str | None) -> str:
+    return "".join(text.decode(data, what, charset))
 
 
 def read_multipart(body: bytes, boundary: bytes, charset: str | None) -> list[Part]:
@@ -99,13 +96,17 @@ class _Reader:
         _, options = parse_options_header(self._headers.get(b"content-disposition"))
         if b"name" not in options:
             raise BadRequestError("A form part has no name in its Content-Disposition header.")
+        name = _text(options[b"name"], "A form part's name", self._charset)
+        content_type = self._headers.get(b"content-type", b"")
         value: str | Upload
         if b"filename" in options:
-            content_type = self._headers.get(b"content-type", b"").decode("latin-1")
-            value = Upload(_text(options[b"filename"], self._charset), content_type or None, self.chunks)
+            filename = options[b"filename"].decode(errors="replace")  # only a label, which no result depends on
+            value = Upload(filename, content_type.decode("latin-1") or None, self.chunks)
         else:
-            value = _text(b"".join(self.chunks), self._charset)
-        self.parts.append((_text(options[b"name"], self._charset), value))
+            value = _text(
+                b"".join(self.chunks), f"The field {quoted(name)}", text.charset_of(content_type) or self._charset
+            )
+        self.parts.append((name, value))
         check_part_count(len(self.parts))
         self.chunks, self._headers, self._header_bytes = [], {}, 0
 

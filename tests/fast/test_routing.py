@@ -14,6 +14,7 @@ from tests.support.servers import ATTRIBUTES, error_of
 
 SPEECH = "/v1/audio/speech"
 BODY = {"input": "héllo 海 🎉"}
+PART = '--b\r\nContent-Disposition: form-data; name="prompt"\r\n'
 TEXT = json.dumps(BODY, ensure_ascii=False)
 
 
@@ -140,13 +141,38 @@ def test_json_is_recognised_however_it_is_labelled_and_encoded(client, engine):
                 SPEECH, content=f"\r\n {TEXT}".encode(encoding), headers={"Content-Type": kind} if kind else {}
             )
             assert (engine.seen.pop().fields, engine.seen) == (BODY, [])
-    for encoding in ("latin-1", "utf-8"):
-        client.invoke(
-            SPEECH,
-            content='{"input": "é"}'.encode(encoding),
-            headers={"Content-Type": "application/json; charset=latin-1"},
+
+
+@pytest.mark.parametrize(("charset", "word"), [("latin-1", "café"), ("Windows-1251", "кот"), ("Shift_JIS", "猫")])
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("application/json{declared}", '{{"prompt": "{word}"}}'),
+        ("application/x-www-form-urlencoded{declared}", "prompt={word}"),
+        ("multipart/form-data; boundary=b{declared}", PART + "\r\n{word}\r\n--b--"),
+        ("multipart/form-data; boundary=b", PART + "Content-Type: text/plain{declared}\r\n\r\n{word}\r\n--b--"),
+    ],
+    ids=["json", "urlencoded", "multipart", "one part"],
+)
+def test_other_charsets_are_read_if_declared_and_never_guessed(client, engine, kind, body, charset, word):
+    def send(declared):
+        content = body.format(word=word, declared=declared).encode(charset)
+        return client.invoke(
+            "/v1/videos/sync", content=content, headers={"Content-Type": kind.format(declared=declared)}
         )
-        assert engine.seen.pop().fields == {"input": "é"}
+
+    assert "cannot be decoded as UTF-8" in error_of(send(""), 400)
+    assert "cannot be decoded as US-ASCII" in error_of(send("; charset=us-ascii"), 400)
+    assert engine.seen == []
+    send(f"; charset={charset}")
+    assert engine.last.fields["prompt"] == word
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_form_field_read_from_a_saved_file_is_the_same_text(client, engine, encoding):
+    content = f"{PART}\r\n".encode() + "a café".encode(encoding) + b"\r\n--b--"
+    client.invoke("/v1/videos/sync", content=content, headers={"Content-Type": "multipart/form-data; boundary=b"})
+    assert engine.last.fields["prompt"] == "a café"
 
 
 def test_bad_bodies_say_what_is_wrong(client, engine):

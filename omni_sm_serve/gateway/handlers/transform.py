@@ -1,7 +1,6 @@
 """Batch Transform: /execution-parameters, and bodies of JSON Lines. Each record is a request of its own."""
 
 import asyncio
-import contextlib
 import tempfile
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -10,14 +9,14 @@ from typing import IO
 from starlette.types import Message, Receive, Scope, Send
 
 from omni_sm_serve.concurrency import offload, on_disk, on_results
-from omni_sm_serve.errors import BadGatewayError, BadRequestError, QueueFullError, RequestError
+from omni_sm_serve.errors import BadGatewayError, QueueFullError, RequestError
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange, playback
-from omni_sm_serve.gateway.handlers.transform_records import LineRecord, LineReply
-from omni_sm_serve.gateway.request.body import charset_of, check_encoding
+from omni_sm_serve.gateway.handlers.transform_records import Line, LineRecord, LineReply
+from omni_sm_serve.gateway.request.body import check_encoding
 from omni_sm_serve.gateway.request.call import Call
 from omni_sm_serve.logs import log
-from omni_sm_serve.protocol import jsoncodec, limits
+from omni_sm_serve.protocol import jsoncodec, limits, text
 from omni_sm_serve.protocol.routes import INVOCATIONS, Route
 from omni_sm_serve.protocol.values import SLICE
 
@@ -67,14 +66,16 @@ async def answer_records(door: Door, core: Core, exchange: Exchange) -> None:
         await _send_file(exchange, results)
 
 
-def _lines_in(call: Call, body: bytes) -> list[bytes]:
+def _lines_in(call: Call, body: bytes) -> list[Line]:
+    """Splits the body. Where the charset allows, each line is decoded apart, so that a bad one spoils no other."""
     check_encoding(body, b"")
-    with contextlib.suppress(BadRequestError):  # then each line that is not text gets an error of its own
-        body = jsoncodec.as_utf8(body, "The body", charset_of(call.headers))
-    return [line for line in body.splitlines() if line.strip()]
+    charset = text.charset_of(call.headers[b"content-type"])
+    if text.encoding_of(body, charset).startswith("utf"):
+        body, charset = jsoncodec.as_utf8(body, "The body", charset), None
+    return [Line(data, charset) for data in body.splitlines() if data.strip()]
 
 
-async def _run_in_order(door: Door, core: Core, exchange: Exchange, lines: list[bytes], results: IO[bytes]) -> None:
+async def _run_in_order(door: Door, core: Core, exchange: Exchange, lines: list[Line], results: IO[bytes]) -> None:
     running: deque[asyncio.Task[bytes]] = deque()
     async with asyncio.TaskGroup() as group:
         for line in lines:
@@ -85,10 +86,10 @@ async def _run_in_order(door: Door, core: Core, exchange: Exchange, lines: list[
             await on_disk(results.write, await running.popleft())
 
 
-async def _result_of(door: Door, core: Core, exchange: Exchange, line: bytes, *, is_alone: bool) -> bytes:
+async def _result_of(door: Door, core: Core, exchange: Exchange, line: Line, *, is_alone: bool) -> bytes:
     record = LineRecord(exchange.call, is_alone=is_alone)
     try:
-        await offload(len(line), record.read, line, core.settings.default_route, core.facts.profile)
+        await offload(len(line.data), record.read, line, core.settings.default_route, core.facts.profile)
         while (reply := await _reply_to(door, record, exchange.scope)).status == QueueFullError.status:  # noqa: ASYNC110
             await asyncio.sleep(RETRY_SECONDS)
     except RequestError as error:

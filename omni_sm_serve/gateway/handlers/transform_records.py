@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import quote
 
 import msgspec
@@ -22,6 +22,11 @@ from omni_sm_serve.protocol.values import Chunk, Fields
 
 _STREAMING = ("stream", "stream_format", "stream_options")
 _INHERITED_HEADERS = (b"authorization", ADAPTER_HEADER)
+
+
+class Line(NamedTuple):
+    data: bytes
+    charset: str | None
 
 
 @dataclass
@@ -52,11 +57,11 @@ class LineRecord:
         self._id: Any = None
         self._ignored: list[str] = []
 
-    def read(self, line: bytes, default_route: str | None, profile: EngineProfile) -> None:
+    def read(self, line: Line, default_route: str | None, profile: EngineProfile) -> None:
         try:
-            fields = jsoncodec.decode(line, "The record")
+            fields = jsoncodec.decode(line.data, "The record", line.charset)
         except BadRequestError:
-            self._id = _id_in_refused(line)
+            self._id = _id_in_refused(line.data)
             raise
         if not isinstance(fields, dict):
             raise BadRequestError("A record must be a JSON object, on one line.")

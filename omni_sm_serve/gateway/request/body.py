@@ -6,16 +6,10 @@ from python_multipart.multipart import parse_options_header
 
 from omni_sm_serve.errors import BadRequestError, UnsupportedEncodingError, quoted
 from omni_sm_serve.gateway.request import forms
-from omni_sm_serve.protocol import jsoncodec, multipart
+from omni_sm_serve.protocol import jsoncodec, multipart, text
 from omni_sm_serve.protocol.routes import INVOCATIONS, Route
 from omni_sm_serve.protocol.values import Fields
 
-# Python knows many more codecs, of which some are no charsets and some take quadratic time.
-_CHARSETS = re.compile(
-    rb"utf-?(8|16|32)(-?[lb]e)?|(us-)?ascii|latin-?1|iso-?8859-\d\d?|(windows|cp)-?\d{3,4}|shift[_-]jis|euc-(jp|kr)"
-    rb"|gbk|gb2312|gb18030|big5|koi8-[ru]",
-    re.IGNORECASE,
-)
 _COMPRESSED = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f": "zstd"}
 _ENCODINGS = re.compile(rb"gzip|zstd|deflate|compress|\bbr\b", re.IGNORECASE)
 _FORM_TYPES = (b"multipart/form-data", b"application/x-www-form-urlencoded")
@@ -28,7 +22,7 @@ def parse_body(body: bytes, headers: dict[bytes, bytes], route: Route) -> Fields
     if route is INVOCATIONS or not route.any_body:
         check_encoding(body, headers.get(b"content-encoding", b""))
     kind, options = _content_type(headers)
-    charset = charset_of(headers) if options else None
+    charset = text.charset_of(headers.get(b"content-type", b""))
     if kind.endswith(b"json") or jsoncodec.looks_like_object(body):
         fields = jsoncodec.decode(body, charset=charset)
         if isinstance(fields, dict):
@@ -41,7 +35,7 @@ def parse_body(body: bytes, headers: dict[bytes, bytes], route: Route) -> Fields
         boundary = options.get(b"boundary") or body[:256].splitlines()[0][2:]
         return forms.collect(multipart.read_multipart(body, boundary, charset), route.form)
     if route.form and kind in _FORM_TYPES:
-        return forms.collect(multipart.read_urlencoded(body), route.form)
+        return forms.collect(multipart.read_urlencoded(body, charset), route.form)
     wanted = "a JSON object or a form" if route.form else "a JSON object"
     raise BadRequestError(
         f"{route.path} takes {wanted}, and this body (content type {quoted(kind.decode('latin-1'))}) is not one."
@@ -52,11 +46,6 @@ def _content_type(headers: dict[bytes, bytes]) -> tuple[bytes, dict[bytes, bytes
     content_type = headers.get(b"content-type", b"")
     kind, options = (content_type, {}) if content_type == b"application/json" else parse_options_header(content_type)
     return kind.lower(), {key.lower(): value for key, value in options.items()}
-
-
-def charset_of(headers: dict[bytes, bytes]) -> str | None:
-    known = _CHARSETS.fullmatch(_content_type(headers)[1].get(b"charset", b""))
-    return known[0].decode() if known else None
 
 
 def check_encoding(body: bytes, declared: bytes) -> None:
