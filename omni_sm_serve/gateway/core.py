@@ -78,12 +78,11 @@ class Core:
 
     async def _meet_engine(self) -> None:
         await self.fact_loader.learn()
-        self.pipeline.plain.forget()  # it may be another model now
         profile, registry = self.facts.profile, self.registry
         if profile.lora_path and profile.lora_backend == "peft" and not registry.default:
             plugin_reads = profile.lora_way != "engine"
             await on_disk(registry.set_default, profile.lora_path, profile.lora_scale, plugin_reads=plugin_reads)
-        self.admission = Admission.for_engine(profile, self.settings, self.backlog)
+        self.admission = Admission.for_engine(profile, self.settings, self.backlog, self.metrics.queue_wait.observe)
         log.info("The engine is up.", extra={"fields": {"engine": profile, "adapters": sorted(registry.named)}})
         if (self.settings.enable_lora or registry.default) and profile.kind != "autoregressive":
             log.info(plugin_api.describe(profile.lora_way, profile.lora_way_reason))

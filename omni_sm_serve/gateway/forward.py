@@ -1,7 +1,6 @@
 """Taking a request to the engine: through the queue, if it renders, and with the caller's disconnect."""
 
 import asyncio
-import functools
 import sys
 import time
 from collections.abc import Awaitable
@@ -27,11 +26,10 @@ async def prepare(core: Core, exchange: Exchange) -> EngineRequest:
     if exchange.call.method != "POST":
         await accept_bodiless(core, exchange)
         return EngineRequest.bodiless(exchange.call)
-    checked = await draft(core, exchange)
+    checked = await read_and_check(core, exchange)
     if core.voices and checked.call.route.speaks:
-        lending = core.voices.lend(checked.call.route, checked.fields, exchange.work.at_end)
-        checked.fields = await exchange.unless_left(lending)
-    return await core.pipeline.finish(checked, exchange.reservation)
+        await exchange.unless_left(core.voices.use_cached(checked.fields, exchange.work.at_end))
+    return await core.pipeline.encode(checked, exchange.reservation.size)
 
 
 async def accept_bodiless(core: Core, exchange: Exchange) -> None:
@@ -39,9 +37,9 @@ async def accept_bodiless(core: Core, exchange: Exchange) -> None:
     model_support.check_route(exchange.call.route, core.facts.profile)
 
 
-async def draft(core: Core, exchange: Exchange) -> CheckedRequest:
+async def read_and_check(core: Core, exchange: Exchange) -> CheckedRequest:
     body = await exchange.read_body(core.settings.max_body_bytes)
-    checked = await exchange.unless_left(core.pipeline.draft(exchange.call, body, exchange.reservation, exchange.entry))
+    checked = await exchange.unless_left(core.pipeline.check(exchange.call, body, exchange.reservation, exchange.entry))
     if exchange.entry.ignored_fields:
         exchange.responder.custom_attributes = ignored_fields.attribute(exchange.entry.ignored_fields)
     return checked
@@ -81,29 +79,22 @@ async def _forward(core: Core, exchange: Exchange, request: EngineRequest) -> No
 
 
 async def _send_in_turn(core: Core, admission: Admission, exchange: Exchange, request: EngineRequest) -> None:
-    ticket, turn = admission.arrive(request.batch_key)
-    rendering = None
-    if core.facts.profile.kind == "diffusion":  # it has finished when it answers, however slowly the caller reads
-        exchange.responder.on_stream.append(functools.partial(admission.leave, ticket))
-    try:
-        if turn:
+    with admission.arrive(request.batch_key) as turn:
+        if core.facts.profile.kind == "diffusion":  # it has finished when it answers, however slowly the caller reads
+            exchange.responder.on_stream.append(turn.leave)
+        if turn.is_queued:
             try:
-                await exchange.unless_left(turn)
+                await exchange.unless_left(turn.wait())
             finally:
-                exchange.entry.queue_seconds = time.monotonic() - ticket.arrived
-        core.metrics.queue_wait.observe(exchange.entry.queue_seconds)
+                exchange.entry.queue_seconds = turn.waited
         if request.call.route.cancels or core.facts.profile.abilities.stops_renders:
             await _send_until_left(core, exchange, request)
         else:
             # The GPU stays busy whatever the caller does, so the slot stays taken until the engine answers.
             # Freeing it sooner would let each of a client's retries join the engine's queue.
             rendering = core.in_flight.detach(_send(core, exchange, request, _never))
+            turn.hold_until(rendering)
             await exchange.unless_left(asyncio.shield(rendering))
-    finally:
-        if rendering:
-            rendering.add_done_callback(lambda _: admission.leave(ticket))
-        else:
-            admission.leave(ticket)
 
 
 def _send_until_left(core: Core, exchange: Exchange, request: EngineRequest) -> Awaitable[None]:

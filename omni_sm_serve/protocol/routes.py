@@ -3,11 +3,13 @@
 import posixpath
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from typing import Self
 
 from omni_sm_serve.errors import ForbiddenError, MethodNotAllowedError, NotFoundError, SettingsError, quoted
+from omni_sm_serve.protocol.fields import FIELDS, Body
 from omni_sm_serve.settings import Settings
 
 
@@ -17,69 +19,99 @@ class Lora(Enum):
     NEVER = auto()
     FIELD = auto()  # a `lora` object, for a diffusion stage
     MODEL = auto()  # a name in `model`, for an autoregressive stage
-    EITHER = auto()  # chat: whichever the model is
+    EITHER = auto()  # whichever of the two suits the model
 
 
 @dataclass(frozen=True)
 class Form:
-    """The fields of a form route, over all supported engine versions."""
+    """The names of a form route's fields, by how each travels."""
 
     text: frozenset[str]
     files: frozenset[str]
     json: frozenset[str]
     repeated: frozenset[str]
 
+    @classmethod
+    def of(cls, body: Body) -> Self:
+        own = {name: row for name, row in FIELDS.items() if body in row.bodies}
+        text, files, json = (
+            frozenset(name for name, row in own.items() if row.part == part) for part in ("text", "file", "json")
+        )
+        return cls(text, files, json, frozenset(name for name, row in own.items() if row.repeated))
+
     def knows(self, name: str) -> bool:
         return name in self.text or name in self.files or name in self.json
 
 
+@dataclass(frozen=True)
+class Formats:
+    """The file formats of a route's result."""
+
+    # The request field that chooses one, and its value for each file suffix.
+    field: str | None
+    by_suffix: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    """The types of a socket's messages after which the engine owes an answer, and of those that complete one."""
+
+    questions: tuple[str, ...] = ()
+    answers: tuple[str, ...] = ()
+    # Whether each question gets its own answer. Otherwise one answers all so far.
+    one_each: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Route:
+    """A path of the engine or of the gateway, with all that the gateway needs to know of it."""
+
     path: str
     methods: tuple[str, ...] = ("POST",)
-    form: Form | None = None
+    # Which rows of the field table apply to it.
+    body: Body | None = None
+    # The fields that Hugging Face's `inputs` may stand for. It means the first that the body lacks.
+    inputs: tuple[str, ...] = ()
     lora: Lora = Lora.NEVER
     # What a model must be able to make, for the route to fit it.
     makes: str | None = None
+    # Set where the result is a file that `output=` can store.
+    formats: Formats | None = None
     # On a diffusion model, a POST holds the GPU until the reply.
     renders: bool = False
     # On an autoregressive model, a POST generates tokens. So does every route that renders.
     decodes: bool = False
-    # Its fields may name a voice and hold a clip to clone.
-    speaks: bool = False
     # Whether the engine's own handler notices that the caller has left.
     cancels: bool = True
     # The body may be something other than JSON, and then passes unread.
     any_body: bool = False
-    # Served without an API key, and not logged.
+    # It is served without an API key, and not logged.
     monitoring: bool = False
+    dialogue: Dialogue = Dialogue()
+
+    @cached_property
+    def form(self) -> Form | None:
+        """The fields of a route on which the engine takes a multipart form."""
+        return Form.of(self.body) if self.body in ("edits", "video", "voices") else None
+
+    @property
+    def is_chat(self) -> bool:
+        return self.body in ("chat", "chat batch")
+
+    @property
+    def speaks(self) -> bool:
+        """Whether its fields may name a voice and hold a clip to clone."""
+        return self.body in ("speech", "speech batch")
+
+    @property
+    def always_draws(self) -> bool:
+        """Whether its size and steps go to a diffusion stage on every model that serves it."""
+        return self.body in ("images", "edits", "video", "video socket")
 
 
-def _form(text: str, files: str, json: str = "", repeated: str = "") -> Form:
-    return Form(*(frozenset(names.split()) for names in (text, files, json, repeated)))
-
-
-_VIDEO_FORM = _form(
-    text="""prompt model seconds size user width height num_frames fps aspect_ratio short_edge num_outputs_per_prompt
-        start_time_seconds quality num_inference_steps guidance_scale guidance_scale_2 boundary_ratio flow_shift
-        true_cfg_scale seed generate_sound sound_duration negative_prompt enable_frame_interpolation
-        frame_interpolation_exp frame_interpolation_scale frame_interpolation_model_path control_type
-        return_stage_metrics""",
-    files="""input_reference input_references control_reference source_video source_audio video_noise_mask
-        audio_noise_mask""",
-    json="image_reference video_reference audio_reference lora extra_params",
-    repeated="input_references",
-)
-_EDIT_FORM = _form(
-    text="""url url[] prompt model n size response_format output_format background output_compression stream user
-        negative_prompt num_inference_steps guidance_scale guidance_scale_2 strength true_cfg_scale seed
-        generator_device layers resolution bot_task sys_type system_prompt return_stage_metrics""",
-    files="image image[] mask_image reference_image",
-    json="lora",
-    repeated="image image[] url url[]",
-)
-_VOICE_FORM = _form(text="name consent ref_text speaker_description speaker_embedding", files="audio_sample")
-
+IMAGE_FORMATS = Formats("output_format", {"png": "png", "jpeg": "jpeg", "jpg": "jpeg", "webp": "webp"})
+_SOUND = Formats("response_format", {name: name for name in ("wav", "mp3", "flac", "opus", "pcm")} | {"ogg": "opus"})
+_MP4 = Formats(None, {"mp4": "mp4"})
 _GET = ("GET",)
 
 PING = Route("/ping", ("GET", "POST"), monitoring=True)
@@ -90,25 +122,41 @@ ADAPTERS = Route("/adapters")
 ADAPTER = Route("/adapters/{name}", ("DELETE",))
 MODELS = Route("/v1/models", _GET)
 OPENAPI = Route("/openapi.json", _GET)
-CHAT = Route("/v1/chat/completions", lora=Lora.EITHER, renders=True)
+CHAT = Route("/v1/chat/completions", body="chat", lora=Lora.EITHER, renders=True)
 COMPLETIONS = Route("/v1/completions", lora=Lora.MODEL, decodes=True, makes="text")
 RESPONSES = Route("/v1/responses", lora=Lora.MODEL, decodes=True, makes="text")
 MESSAGES = Route("/v1/messages", lora=Lora.MODEL, decodes=True, makes="text")
-IMAGES = Route("/v1/images/generations", lora=Lora.FIELD, renders=True, makes="image")
-EDITS = Route("/v1/images/edits", form=_EDIT_FORM, lora=Lora.FIELD, renders=True, cancels=False, makes="image")
-VIDEO = Route("/v1/videos/sync", form=_VIDEO_FORM, lora=Lora.FIELD, renders=True, cancels=False, makes="video")
-VIDEO_JOBS = Route("/v1/videos", ("POST", "GET"), form=_VIDEO_FORM, lora=Lora.FIELD, makes="video")
+IMAGES = Route(
+    "/v1/images/generations",
+    body="images",
+    inputs=("prompt",),
+    lora=Lora.FIELD,
+    makes="image",
+    formats=IMAGE_FORMATS,
+    renders=True,
+)
+EDITS = replace(IMAGES, path="/v1/images/edits", body="edits", inputs=("prompt", "image"), cancels=False)
+VIDEO_JOBS = Route(
+    "/v1/videos",
+    ("POST", "GET"),
+    body="video",
+    inputs=("prompt", "input_reference"),
+    lora=Lora.FIELD,
+    makes="video",
+    formats=_MP4,
+)
+VIDEO = replace(VIDEO_JOBS, path="/v1/videos/sync", methods=("POST",), renders=True, cancels=False)
 VIDEO_JOB = Route("/v1/videos/{video_id}", ("GET", "DELETE"), makes="video")
-VIDEO_CONTENT = Route("/v1/videos/{video_id}/content", _GET, makes="video")
-SPEECH = Route("/v1/audio/speech", renders=True, speaks=True, makes="audio")
-SPEECH_BATCH = Route("/v1/audio/speech/batch", renders=True, speaks=True, makes="audio")
-AUDIO = Route("/v1/audio/generate", renders=True, makes="audio")
-VOICES = Route("/v1/audio/voices", ("POST", "GET"), form=_VOICE_FORM, makes="audio")
+VIDEO_CONTENT = Route("/v1/videos/{video_id}/content", _GET, makes="video", formats=_MP4)
+SPEECH = Route("/v1/audio/speech", body="speech", inputs=("input",), makes="audio", formats=_SOUND, renders=True)
+SPEECH_BATCH = Route("/v1/audio/speech/batch", body="speech batch", makes="audio", renders=True)
+AUDIO = Route("/v1/audio/generate", body="audio", inputs=("input",), makes="audio", formats=_SOUND, renders=True)
+VOICES = Route("/v1/audio/voices", ("POST", "GET"), body="voices", makes="audio")
 VOICE = Route("/v1/audio/voices/{name}", ("DELETE",), makes="audio")
 
 ROUTES = (
     CHAT,
-    Route("/v1/chat/completions/batch", lora=Lora.EITHER, renders=True),
+    Route("/v1/chat/completions/batch", body="chat batch", lora=Lora.EITHER, renders=True),
     SPEECH,
     SPEECH_BATCH,
     AUDIO,
@@ -147,14 +195,30 @@ ROUTES = (
 )
 OF_SAGEMAKER = (INVOCATIONS, EXECUTION_PARAMETERS, ADAPTERS, ADAPTER)
 
-OPENPI = Route("/v1/realtime/robot/openpi", any_body=True)
+_DUPLEX = Dialogue(
+    ("response.create", "input.commit", "input_audio_buffer.commit"),
+    ("response.done", "response.listen", "response.audio.done", "response.output_audio.done", "transcription.done"),
+)
 SOCKETS = (
-    Route("/v1/audio/speech/stream", speaks=True, makes="audio"),
-    Route("/v1/realtime"),
-    Route("/v1/realtime/video", lora=Lora.FIELD, renders=True, makes="video"),
-    Route("/v1/video/chat/stream"),
-    Route("/v1/duplex"),
-    OPENPI,
+    Route(
+        "/v1/audio/speech/stream",
+        body="speech",
+        makes="audio",
+        dialogue=Dialogue(("input.done",), ("session.done",), one_each=True),
+    ),
+    Route("/v1/realtime", dialogue=_DUPLEX),
+    Route(
+        "/v1/realtime/video",
+        body="video socket",
+        lora=Lora.FIELD,
+        makes="video",
+        renders=True,
+        dialogue=Dialogue(("session.start",), ("session.done",)),
+    ),
+    Route("/v1/video/chat/stream", dialogue=Dialogue(("video.query",), ("response.audio.done", "session.done"))),
+    Route("/v1/duplex", dialogue=_DUPLEX),
+    # Its frames are not read, so they have no type, and each is answered with one.
+    Route("/v1/realtime/robot/openpi", any_body=True, dialogue=Dialogue(("",), ("",), one_each=True)),
 )
 
 FORM_DATA_ROUTES: frozenset[str] = frozenset(route.path for route in ROUTES if route.form)
@@ -169,7 +233,7 @@ _ADMIN = re.compile(
 
 @lru_cache(maxsize=64)
 def canonical(path: str) -> str:
-    """The one spelling of a decoded path: it is both what is looked up and what the engine gets."""
+    """Returns the one spelling of a decoded path, which is both what is looked up and what the engine gets."""
     return posixpath.normpath("/" + path.lstrip("/"))
 
 
@@ -201,7 +265,7 @@ class RouteTable:
 
 
 def route_table(settings: Settings) -> RouteTable:
-    """Raises if a setting names a route that is not in it."""
+    """Builds the table with the extra routes. Raises if a setting names a route that is not in it."""
     table = RouteTable(settings.extra_routes)
     named = [("OMNI_SM_WARMUP", request.route) for request in settings.warmup or ()]
     for variable, path in [("OMNI_SM_DEFAULT_ROUTE", settings.default_route), *named]:

@@ -135,7 +135,7 @@ def test_gateway_queue_holds_the_default_concurrency_of_the_largest_requests(var
     assert config["AsyncInferenceConfig"]["ClientConfig"]["MaxConcurrentInvocationsPerInstance"] == expected
     settings = Settings.from_env(variables)
     backlog = Backlog(settings.max_queue)
-    policy = Admission.for_engine(DIFFUSION, settings, backlog).policy
+    policy = Admission.for_engine(DIFFUSION, settings, backlog, print).policy
     budget = BodyBudget(settings.max_body_bytes)
     for key in range(expected):
         ByteReservation(budget).add(settings.max_body_bytes)

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -12,6 +14,7 @@ from omni_sm_serve import aws
 from omni_sm_serve.engine_info import Abilities
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.error_shape import engine_error
+from omni_sm_serve.protocol.fields import NESTS
 from tests.support.fake_engine import AUTOREGRESSIVE, KNOWN
 from tests.support.files import chat_about
 from tests.support.media import b64, data_url, pixels, png, saved
@@ -198,3 +201,39 @@ def test_schema_lists_no_admin_route_even_if_it_is_opened(start, engine):
     assert list(start(OMNI_SM_EXTRA_ROUTES="/v1/omni/sleep").get("/openapi.json").json()["paths"]) == [CHAT, IMAGES]
     engine.schema = None
     assert "no schema" in error_of(start().get("/openapi.json"), 404)
+
+
+def test_validation_does_not_depend_on_earlier_requests(client):
+    bodies = ({"prompt": "a fox", "num_inference_steps": steps} for steps in (True, 1, True))
+    assert [client.invoke(IMAGES, body).status_code for body in bodies] == [400, 200, 400]
+
+
+@pytest.mark.parametrize("nest", NESTS)
+def test_bounds_hold_in_every_object_of_more_fields(client, nest):
+    body = {"prompt": "a fox", "messages": [], "extra_args": {}} | {nest: {"num_inference_steps": 10**6}}
+    assert "OMNI_SM_MAX_STEPS" in error_of(client.invoke(CHAT, body), 400)
+
+
+ONE_MORE_ROW = """
+from omni_sm_serve.protocol.fields import FIELDS, Field, Role, Type
+FIELDS["passes"] = Field(("video",), aliases={"video": ("rounds",)}, type=Type.WHOLE, at_most=9, varies_in_batch=True)
+FIELDS["sketch"] = Field(("video",), part="file", media=Role.IMAGE)
+
+import pytest
+from omni_sm_serve.engine_info import Abilities, EngineProfile
+from omni_sm_serve.gateway.request import batch_key, bounds, normalize
+from omni_sm_serve.gateway.request.media.locate import find_media
+from omni_sm_serve.protocol.fields import Kind, kind_of
+from omni_sm_serve.protocol.routes import VIDEO
+
+normalize.translate(VIDEO, fields := {"rounds": 10, "sketch": "AAAA"}, EngineProfile())
+with pytest.raises(Exception, match="passes must be at most 9"):
+    bounds.validate_render(VIDEO, fields, (), Abilities())
+assert batch_key.settings_key(fields) == batch_key.settings_key({})
+assert [found.role for found in find_media(VIDEO, fields, users_alone=False)] == [Role.IMAGE]
+assert ("passes" in VIDEO.form.text, "sketch" in VIDEO.form.files, kind_of("sketch")) == (True, True, Kind.MEDIA)
+"""
+
+
+def test_one_row_gives_a_field_all_of_its_rules():
+    subprocess.run([sys.executable, "-c", ONE_MORE_ROW], check=True)

@@ -177,7 +177,7 @@ def test_socket_finds_a_voice_that_came_later_and_ends_when_its_voice_is_in_doub
         assert (json.loads(refusal)["type"], websocket.recv(10)) == ("error", refusal)
         assert closing_of(websocket)[1:] == (
             1008,
-            "A message was refused, so the voice is in doubt. Open a new socket.",
+            "The engine refused a message, and may now use the wrong voice. Open a new socket.",
         )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from omni_sm_serve.errors import InvocationError
 from omni_sm_serve.protocol import media
-from omni_sm_serve.protocol.kinds import Kind, kind_of
+from omni_sm_serve.protocol.fields import Kind, kind_of
 
 Body = Mapping[str, Any]
 Messages = Sequence[Body | bytes]

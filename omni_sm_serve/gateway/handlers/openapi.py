@@ -14,6 +14,7 @@ from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.request import ignored_fields, model_support, normalize
 from omni_sm_serve.protocol import routes, schema
+from omni_sm_serve.protocol.fields import rules_of, unlisted_in
 from omni_sm_serve.protocol.schema import Schema
 
 _FILE = {"type": "string", "description": "A data URL, base64, an http(s) URL or an allowed s3:// URI."}
@@ -29,7 +30,6 @@ _ATTRIBUTES = {
     "schema": {"type": "string"},
     "description": "key=value pairs: route, method, adapter, adapter_scale, output and strict.",
 }
-_OF_CLONING = ("ref_audio", "ref_text", "speaker_embedding", "x_vector_only_mode")
 _ERROR = {"description": 'An error, as {"error": {"message", "type", "param", "code"}}.'}
 
 
@@ -78,15 +78,14 @@ def _body(core: Core, route: routes.Route, body: Schema) -> Schema:
     fields = dict(body.get("properties", {}))
     if route.form:
         fields = {name: _as_json(name, field, route.form) for name, field in fields.items() if not name.endswith("[]")}
-    if route.lora is routes.Lora.EITHER:
+    if route.is_chat:
         # Chat's schema lacks what a diffusion stage reads. The other routes describe most of that.
         others = (schema.body_of(facts.schema, other.path) for other in (routes.VIDEO, routes.IMAGES, routes.SPEECH))
         described = {name: field for other in others for name, field in other.get("properties", {}).items()} | fields
         fields = {name: described.get(name, {}) for name in sorted(ignored_fields.known_names(route, facts) or fields)}
     if normalize.draws(route, facts.profile):
         fields |= {"width": _SIDE, "height": _SIDE}
-    if route is routes.IMAGES:
-        fields["stream"] = {"type": "boolean", "default": False}
+    fields |= {name: entry for name in unlisted_in(route.body) if (entry := rules_of(name).schema)}
     fields.pop("lora", None)
     if core.settings.enable_lora and not core.selector.obstacle(route):
         fields["lora"] = _LORA
@@ -99,7 +98,7 @@ def _body(core: Core, route: routes.Route, body: Schema) -> Schema:
 
 def _for_speech_model(fields: Schema, abilities: Abilities) -> Schema:
     if abilities.voice_source not in (None, "clip"):
-        fields = {name: field for name, field in fields.items() if name not in _OF_CLONING}
+        fields = {name: field for name, field in fields.items() if not rules_of(name).for_cloning}
     return fields | ({"task_type": {"const": abilities.task_type}} if abilities.task_type else {})
 
 

@@ -31,9 +31,9 @@ class StoredVideos:
         self._jobs = runner.jobs
 
     async def create(self, core: Core, exchange: Exchange) -> None:
-        draft = await forward.draft(core, exchange)
-        video = _queued(draft.fields, next(iter(core.facts.base_names), ""))
-        request = await core.pipeline.finish(draft, exchange.reservation)
+        checked = await forward.read_and_check(core, exchange)
+        video = _queued(checked.fields, next(iter(core.facts.base_names), ""))
+        request = await core.pipeline.encode(checked, exchange.reservation.size)
         if request.selected:
             await exchange.unless_left(core.verifier.wait_for(request.selected.adapter, request.call.route))
         exchange.work.running = True

@@ -24,10 +24,10 @@ class StoredVoices:
         self._voices = voices
 
     async def upload(self, core: Core, exchange: Exchange) -> None:
-        draft = await forward.draft(core, exchange)
-        assert draft.call.route.form
+        checked = await forward.read_and_check(core, exchange)
+        assert checked.call.route.form
         parts = await offload(
-            exchange.reservation.size, forms.to_parts, draft.fields, draft.call.route.form, mixed_references=False
+            exchange.reservation.size, forms.to_parts, checked.fields, checked.call.route.form, mixed_references=False
         )
         exchange.work.running = True
         voice = await self._voices.add(*_voice_in(dict(parts)))

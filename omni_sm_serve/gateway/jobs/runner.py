@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 
@@ -126,17 +125,13 @@ class JobRunner:
     async def _render_in_turn(self, job: RunningJob, work: Work) -> bytes:
         if job.admission is None:
             return await self._render(job, work)
-        ticket, turn = job.admission.arrive(job.request.batch_key)
-        try:
-            if turn:
+        with job.admission.arrive(job.request.batch_key) as turn:
+            if turn.is_queued:
                 job.accept()
-                await turn
-                job.queue_seconds = time.monotonic() - ticket.arrived
+                await turn.wait()
+                job.queue_seconds = turn.waited
                 await job.record.check_wanted()
-            self._metrics.queue_wait.observe(job.queue_seconds)
             return await self._render(job, work)
-        finally:
-            job.admission.leave(ticket)
 
     async def _render(self, job: RunningJob, work: Work) -> bytes:
         request, video = job.request, job.record.video

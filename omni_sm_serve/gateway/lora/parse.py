@@ -2,23 +2,21 @@
 
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from omni_sm_serve.errors import BadRequestError, quoted
 from omni_sm_serve.gateway.lora import ignored_keys
 from omni_sm_serve.protocol import jsoncodec, limits
-from omni_sm_serve.protocol.kinds import CONTAINERS
-from omni_sm_serve.protocol.values import Fields, Repeated, each
+from omni_sm_serve.protocol.fields import NESTS
+from omni_sm_serve.protocol.values import Fields, Repeated
 
 # The engine's own spellings.
 _NAME_KEYS = ("name", "lora_name", "adapter")
 _PATH_KEYS = ("local_path", "path", "lora_path", "lora_local_path")
 _SCALE_KEYS = ("scale", "lora_scale")
-# The engine reads `lora` in some of these and ignores it in the rest. A caller means the same by all.
-_CONTAINERS = (*CONTAINERS, "sampling_params", "extra_params", "extra_args", "session", "items")
-KEYS = frozenset({"lora", "model", *_CONTAINERS, *ignored_keys.KEYS})
+# The engine reads `lora` in some of the nested objects and ignores it in the rest. A caller means the same by all.
+KEYS = frozenset({"lora", "model", *NESTS, *ignored_keys.KEYS})
 _LARGEST_SCALE = 1_000_000  # far beyond any use, and short of overflowing the weights
 _JSON_START = re.compile(r'\s*(\{|\[\s*[]{"])')  # a name may begin with a bracket
 
@@ -78,19 +76,6 @@ def read_scale(value: Any) -> float:
             f"An adapter's scale must be a number within ±{_LARGEST_SCALE:,}, not {quoted(value)}.", param="lora"
         )
     return scale
-
-
-def holders(fields: Fields) -> Iterator[Fields]:
-    """The body, and each object in it where a caller might choose an adapter."""
-    yield fields
-    for _, inner in contents(fields):
-        if isinstance(inner, dict):
-            yield from holders(inner)
-
-
-def contents(holder: Fields) -> Iterator[tuple[str, Any]]:
-    """Each value in the holder's containers, with its container's name."""
-    return ((name, inner) for name in _CONTAINERS if name in holder for inner in each(holder[name]))
 
 
 def take_lora(holder: Fields) -> list[Any]:

@@ -15,11 +15,13 @@ from omni_sm_serve.errors import BadRequestError, NotFoundError, quoted
 from omni_sm_serve.gateway.lora import ignored_keys, parse
 from omni_sm_serve.gateway.lora.parse import LoraReference
 from omni_sm_serve.protocol.attributes import Attributes
+from omni_sm_serve.protocol.fields import Nest, holders, names_where, nested_values
 from omni_sm_serve.protocol.routes import INVOCATIONS, Lora, Route
 from omni_sm_serve.protocol.values import Fields, each
 from omni_sm_serve.settings import Settings
 
 ADAPTER_HEADER = b"x-amzn-sagemaker-adapter-identifier"
+_MAY_NAME_MODEL = names_where(lambda row: row.nest in (Nest.UNPACKED, Nest.REQUEST))
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Selector:
         unread = ignored_keys.among(attributes.others) if attributes.others else []
         judged = route.lora is not Lora.NEVER or not route.any_body  # an added route may well read stray keys
         if not parse.KEYS.isdisjoint(fields):
-            for holder in parse.holders(fields):
+            for holder in holders(fields):
                 self._check_json_text(holder, refused=ignored_keys.KEYS if judged else ("lora",))
                 values += parse.take_lora(holder)
                 unread += ignored_keys.find(holder)
@@ -138,7 +140,7 @@ class Selector:
 
     def _check_json_text(self, holder: Fields, refused: tuple[str, ...]) -> None:
         lora_is_on = self.settings.enable_lora
-        for name, inner in parse.contents(holder):
+        for name, inner in nested_values(holder):
             if isinstance(inner, str) and ignored_keys.in_json_text(inner, lora_is_on=lora_is_on).intersection(refused):
                 raise BadRequestError(f"{name} must be an object, not JSON text.", param=name)
 
@@ -219,7 +221,7 @@ class Selector:
         return None if route.lora in takes else f"The engine would ignore an adapter on {route.path} with this model."
 
     def _take_model(self, route: Route, fields: Fields) -> Iterator[str]:
-        for holder in (fields, *map(fields.get, ("extra_body", "session", "sampling_params"))):
+        for holder in (fields, *map(fields.get, _MAY_NAME_MODEL)):
             if not isinstance(holder, dict) or "model" not in holder:
                 continue
             for name in each(holder["model"]):

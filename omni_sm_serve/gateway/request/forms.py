@@ -6,6 +6,7 @@ from typing import Any
 
 from omni_sm_serve.errors import BadRequestError, TooLargeError, quoted
 from omni_sm_serve.protocol import jsoncodec, limits, media
+from omni_sm_serve.protocol.fields import FIELDS
 from omni_sm_serve.protocol.multipart import Part, check_part_count
 from omni_sm_serve.protocol.routes import Form
 from omni_sm_serve.protocol.values import Blob, Fields, Repeated, Upload, each
@@ -14,7 +15,7 @@ _NESTED_NAME = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\]){1,16})")
 _STACK_COLUMN = re.compile(r"lora\[\]\[(\w+)\]")
 _EXTRA_BODY = re.compile(r"^extra_body\[(\w+)\]")
 _JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9]\d{0,18})(\.\d{1,20})?([eE][+-]?\d{1,2})?", re.ASCII)
-_REFERENCES = {"image_reference": "image_url", "video_reference": "video_url", "audio_reference": "audio_url"}
+_REFERENCES = {name: row.url_key for name, row in FIELDS.items() if row.url_key}
 _FILE_OR_URL = ("mask_image", "reference_image")
 
 

@@ -12,7 +12,7 @@ import httpx
 
 from omni_sm_serve.errors import ForbiddenError, TooLargeError, quoted
 from omni_sm_serve.protocol import limits, media
-from omni_sm_serve.protocol.kinds import Kind, kind_of
+from omni_sm_serve.protocol.fields import Kind, kind_of
 from omni_sm_serve.protocol.values import Blob, Fields, each
 from omni_sm_serve.settings import PATH_MAX, Settings, inside
 

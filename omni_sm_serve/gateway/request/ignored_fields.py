@@ -1,4 +1,4 @@
-"""The fields of a request that nothing will read."""
+"""Finds the fields of a request that nothing will read, for the log, the reply's attributes and `strict=true`."""
 
 import difflib
 import math
@@ -11,41 +11,18 @@ from omni_sm_serve.errors import BadRequestError, quoted
 from omni_sm_serve.gateway.request import bounds, chat_messages
 from omni_sm_serve.gateway.request.normalize import size_in
 from omni_sm_serve.protocol import limits
-from omni_sm_serve.protocol.kinds import CONTAINERS
-from omni_sm_serve.protocol.routes import CHAT, IMAGES, SPEECH, SPEECH_BATCH, Lora, Route
+from omni_sm_serve.protocol.fields import CONTAINERS, unlisted_in
+from omni_sm_serve.protocol.routes import CHAT, SPEECH_BATCH, Route
 from omni_sm_serve.protocol.values import Fields, each
 
-# Read by the engine or by the gateway, and not in the engine's schema.
-_UNLISTED = {
-    IMAGES: frozenset({"stream"}),
-    SPEECH: frozenset({"speaker", "references"}),
-    SPEECH_BATCH: frozenset({"speaker", "items.speaker"}),
-}
-_OMNI_CHAT = frozenset(
-    [
-        "modalities",
-        "audio",
-        "voice",
-        "speaker",
-        "language",
-        "instructions",
-        "ref_audio",
-        "additional_information",
-        "sampling_params_list",
-        "return_stage_metrics",
-    ]
-)
-# Chat has the schema of a language model, of which a diffusion model reads these.
-_DIFFUSION_CHAT = frozenset(
-    ["model", "messages", "stream", "stream_options", "user", "audio", "extra_args", "extra_params"]
-)
 # Plain text that is sent as a form parses to one long name, and that must not be logged.
 _FIELD_NAME = re.compile(r"[\w\[\].-]{1,60}")
 _MAY_BE_OVERRULED = frozenset({"width", "height", "seconds"})
-_NAMED = 20
+_MAX_LISTED = 20
 
 
 def known_names(route: Route, facts: EngineFacts) -> frozenset[str] | None:
+    """Returns the fields that this model reads on the route, or None if that is not known."""
     profile = facts.profile
     return _known(route, facts.field_names.get(route.path), profile.kind, profile.abilities.chat_fields)
 
@@ -54,13 +31,18 @@ def known_names(route: Route, facts: EngineFacts) -> frozenset[str] | None:
 def _known(route: Route, listed: frozenset[str] | None, kind: str, drawing: tuple[str, ...]) -> frozenset[str] | None:
     if listed is None:
         return route.form.text | route.form.files | route.form.json if route.form else None
-    if route.lora is not Lora.EITHER:
-        return listed | _UNLISTED.get(route, frozenset())
+    if route is SPEECH_BATCH:
+        return listed.union(unlisted_in(route.body), (f"items.{name}" for name in unlisted_in(route.body)))
+    if not route.is_chat:
+        return listed | unlisted_in(route.body)
     if kind == "autoregressive":
-        return listed | _OMNI_CHAT
+        return listed | unlisted_in("omni chat")
     if not drawing:
         return None
-    known = _DIFFUSION_CHAT.union(drawing, () if kind == "diffusion" else listed | _OMNI_CHAT)
+    # Chat has the schema of a language model, of which a diffusion model reads little.
+    known = unlisted_in("diffusion chat").union(
+        drawing, () if kind == "diffusion" else listed | unlisted_in("omni chat")
+    )
     return known if route is CHAT else known - {"stream", "stream_options"}
 
 
@@ -78,7 +60,7 @@ def find(route: Route, fields: Fields, facts: EngineFacts) -> list[str]:
         items = [item for item in each(fields.get("items")) if isinstance(item, dict)]
         inner = (f"items.{name}" for item in items for name, value in item.items() if value is not None)
         names += [name for name in dict.fromkeys(inner) if name not in known]
-    if route.lora is Lora.EITHER and facts.profile.kind == "diffusion":
+    if route.is_chat and facts.profile.kind == "diffusion":
         names += chat_messages.unread(fields.get("messages"))
     most = facts.profile.abilities.max_masked_pixels
     if most and "mask_image" in fields and math.prod(size_in(fields.get("size")) or ()) > most:
@@ -87,13 +69,13 @@ def find(route: Route, fields: Fields, facts: EngineFacts) -> list[str]:
 
 
 def _overruled(route: Route, fields: Fields, known: frozenset[str]) -> list[str]:
-    """Two sides that agreed with the size have become that size by now."""
+    """Returns the fields that lose to another. A width and height that agreed with `size` have been merged into it."""
     if _MAY_BE_OVERRULED.isdisjoint(fields):
         return []
     sides: list[str] = [side for side in ("width", "height") if fields.get(side) and side in known]
-    if route.lora is Lora.EITHER:  # chat goes by the sides, and can do with one
+    if route.is_chat:  # chat goes by the sides, and can do with one
         return [] if not fields.get("size") else ["size"] if len(sides) == 2 else sides
-    return sides + ["seconds"] * ("seconds" in known and bounds.lengths_differ(fields))
+    return [*sides, "seconds"] if "seconds" in known and bounds.lengths_differ(fields) else sides
 
 
 def refusal(name: str, route: Route, facts: EngineFacts) -> BadRequestError:
@@ -111,7 +93,7 @@ def refusal(name: str, route: Route, facts: EngineFacts) -> BadRequestError:
 
 
 def _nearest(name: str, known: list[str]) -> str | None:
-    """A near spelling, or else a name that shares a word, as `steps` does with `num_inference_steps`."""
+    """Returns a near spelling, or else a name that shares a word, as `steps` does with `num_inference_steps`."""
     words = set(re.split(r"[_.]", name)) - {"num", "id"}
     related = [other for other in known if words.intersection(other.split("_"))]
     searches = ((known, 0.8), (related, 0.0), (known, 0.6))
@@ -119,13 +101,13 @@ def _nearest(name: str, known: list[str]) -> str | None:
 
 
 def shown(names: list[str]) -> list[str]:
-    """For the log and the header: what is no plain name, or finds no room, is only counted."""
+    """Returns the names for the log and the header. Those that are no plain names, or do not fit, are only counted."""
     listed: list[str] = []
     for name in filter(_FIELD_NAME.fullmatch, names):
-        if len(listed) == _NAMED or len(attribute([*listed, name])) > limits.ATTRIBUTE_CHARS - 20:
+        if len(listed) == _MAX_LISTED or len(attribute([*listed, name])) > limits.ATTRIBUTE_CHARS - 20:
             break
         listed.append(name)
-    return listed + [f"{len(names) - len(listed)}_more"] * (len(listed) < len(names))
+    return listed if len(listed) == len(names) else [*listed, f"{len(names) - len(listed)}_more"]
 
 
 def attribute(names: list[str]) -> bytes:

@@ -2,7 +2,8 @@
 
 from omni_sm_serve.engine_info import EngineProfile
 from omni_sm_serve.errors import BadRequestError
-from omni_sm_serve.gateway.request.media.locate import FORM_FIELDS, MediaInput, Role
+from omni_sm_serve.gateway.request.media.locate import MediaInput
+from omni_sm_serve.protocol.fields import Role, media_in
 from omni_sm_serve.protocol.routes import (
     AUDIO,
     CHAT,
@@ -37,7 +38,7 @@ def route_obstacle(route: Route, profile: EngineProfile) -> str | None:
         return "This is a diffusion model, and that route is for language models."
     if route.makes == "text" and (profile.version or "").startswith("0.28."):
         return f"vLLM-Omni 0.28 cannot serve {route.path}, whatever the request holds."
-    if route.lora is Lora.EITHER and abilities.chat_obstacle:
+    if route.is_chat and abilities.chat_obstacle:
         return abilities.chat_obstacle
     if route is SPEECH_BATCH and profile.kind == "diffusion":
         return "A diffusion model takes no batches."
@@ -55,7 +56,7 @@ def _can_make(wanted: str, outputs: tuple[str, ...], profile: EngineProfile) -> 
 
 def _audio_obstacle(route: Route, profile: EngineProfile) -> str | None:
     if profile.kind == "autoregressive":
-        only_speaks = route.lora is Lora.EITHER and profile.abilities.outputs == ("audio",)
+        only_speaks = route.is_chat and profile.abilities.outputs == ("audio",)
         return "This model turns text into speech." if route is AUDIO or only_speaks else None
     rate, assumed = profile.abilities.sample_rate, _ASSUMED_RATES.get(route)
     if rate and assumed not in (None, rate) and route.path != profile.main_route:
@@ -74,7 +75,7 @@ def unread_inputs(route: Route, profile: EngineProfile) -> list[str]:
     """The route's media fields that this model would pass over."""
     abilities = profile.abilities
     if route.form and abilities.image_input == "never":
-        return list(FORM_FIELDS)
+        return list(media_in(route.body))
     return ["mask_image", "reference_image"] if route is EDITS and abilities.reads_mask is False else []
 
 

@@ -1,4 +1,4 @@
-"""What callers write for other APIs, and the engine would pass over, in the engine's own words."""
+"""Rewrites the field names and values of other APIs, which the engine would ignore, into the engine's own."""
 
 import re
 from functools import lru_cache
@@ -8,47 +8,36 @@ from omni_sm_serve.engine_info import EngineProfile
 from omni_sm_serve.errors import BadRequestError, quoted
 from omni_sm_serve.gateway.request import chat_messages
 from omni_sm_serve.protocol import jsoncodec
-from omni_sm_serve.protocol.kinds import CONTAINERS
-from omni_sm_serve.protocol.routes import AUDIO, CHAT, EDITS, IMAGES, SPEECH, VIDEO, VIDEO_JOBS, Lora, Route
+from omni_sm_serve.protocol.fields import CONTAINERS, aliases_in
+from omni_sm_serve.protocol.routes import CHAT, Route
 from omni_sm_serve.protocol.values import Fields, each
 
 _SIZE = re.compile(r"\s*(\d{1,9})\s*[xX*\N{MULTIPLICATION SIGN}]\s*(\d{1,9})\s*", re.ASCII)
-_OF_IMAGES = {"num_outputs_per_prompt": "n", "num_images_per_prompt": "n"}
-_OF_CHAT = {"n": "num_outputs_per_prompt"}
-# What Hugging Face's `inputs` is: the first of these that the body lacks.
-_INPUTS = {
-    IMAGES: ("prompt",),
-    EDITS: ("prompt", "image"),
-    VIDEO: ("prompt", "input_reference"),
-    VIDEO_JOBS: ("prompt", "input_reference"),
-    SPEECH: ("input",),
-    AUDIO: ("input",),
-}
 
 
 def draws(route: Route, profile: EngineProfile) -> bool:
-    """Whether the request's size and steps go to a diffusion stage."""
-    return route.lora is Lora.FIELD or (route.lora is Lora.EITHER and profile.kind in ("diffusion", "mixed"))
+    """Returns whether the request's size and steps go to a diffusion stage."""
+    return route.always_draws or (route.is_chat and profile.kind in ("diffusion", "mixed"))
 
 
 def translate(route: Route, fields: Fields, profile: EngineProfile) -> None:
-    """Whatever contradicts another field stays where it is, to be reported as ignored."""
+    """Rewrites the fields in place. One that contradicts another stays as it is, and is later reported as ignored."""
     for name in CONTAINERS:
         if name in fields:
             _unpack(route, fields, name)
     if "inputs" in fields:
         _place_inputs(route, fields)
     # On the text routes, null can mean something else than the default.
-    if route.form or (route.renders and (route.lora is not Lora.EITHER or profile.kind == "diffusion")):
+    if route.form or (route.renders and (not route.is_chat or profile.kind == "diffusion")):
         for name in [name for name, value in fields.items() if value is None]:
             del fields[name]
     if draws(route, profile):
         _one_size(fields)
-    other_names = _OF_IMAGES if route in (IMAGES, EDITS) else {}
-    if route.lora is Lora.EITHER and profile.kind == "diffusion":
+    body = route.body
+    if route.is_chat and profile.kind == "diffusion":
         chat_messages.translate(fields.get("messages"))
-        other_names = _OF_CHAT
-    for old, new in other_names.items():
+        body = "diffusion chat"
+    for old, new in aliases_in(body).items():
         if old in fields and fields.setdefault(new, fields[old]) == fields[old]:
             del fields[old]
 
@@ -87,7 +76,7 @@ def _unpack(route: Route, fields: Fields, container: str) -> None:
 def _place_inputs(route: Route, fields: Fields) -> None:
     if route is CHAT and "messages" not in fields and isinstance(fields["inputs"], str):
         fields["messages"] = [{"role": "user", "content": fields.pop("inputs")}]
-    elif name := next((name for name in _INPUTS.get(route, ()) if name not in fields), None):
+    elif name := next((name for name in route.inputs if name not in fields), None):
         fields[name] = fields.pop("inputs")
 
 

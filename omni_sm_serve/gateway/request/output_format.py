@@ -1,54 +1,43 @@
-"""In which format, and as a file or as events, a request wants its result."""
+"""Works out in which file format a request wants its result, and whether whole or as events."""
 
 import posixpath
-from dataclasses import dataclass
 
 from omni_sm_serve.engine_info import EngineProfile
 from omni_sm_serve.errors import BadRequestError, quoted
 from omni_sm_serve.gateway.request.call import Call, Events
-from omni_sm_serve.protocol.routes import AUDIO, CHAT, EDITS, IMAGES, SPEECH, VIDEO, VIDEO_CONTENT, VIDEO_JOBS, Route
+from omni_sm_serve.protocol.routes import (
+    AUDIO,
+    CHAT,
+    EDITS,
+    IMAGE_FORMATS,
+    IMAGES,
+    ROUTES,
+    SPEECH,
+    Route,
+)
 from omni_sm_serve.protocol.values import Fields
 
-
-@dataclass(frozen=True)
-class _Formats:
-    field: str | None
-    by_suffix: dict[str, str]
-
-
-_IMAGE = _Formats("output_format", {"png": "png", "jpeg": "jpeg", "jpg": "jpeg", "webp": "webp"})
-_SOUND = _Formats("response_format", {name: name for name in ("wav", "mp3", "flac", "opus", "pcm")} | {"ogg": "opus"})
-_VIDEO = _Formats(None, {"mp4": "mp4"})
-_FORMATS = {
-    IMAGES: _IMAGE,
-    EDITS: _IMAGE,
-    SPEECH: _SOUND,
-    AUDIO: _SOUND,
-    VIDEO: _VIDEO,
-    VIDEO_JOBS: _VIDEO,
-    VIDEO_CONTENT: _VIDEO,
-}
 # Any other ending is taken for a part of the name.
 _MEDIA_SUFFIXES = frozenset(
     ["gif", "bmp", "tif", "tiff", "avif", "heic", "svg", "aac", "m4a", "webm", "mov", "mkv", "avi"]
-).union(*(formats.by_suffix for formats in _FORMATS.values()))
+).union(*(formats.by_suffix for formats in (route.formats for route in ROUTES) if formats))
 
 
 def format_of_output(route: Route, location: str) -> str | None:
     suffix = posixpath.splitext(location)[1][1:].lower()
-    if suffix not in _MEDIA_SUFFIXES:
+    if suffix not in _MEDIA_SUFFIXES or route.formats is None:
         return None
-    by_suffix = _FORMATS[route].by_suffix
+    by_suffix = route.formats.by_suffix
     if suffix not in by_suffix:
         raise BadRequestError(f"{route.path} cannot make .{suffix}. It makes: {', '.join(by_suffix)}.", param="output")
     return by_suffix[suffix]
 
 
-def settle(call: Call, fields: Fields, profile: EngineProfile) -> Events | None:
-    """Returns the events that the gateway has to make, where the engine would answer in one piece."""
+def apply(call: Call, fields: Fields, profile: EngineProfile) -> Events | None:
+    """Sets the result's format. Returns the events to make if the caller wants a stream that the engine lacks."""
     route, output = call.route, call.attributes.output
     if route in (IMAGES, EDITS):
-        _settle_image(fields, output)
+        _check_image_format(fields, output)
     streams = str(fields.get("stream")).lower() in ("true", "1") or fields.get("stream_format") == "sse"
     if output:
         if streams:
@@ -72,7 +61,7 @@ def _answers_whole(route: Route, fields: Fields, profile: EngineProfile) -> bool
     return route is IMAGES or (route in (EDITS, CHAT) and profile.kind == "diffusion")
 
 
-def _settle_image(fields: Fields, output: str | None) -> None:
+def _check_image_format(fields: Fields, output: str | None) -> None:
     if fields.get("response_format") == "url":
         if not output:
             raise BadRequestError(
@@ -81,13 +70,13 @@ def _settle_image(fields: Fields, output: str | None) -> None:
                 param="response_format",
             )
         del fields["response_format"]
-    if (asked := fields.get("output_format")) and str(asked).lower() not in _IMAGE.by_suffix:
+    if (asked := fields.get("output_format")) and str(asked).lower() not in IMAGE_FORMATS.by_suffix:
         raise BadRequestError(f"output_format takes png, jpeg or webp, not {quoted(asked, 20)}.", param="output_format")
 
 
 def _follow_suffix(route: Route, fields: Fields, output: str) -> None:
-    formats, wanted = _FORMATS[route], format_of_output(route, output)
-    if wanted is None or formats.field is None:
+    formats, wanted = route.formats, format_of_output(route, output)
+    if wanted is None or formats is None or formats.field is None:
         return
     asked = fields[formats.field] = fields.get(formats.field) or wanted
     if formats.by_suffix.get(str(asked).lower()) != wanted:

@@ -1,4 +1,8 @@
-"""From the body that a caller sent to the body that the engine gets: parse, adapter, fit, guard, media, encode."""
+"""Turns what a caller sent into what the engine gets. Requests, jobs, sockets and the warm-up all come through here.
+
+`check` parses a body, renames its fields, selects the adapter, validates, and fetches the media. `encode` then writes
+the result for the engine.
+"""
 
 from collections.abc import Container
 from typing import Protocol
@@ -18,17 +22,16 @@ from omni_sm_serve.gateway.request.media.fetch import Fetcher
 from omni_sm_serve.gateway.request.media.locate import MediaInput, find_media
 from omni_sm_serve.gateway.request.media.prepare import MediaPreparer
 from omni_sm_serve.gateway.request.media.s3_objects import S3Media
-from omni_sm_serve.gateway.request.plain import PlainRequests
 from omni_sm_serve.gateway.request.voice_fields import without_needless_labels
 from omni_sm_serve.protocol import jsoncodec
 from omni_sm_serve.protocol.multipart import write_multipart
-from omni_sm_serve.protocol.routes import AUDIO, CHAT, IMAGES, INVOCATIONS, VIDEO, VIDEO_JOBS, Lora
+from omni_sm_serve.protocol.routes import AUDIO, CHAT, IMAGES, INVOCATIONS, VIDEO, VIDEO_JOBS
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.settings import Settings
 
 
 class Trace(Protocol):
-    """What is known of a request so far, so that a refusal is logged with it."""
+    """Receives what is learned of a request step by step, so that a refusal is logged with it."""
 
     call: Call
     selected: SelectedAdapter | None
@@ -43,35 +46,37 @@ class Pipeline:
         self._bounds = bounds.Bounds(settings)
         self._media = MediaPreparer(Fetcher(settings, self._guards))
         self._s3_media = s3_media
-        self.plain = PlainRequests()
 
-    async def prepare(self, call: Call, body: bytes, reservation: ByteReservation) -> EngineRequest:
-        return await self.finish(await self.draft(call, body, reservation), reservation)
-
-    async def draft(
+    async def check(
         self, call: Call, body: bytes, reservation: ByteReservation, trace: Trace | None = None
     ) -> CheckedRequest:
-        call, fields = await offload(reservation.size, self.read, call, body)
+        """Checks an HTTP request's body. Raises a RequestError for the caller if it cannot be served."""
+        call, fields = await offload(reservation.size, self._parse, call, body)
         if trace:
             trace.call = call
         model_support.check_route(call.route, self._facts.profile)
-        if fields is None:
-            return CheckedRequest(call, {}, await self.resolve(call, {}, reservation, trace=trace), unread=body)
-        events = output_format.settle(call, fields, self._facts.profile)
-        return CheckedRequest(call, fields, await self.resolve(call, fields, reservation, trace=trace), events)
-
-    async def finish(self, draft: CheckedRequest, reservation: ByteReservation) -> EngineRequest:
-        if draft.unread is not None:
-            return EngineRequest(draft.call, [draft.unread], {}, draft.selected)
-        request = await offload(reservation.size, self.encode, draft.call, draft.fields, draft.selected)
-        request.events = draft.events
-        request.size_is_certain = draft.call.route is IMAGES and bounds.is_made_as_asked(
-            draft.fields, self._facts.profile.abilities
-        )
+        events = None if fields is None else output_format.apply(call, fields, self._facts.profile)
+        request = await self._check_fields(call, fields or {}, reservation, None, trace)
+        request.events, request.unread = events, body if fields is None else None
         return request
 
-    def read(self, call: Call, body: bytes) -> tuple[Call, Fields | None]:
-        """The call as its body shows it to be, and the fields in the engine's words, unless it passes unread."""
+    async def check_message(
+        self, call: Call, fields: Fields, reservation: ByteReservation, so_far: SelectedAdapter | None = None
+    ) -> CheckedRequest:
+        """Checks one message of a socket. `so_far` is the adapter that the socket has selected already."""
+        model_support.check_route(call.route, self._facts.profile)
+        if call.route.renders and fields.get("type") == "session.start":
+            normalize.translate(call.route, fields, self._facts.profile)
+        return await self._check_fields(call, fields, reservation, so_far, None)
+
+    async def encode(self, checked: CheckedRequest, size: int = 0) -> EngineRequest:
+        """Writes the body for the engine, and leaves `checked` as it is. `size` is about how large it will be."""
+        if checked.unread is not None:
+            return EngineRequest(checked.call, [checked.unread], {}, checked.selected)
+        return await offload(size, self._encode, checked)
+
+    def _parse(self, call: Call, body: bytes) -> tuple[Call, Fields | None]:
+        """Returns the call, which a chat's body may redirect, and its fields, or None if the body passes unread."""
         fields = parse_body(body, call.headers, call.route)
         if fields is None:
             return call, None
@@ -83,70 +88,65 @@ class Pipeline:
             forms.normalise(fields, call.route.form)
         return call, fields
 
-    async def resolve(
+    async def _check_fields(
         self,
         call: Call,
         fields: Fields,
         reservation: ByteReservation,
-        so_far: SelectedAdapter | None = None,
-        trace: Trace | None = None,
-    ) -> SelectedAdapter | None:
-        """The steps that every door takes. The fields lose their mentions of adapters, and gain their media."""
+        so_far: SelectedAdapter | None,
+        trace: Trace | None,
+    ) -> CheckedRequest:
+        """Takes the adapter out of the fields, validates the rest, and puts their media in place."""
         selected = None
-        if requested := await offload(reservation.size, self.take_adapter_request, call, fields):
+        if requested := await offload(reservation.size, self._take_adapter_request, call, fields):
             selected = await self._selector.resolve(call.route, requested, so_far)
         if trace:
             trace.selected = selected
-        if call.route is not IMAGES or not self.plain.has_passed(fields):
-            await self.complete(call, fields, reservation, trace)
-        return selected
+        inputs, sources = await offload(reservation.size, self._validate, call, fields, trace)
+        if sources.in_s3:
+            await self._s3_media.fetch(sources.in_s3, reservation)
+        if inputs:
+            local = {path for _, path in sources.local}
+            await self._media.prepare(call.route, inputs, local, self._facts.profile.abilities, reservation)
+        if call.route.speaks:
+            fields = without_needless_labels(call.route, fields)
+        return CheckedRequest(call, fields, selected)
 
-    def take_adapter_request(self, call: Call, fields: Fields) -> AdapterRequest | None:
+    def _take_adapter_request(self, call: Call, fields: Fields) -> AdapterRequest | None:
         if call.query:
             self._selector.check_query(call.query)
         return self._selector.take_adapter_request(call.route, fields, call.attributes, call.adapter_header)
 
-    async def complete(
-        self, call: Call, fields: Fields, reservation: ByteReservation, trace: Trace | None = None
-    ) -> None:
-        """Checks the fields, and then fetches and mends their media."""
-        places, sources = await offload(reservation.size, self._check, call, fields, trace)
-        if sources.in_s3:
-            await self._s3_media.fetch(sources.in_s3, reservation)
-        if places:
-            local = {path for _, path in sources.local}
-            await self._media.take(call.route, places, local, self._facts.profile.abilities, reservation)
-
-    def _check(self, call: Call, fields: Fields, trace: Trace | None) -> tuple[list[MediaInput], Sources]:
+    def _validate(self, call: Call, fields: Fields, trace: Trace | None) -> tuple[list[MediaInput], Sources]:
         route, profile = call.route, self._facts.profile
         unread = ignored_fields.find(route, fields, self._facts)
         if unread and trace:
             trace.ignored_fields = ignored_fields.shown(unread)
         if unread and call.attributes.strict:
             raise ignored_fields.refusal(unread[0], route, self._facts)
-        if (route.renders and profile.kind == "diffusion") or route.lora is Lora.FIELD:
+        if (route.renders and profile.kind == "diffusion") or route.always_draws:
             check_prompt_length(fields)
-        places = find_media(route, fields, users_alone=profile.kind == "diffusion")
+        inputs = find_media(route, fields, users_alone=profile.kind == "diffusion")
         sources = self._guards.check(fields)
-        for slot, path in sources.local:  # as they were checked
+        for slot, path in sources.local:  # the engine gets the very paths that were checked
             slot.replace(path)
-        model_support.check_inputs(route, places, profile)
+        model_support.check_inputs(route, inputs, profile)
         self._check_bounds(call, fields, frozenset(unread) if unread else ())
-        if route is IMAGES and not unread:
-            self.plain.note_passed(fields)
-        return places, sources
+        return inputs, sources
 
     def _check_bounds(self, call: Call, fields: Fields, unread: Container[str]) -> None:
         route, profile = call.route, self._facts.profile
         if normalize.draws(route, profile) or route is AUDIO:
-            bounds.settle_render(route, fields, unread, profile.abilities)
-        if route.renders or route.decodes or route.lora is Lora.FIELD:
+            bounds.validate_render(route, fields, unread, profile.abilities)
+        if route.renders or route.decodes or route.always_draws:
             self._bounds.check(fields, unread, profile.abilities)
 
-    def encode(self, call: Call, fields: Fields, selected: SelectedAdapter | None) -> EngineRequest:
-        request = EngineRequest(call, [], {}, selected)
-        if call.route.speaks:
-            fields = without_needless_labels(call.route, fields)
+    def _encode(self, checked: CheckedRequest) -> EngineRequest:
+        call, fields, selected = checked.call, checked.fields, checked.selected
+        request = EngineRequest(call, [], {}, selected, events=checked.events)
+        request.size_is_certain = call.route is IMAGES and bounds.is_made_as_asked(
+            fields, self._facts.profile.abilities
+        )
         if call.route.renders or call.route is VIDEO_JOBS:
             path = VIDEO.path if call.route is VIDEO_JOBS else call.path
             request.batch_key = (path, selected and (selected.adapter.id, selected.scale), settings_key(fields))

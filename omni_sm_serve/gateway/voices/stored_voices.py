@@ -10,12 +10,12 @@ import msgspec
 
 from omni_sm_serve.errors import BadRequestError, EngineError, NotFoundError, quoted
 from omni_sm_serve.gateway.queue.in_flight import InFlight
-from omni_sm_serve.gateway.request.voice_fields import labels_in, without_needless_labels
+from omni_sm_serve.gateway.request.voice_fields import labels_in
 from omni_sm_serve.gateway.upstream.client import EngineClient
 from omni_sm_serve.gateway.voices.engine_cache import CachedVoice, EngineVoiceCache, Releases
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.error_shape import COPY_MARK
-from omni_sm_serve.protocol.routes import VOICES, Route
+from omni_sm_serve.protocol.routes import VOICES
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.store import records
 from omni_sm_serve.store.async_store import AsyncStore, gather_or_cancel, with_retries
@@ -64,15 +64,13 @@ class Voices:
         stored = await with_retries(lambda: self._store.read_each(keys, self._record))
         self._own_keys = keys - {voice_key(voice.name) for voice in stored}
 
-    async def lend(self, route: Route, fields: Fields, releases: Releases) -> Fields:
-        """The fields, with each stored voice under the name of its copy. Any other is left to the engine."""
-        fields = without_needless_labels(route, fields)
+    async def use_cached(self, fields: Fields, releases: Releases) -> None:
+        """Replaces each stored voice's name by that of its copy in the engine. Other names are left to the engine."""
         labels = list(labels_in(fields))
         names = list({label.value for label in labels})
         copies = dict(zip(names, await gather_or_cancel(self.copy_of(name, releases) for name in names), strict=True))
         for label in labels:
             label.replace(copies.get(label.value) or label.value)
-        return fields
 
     async def copy_of(self, name: str, releases: Releases) -> str | None:
         """None for a name that is not in the store."""

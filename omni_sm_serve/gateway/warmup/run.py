@@ -70,12 +70,12 @@ class Warmup:
         if self._configured is None and runner.main_route:
             await runner.find(runner.main_route)
         for configured in self._configured or ():
-            call = await runner.run_configured(configured)
-            takes_adapters = call.route.renders and not self._selector.obstacle(call.route)
+            sample = await runner.run_configured(configured)
+            takes_adapters = sample.route.renders and not self._selector.obstacle(sample.route)
             if takes_adapters and runner.sample is None:
-                await runner.adopt(call, configured.body)
-            elif self._may_get_a_graph(call.route):
-                await runner.repeat_briefly(call, configured.body)
+                await runner.adopt(sample)
+            elif self._may_get_a_graph(sample.route):
+                await runner.repeat_briefly(sample)
 
     def _may_get_a_graph(self, route: Route) -> bool:
         """A CUDA graph is captured in the second render of its size."""

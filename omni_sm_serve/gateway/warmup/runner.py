@@ -10,8 +10,7 @@ from omni_sm_serve.engine_info import EngineFacts
 from omni_sm_serve.errors import RequestError, StartupError
 from omni_sm_serve.gateway.lora.select import SelectedAdapter
 from omni_sm_serve.gateway.queue.budget import BodyBudget, ByteReservation
-from omni_sm_serve.gateway.request import output_format
-from omni_sm_serve.gateway.request.call import Call, EngineRequest
+from omni_sm_serve.gateway.request.call import Call, CheckedRequest
 from omni_sm_serve.gateway.request.pipeline import Pipeline
 from omni_sm_serve.gateway.upstream.client import EngineClient, failure_of
 from omni_sm_serve.gateway.warmup.bodies import samples_for, seeded, shortened
@@ -19,12 +18,9 @@ from omni_sm_serve.logs import log
 from omni_sm_serve.models import families
 from omni_sm_serve.protocol import jsoncodec
 from omni_sm_serve.protocol.routes import (
-    EDITS,
-    IMAGES,
     SPEECH,
     VIDEO,
     VIDEO_JOBS,
-    Lora,
     Route,
     RouteTable,
     check_method,
@@ -68,7 +64,7 @@ class WarmupRunner:
 
     async def find(self, route: Route) -> None:
         """Tries the automatic requests of a route, unless there is a sample already."""
-        if route.lora is Lora.FIELD and route not in (IMAGES, EDITS):
+        if route.makes == "video":
             route = VIDEO  # for jobs and the socket
         if self.sample or route in self._tried_routes:
             return
@@ -90,60 +86,51 @@ class WarmupRunner:
             first_failure or "it has no request for that route",
         )
 
-    async def run_configured(self, configured: WarmupRequest) -> Call:
-        """Returns the call that it came to."""
+    async def run_configured(self, configured: WarmupRequest) -> SampleRequest:
+        """Runs one request of OMNI_SM_WARMUP, and returns it without its adapter. Raises if it fails."""
         try:
-            request = await self._prepare(configured)
-            failure = _any_failure(await self._send(request))
+            checked = await self._check(configured)
+            failure = _any_failure(await self._send(checked))
         except RequestError as error:
             failure = str(error)
         if failure:
             raise StartupError(f"The OMNI_SM_WARMUP request to {configured.route} failed: {failure}")
-        return request.call
+        return SampleRequest(checked.call.route, checked.fields)
 
-    async def repeat_briefly(self, call: Call, body: Fields) -> None:
-        """A model that refuses so few steps loses nothing by that."""
-        await self.run(SampleRequest(call.route, shortened(await self._as_sent(call, body))), None)
+    async def repeat_briefly(self, sample: SampleRequest) -> None:
+        """Runs a request again with two steps. It does no harm if the model refuses so few."""
+        await self.run(SampleRequest(sample.route, shortened(sample.fields)), None)
 
-    async def adopt(self, call: Call, body: Fields) -> None:
-        """Makes a configured request the sample."""
-        self.sample = SampleRequest(call.route, seeded(await self._as_sent(call, body)))
+    async def adopt(self, sample: SampleRequest) -> None:
+        """Makes a configured request the one with which adapters are verified."""
+        self.sample = SampleRequest(sample.route, seeded(sample.fields))
         if self._facts.profile.kind == "autoregressive":
             return
         # It runs many times, so it takes few steps where the model allows that.
-        short = SampleRequest(call.route, shortened(self.sample.fields))
+        short = SampleRequest(sample.route, shortened(self.sample.fields))
         if not failure_of(await self.run(short, None)):
             self.sample = short
 
     async def run(self, sample: SampleRequest, selected: SelectedAdapter | None) -> httpx.Response:
         call = Call(sample.route.path, route=sample.route)
-        return await self._send(self._pipeline.encode(call, sample.fields, selected))
+        return await self._send(CheckedRequest(call, sample.fields, selected))
 
     async def run_at_once(self, sample: SampleRequest, selected: SelectedAdapter | None, count: int) -> None:
         async with self.exclusive:
             responses = await asyncio.gather(*(self.run(sample, selected) for _ in range(count)))
         self.has_failed |= selected is None and any(response.is_server_error for response in responses)
 
-    async def _prepare(self, configured: WarmupRequest) -> EngineRequest:
+    async def _check(self, configured: WarmupRequest) -> CheckedRequest:
         call = Call(configured.route).redirected(configured.route, self._table)
         check_method(call.route, call.method)
         if call.route is VIDEO_JOBS:  # which would answer before anything has run
             call = call.redirected(VIDEO.path, self._table)
         body = b"".join(jsoncodec.encode(configured.body))
-        return await self._pipeline.prepare(call, body, self._reservation())
+        budget = BodyBudget(self._settings.max_body_bytes)  # its own, as no caller competes yet
+        return await self._pipeline.check(call, body, ByteReservation(budget))
 
-    async def _as_sent(self, call: Call, body: Fields) -> Fields:
-        """Without its adapter: a sample runs with every one."""
-        fields = self._pipeline.read(call, b"".join(jsoncodec.encode(body)))[1] or {}
-        output_format.settle(call, fields, self._facts.profile)
-        self._pipeline.take_adapter_request(call, fields)
-        await self._pipeline.complete(call, fields, self._reservation())
-        return fields
-
-    def _reservation(self) -> ByteReservation:
-        return ByteReservation(BodyBudget(self._settings.max_body_bytes))  # no caller competes yet
-
-    async def _send(self, request: EngineRequest) -> httpx.Response:
+    async def _send(self, checked: CheckedRequest) -> httpx.Response:
+        request = await self._pipeline.encode(checked)
         try:
             async with asyncio.timeout(REQUEST_SECONDS):
                 return await self._engine.send(request)

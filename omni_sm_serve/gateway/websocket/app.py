@@ -8,7 +8,6 @@ from omni_sm_serve.errors import ForbiddenError, RequestError, quoted
 from omni_sm_serve.gateway.access_log import LogEntry
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.queue.budget import ByteReservation
-from omni_sm_serve.gateway.request import model_support
 from omni_sm_serve.gateway.request.call import Call
 from omni_sm_serve.gateway.websocket.session import CallerSocket, Session
 from omni_sm_serve.logs import log
@@ -56,8 +55,8 @@ class WebSocketApp:
     async def _converse(self, entry: LogEntry, scope: Scope, caller: CallerSocket) -> None:
         core, call = self._core, entry.call
         await core.admit_caller()
-        model_support.check_route(call.route, core.facts.profile)
-        entry.selected = await core.pipeline.resolve(call, {}, ByteReservation(core.budget))
+        # The handshake is checked like an empty message, as its headers may select an adapter.
+        entry.selected = (await core.pipeline.check_message(call, {}, ByteReservation(core.budget))).selected
         with core.in_flight.begin() as work, Session(core, entry, caller, work) as session:
             entry.sent_at = time.monotonic()
             await core.engine.app(core.engine.scope_for(call, scope, call.headers), session.receive, session.send)

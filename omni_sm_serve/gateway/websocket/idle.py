@@ -1,47 +1,22 @@
 """Ending a socket on which nothing happens, since it would hold the engine for good."""
 
 import asyncio
-from dataclasses import dataclass
 
 from omni_sm_serve.errors import IdleError
 from omni_sm_serve.gateway.queue.in_flight import Work
+from omni_sm_serve.protocol.routes import Dialogue
 from omni_sm_serve.protocol.values import Fields
 
 # So long the engine may be silent about a piece of work, before the idle time begins. Not all work has a last word.
 OWED_SECONDS = 3600.0
 
 
-@dataclass(frozen=True)
-class _Dialogue:
-    """The messages after which the engine owes an answer, and its last words on one."""
-
-    asks: tuple[str, ...]
-    answers: tuple[str, ...]
-    # Each ask gets its own answer. Otherwise one answers all so far.
-    one_each: bool = False
-
-
-_DUPLEX = _Dialogue(
-    ("response.create", "input.commit", "input_audio_buffer.commit"),
-    ("response.done", "response.listen", "response.audio.done", "response.output_audio.done", "transcription.done"),
-)
-_DIALOGUES = {
-    "/v1/audio/speech/stream": _Dialogue(("input.done",), ("session.done",), one_each=True),
-    "/v1/realtime/video": _Dialogue(("session.start",), ("session.done",)),
-    "/v1/video/chat/stream": _Dialogue(("video.query",), ("response.audio.done", "session.done")),
-    "/v1/realtime": _DUPLEX,
-    "/v1/duplex": _DUPLEX,
-    # Its frames are not read, and each is answered with one.
-    "/v1/realtime/robot/openpi": _Dialogue(("",), ("",), one_each=True),
-}
-_UNKNOWN = _Dialogue((), ())
-
-
 class IdleWatch:
-    def __init__(self, work: Work, path: str, seconds: float) -> None:
-        """0 seconds is no limit."""
+    """Interrupts `work` after `seconds` without a frame, unless the engine owes an answer. 0 means no limit."""
+
+    def __init__(self, work: Work, dialogue: Dialogue, seconds: float) -> None:
         self._work = work
-        self._dialogue = _DIALOGUES.get(path, _UNKNOWN)
+        self._dialogue = dialogue
         self._seconds = seconds
         self._loop = asyncio.get_running_loop()
         self._last_frame = self._loop.time()
@@ -52,7 +27,7 @@ class IdleWatch:
 
     def note_question(self, fields: Fields) -> None:
         self._last_frame = self._loop.time()
-        if fields.get("type", "") in self._dialogue.asks:
+        if fields.get("type", "") in self._dialogue.questions:
             self._owed += 1
 
     def note_answer(self, fields: Fields) -> None:

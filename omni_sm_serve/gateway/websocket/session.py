@@ -14,21 +14,21 @@ from omni_sm_serve.gateway.access_log import LogEntry
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.queue.in_flight import Work
-from omni_sm_serve.gateway.request import normalize
-from omni_sm_serve.gateway.request.voice_fields import without_needless_labels
 from omni_sm_serve.gateway.upstream.health import Health
 from omni_sm_serve.gateway.voices.socket_voice import SocketVoice
 from omni_sm_serve.gateway.websocket.idle import IdleWatch
 from omni_sm_serve.gateway.websocket.read_ahead import ReadAhead
 from omni_sm_serve.protocol import jsoncodec, limits
 from omni_sm_serve.protocol.error_shape import without_copies
+from omni_sm_serve.protocol.routes import SOCKETS
 from omni_sm_serve.protocol.values import Fields
 
 _REASON_BYTES = 123  # the protocol's limit
 _CLOSE_CODES = {413: 1009, 429: 1013, 503: 1013}
 # The engine's last word on a piece of work.
 _CONCLUSIONS = ("session.done", "response.done", "error")
-_MAY_BE_ENDING = re.compile(r'"type"\s*:\s*"(error|response\.listen|[\w.]+\.done)"')
+_ENDINGS = {*_CONCLUSIONS, *(answer for route in SOCKETS for answer in route.dialogue.answers if answer)}
+_MAY_BE_ENDING = re.compile(rf'"type"\s*:\s*"({"|".join(map(re.escape, _ENDINGS))})"')
 _ERROR = re.compile(r'\{\s*"type"\s*:\s*"error"')
 
 
@@ -90,7 +90,7 @@ class Session:
         self._entry = entry
         self._caller = caller
         self._work = work
-        self._idle = IdleWatch(work, entry.call.route.path, core.settings.socket_idle_timeout)
+        self._idle = IdleWatch(work, entry.call.route.dialogue, core.settings.socket_idle_timeout)
         self._greeted = False
         self._rendering = False
         self._reading: asyncio.Task[Message] | None = None
@@ -135,7 +135,7 @@ class Session:
         await self._caller.send({"type": "websocket.send", "text": msgspec.json.encode(error).decode()})
         if voice.is_lost_after(error["message"]):
             await self._caller.fail(
-                BadRequestError("A message was refused, so the voice is in doubt. Open a new socket.")
+                BadRequestError("The engine refused a message, and may now use the wrong voice. Open a new socket.")
             )
 
     def _note_answer(self, message: Message) -> None:
@@ -192,19 +192,16 @@ class Session:
             return [message]
         with ByteReservation(self._core.budget) as reservation:
             reservation.add(len(data))
-            fields = await self._resolve(fields, reservation)
-        if self._call.route.speaks:
-            fields = without_needless_labels(self._call.route, fields)
+            fields = await self._check(fields, reservation)
         self._rendering |= self._call.route.renders and fields.get("type") == "session.start"
         self._idle.note_question(fields)
         passed = await self._voice.messages_for(fields) if self._voice else [fields]
         return [{"type": "websocket.receive", "text": b"".join(jsoncodec.encode(one)).decode()} for one in passed]
 
-    async def _resolve(self, fields: Fields, reservation: ByteReservation) -> Fields:
+    async def _check(self, fields: Fields, reservation: ByteReservation) -> Fields:
         core, so_far = self._core, self._entry.selected
-        if fields.get("type") == "session.start" and self._call.route.renders:
-            normalize.translate(self._call.route, fields, core.facts.profile)
-        selected = await core.pipeline.resolve(self._call, fields, reservation, so_far)
+        checked = await core.pipeline.check_message(self._call, fields, reservation, so_far)
+        fields, selected = checked.fields, checked.selected
         if selected is None:
             return fields
         if fields.get("type") == "session.start":

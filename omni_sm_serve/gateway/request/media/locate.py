@@ -1,59 +1,39 @@
-"""Where each route's body holds media. A pipeline's own keys in extra_params are left to it."""
+"""Finds the media in a request's body. A pipeline's own keys in extra_params are left to the pipeline."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any
 
 from omni_sm_serve.gateway.request.chat_messages import numbered
 from omni_sm_serve.gateway.request.guards import Slot
-from omni_sm_serve.protocol.routes import CHAT, VOICES, Lora, Route
+from omni_sm_serve.protocol.fields import Role, media_in
+from omni_sm_serve.protocol.routes import VOICES, Route
 from omni_sm_serve.protocol.values import Blob, Fields, Upload, each
-
-
-class Role(Enum):
-    IMAGE = auto()
-    MASK = auto()
-    VIDEO = auto()
-    IMAGE_OR_VIDEO = auto()
-    AUDIO = auto()
 
 
 @dataclass(frozen=True)
 class MediaInput:
+    """One input file of a request."""
+
     slot: Slot
     role: Role
-    # Its name for the caller.
+    # The name by which the caller knows it.
     field: str
     # Whether the engine wants bare base64 here, and not a data URL.
     bare: bool = False
 
 
-FORM_FIELDS = {
-    **dict.fromkeys(("image", "image[]", "url", "url[]", "reference_image", "image_reference"), Role.IMAGE),
-    **dict.fromkeys(("input_reference", "input_references", "control_reference"), Role.IMAGE_OR_VIDEO),
-    **dict.fromkeys(("video_reference", "source_video"), Role.VIDEO),
-    **dict.fromkeys(("audio_reference", "source_audio", "audio_sample"), Role.AUDIO),
-    "mask_image": Role.MASK,
-}
-_REFERENCES = {name: role for name, role in FORM_FIELDS.items() if name.endswith("_reference")}
-_CLIPS = dict.fromkeys(("ref_audio", "ref_audio_2"), Role.AUDIO)
 _PARTS = {"image_url": Role.IMAGE, "audio_url": Role.AUDIO, "video_url": Role.VIDEO}
 
 
 def find_media(route: Route, fields: Fields, *, users_alone: bool) -> list[MediaInput]:
-    """`users_alone` is for a chat whose other messages are not read."""
-    if form := route.form:
-        names = {name: role for name, role in FORM_FIELDS.items() if name in fields and form.knows(name)}
-        return list(_named(fields, names))
-    if route.speaks:
-        holders = [fields, *(item for item in each(fields.get("items")) if isinstance(item, dict))]
-        return [place for holder in holders for place in _named(holder, _CLIPS)]
-    if route.lora is Lora.EITHER:
-        return list(_in_messages(fields.get("messages"), users_alone)) + list(
-            _named(fields, _CLIPS if route is CHAT else {})
-        )
-    return list(_named(fields, _REFERENCES)) if route.lora is Lora.FIELD and "type" in fields else []
+    """Returns each input file. With `users_alone`, only the user's messages of a chat are searched."""
+    found = list(_in_messages(fields.get("messages"), users_alone)) if route.is_chat else []
+    items = each(fields.get("items")) if route.speaks else []
+    for holder in (fields, *items):
+        if isinstance(holder, dict):
+            found += _named(holder, media_in(route.body))
+    return found
 
 
 def is_voice_sample(route: Route, place: MediaInput) -> bool:

@@ -10,9 +10,10 @@ from omni_sm_serve.errors import BadRequestError
 from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.request.media import images
 from omni_sm_serve.gateway.request.media.fetch import Fetcher
-from omni_sm_serve.gateway.request.media.locate import MediaInput, Role, is_voice_sample
+from omni_sm_serve.gateway.request.media.locate import MediaInput, is_voice_sample
 from omni_sm_serve.protocol import limits, media
-from omni_sm_serve.protocol.routes import Lora, Route
+from omni_sm_serve.protocol.fields import Role
+from omni_sm_serve.protocol.routes import Route
 from omni_sm_serve.protocol.values import Blob, Upload
 
 # vLLM's own notation for a video as a list of frames.
@@ -23,7 +24,7 @@ class MediaPreparer:
     def __init__(self, fetcher: Fetcher) -> None:
         self._fetcher = fetcher
 
-    async def take(
+    async def prepare(
         self,
         route: Route,
         places: list[MediaInput],
@@ -66,7 +67,7 @@ def _inline_bytes(place: MediaInput) -> bytes:
 
 def _must_stay_url(route: Route, place: MediaInput, places: list[MediaInput], data: bytes) -> bool:
     """A form's text part is small, and only a lone image or video can move to a file part."""
-    if not (route.form and route.lora is Lora.FIELD and place.field.endswith("_reference")):
+    if not (route.form and route.always_draws and place.field.endswith("_reference")):
         return False
     alone = place.role is not Role.AUDIO and sum(other.role is not Role.AUDIO for other in places) == 1
     return not alone and len(places) * len(data) > limits.FORM_TEXT_BYTES // 2

@@ -27,7 +27,7 @@ from omni_sm_serve.errors import (
 from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.request.guards import Slot
 from omni_sm_serve.protocol import jsoncodec, limits, media
-from omni_sm_serve.protocol.routes import AUDIO, EDITS, IMAGES, SPEECH, VIDEO, VIDEO_CONTENT, VIDEO_JOBS, Route
+from omni_sm_serve.protocol.routes import ROUTES, VIDEO, VIDEO_CONTENT, VIDEO_JOBS, Route
 from omni_sm_serve.protocol.values import Blob, Fields
 from omni_sm_serve.settings import Settings
 
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_RESULT_ROUTES = (IMAGES, EDITS, VIDEO, VIDEO_JOBS, VIDEO_CONTENT, SPEECH, AUDIO)
 _MAX_REFERENCES = 64
 _LONGEST_URI = 1100
 _PIECE_BYTES = 64 * limits.KIB
@@ -80,8 +79,8 @@ class S3Media:
 
     def check_output(self, location: str, route: Route, method: str) -> None:
         """Before the GPU is used."""
-        if route not in _RESULT_ROUTES or (route is VIDEO_JOBS and method != "POST"):
-            paths = ", ".join(route.path for route in _RESULT_ROUTES)
+        if route.formats is None or (route is VIDEO_JOBS and method != "POST"):
+            paths = ", ".join(other.path for other in ROUTES if other.formats)
             raise BadRequestError(f"output= works on routes that make media: {paths}", param="output")
         if route is VIDEO_JOBS and not self._store:
             raise BadRequestError(
