@@ -171,8 +171,11 @@ def test_stalled_objects_do_not_hold_up_the_exit(tmp_path, store):
         assert len(store.seen) == 8  # so no read has timed out and been tried again
 
 
+LOUD_START = f"print(('x' * 999 + chr(10)) * {logs.BUFFER_BYTES // 1000}, flush=True)"
+
+
 def fill_the_log(client):
-    """Until the pipe and the buffer are both full. Unknown fields make the lines long."""
+    """Sends requests until their own lines push others out of the buffer. Unknown fields make the lines long."""
     names = {f"field_{index}_{'x' * 30}": 1 for index in range(10)}
 
     async def ask(session):
@@ -181,14 +184,15 @@ def fill_the_log(client):
 
     async def many():
         async with aiohttp.ClientSession() as session:
-            while not client.metric("omni_sm_log_lines_dropped_total"):
+            before = client.metric("omni_sm_log_lines_dropped_total")
+            while client.metric("omni_sm_log_lines_dropped_total") < before + 200:
                 await asyncio.gather(*(ask(session) for _ in range(200)))
 
     asyncio.run(many())
 
 
 def test_blocked_standard_output_stops_neither_requests_nor_the_exit(tmp_path):
-    with serving(tmp_path, subprocess.PIPE) as (process, client):
+    with serving(tmp_path, subprocess.PIPE, LOUD_START) as (process, client):
         fill_the_log(client)
         assert client.get("/ping").json() == {"phase": "ready"}
         process.send_signal(signal.SIGTERM)

@@ -2,13 +2,13 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import httpx
 
-from omni_sm_serve.engine.process import free_port
 from tests.support.servers import Client, wait_until
 
 _MAIN = """
@@ -24,12 +24,16 @@ _FILES = {
 
 
 @contextlib.contextmanager
-def launched(folder, stdout=subprocess.DEVNULL, prelude="", **variables):
-    """Yields the process and a client. The engine runs `prelude` first."""
+def launched(folder, stdout=subprocess.DEVNULL, prelude="", wrapper=(), **variables):
+    """Yields the process and a client. The engine runs `prelude` first. `wrapper` goes before the command."""
     for name, text in (_FILES | {"vllm/entrypoints/cli/main.py": prelude + _MAIN}).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
-    port = free_port()
+    # Bound but not listening: `serve` can take the port, and the kernel gives it to nobody else meanwhile.
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    port = reserved.getsockname()[1]
     environment = {
         "PYTHONPATH": f"{folder}:{Path(__file__).parents[2]}",
         "SM_VLLM_MODEL": "org/model",
@@ -37,8 +41,9 @@ def launched(folder, stdout=subprocess.DEVNULL, prelude="", **variables):
         "SM_VLLM_PORT": str(port),
         "OMNI_SM_WARMUP": "off",
     }
-    command = [sys.executable, "-m", "omni_sm_serve", "serve"]
+    command = [*wrapper, sys.executable, "-m", "omni_sm_serve", "serve"]
     with (
+        reserved,
         subprocess.Popen(command, env=os.environ | environment | variables, stdout=stdout) as process,
         Client(f"http://127.0.0.1:{port}") as client,
     ):
