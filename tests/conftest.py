@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import tiers
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -46,7 +48,22 @@ def pytest_configure(config):
         config.addinivalue_line("filterwarnings", "error::pytest.PytestWarning")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m reads the markers
+def pytest_collection_modifyitems(config, items):
+    tier, model = config.getoption("--tier"), config.getoption("--model")
+    chosen, others = [], []
+    for item in items:
+        if set(tiers.models_of(item)) & set(tiers.AUTOREGRESSIVE_MODELS):
+            item.add_marker("autoregressive")
+        is_chosen = tiers.is_in(tier, item) and (not model or model in tiers.models_of(item))
+        (chosen if is_chosen else others).append(item)
+    config.hook.pytest_deselected(items=others)
+    items[:] = chosen
+
+
 def pytest_addoption(parser):
+    parser.addoption("--tier", choices=tiers.TIERS, default="full", help="run only the tests of this tier")
+    parser.addoption("--model", metavar="NAME", help="run only the tests on this model's shared engine")
     parser.addoption("--both-stores", action="store_true", help="run each of tests/real/test_store.py on both kinds")
     parser.addoption("--screenshots", metavar="DIR", help="keep a picture of each test of the playground")
     group = parser.getgroup("aws", "aiming tests/real/test_sagemaker.py at your own AWS account")

@@ -169,6 +169,7 @@ def test_cache_that_kills_the_engine_costs_one_start_and_is_replaced(new_instanc
 
 
 @pytest.mark.parametrize("first_bad", ["1", "2"], ids=["alone", "in a batch"])
+@pytest.mark.tier("ci")
 def test_cache_that_fails_the_warm_up_is_replaced_too(new_instance, first_bad):
     with new_instance(serving, OMNI_SM_WARMUP="", KERNEL="cut short"):
         new_instance.wait_for("Stored the compile cache")
@@ -177,6 +178,7 @@ def test_cache_that_fails_the_warm_up_is_replaced_too(new_instance, first_bad):
         assert new_instance.starts() == ["True", "False"]
 
 
+@pytest.mark.tier("ci")
 def test_engine_that_fails_every_warm_up_serves_and_stores_no_cache(new_instance, tmp_path):
     with new_instance(serving, OMNI_SM_WARMUP="", BROKEN="1", LAZY="1", KERNEL="cut short") as process:
         new_instance.wait_for("is not stored")
@@ -186,6 +188,7 @@ def test_engine_that_fails_every_warm_up_serves_and_stores_no_cache(new_instance
         assert new_instance.starts() == ["True", "False"]
 
 
+@pytest.mark.tier("ci")
 def test_fault_that_is_not_the_caches_stops_the_second_start(new_instance):
     with new_instance(serving):
         new_instance.wait_for("Stored the compile cache")
@@ -194,6 +197,7 @@ def test_fault_that_is_not_the_caches_stops_the_second_start(new_instance):
             assert (process.wait(30), new_instance.starts()) == (1, starts)
 
 
+@pytest.mark.tier("ci")
 def test_server_that_fails_leaves_the_cache_of_its_neighbour(new_instance, tmp_path):
     with new_instance(serving):
         new_instance.wait_for("Stored the compile cache")
@@ -202,6 +206,7 @@ def test_server_that_fails_leaves_the_cache_of_its_neighbour(new_instance, tmp_p
         assert list(tmp_path.glob("home/*/*/triton/kernel"))
 
 
+@pytest.mark.tier("ci")
 def test_signal_between_the_two_starts_is_not_lost(new_instance):
     with new_instance(serving, KERNEL="cut short"):
         new_instance.wait_for("Stored the compile cache")

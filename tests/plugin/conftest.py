@@ -5,28 +5,23 @@ import os
 
 import pytest
 
-from omni_sm_serve import logs, tiny
+from omni_sm_serve import logs
 from omni_sm_serve.settings import CPU_ENVIRONMENT
+from tests.support.cache import copy_zoo
 
 os.environ.update(CPU_ENVIRONMENT, OMNI_SM_CPU="true", OMNI_SM_FUSE_LORA="true")
 
 
 @pytest.fixture(scope="session")
-def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    for name in ("image", "edit", "klein", "video"):
-        tiny.build(name, folder)
-    return folder
+def zoo(tmp_path_factory):
+    """MODEL/adapters/ and MODEL/changes/ for each model."""
+    return copy_zoo(tmp_path_factory.mktemp("cached")) / "zoo"
 
 
 @pytest.fixture(scope="session")
-def zoo(models, tmp_path_factory):
-    """MODEL/adapters/ and MODEL/changes/ for each model. This also builds the model video-pair."""
-    from tests.support import zoo
-
-    folder = tmp_path_factory.mktemp("zoo")
-    zoo.main(models, folder)
-    return folder
+def models(zoo):
+    """The folder of the tiny models, with video-pair among them."""
+    return zoo.parent / "models"
 
 
 @pytest.fixture(scope="session")

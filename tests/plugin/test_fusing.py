@@ -79,6 +79,7 @@ assert ours.equal(reference) and (ours != original).float().mean() > 0.5
 """
 
 
+@pytest.mark.tier("ci")
 def test_kernel_gives_the_bits_that_torch_does():
     """In Triton's interpreter, which has no bfloat16."""
     subprocess.run([sys.executable, "-c", KERNEL], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
@@ -123,6 +124,7 @@ def test_gpu_keeps_copies_only_while_half_of_it_stays_free(monkeypatch, free, to
     assert memory.has_room(torch.device("cuda"), 2 * 2**30) is expected
 
 
+@pytest.mark.tier("ci")
 def test_memory_is_bounded_over_hundreds_of_adapters(models, adapter, monkeypatch, tmp_path, printed):
     source = adapter("image", "diffusers-bare")
     monkeypatch.setattr(memory, "cache_bytes", lambda: 10 * source.stat().st_size)

@@ -1,5 +1,7 @@
 """Each file, and stacks of them, against a copy of the model with the same change merged into its checkpoint."""
 
+import gc
+import shutil
 import subprocess
 import sys
 
@@ -40,7 +42,15 @@ def test_the_cases_are_all_that_the_zoo_holds(zoo):
     assert written == {model: set(cases) for model, cases in CASES.items()}
 
 
-@pytest.mark.parametrize(("model", "case"), [(model, case) for model, cases in CASES.items() for case in cases])
+def file_cases():
+    """The default tier tries each format on `image`, and on other models kohya's and those that `image` lacks."""
+    for model, cases in CASES.items():
+        for case in cases:
+            is_core = model == "image" or case not in CASES["image"] or case == "kohya"
+            yield pytest.param(model, case, marks=pytest.mark.tier("default" if is_core else "ci"))
+
+
+@pytest.mark.parametrize(("model", "case"), list(file_cases()))
 def test_file(worker, adapter, merged, model, case):
     assert worker(model).way == "fused"
     worker(model).check_as_gateway(adapter(model, case))
@@ -71,20 +81,32 @@ def test_in_the_engines_layers(worker, adapter, merged, model, scaled):
     assert_equals_merged(offloaded, merged(model, *scaled), *((adapter(model, case), scale) for case, scale in scaled))
 
 
-def test_linear1_at_the_real_width(models, tmp_path):
+@pytest.fixture
+def large_files(tmp_path):
+    """A folder that is removed after the test. Its models are freed too, which each new Worker would keep for good."""
+    yield tmp_path
+    shutil.rmtree(tmp_path)
+    gc.unfreeze()
+    gc.collect()
+
+
+@pytest.mark.tier("ci")
+def test_linear1_at_the_real_width(models, large_files):
     """FLUX's single blocks stack q, k, v and a feed-forward, which diffusers splits only at this width."""
-    model = tmp_path / "model"
+    model = large_files / "model"
     makers.merge(models / "edit", model, [])
     config = diffusers.FluxTransformer2DModel.load_config(model / "transformer")
     config |= {"num_layers": 0, "num_attention_heads": 24, "attention_head_dim": 128, "axes_dims_rope": (16, 56, 56)}
     diffusers.FluxTransformer2DModel.from_config(config).save_pretrained(model / "transformer")
-    maker = makers.Maker("edit", model, tmp_path / "zoo")
+    maker = makers.Maker("edit", model, large_files / "zoo")
     maker.foreign("kohya", makers.original_names("edit", maker.transformer), makers.kohya)
-    makers.merge(model, tmp_path / "merged", [(tmp_path / "zoo/changes/kohya.safetensors", 0.1)])
-    worker, expected = Worker(model), Worker(tmp_path / "merged").weights()
-    assert "transformer.single_transformer_blocks.0.attn.to_qkv.weight" in differing(worker.weights(), expected)
-    worker.use((tmp_path / "zoo/adapters/kohya", 0.1))
-    torch.testing.assert_close(worker.weights(), expected, rtol=1e-5, atol=1e-5)
+    del maker  # each copy of the weights takes 700 MB
+    makers.merge(model, large_files / "merged", [(large_files / "zoo/changes/kohya.safetensors", 0.1)])
+    worker, expected = Worker(model), dict(Worker(large_files / "merged").pipeline.named_parameters())
+    weights = dict(worker.pipeline.named_parameters())
+    assert "transformer.single_transformer_blocks.0.attn.to_qkv.weight" in differing(weights, expected)
+    worker.use((large_files / "zoo/adapters/kohya", 0.1))
+    torch.testing.assert_close(dict(worker.pipeline.named_parameters()), expected, rtol=1e-5, atol=1e-5)
 
 
 ONE_RANK = """
@@ -100,6 +122,7 @@ assert_equals_merged(worker, merged, *scaled)
 """
 
 
+@pytest.mark.tier("ci")
 def test_tensor_parallelism(models, zoo, adapter, tmp_path):
     """Wan has layers cut by rows and by columns, and cuts its norms itself."""
     cases = ["lightx2v-norms", "peft-all-linear"]

@@ -189,6 +189,7 @@ print("vllm_omni" in sys.modules, "torch" in sys.modules and sys.modules["torch"
     ("switch", "version", "said"),
     [("", "0.28.0", ["False False"]), ("false", "0.28.0", ["False False"]), ("true", "0.99.0", ["0.99.0", "False 64"])],
 )
+@pytest.mark.tier("ci")
 def test_plugin_is_inert_unless_switched_on_and_on_a_tested_version(switch, version, said):
     environment = os.environ | {"OMNI_SM_FUSE_LORA": switch}
     lines = subprocess.check_output(

@@ -1,9 +1,12 @@
+import pytest
+
 from tests.support.media import data_url, sound_of, wav
 from tests.support.servers import error_of
 
 SPEECH, VOICES = "/v1/audio/speech", "/v1/audio/voices"
 
 
+@pytest.mark.model("speech")
 def test_speech_is_a_wav(served):
     client = served("speech")
     rate, samples = sound_of(client.invoke(SPEECH, {"input": "Hello there."}).content)
@@ -13,6 +16,7 @@ def test_speech_is_a_wav(served):
     assert "warm-up on" not in client.server.log.read_text()
 
 
+@pytest.mark.model("speech")
 def test_voice_is_uploaded_as_json_listed_used_and_deleted(served):
     client = served("speech")
     upload = {"name": "ana", "consent": "yes", "ref_text": "Hi.", "audio_sample": data_url(wav(), "audio/wav")}
@@ -25,6 +29,7 @@ def test_voice_is_uploaded_as_json_listed_used_and_deleted(served):
     error_of(client.invoke(SPEECH, {"input": "Hello.", "voice": "ana"}), 400)
 
 
+@pytest.mark.model("audio")
 def test_generated_audio_is_a_wav_of_the_length_asked_for(served):
     client = served("audio")
     body = {"input": "rain", "audio_length": 2.0, "num_inference_steps": 2, "seed": 1}

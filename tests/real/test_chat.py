@@ -15,7 +15,6 @@ from tests.support.media import data_url, sound_of, wav
 from tests.support.sagemaker import local_sagemaker, runtime_client
 from tests.support.servers import error_of
 
-pytestmark = pytest.mark.autoregressive
 only_on_0_28 = pytest.mark.skipif(
     engine_version() != "0.28.0", reason="0.30 does not start `text`, and puts omni's text and audio in one choice"
 )
@@ -34,14 +33,14 @@ def text_for(client, **fields):
     return choices_for(client, **fields)[0]["message"]["content"]
 
 
-@pytest.mark.omni
+@pytest.mark.model("omni")
 def test_omni_starts_with_lora_on_and_refuses_adapters(served):
     client = served("omni")
     assert "warm-up on" not in client.server.log.read_text()
     assert "takes no adapters" in error_of(client.invoke(CHAT, HELLO | {"lora": "ink"}), 400)
 
 
-@pytest.mark.omni
+@pytest.mark.model("omni")
 def test_omni_streams_text_and_audio_through_sagemaker(served):
     client = served("omni")
     content = [{"type": "audio_url", "audio_url": {"url": data_url(wav(), "audio/wav")}}]
@@ -58,7 +57,7 @@ def test_omni_streams_text_and_audio_through_sagemaker(served):
     assert sound_of(base64.b64decode(max(said["audio"], key=len)))[1].std() > 0
 
 
-@pytest.mark.omni
+@pytest.mark.model("omni")
 def test_omni_takes_a_bound_for_each_stage(served):
     """Without a penalty, such a list kills the talker."""
     client = served("omni")
@@ -71,7 +70,7 @@ def test_omni_takes_a_bound_for_each_stage(served):
 
 
 @only_on_0_28
-@pytest.mark.omni
+@pytest.mark.model("omni")
 def test_omni_passes_its_suite(served):
     (smoke,), (bench,) = passed_entries("smoke", SMOKE, "omni", served), passed_entries("bench", BENCH, "omni", served)
     assert smoke["checks"][-1]["measured"].endswith("s at 24000 Hz")
@@ -89,6 +88,7 @@ def register(client, folder, layer, rank):
 
 
 @only_on_0_28
+@pytest.mark.model("text")
 def test_text_model_takes_an_adapter_whole_or_not_at_all(served, models):
     client, folder = served("text"), models / "text" / "later"
     base, adapted = text_for(client), text_for(client, model="pirate")
@@ -103,6 +103,7 @@ def test_text_model_takes_an_adapter_whole_or_not_at_all(served, models):
 
 
 @only_on_0_28
+@pytest.mark.model("text")
 def test_text_model_explains_its_refusals(served):
     client = served("text")
     for route in ("/v1/completions", "/v1/responses", "/v1/messages"):
@@ -113,6 +114,7 @@ def test_text_model_explains_its_refusals(served):
 
 
 @only_on_0_28
+@pytest.mark.model("text")
 def test_text_model_waits_its_turn_in_the_gateway(served):
     client = served("text")
     before = client.metric("omni_sm_queue_wait_seconds_count")
@@ -122,8 +124,9 @@ def test_text_model_waits_its_turn_in_the_gateway(served):
 
 
 @only_on_0_28
+@pytest.mark.model("text")
+@pytest.mark.ends_engine
 def test_text_model_whose_stage_is_killed_names_it_in_the_last_line(served):
-    """It comes last, as it ends that model."""
     server = served("text").server
     family = psutil.Process(server.process.pid).children(recursive=True)
     (stage,) = (process for process in family if "stage0" in " ".join(process.cmdline()))

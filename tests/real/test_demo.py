@@ -2,9 +2,11 @@ import subprocess
 import sys
 
 import httpx
+import pytest
 from PIL import Image
 
 
+@pytest.mark.tier("full")
 def test_demo_saves_an_image_with_and_without_an_adapter_and_stays_with_a_playground(models, tmp_path):
     (tmp_path / "models").symlink_to(models)
     command, said = [sys.executable, "-m", "omni_sm_serve", "demo", "--stay", "--out", tmp_path], ""

@@ -10,6 +10,8 @@ import pytest
 
 from omni_sm_serve.settings import CPU_ENVIRONMENT
 
+pytestmark = pytest.mark.tier("ci")
+
 FOLDER = Path(__file__).parents[2] / "examples" / "deploy-configs"
 CONNECTORS = {
     "qwen2.5-omni-shared-memory.yaml": "SharedMemoryConnector",

@@ -62,19 +62,19 @@ def test_every_example_has_a_test_and_is_in_the_readme():
         assert script.name in (EXAMPLES / "README.md").read_text()
 
 
-@pytest.mark.autoregressive
+@pytest.mark.model("tts")
 def test_tts_realtime(run, endpoint, tmp_path):
     run("tts_realtime", endpoint("tts"))
     check_speech(tmp_path / "speech.wav")
 
 
-@pytest.mark.autoregressive
+@pytest.mark.model("tts")
 def test_tts_async(run, endpoint, tmp_path):
     run("tts_async", endpoint("tts"), BUCKET)
     check_speech(tmp_path / "speech.wav")
 
 
-@pytest.mark.autoregressive
+@pytest.mark.model("tts")
 def test_bidi_speech_stream(run, endpoint, tmp_path):
     assert "audio.start" in run("bidi_speech_stream", endpoint("tts"))
     audio = (tmp_path / "speech.pcm").read_bytes()
@@ -82,7 +82,7 @@ def test_bidi_speech_stream(run, endpoint, tmp_path):
     assert not audio.startswith(b"RIFF")
 
 
-@pytest.mark.autoregressive
+@pytest.mark.model("tts")
 def test_bidi_default_path_rejected(run, endpoint):
     assert "1008" in run("bidi_default_path_rejected", endpoint("tts"))
 
@@ -92,6 +92,7 @@ def test_peft_lora(run, endpoint, tmp_path):
     assert distance(picture(tmp_path / "base.png"), picture(tmp_path / "adapted.png")) > 1
 
 
+@pytest.mark.model("video")
 def test_video_async(run, endpoint, tmp_path):
     run("video_async", endpoint("video"), BUCKET, *SMALL)
     assert frames_of((tmp_path / "video.mp4").read_bytes()).shape == (17, 64, 96, 3)
@@ -102,20 +103,21 @@ def test_openai_image(run, container, tmp_path):
     assert picture(tmp_path / "image.png").shape == (64, 96, 3)
 
 
-def test_openai_edit(run, container, served, tmp_path):
+@pytest.mark.model("klein")
+def test_openai_edit(run, container, tmp_path):
     (tmp_path / "photo.png").write_bytes(png(seed=1))
     (tmp_path / "mask.png").write_bytes(cut_out((0, 0, 0)))
     run("openai_edit", container("klein"), "photo.png", "mask.png", "--size", "96x64", "--steps", "2")
-    served.stop("klein")
     assert picture(tmp_path / "edited.png").shape == (64, 96, 3)
 
 
-@pytest.mark.autoregressive
+@pytest.mark.model("tts")
 def test_openai_speech(run, container, tmp_path):
     run("openai_speech", container("tts"))
     check_speech(tmp_path / "speech.wav")
 
 
+@pytest.mark.model("video")
 def test_openai_video(run, container, served, tmp_path):
     run("openai_video", container("video"), "film", *SMALL)
     body = {"prompt": "waves on a beach", "size": "96x64", "num_frames": 17, "num_inference_steps": 2, "seed": 42}

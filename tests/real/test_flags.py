@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from omni_sm_serve.engine.command import engine_command
 from omni_sm_serve.settings import Settings
 
+pytestmark = pytest.mark.tier("ci")
+
 
 @pytest.fixture(scope="module")
 def parse():

@@ -12,6 +12,8 @@ from omni_sm_serve.plugin_api import PLACE_PATH
 from tests.support.media import distance, image_of, pixels
 from tests.support.servers import Client, error_of
 
+pytestmark = pytest.mark.newest
+
 IMAGES = "/v1/images/generations"
 BODY = {"prompt": "a red fox", "size": "64x64", "num_inference_steps": 2, "seed": 7}
 STACK = [{"name": "kohya", "scale": 0.7}, "diffusers-bare"]

@@ -36,10 +36,12 @@ def check_image_with_adapter(client):
     assert distance(before, after) == 0
 
 
+@pytest.mark.newest
 def test_image_with_adapter(client):
     check_image_with_adapter(client)
 
 
+@pytest.mark.tier("ci")
 def test_image_with_adapter_under_middleware_and_under_uvicorn(launch, models):
     """One engine serves both: with the middleware inside it, it is also a foreign upstream for `uvicorn`."""
     port, sidecar_port = free_port(), free_port()
@@ -190,6 +192,7 @@ def test_metrics_and_log(client):
     assert (profile["kind"], profile["main_route"], profile["batch_size"]) == ("diffusion", IMAGES, 8)
 
 
+@pytest.mark.model("edit")
 def test_edit_from_json_and_from_the_openai_sdk(served):
     client = served("edit")
     body = {"prompt": "make it blue", "size": "64x64", "num_inference_steps": 2, "seed": 7}

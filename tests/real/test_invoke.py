@@ -28,7 +28,7 @@ def run(*arguments):
 
 
 @pytest.mark.parametrize("through_sagemaker", [False, True])
-@pytest.mark.autoregressive
+@pytest.mark.model("tts")
 def test_speech_is_playable_in_all_four_modes(served, through_sagemaker):
     url, body = served("tts").url, {"input": "Hello there.", "seed": 1}
     with local_sagemaker(url):
@@ -43,20 +43,21 @@ def test_speech_is_playable_in_all_four_modes(served, through_sagemaker):
         assert samples.std() > 0
 
 
-@pytest.mark.autoregressive
+@pytest.mark.model("tts")
 def test_command_saves_speech_from_a_bidirectional_stream(served, tmp_path):
     with local_sagemaker(served("tts").url):
         run("speech", f"{SPEECH}/stream", "input=Hello there.", "--out", tmp_path / "hello")
     assert len(sound_of((tmp_path / "hello.wav").read_bytes())[1]) > 2400
 
 
-@pytest.mark.autoregressive
+@pytest.mark.model("tts")
 def test_engine_refusal_is_shown_in_its_own_words(served):
     with local_sagemaker(served("tts").url), pytest.raises(InvocationError, match="nobody") as caught:
         Client("speech").invoke(SPEECH, {"input": "Hello.", "voice": "nobody"})
     assert caught.value.status == 400
 
 
+@pytest.mark.model("image-to-video")
 def test_command_saves_an_async_video_made_from_an_attached_image(served, tmp_path):
     (tmp_path / "first.png").write_bytes(png(256, 256))  # too large to travel inline
     fields = ["prompt=waves", "size=64x64", "num_frames:=5", "num_inference_steps:=2"]

@@ -7,6 +7,8 @@ import pytest
 from omni_sm_serve.engine.command import engine_command
 from omni_sm_serve.settings import Settings
 
+pytestmark = [pytest.mark.tier("ci"), pytest.mark.newest]
+
 INDEX = ["gpt.pth", "s2mel.pth"]
 
 

@@ -20,6 +20,8 @@ from omni_sm_serve.engine.process import free_port
 from tests.support.media import distance, image_of
 from tests.support.servers import Client
 
+pytestmark = pytest.mark.tier("ci")
+
 ROOT = Path(__file__).parents[2]
 UV = shutil.which("uv", path=f"{ROOT}/.venvs/uv/bin:{os.environ['PATH']}")
 OFFLINE = ("--offline", "--no-cache", "--no-build-isolation")
@@ -124,21 +126,26 @@ def test_the_command_line_works_without_any_extra(without_engine):
     assert "doctor" in run(script, "--help")
 
 
-def test_without_the_engine_serve_says_what_to_install(without_engine, launch):
-    with launch("image", {"command": [without_engine / "bin" / "omni-sm-serve", "serve"]}, PYTHONPATH="") as server:
+def test_without_the_engine_serve_says_what_to_install(without_engine, start_process):
+    with start_process(
+        "image", {"command": [without_engine / "bin" / "omni-sm-serve", "serve"]}, PYTHONPATH=""
+    ) as server:
         assert server.process.wait(60) == 1
         assert 'pip install "torch" "vllm-omni==0.28.0" "vllm==0.28.0"' in server.last_message()
 
 
-def test_without_the_engine_uvicorn_serves(without_engine, launch, served):
+def test_without_the_engine_uvicorn_serves(without_engine, start_process, served):
     upstream, port = served("image"), free_port()
     command = [without_engine / "bin" / "python", "-m", "uvicorn", "omni_sm_serve.app:app", "--port", str(port)]
-    with launch("image", {"command": command, "port": port}, PYTHONPATH="", OMNI_SM_UPSTREAM=upstream.url) as server:
+    with start_process(
+        "image", {"command": command, "port": port}, PYTHONPATH="", OMNI_SM_UPSTREAM=upstream.url
+    ) as server:
         server.wait_until_ready(120)
         with Client(server.url) as client:
             assert distance(image_of(client.invoke(IMAGES, BODY)), image_of(upstream.invoke(IMAGES, BODY))) == 0
 
 
+@pytest.mark.tier("full")
 def test_with_the_engine_serve_serves(install, launch):
     folder = install("wheel")
     # Python reads no .pth file in a folder that is added this way, so the checkout stays out of sight.

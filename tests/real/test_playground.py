@@ -16,6 +16,8 @@ from omni_sm_serve.proxy.server import serving
 from tests.support.media import b64, frames_of, png, sound_of, wav
 from tests.support.sagemaker import local_sagemaker
 
+pytestmark = pytest.mark.tier("ci")
+
 HOSTILE = '<img src=x onerror="document.title=1"> """ \\n grün 🙂'
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
 
@@ -78,6 +80,7 @@ def run_its_code(page, folder):
     subprocess.run([sys.executable, "-c", code], cwd=folder, check=True)
 
 
+@pytest.mark.newest
 def test_image_with_adapters_beside_the_base_model(playground, served, tmp_path):
     page = playground("image")
     assert page.locator("nav button").all_inner_texts() == ["Image"]
@@ -106,6 +109,7 @@ def test_errors_and_ignored_fields_are_shown_and_text_stays_text(playground, tmp
     assert page.locator("img").count() == 0
 
 
+@pytest.mark.model("video")
 def test_video_shows_its_progress_and_can_be_stopped(playground, served):
     page = playground("video")
     assert (page.locator("nav button").all_inner_texts(), page.locator("[type=file]").count()) == (["Video"], 0)
@@ -121,7 +125,7 @@ def test_video_shows_its_progress_and_can_be_stopped(playground, served):
     page.wait_for_function("() => document.querySelector('video').videoWidth === 96")
 
 
-@pytest.mark.autoregressive
+@pytest.mark.model("tts")
 def test_speech_offers_the_models_voices_and_no_clip(playground, tmp_path):
     page = playground("tts")
     assert (page.locator("nav button").all_inner_texts(), page.locator("[type=file]").count()) == (["Speech"], 0)
@@ -133,7 +137,7 @@ def test_speech_offers_the_models_voices_and_no_clip(playground, tmp_path):
     assert (tmp_path / "output.wav").read_bytes() == sound
 
 
-@pytest.mark.autoregressive
+@pytest.mark.model("tts-base")
 def test_speech_is_cloned_from_a_file(playground, tmp_path):
     page, name = playground("tts-base"), 'my "clip".wav'
     fill(page, Text="Hello there.", What_the_clip_says="Hi.")
@@ -145,8 +149,7 @@ def test_speech_is_cloned_from_a_file(playground, tmp_path):
     assert (tmp_path / "output.wav").read_bytes() == sound
 
 
-@pytest.mark.autoregressive
-@pytest.mark.omni
+@pytest.mark.model("omni")
 def test_chat_takes_a_picture_and_gives_text_and_sound(playground):
     page = playground("omni")
     fill(page, Message=HOSTILE, Most_tokens=6)

@@ -41,6 +41,7 @@ def test_images_and_their_stream(sdk_for):
 
 
 @pytest.mark.filterwarnings("ignore:The Sora API")
+@pytest.mark.model("video")
 def test_video_job(sdk_for):
     videos = sdk_for("video").videos
     job = videos.create_and_poll(prompt="waves", size="96x64", extra_body=SMALL | {"num_frames": 9})
@@ -49,7 +50,7 @@ def test_video_job(sdk_for):
     assert videos.delete(job.id).deleted
 
 
-@pytest.mark.autoregressive
+@pytest.mark.model("tts-base")
 def test_voices_and_speech(sdk_for):
     sdk = sdk_for("tts-base")
     sdk.audio.voices.create(name="proxied", consent="c", audio_sample=("a.wav", wav(2)), extra_body={"ref_text": "Hi."})
@@ -63,8 +64,7 @@ def test_voices_and_speech(sdk_for):
     assert sdk.delete("/audio/voices/proxied", cast_to=object)["success"]
 
 
-@pytest.mark.autoregressive
-@pytest.mark.omni
+@pytest.mark.model("omni")
 def test_chat_and_its_stream(sdk_for):
     sdk = sdk_for("omni")
     request = {"model": sdk.models.list().data[0].id, "messages": [{"role": "user", "content": "Hi"}]}

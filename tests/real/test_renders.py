@@ -13,6 +13,7 @@ import pytest
 from tests.support.files import chat_about
 from tests.support.media import b64, distance, image_of, png
 from tests.support.servers import Client, error_of, wait_until
+from tests.support.tiers import on
 
 IMAGES, EDITS, CHAT = "/v1/images/generations", "/v1/images/edits", "/v1/chat/completions"
 SYNC, JOBS = "/v1/videos/sync", "/v1/videos"
@@ -40,11 +41,11 @@ def stopping_a_render(client):
 @pytest.mark.parametrize(
     ("model", "route", "fields"),
     [
-        ("image", IMAGES, {}),
-        ("image", CHAT, {"messages": chat_about(), "prompt": None}),
-        ("edit", EDITS, {"image": b64(png())}),
-        ("video", SYNC, CLIP),
-        ("audio", "/v1/audio/generate", {"input": "rain", "audio_length": 2}),
+        on("image", IMAGES, {}, marks=pytest.mark.newest),
+        on("image", CHAT, {"messages": chat_about(), "prompt": None}, marks=pytest.mark.newest),
+        on("edit", EDITS, {"image": b64(png())}),
+        on("video", SYNC, CLIP, marks=pytest.mark.newest),
+        on("audio", "/v1/audio/generate", {"input": "rain", "audio_length": 2}),
     ],
 )
 def test_render_stops_when_its_caller_leaves_and_the_next_is_unchanged(served, model, route, fields):
@@ -61,6 +62,7 @@ def test_render_stops_when_its_caller_leaves_and_the_next_is_unchanged(served, m
     assert media() == before
 
 
+@pytest.mark.newest
 def test_batch_goes_on_for_the_neighbour_who_still_waits(served):
     client, body = served("image"), SHORT | {"size": "256x256", "num_inference_steps": 100}
     alone = client.invoke(IMAGES, body)
@@ -75,6 +77,8 @@ def test_batch_goes_on_for_the_neighbour_who_still_waits(served):
     assert stops(client) == before
 
 
+@pytest.mark.model("video")
+@pytest.mark.newest
 def test_job_reports_its_steps_and_stops_when_deleted(served):
     client = served("video")
     job = f"{JOBS}/{client.invoke(JOBS, SHORT | CLIP | LONG | {'size': '256x256'}).json()['id']}"
@@ -84,6 +88,8 @@ def test_job_reports_its_steps_and_stops_when_deleted(served):
         assert client.invoke(job, attributes="method=DELETE").json()["deleted"]
 
 
+@pytest.mark.model("video")
+@pytest.mark.newest
 def test_closing_the_video_socket_stops_its_render(served):
     client = served("video")
     with stopping_a_render(client), client.socket("/v1/realtime/video") as websocket:
@@ -92,6 +98,7 @@ def test_closing_the_video_socket_stops_its_render(served):
         time.sleep(1)  # so that it has begun, and is not merely taken out of the engine's queue
 
 
+@pytest.mark.newest
 def test_two_workers_stop_together_and_one_that_hangs_ends_the_container(launch):
     settings = {"SM_VLLM_TENSOR_PARALLEL_SIZE": "2", "OMNI_SM_STALL_TIMEOUT": "6", "OMP_NUM_THREADS": "1"}
     with launch("image", **settings) as server, Client(server.url) as client, ThreadPoolExecutor() as pool:

@@ -9,6 +9,8 @@ from omni_sm_serve.engine_info import engine_version
 from omni_sm_serve.errors import ForbiddenError
 from omni_sm_serve.protocol.routes import ROUTES, RouteTable
 
+pytestmark = pytest.mark.newest
+
 # The engine has these, and the gateway answers 404 on purpose.
 LEFT_OUT = {
     *("/openapi.json", "/docs", "/docs/oauth2-redirect", "/redoc", "/generative_scoring", "/inference/v1/generate"),

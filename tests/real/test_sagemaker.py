@@ -63,7 +63,8 @@ def endpoint(request):
 
 
 def needs(model, mode):
-    case = pytest.param((model, mode), id=f"{model}-{mode}", marks=[pytest.mark.autoregressive] * (model == "speech"))
+    engine = pytest.mark.model("tts" if model == "speech" else model)
+    case = pytest.param((model, mode), id=f"{model}-{mode}", marks=engine)
     return pytest.mark.parametrize("endpoint", [case], indirect=True)
 
 
@@ -146,7 +147,7 @@ def test_video_async(endpoint):
 
 
 @pytest.mark.skipif("config.getoption('--aws-endpoint')", reason="it tests that option")
-@pytest.mark.autoregressive
+@pytest.mark.model("tts")
 def test_option_sends_the_chosen_cases_where_the_callers_variables_point(served):
     """`local` stands in for the account."""
 

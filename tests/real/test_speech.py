@@ -11,8 +11,7 @@ import pytest
 from tests.support.media import data_url, sound_of, wav
 from tests.support.sagemaker import local_sagemaker, runtime_client
 from tests.support.servers import error_of, wait_until
-
-pytestmark = pytest.mark.autoregressive
+from tests.support.tiers import on
 
 SPEECH, VOICES = "/v1/audio/speech", "/v1/audio/voices"
 HELLO = {"input": "Hello there.", "seed": 3}
@@ -49,13 +48,14 @@ def say(websocket, text, config):
         websocket.send(json.dumps(message).encode())
 
 
-@pytest.mark.parametrize("model", ["tts", "tts-base"])
+@pytest.mark.parametrize("model", [on("tts"), on("tts-base", marks=pytest.mark.newest)])
 def test_warm_up_runs_the_model_although_lora_is_on(served, model):
     client = served(model)
     assert "warm-up on" not in client.server.log.read_text()
     assert "takes no adapters" in error_of(client.invoke(SPEECH, HELLO | {"lora": "ink"}), 400)
 
 
+@pytest.mark.model("tts")
 def test_chunked_and_sse_speech_are_the_whole_speech_in_pieces(served):
     client, body = served("tts"), HELLO | {"voice": "ryan", "response_format": "pcm"}
     with local_sagemaker(client.url):
@@ -75,6 +75,7 @@ def test_chunked_and_sse_speech_are_the_whole_speech_in_pieces(served):
     assert b"".join(chunks) == b"".join(base64.b64decode(delta["audio"]) for delta in deltas) == speak(client, **body)
 
 
+@pytest.mark.model("tts")
 def test_every_caller_who_leaves_a_stream_stops_its_generation(served):
     client = served("tts")
 
@@ -93,15 +94,18 @@ def test_every_caller_who_leaves_a_stream_stops_its_generation(served):
 
 
 @pytest.mark.parametrize("stream_format", [None, "audio", "sse"])
+@pytest.mark.model("tts")
 def test_input_that_is_too_long_gets_a_400(served, stream_format):
     body = {"input": "a" * 9000, "stream_format": stream_format}
     assert "4,096" in error_of(served("tts").invoke(SPEECH, body), 400)
 
 
+@pytest.mark.model("tts")
 def test_input_that_leaves_room_for_one_token_gets_a_400(served):
     assert "4,095 tokens" in error_of(served("tts").invoke(SPEECH, {"input": "a" * 4085}, timeout=30), 400)
 
 
+@pytest.mark.model("tts")
 def test_batch_item_with_a_null_voice_keeps_its_speaker(served):
     def heard(item, **batch):
         return served("tts").invoke(f"{SPEECH}/batch", batch | {"items": [{"input": "Hi.", **item}]}).json()["results"]
@@ -109,6 +113,7 @@ def test_batch_item_with_a_null_voice_keeps_its_speaker(served):
     assert heard({"speaker": "ryan", "voice": None}, voice="vivian") == heard({}, voice="ryan") != heard({})
 
 
+@pytest.mark.model("tts")
 def test_custom_voice_model_refuses_what_it_cannot_do(served):
     client = served("tts")
     assert "Base" in error_of(client.invoke(SPEECH, HELLO | {"task_type": "Base", "speaker_embedding": [1] * 32}), 400)
@@ -117,6 +122,8 @@ def test_custom_voice_model_refuses_what_it_cannot_do(served):
     assert SPEECH in error_of(client.invoke("/v1/audio/generate", HELLO), 400)
 
 
+@pytest.mark.model("tts-base")
+@pytest.mark.newest
 def test_base_clones_each_callers_own_clip_whatever_the_label(served):
     client, first, second = served("tts-base"), noise(1), noise(2)
     labelled = [speak(client, voice="alloy", **own) for own in (first, second)]
@@ -125,6 +132,8 @@ def test_base_clones_each_callers_own_clip_whatever_the_label(served):
     assert speak(client, voice="a label that is new", **first) == labelled[0]
 
 
+@pytest.mark.model("tts-base")
+@pytest.mark.newest
 def test_base_clones_the_clip_of_a_batch_item_and_of_a_socket(served):
     """These take no seed, so the deploy file's own applies."""
     client, clips = served("tts-base"), [noise(3), noise(4), noise(5), noise(6)]
@@ -138,6 +147,8 @@ def test_base_clones_the_clip_of_a_batch_item_and_of_a_socket(served):
     assert len(set(heard)) == 4
 
 
+@pytest.mark.model("tts-base")
+@pytest.mark.newest
 def test_base_takes_only_the_timbre_of_a_clip_if_asked(served):
     tone = {"ref_audio": clip(0.9 * np.sin(np.arange(36_000) / 40))}
     voices = [
@@ -146,12 +157,16 @@ def test_base_takes_only_the_timbre_of_a_clip_if_asked(served):
     assert voices[0] == voices[2] != voices[1]
 
 
+@pytest.mark.model("tts-base")
+@pytest.mark.newest
 def test_base_speaks_with_the_embedding_that_it_is_given(served):
     voices = [speak(served("tts-base"), task_type="Base", speaker_embedding=[sign * 9.0] * 32) for sign in (1, -1)]
     assert voices[0] != voices[1]
 
 
 @pytest.mark.parametrize("profile", [{"ref_code_length": [12]}, {}])
+@pytest.mark.newest
+@pytest.mark.tier("ci")
 def test_base_takes_a_precomputed_voice_only_in_its_own_mode(profile):
     from omni_sm_serve.plugins.models.qwen3_tts import checked
 
@@ -164,6 +179,8 @@ def test_base_takes_a_precomputed_voice_only_in_its_own_mode(profile):
         checked(prompt(bool(profile)), None)
 
 
+@pytest.mark.model("tts-base")
+@pytest.mark.newest
 def test_base_with_stored_voices(served):
     client, own = served("tts-base"), noise(7)
     inline = speak(client, **own)
@@ -179,6 +196,8 @@ def test_base_with_stored_voices(served):
     assert speak(client, voice="ana") == stored
 
 
+@pytest.mark.model("tts-base")
+@pytest.mark.tier("ci")
 def test_clip_is_sent_again_as_the_talker_may_have_forgotten(served):
     """On 0.28, the API and the talker each keep 256 clips, and a refused request renews a clip in the API alone."""
     client = served("tts-base")
@@ -209,12 +228,16 @@ def test_clip_is_sent_again_as_the_talker_may_have_forgotten(served):
         (lambda: {"task_type": "VoiceDesign", "instructions": "Calm.", "ref_text": None, "ref_audio": None}, "Design"),
     ],
 )
+@pytest.mark.model("tts-base")
+@pytest.mark.newest
 def test_base_refuses_what_would_kill_its_stage(served, fields, said):
     client = served("tts-base")
     assert said in error_of(client.invoke(SPEECH, HELLO | noise(9) | {"task_type": "Base"} | fields()), 400)
     speak(client, **noise(9))
 
 
+@pytest.mark.model("tts-base")
+@pytest.mark.newest
 def test_base_with_fewer_tokens_than_its_least_keeps_its_stage(served):
     client = served("tts-base")
     assert "token" in client.invoke(SPEECH, HELLO | noise(9) | {"max_new_tokens": 1}).json()["error"]["message"]
@@ -230,6 +253,7 @@ def test_base_with_fewer_tokens_than_its_least_keeps_its_stage(served):
         ({"prompt": "\N{CJK UNIFIED IDEOGRAPH-4E00}" * 1100}, "3,303 bytes"),
     ],
 )
+@pytest.mark.tier("ci")
 def test_cosyvoice3_takes_only_what_its_talker_can_embed(changes, said):
     from omni_sm_serve.plugins.models.cosyvoice3 import check
 

@@ -132,6 +132,7 @@ def has_ended(video):
     return video["status"] in ("completed", "failed")
 
 
+@pytest.mark.tier("ci")
 def test_jobs(instances, kind, s3, tmp_path):
     one, other = instances(2, "video", OMNI_SM_MAX_CONCURRENCY="1")
     mp4 = other.invoke(f"{JOBS}/sync", SHORT | {"lora": "film"}).content
@@ -164,9 +165,15 @@ def test_jobs(instances, kind, s3, tmp_path):
     assert other.get(f"{JOBS}/{done}/content").content == mp4
     assert [video["id"] for video in other.get(JOBS).json()["data"]] == [waiting, running, through_outage, done]
 
-    killed = submit(other, LONG)
-    once(other, killed, lambda video: video["progress"] > 0)
-    other.server.process.kill()
-    (third,) = instances(1, "video")
-    assert "was stopped" in once(third, killed, has_ended)["error"]["message"]
-    assert third.get(f"{JOBS}/{done}/content").content == mp4
+
+def test_new_instance_fails_the_job_of_a_killed_one_and_serves_its_results(instances):
+    (old,) = instances(1, "video", OMNI_SM_MAX_CONCURRENCY="1")
+    mp4 = old.invoke(f"{JOBS}/sync", SHORT | {"lora": "film"}).content
+    done = submit(old, SHORT | {"lora": "film"})
+    once(old, done, has_ended)
+    killed = submit(old, LONG)
+    once(old, killed, lambda video: video["progress"] > 0)
+    old.server.process.kill()
+    (new,) = instances(1, "video")
+    assert "was stopped" in once(new, killed, has_ended)["error"]["message"]
+    assert new.get(f"{JOBS}/{done}/content").content == mp4

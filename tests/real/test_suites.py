@@ -11,6 +11,7 @@ import pytest
 
 from omni_sm_serve.suite.entries import BenchEntry, SmokeEntry
 from omni_sm_serve.suite.loader import load
+from tests.support.tiers import on
 
 SUITE = Path(__file__).parents[2] / "suites/tiny.yml"
 SMOKE, BENCH = ([item.entry for item in load(SUITE, kind)] for kind in (SmokeEntry, BenchEntry))
@@ -26,10 +27,8 @@ DECODED = {
 
 
 def models_of(entries):
-    """Omni's entries run in test_chat.py, while it is up."""
-    marks = dict.fromkeys(["tts", "tts-base"], pytest.mark.autoregressive)
-    names = dict.fromkeys(entry.model for entry in entries if entry.model != "omni")
-    return [pytest.param(name, marks=marks.get(name, ())) for name in names]
+    """Omni's entries run in test_chat.py."""
+    return [on(name) for name in dict.fromkeys(entry.model for entry in entries if entry.model != "omni")]
 
 
 def run(command, *options, **variables):
@@ -64,6 +63,7 @@ def test_bench(served, model):
             assert measured["audio_rtf_mult"] == pytest.approx(measured["rps"])
 
 
+@pytest.mark.tier("full")
 def test_models_starts_serve_with_extra_args_and_leaves_nothing(models, tmp_path_factory):
     """The speech model starts only with its --deploy-config. The other models are absent here, and skipped."""
     folder, scratch, voices = (tmp_path_factory.mktemp(name) for name in ("some", "tmp", "voices"))

@@ -30,6 +30,7 @@ from tests.support.media import (
 )
 from tests.support.sagemaker import local_sagemaker
 from tests.support.servers import ATTRIBUTES, closing_of, error_of, wait_until
+from tests.support.tiers import on
 
 IMAGES, EDITS, CHAT = "/v1/images/generations", "/v1/images/edits", "/v1/chat/completions"
 SYNC, JOBS = "/v1/videos/sync", "/v1/videos"
@@ -54,6 +55,7 @@ def sdk_for(client):
     return OpenAI(base_url=f"{client.url}/v1", api_key="unused", max_retries=0)
 
 
+@pytest.mark.newest
 def test_image_other_spellings_give_the_same_picture(served):
     client = served("image")
     expected = image_of(client.invoke(IMAGES, BODY))
@@ -67,6 +69,7 @@ def test_image_other_spellings_give_the_same_picture(served):
         assert (reply.json()["size"], ATTRIBUTES in reply.headers) == ("96x64", False)
 
 
+@pytest.mark.newest
 def test_image_ignored_fields_reach_the_caller_through_sagemaker(served):
     client, body = served("image"), BODY | {"steps": 9, "sample_rate": 8000}
     with local_sagemaker(client.url):
@@ -105,12 +108,14 @@ def test_image_ignored_fields_reach_the_caller_through_sagemaker(served):
         (f"{CHAT}/batch", ASK | {"messages": [chat_about()] * 5, "n": 14}, "OMNI_SM_MAX_OUTPUTS"),
     ],
 )
+@pytest.mark.newest
 def test_image_model_refuses_in_plain_words(served, route, body, said):
     message = error_of(served("image").invoke(route, body), 400)
     assert said in message
     assert not re.search(r"validation error|'loc'|<path>|\.py", message)
 
 
+@pytest.mark.newest
 def test_image_streams_are_read_by_openais_sdk(served):
     client = served("image")
     expected = image_of(client.invoke(IMAGES, BODY))
@@ -122,6 +127,7 @@ def test_image_streams_are_read_by_openais_sdk(served):
     assert distance(expected, pixels(first.choices[0].delta.content[0]["image_url"]["url"])) == 0
 
 
+@pytest.mark.newest
 def test_image_requests_for_two_survive_being_batched(served):
     client, body = served("image"), BODY | {"n": 2, "size": "256x256"}
     alone = client.invoke(IMAGES, body).json()["data"]
@@ -131,6 +137,7 @@ def test_image_requests_for_two_survive_being_batched(served):
         ] * 12
 
 
+@pytest.mark.newest
 def test_image_reply_over_sagemakers_limit_is_deflated(served):
     client = served("image")
     reply = client.invoke(IMAGES, BODY | {"size": "512x512", "n": 7, "num_inference_steps": 1})
@@ -138,6 +145,7 @@ def test_image_reply_over_sagemakers_limit_is_deflated(served):
     assert len(reply.content) < sum(image.size for image in images) * 4 / 3 > SAGEMAKER_REPLY_BYTES
 
 
+@pytest.mark.newest
 def test_image_schema_holds_what_fits_and_nothing_dangles(served):
     reply = served("image").invoke("/openapi.json")
     paths = reply.json()["paths"]
@@ -151,6 +159,7 @@ def test_image_schema_holds_what_fits_and_nothing_dangles(served):
     )
 
 
+@pytest.mark.model("edit")
 def test_edit_takes_an_image_by_any_means(served):
     client, image = served("edit"), png()
     expected = chat_image(client.invoke(CHAT, ASK | {"messages": chat_about(data_url(image))}))
@@ -174,12 +183,14 @@ def test_edit_takes_an_image_by_any_means(served):
         ),
     ],
 )
+@pytest.mark.model("edit", "image-to-video")
 def test_edit_and_video_of_a_file_as_saved_equal_those_of_a_clean_one(served, pair):
     edit, video, files = served("edit"), served("image-to-video"), pair()
     assert distance(*(image_of(edit.invoke(EDITS, data=BODY, files={"image": file})) for file in files)) == 0
     assert distance(*(frames(video.invoke(SYNC, CLIP | {"image_reference": b64(file)})) for file in files)) == 0
 
 
+@pytest.mark.model("edit")
 def test_edit_says_its_true_size_streams_and_refuses_what_it_cannot_use(served):
     client, body = served("edit"), BODY | {"image": b64(png(75, 101)), "size": None}
     reply = client.invoke(EDITS, body)
@@ -193,6 +204,8 @@ def test_edit_says_its_true_size_streams_and_refuses_what_it_cannot_use(served):
     assert "would work" in error_of(client.invoke(EDITS, body | {"size": "4x4"}), 400)
 
 
+@pytest.mark.newest
+@pytest.mark.model("video")
 def test_video_without_a_length_has_the_models_own_and_its_job_says_so(served):
     client = served("video")
     job = client.invoke(JOBS, BODY | {"size": "72x40", "fps": 16}).json()
@@ -215,10 +228,14 @@ def test_video_without_a_length_has_the_models_own_and_its_job_says_so(served):
         ({"extra_params": {"sample_solver": "none"}}, "sample_solver"),
     ],
 )
+@pytest.mark.newest
+@pytest.mark.model("video")
 def test_video_model_refuses_in_plain_words(served, fields, said):
     assert said in error_of(served("video").invoke(SYNC, CLIP | fields), 400)
 
 
+@pytest.mark.newest
+@pytest.mark.model("video")
 def test_video_socket_has_the_same_bounds_and_a_wrong_model_gets_a_usable_name(served):
     client = served("video")
     with client.socket("/v1/realtime/video") as websocket:
@@ -233,6 +250,7 @@ def test_video_socket_has_the_same_bounds_and_a_wrong_model_gets_a_usable_name(s
 
 
 @pytest.mark.parametrize("fields", [{}, {"image": b64(png())}])
+@pytest.mark.model("image-to-video")
 def test_image_to_video_names_the_field_for_its_image(served, fields):
     assert "input_reference" in error_of(served("image-to-video").invoke(SYNC, CLIP | fields), 400)
 
@@ -240,19 +258,20 @@ def test_image_to_video_names_the_field_for_its_image(served, fields):
 @pytest.mark.parametrize(
     ("model", "route", "body"),
     [
-        ("speech", IMAGES, BODY),
-        ("speech", AUDIO, {"input": "Hi."}),
-        ("speech", CHAT, {"messages": chat_about()}),
-        ("audio", IMAGES, BODY),
-        ("audio", SPEECH, {"input": "Hi."}),
-        ("speech", f"{CHAT}/batch", {"messages": [chat_about()]}),
-        ("speech", f"{SPEECH}/batch", {"items": [{"input": "Hi."}]}),
+        on("speech", IMAGES, BODY),
+        on("speech", AUDIO, {"input": "Hi."}),
+        on("speech", CHAT, {"messages": chat_about()}),
+        on("audio", IMAGES, BODY),
+        on("audio", SPEECH, {"input": "Hi."}),
+        on("speech", f"{CHAT}/batch", {"messages": [chat_about()]}),
+        on("speech", f"{SPEECH}/batch", {"items": [{"input": "Hi."}]}),
     ],
 )
 def test_sound_models_name_their_own_route(served, model, route, body):
     assert f"Use {SPEECH if model == 'speech' else AUDIO}" in error_of(served(model).invoke(route, body), 400)
 
 
+@pytest.mark.model("audio")
 def test_sound_of_stable_audio_has_its_rate_in_chat_and_is_never_empty(served):
     client = served("audio")
     message = client.invoke(CHAT, {"messages": chat_about(), "num_inference_steps": 2}).json()["choices"][0]["message"]
@@ -260,6 +279,7 @@ def test_sound_of_stable_audio_has_its_rate_in_chat_and_is_never_empty(served):
     assert "above 0" in error_of(client.invoke(AUDIO, {"input": "rain", "audio_length": 0}), 400)
 
 
+@pytest.mark.model("speech")
 def test_sound_is_the_same_as_events_and_with_extra_body_or_bare_base64(served):
     client, body = served("speech"), {"input": "Hello.", "response_format": "pcm", "ref_text": "Hi."}
     expected = client.invoke(SPEECH, body | {"seed": 1, "ref_audio": data_url(wav(), "audio/wav")}).content
@@ -270,6 +290,7 @@ def test_sound_is_the_same_as_events_and_with_extra_body_or_bare_base64(served):
 
 
 @pytest.mark.parametrize(("container", "codec"), [("mp4", "aac"), ("webm", "libopus")])
+@pytest.mark.model("speech")
 def test_sound_from_a_phone_or_a_browser_is_stored_and_cloned(served, container, codec):
     client, sample = served("speech"), data_url(recording(container, codec), "audio/webm;codecs=opus")
     voice = {"name": container, "consent": "yes", "ref_text": "Hi."}
@@ -279,6 +300,7 @@ def test_sound_from_a_phone_or_a_browser_is_stored_and_cloned(served, container,
         assert sound_of(client.invoke(SPEECH, {"input": "Hello.", **choice}).content)[1].std() > 0
 
 
+@pytest.mark.model("speech")
 def test_sound_voices_are_refused_with_the_reason(served):
     client, voice = served("speech"), {"name": "ben", "consent": "yes"}
     assert "too long" in error_of(client.invoke(VOICES, voice | {"audio_sample": b64(wav(45))}), 400)

@@ -7,6 +7,8 @@ from tests.support.media import data_url, distance, frames_of, png
 from tests.support.servers import closing_of, error_of, wait_until
 from tests.support.weights import altered_adapter, zeroed
 
+pytestmark = pytest.mark.model("video")
+
 SYNC = "/v1/videos/sync"
 BODY = {"prompt": "waves, 海", "size": "96x64", "num_frames": 9, "num_inference_steps": 2, "seed": 0}
 HALVES = [{"name": "film", "scale": 0.5}] * 2
@@ -28,6 +30,7 @@ def as_multipart(fields):
     return {name: (None, str(value)) for name, value in fields.items()}
 
 
+@pytest.mark.newest
 def test_video_from_json_multipart_and_urlencoded_is_the_same(client):
     mp4 = video(client.invoke(SYNC, BODY))
     assert frames_of(mp4).shape == (9, 64, 96, 3)
@@ -71,6 +74,7 @@ def test_job_is_created_polled_downloaded_and_deleted(client):
     error_of(client.invoke(f"/v1/videos/{job}"), 404)
 
 
+@pytest.mark.model("image-to-video")
 def test_2_mb_reference_image_in_json_changes_the_result(served):
     client = served("image-to-video")
     first, second = png(850, 850, seed=1), png(850, 850, seed=2)
