@@ -2,12 +2,12 @@
 
 import contextlib
 import threading
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from omni_sm_serve.plugins.models import flux2_klein
+from omni_sm_serve.plugins.models import flux2
+from omni_sm_serve.plugins.speedups import host_time
 
 
 class FakeStream:
@@ -54,7 +54,7 @@ def klein(models, monkeypatch):
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, stream: events.append(f"kept for {stream.name}"))
         record("encode_prompt", "encode")
         record("_unpack_latents_with_ids", "unpack")
-        flux2_klein.attach(klein.pipeline, klein.manager)
+        flux2.speed_up(klein.pipeline, klein.manager)
 
     klein.attach, klein.events = attach, events
     return klein
@@ -83,21 +83,15 @@ def test_main_stream_waits_for_an_encoding_that_failed(klein):
     assert klein.events == ["encode on side", "main waits for side"]
 
 
-def test_other_pipelines_are_left_alone():
-    pipeline = SimpleNamespace()
-    flux2_klein.attach(pipeline, None)
-    assert vars(pipeline) == {}
-
-
 def reply_may_be_written(seconds):
-    writer = threading.Thread(target=flux2_klein.let_the_next_render_start, daemon=True)
+    writer = threading.Thread(target=host_time.let_the_next_render_start, daemon=True)
     writer.start()
     writer.join(seconds)
     return not writer.is_alive()
 
 
 def test_reply_waits_until_the_next_render_has_sent_its_first_step(klein, monkeypatch):
-    monkeypatch.setattr(flux2_klein, "_LONGEST_WAIT_SECONDS", 600)
+    monkeypatch.setattr(host_time, "_LONGEST_WAIT_SECONDS", 600)
     klein.attach()
     seen = []
     klein.pipeline.transformer.register_forward_pre_hook(
@@ -109,7 +103,7 @@ def test_reply_waits_until_the_next_render_has_sent_its_first_step(klein, monkey
 
 
 def test_reply_does_not_wait_for_a_render_that_failed_before_its_first_step(klein, monkeypatch):
-    monkeypatch.setattr(flux2_klein, "_LONGEST_WAIT_SECONDS", 600)
+    monkeypatch.setattr(host_time, "_LONGEST_WAIT_SECONDS", 600)
     klein.attach()
     with pytest.raises(TypeError):
         klein.pipeline.forward()
