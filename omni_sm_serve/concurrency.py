@@ -42,10 +42,10 @@ class _Threads:
 
     def _work(self) -> None:
         while True:
-            _settle(*self._jobs.get())
+            _run_call(*self._jobs.get())
 
 
-def _settle(outcome: Future[T], call: Callable[[], T]) -> None:
+def _run_call(outcome: Future[T], call: Callable[[], T]) -> None:
     if not outcome.set_running_or_notify_cancel():
         return
     try:

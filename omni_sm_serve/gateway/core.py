@@ -45,7 +45,7 @@ class Core:
         self.s3_media = S3Media(settings)
         self.pipeline = Pipeline(settings, self.facts, self.selector, self.s3_media)
         self.in_flight = InFlight()
-        self.health = Health(self.engine, self.in_flight, self._meet_engine, busy)
+        self.health = Health(self.engine, self.in_flight, self._prepare_engine, busy)
         self.metrics = Metrics()
         self.backlog = Backlog(settings.max_queue)
         self.budget = BodyBudget(settings.max_body_bytes)
@@ -62,22 +62,22 @@ class Core:
             self.job_runner = JobRunner(
                 jobs, self.engine, self.in_flight, self.s3_media, self.metrics, settings.max_queue
             )
-        self._begin_engine_life()
+        self._reset_engine_state()
 
-    async def admit_caller(self) -> None:
+    async def check_ready(self) -> None:
         if self.health.phase != "ready":
-            await self.health.settle(1.0)
+            await self.health.wait_for_first_probe(1.0)
         if self.health.phase != "ready":
             raise self.health.refusal()
 
-    def _begin_engine_life(self) -> None:
+    def _reset_engine_state(self) -> None:
         """What was proved and compiled is lost when the engine restarts."""
         self.runner = WarmupRunner(self.settings, self.table, self.facts, self.pipeline, self.engine)
         self.verifier = AdapterVerifier(self.selector, self.runner, self.engine, self.in_flight, self.backlog)
         self.precompiler = Precompiler(self.facts, self.runner, self.verifier)
 
-    async def _meet_engine(self) -> None:
-        await self.fact_loader.learn()
+    async def _prepare_engine(self) -> None:
+        await self.fact_loader.load()
         profile, registry = self.facts.profile, self.registry
         if profile.lora_path and profile.lora_backend == "peft" and not registry.default:
             plugin_reads = profile.lora_way != "engine"
@@ -89,8 +89,8 @@ class Core:
         if self.store:
             await self.store.check()
         if self.voices and not model_support.route_obstacle(VOICES, profile):
-            await self.voices.meet_engine()
-        self._begin_engine_life()
+            await self.voices.sync_with_engine()
+        self._reset_engine_state()
         await Warmup(self.selector, self.fact_loader, self.runner, self.verifier, self.precompiler).run()
         if self.runner.has_failed:
             self.on_failed_warm_up()

@@ -72,7 +72,7 @@ class HttpApp:
 
     async def _handle(self, entry: LogEntry, scope: Scope, receive: Receive, responder: Responder) -> None:
         core, call = self._core, entry.call
-        await core.admit_caller()
+        await core.check_ready()
         if call.attributes.output and call.route is not transform.RECORDS:
             core.s3_media.check_output(call.attributes.output, call.route, call.method)
             output_format.format_of_output(call.route, call.attributes.output)
@@ -98,8 +98,8 @@ class HttpApp:
             )
 
     async def _ping(self, responder: Responder) -> None:
-        await self._core.health.settle(0.05)
-        phase, reason = self._core.health.verdict()
+        await self._core.health.wait_for_first_probe(0.05)
+        phase, reason = self._core.health.status()
         if reason is None:
             await responder.whole(200, msgspec.json.encode({"phase": phase}))
         else:
@@ -109,7 +109,7 @@ class HttpApp:
         core = self._core
         engine = await self._engine_metrics()
         readings = {
-            "ready": core.health.verdict()[0] == "ready",
+            "ready": core.health.status()[0] == "ready",
             "queue_depth": core.backlog.count,
             "queue_bytes": core.budget.used,
             "admitted_requests": core.admission.policy.inside if core.admission else 0,

@@ -34,7 +34,7 @@ class Gateway:
         self._core.engine.mount_in(scope.get("app"))
         self._health.start()
         if runner := self._core.job_runner:
-            self._upkeep = asyncio.create_task(runner.jobs.look_after())
+            self._upkeep = asyncio.create_task(runner.jobs.run_upkeep())
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def receive_event() -> Message:
@@ -66,7 +66,7 @@ class SupervisedGateway(Gateway):
         """For a failure that does not stop start-up, unless the callback raises StartupError."""
         self._core.on_failed_warm_up = callback
 
-    def trust_store(self) -> None:
+    def skip_store_check(self) -> None:
         """It was checked before the model loaded, and a brief outage now should not cost that time."""
         if self._core.store:
             self._core.store.is_checked = True
@@ -79,10 +79,10 @@ class SupervisedGateway(Gateway):
         self._health.drain()
         await self._core.in_flight.drain(seconds, self._health.refusal())
 
-    async def wind_up(self, seconds: float) -> None:
+    async def wait_for_jobs(self, seconds: float) -> None:
         """After `drain` or `fail`: what they have ended gets this long to say so in the store."""
         if runner := self._core.job_runner:
-            await runner.wind_up(seconds)
+            await runner.wait_for_jobs(seconds)
 
 
 class SageMakerMiddleware(Gateway):

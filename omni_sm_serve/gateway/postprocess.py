@@ -12,7 +12,7 @@ from omni_sm_serve.engine_info import EngineProfile
 from omni_sm_serve.errors import BadGatewayError, BadRequestError
 from omni_sm_serve.gateway.request.call import EngineRequest, Events
 from omni_sm_serve.protocol import jsoncodec, limits, media
-from omni_sm_serve.protocol.error_shape import without_copies
+from omni_sm_serve.protocol.error_shape import rewrite_for_caller
 from omni_sm_serve.protocol.routes import CHAT, EDITS, IMAGES, SPEECH_BATCH, Route
 from omni_sm_serve.protocol.values import Blob, Chunk, Fields
 
@@ -20,7 +20,7 @@ _EVENT_STREAM = "text/event-stream"
 _NO_IMAGE = "Image generation completed but no images were produced."
 
 
-def least_to_finish(request: EngineRequest, profile: EngineProfile) -> int | None:
+def min_bytes_to_process(request: EngineRequest, profile: EngineProfile) -> int | None:
     """From how many bytes a whole reply has to be looked at. None if it never has."""
     route = request.call.route
     if request.call.method != "POST":
@@ -32,24 +32,24 @@ def least_to_finish(request: EngineRequest, profile: EngineProfile) -> int | Non
     return 0 if route in (IMAGES, EDITS) else None
 
 
-def finished(request: EngineRequest, content_type: str, body: bytes, profile: EngineProfile) -> tuple[str, bytes]:
+def process_reply(request: EngineRequest, content_type: str, body: bytes, profile: EngineProfile) -> tuple[str, bytes]:
     route, events = request.call.route, request.events
     too_large = len(body) > limits.SAGEMAKER_REPLY_BYTES
     if events and events.audio_format:
-        return _EVENT_STREAM, _joined(_speech_events(body, events.audio_format, profile.abilities.sample_rate))
+        return _EVENT_STREAM, _encode_events(_speech_events(body, events.audio_format, profile.abilities.sample_rate))
     if content_type == "image/png" and too_large:
         return content_type, _deflated(body)
     reply = _object_in(content_type, body)
     if route is CHAT and reply.get("choices"):
         _check_chat(reply, profile)
-        return (_EVENT_STREAM, _joined(_chat_events(reply, events))) if events else (content_type, body)
+        return (_EVENT_STREAM, _encode_events(_chat_events(reply, events))) if events else (content_type, body)
     if route is SPEECH_BATCH and reply.get("failed"):
-        return content_type, _with_plain_errors(reply)
+        return content_type, _with_rewritten_errors(reply)
     if not isinstance(reply.get("data"), list):
         return content_type, body
-    changed = _mend_images(reply, profile, deflate=too_large)
+    changed = _fix_images(reply, profile, deflate=too_large)
     if events:
-        return _EVENT_STREAM, _joined(_image_events(reply, route))
+        return _EVENT_STREAM, _encode_events(_image_events(reply, route))
     return content_type, b"".join(jsoncodec.encode(reply)) if changed else body
 
 
@@ -62,10 +62,10 @@ def _object_in(content_type: str, body: bytes) -> Fields:
     return reply if isinstance(reply, dict) else {}
 
 
-def _with_plain_errors(batch: Fields) -> bytes:
+def _with_rewritten_errors(batch: Fields) -> bytes:
     for item in batch["results"]:
         if isinstance(item.get("error"), str):
-            item["error"] = without_copies(item["error"])
+            item["error"] = rewrite_for_caller(item["error"])
     return b"".join(jsoncodec.encode(batch))
 
 
@@ -80,19 +80,19 @@ def _check_chat(reply: Fields, profile: EngineProfile) -> None:
         raise _no_image(profile)
 
 
-def _mend_images(reply: Fields, profile: EngineProfile, *, deflate: bool) -> bool:
+def _fix_images(reply: Fields, profile: EngineProfile, *, deflate: bool) -> bool:
     """Returns whether anything has changed."""
     if not reply["data"]:
         raise _no_image(profile)
     images = [item for item in reply["data"] if isinstance(item, dict) and item.get("b64_json")]
-    said = reply.get("size")
+    reported = reply.get("size")
     if images and (size := _size_of(images[0]["b64_json"])):
         reply["size"] = size
     for item in images if deflate else ():
         data = _decoded(item["b64_json"])
         if media.sniff_type(data) == "image/png":
             item["b64_json"] = media.to_data_url(_deflated(data), None)
-    return deflate or reply.get("size") != said
+    return deflate or reply.get("size") != reported
 
 
 def _size_of(encoded: str | Blob) -> str | None:
@@ -147,7 +147,7 @@ def _speech_events(sound: bytes, audio_format: str, rate: int | None) -> Iterato
     yield {"type": "speech.audio.done"}
 
 
-def _joined(events: Iterator[Any]) -> bytes:
+def _encode_events(events: Iterator[Any]) -> bytes:
     """None is chat's last word."""
     chunks: list[Chunk] = []
     for event in events:

@@ -12,21 +12,23 @@ from omni_sm_serve.models import families
 from omni_sm_serve.protocol import limits
 
 # How the name of the engine's copy of a stored voice ends.
-COPY_MARK = re.compile(r"~[0-9a-f]{24}\b")
+CACHED_VOICE_SUFFIX = re.compile(r"~[0-9a-f]{24}\b")
 
 _MESSAGE_START = re.compile(r'"(?:message|detail|msg)"\s*:\s*"((?:[^"\\]|\\[^u]|\\u\w{4}){0,2048})')
 _INLINE_MEDIA = re.compile(r"[A-Za-z0-9+/]{200,}=*")
 # The two ways in which the engine prints what its validator found. Both quote the caller's value.
 _DUMP = re.compile(r"\d+ validation errors?\b")
 _PROBLEMS = (
-    re.compile(r"""'loc': [(\['](?P<place>.*?)[)\]'], 'msg': (?P<quote>['"])(?P<problem>.*?)(?<!\\)(?P=quote)[,}]"""),
-    re.compile(r"^(?P<place>\S*)\n  (?P<problem>.*?) \[type=", re.MULTILINE),
+    re.compile(
+        r"""'loc': [(\['](?P<location>.*?)[)\]'], 'msg': (?P<quote>['"])(?P<problem>.*?)(?<!\\)(?P=quote)[,}]"""
+    ),
+    re.compile(r"^(?P<location>\S*)\n  (?P<problem>.*?) \[type=", re.MULTILINE),
 )
 # How vLLM ends its refusal of a request, such as a prompt that is too long.
 _PARAMETER = re.compile(r"\(parameter=(\w+)[^()]*\)$")
 _SAMPLING = re.compile(r"\b(temperature|top_p|top_k) must be ")  # 0.30 names no parameter for these
 # The engine knows only the stored voices that it has lately used. One try a line, as an error may echo a request.
-_SOME_VOICES = re.compile(rf"^(?>(.*?)Supported: ).*{COPY_MARK.pattern}.*", re.MULTILINE)
+_SOME_VOICES = re.compile(rf"^(?>(.*?)Supported: ).*{CACHED_VOICE_SUFFIX.pattern}.*", re.MULTILINE)
 _SEE_LIST = "GET /v1/audio/voices lists the voices."
 _CLEARER = {re.compile(theirs): ours for family in families() for theirs, ours in family.clearer_errors.items()}
 _NO_FIELDS = ("body", "str", "int", "float", "bool", "none")
@@ -57,28 +59,28 @@ def engine_error(status: int, body: bytes) -> EngineError:
     ):
         status, kind, param = 400, None, refusal and refusal[1]
     param = param.removeprefix("body.") if isinstance(param, str) else None
-    return EngineError(status, _in_plain_words(message), kind, param)
+    return EngineError(status, _clean_message(message), kind, param)
 
 
-def _in_plain_words(message: str) -> str:
+def _clean_message(message: str) -> str:
     if _DUMP.search(message):
         found = (match for pattern in _PROBLEMS for match in pattern.finditer(message))
-        problems = {_field_at(match["place"]): match["problem"].removeprefix("Value error, ") for match in found}
+        problems = {_field_at(match["location"]): match["problem"].removeprefix("Value error, ") for match in found}
         plain = " ".join(f"{name}: {problem.rstrip('.')}." for name, problem in problems.items())
         message = plain or message
-    return without_copies(_SOURCE_LINE.sub("", message))
+    return rewrite_for_caller(_SOURCE_LINE.sub("", message))
 
 
-def without_copies(message: str) -> str:
+def rewrite_for_caller(message: str) -> str:
     """An error of the engine's, in the names by which callers know stored voices."""
     for theirs, ours in _CLEARER.items():
         message = theirs.sub(ours, message)
-    return COPY_MARK.sub("", _SOME_VOICES.sub(rf"\1{_SEE_LIST}", message))
+    return CACHED_VOICE_SUFFIX.sub("", _SOME_VOICES.sub(rf"\1{_SEE_LIST}", message))
 
 
-def _field_at(place: str) -> str:
+def _field_at(location: str) -> str:
     """A place also names each member of a union that was tried, as in messages.0.content.list[str]."""
-    steps = [step.strip(" '") for step in re.split(r"', |(?<=\d), |\.", place.rstrip(","))]
+    steps = [step.strip(" '") for step in re.split(r"', |(?<=\d), |\.", location.rstrip(","))]
     return ".".join(step for step in steps if re.fullmatch(r"[a-z\d_]+", step) and step not in _NO_FIELDS) or "body"
 
 

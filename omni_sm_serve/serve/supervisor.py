@@ -73,7 +73,7 @@ def _run(settings: Settings, cache: CompileCache | None, signals: list[int], *, 
         with _listen(settings) as listener:
             if settings.store and checks_store:  # now, as the model takes minutes to load
                 store.check(store.open_store(settings.store))
-            gateway.trust_store()
+            gateway.skip_store_check()
             if cache:
                 command.environment.update(cache.restore(settings, version))
                 gateway.on_failed_warm_up(cache.note_failed_warm_up)
@@ -132,7 +132,9 @@ async def _supervise(
         await gateway.drain(DRAIN_SECONDS)
     exited.cancel()
     await asyncio.sleep(0.05)  # the interrupted requests and sockets say why, before the engine goes
-    await asyncio.gather(asyncio.to_thread(engine.stop, _ENGINE_STOP_SECONDS), gateway.wind_up(_ENGINE_STOP_SECONDS))
+    await asyncio.gather(
+        asyncio.to_thread(engine.stop, _ENGINE_STOP_SECONDS), gateway.wait_for_jobs(_ENGINE_STOP_SECONDS)
+    )
     server.should_exit = True
     await asyncio.wait([serving], timeout=1.0)
     detail = engine.causes.of_stage() or (engine.causes.of_exit() if engine_exited else None)

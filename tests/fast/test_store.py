@@ -155,7 +155,7 @@ def test_released_voices_open_whole(instance, released):
 
 
 def test_released_jobs_open_whole(instance, released, monkeypatch):
-    monkeypatch.setattr("omni_sm_serve.gateway.jobs.store_watch.StoreWatch.has_been_well", True)
+    monkeypatch.setattr("omni_sm_serve.gateway.jobs.store_watch.StoreWatch.is_stable", True)
     client = instance(VideoEngine, released)
     running, done = client.get(JOBS).json()["data"]
     assert (running["prompt"], running["progress"], running["status"]) == ("a heron", 40, "failed")

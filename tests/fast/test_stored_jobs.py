@@ -22,14 +22,14 @@ class Holding(VideoEngine):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(job_record, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(job_record, "HEARTBEAT_SECONDS", 0.05)
     monkeypatch.setattr(async_store, "RETRY_SECONDS", 0.05)
 
 
 @pytest.fixture
 def watchful(monkeypatch):
     monkeypatch.setattr(store_watch, "WATCH_SECONDS", 0.05)
-    monkeypatch.setattr(store_watch, "LAST_CHANCE_SECONDS", 0.05)
+    monkeypatch.setattr(store_watch, "RECOVERY_SECONDS", 0.05)
 
 
 def submit(client, prompt="a fox", attributes="", **fields):
@@ -107,17 +107,17 @@ def test_deleting_a_job_where_it_runs_is_no_failure_of_the_gateway(instance, tmp
     client = instance(Holding, str(tmp_path))
     once(client, job := submit(client), "in_progress")
     assert client.delete(f"{JOBS}/{job}").json()["deleted"]
-    on_loop(client, client.gateway.wind_up(5)).result(10)
+    on_loop(client, client.gateway.wait_for_jobs(5)).result(10)
     assert [record.fields["status"] for record in logged.records if record.msg == "video job"] == [409]
 
 
 def test_job_that_is_deleted_elsewhere_at_its_end_writes_no_output(instance, bucket, monkeypatch):
-    monkeypatch.setattr(job_record, "BEAT_SECONDS", 1000)
+    monkeypatch.setattr(job_record, "HEARTBEAT_SECONDS", 1000)
     one = instance(Holding, bucket.store, OMNI_SM_S3_PREFIXES="s3://media/out")
     job = submit(one, attributes="output=s3://media/out/gone/")
     assert instance(VideoEngine, bucket.store).delete(f"{JOBS}/{job}").json()["deleted"]
     one.engine.holding = False
-    on_loop(one, one.gateway.wind_up(5)).result(10)
+    on_loop(one, one.gateway.wait_for_jobs(5)).result(10)
     assert "Contents" not in bucket.list_objects_v2(Bucket=BUCKET, Prefix="out/gone/")
 
 
@@ -162,26 +162,26 @@ def test_shutdown_gives_a_running_job_the_drain_time_and_fails_the_rest(instance
     assert "shut down" in once(other, waiting, "failed")["error"]["message"]
     one.engine.holding = not finishes
     draining.result(15)
-    on_loop(one, one.gateway.wind_up(5)).result(10)
+    on_loop(one, one.gateway.wait_for_jobs(5)).result(10)
     assert other.get(f"{JOBS}/{running}").json()["status"] == ("completed" if finishes else "failed")
 
 
 def test_job_without_a_sign_of_life_fails_for_good(instance, location, monkeypatch, watchful, logged):
-    monkeypatch.setattr(job_record, "BEAT_SECONDS", 1000)
+    monkeypatch.setattr(job_record, "HEARTBEAT_SECONDS", 1000)
     one, other = instance(Holding, location), instance(VideoEngine, location)
     job = submit(one)
     monkeypatch.setattr(limits, "JOB_LOST_SECONDS", 0)
     assert "was stopped" in once(other, job, "failed")["error"]["message"]
     one.engine.holding = False
-    on_loop(one, one.gateway.wind_up(5)).result(10)
+    on_loop(one, one.gateway.wait_for_jobs(5)).result(10)
     assert [video["status"] for video in one.get(JOBS).json()["data"]] == ["failed"]
     assert "damaged" not in logged.text
 
 
 @pytest.mark.parametrize("failing", ["", "PUT .*/jobs/"], ids=["all", "writes of jobs"])
 def test_silence_during_an_outage_is_not_held_against_a_job(instance, bucket, monkeypatch, watchful, failing):
-    monkeypatch.setattr(job_record, "BEAT_SECONDS", 1000)
-    monkeypatch.setattr(store_watch, "LAST_CHANCE_SECONDS", 1.5)
+    monkeypatch.setattr(job_record, "HEARTBEAT_SECONDS", 1000)
+    monkeypatch.setattr(store_watch, "RECOVERY_SECONDS", 1.5)
     one, idle = instance(Holding, bucket.store), instance(VideoEngine, bucket.store)
     job = submit(one)
     time.sleep(1.5)
@@ -194,8 +194,8 @@ def test_silence_during_an_outage_is_not_held_against_a_job(instance, bucket, mo
 
 
 def test_one_object_that_keeps_failing_keeps_no_dead_job_open(instance, bucket, monkeypatch, watchful):
-    monkeypatch.setattr(job_record, "BEAT_SECONDS", 1000)
-    monkeypatch.setattr(store_watch, "LAST_CHANCE_SECONDS", 1)
+    monkeypatch.setattr(job_record, "HEARTBEAT_SECONDS", 1000)
+    monkeypatch.setattr(store_watch, "RECOVERY_SECONDS", 1)
     monkeypatch.setattr(limits, "JOB_LOST_SECONDS", 0)
     client, denied = instance(Holding, bucket.store), stored_jobs.new_id()
     job = submit(client)

@@ -24,7 +24,7 @@ from tests.support.stateful_engine import JOBS, SPEECH, VideoEngine
 
 @pytest.fixture(params=["without a store", "with a store"])
 def videos(request, instance, tmp_path, monkeypatch):
-    monkeypatch.setattr("omni_sm_serve.gateway.jobs.job_record.BEAT_SECONDS", 0.02)
+    monkeypatch.setattr("omni_sm_serve.gateway.jobs.job_record.HEARTBEAT_SECONDS", 0.02)
     return instance(VideoEngine, str(tmp_path / "store") if request.param == "with a store" else "")
 
 

@@ -14,11 +14,11 @@ from omni_sm_serve.protocol import routes
 Handler = Callable[[Core, Exchange], Awaitable[None]]
 
 
-def handler_table(core: Core, door: transform.Door) -> dict[tuple[routes.Route, str], Handler]:
+def handler_table(core: Core, dispatch: transform.Dispatch) -> dict[tuple[routes.Route, str], Handler]:
     jobs = VideoJobs(core.engine, core.settings.max_queue)
     table: dict[tuple[routes.Route, str], Handler] = {
         (routes.INVOCATIONS, "POST"): default.pass_on_unrouted,
-        (transform.RECORDS, "POST"): functools.partial(transform.answer_records, door),
+        (transform.RECORDS, "POST"): functools.partial(transform.answer_records, dispatch),
         (routes.EXECUTION_PARAMETERS, "GET"): transform.execution_parameters,
         (routes.OPENAPI, "GET"): openapi.describe,
         (routes.ADAPTERS, "POST"): adapters.register,

@@ -34,10 +34,10 @@ async def put_output(core: Core, exchange: Exchange, output: str, content_type: 
 
 async def _deliver(core: Core, exchange: Exchange, request: EngineRequest) -> None:
     profile, responder = core.facts.profile, exchange.responder
-    if (least := postprocess.least_to_finish(request, profile)) is None:
+    if (least := postprocess.min_bytes_to_process(request, profile)) is None:
         await forward.stream(core, exchange, request)
     elif (body := await forward.collect_if_whole(core, exchange, request, least)) is not None:
-        work = functools.partial(postprocess.finished, request, responder.content_type, body, profile)
+        work = functools.partial(postprocess.process_reply, request, responder.content_type, body, profile)
         content_type, body = work() if len(body) <= SMALL else await on_results(work)
         await responder.whole(responder.status, body, content_type.encode("latin-1"))
 

@@ -20,7 +20,7 @@ from omni_sm_serve.protocol import jsoncodec, limits, text
 from omni_sm_serve.protocol.routes import INVOCATIONS, Route
 from omni_sm_serve.protocol.values import SLICE
 
-Door = Callable[[Call, Scope, Receive, Send], Awaitable[None]]
+Dispatch = Callable[[Call, Scope, Receive, Send], Awaitable[None]]
 
 RECORDS = Route(INVOCATIONS.path)
 
@@ -55,14 +55,14 @@ def _at_once(core: Core) -> int:
     return min(core.admission.policy.capacity, _MOST_AT_ONCE) if core.admission else _MOST_AT_ONCE
 
 
-async def answer_records(door: Door, core: Core, exchange: Exchange) -> None:
+async def answer_records(dispatch: Dispatch, core: Core, exchange: Exchange) -> None:
     body = await exchange.read_body(core.settings.max_body_bytes)
     lines = await offload(len(body), _lines_in, exchange.call, body)
     exchange.work.lift_deadline()  # each record has its own
     exchange.work.running = True
     # The results of a long body would not fit in memory, and an asynchronous endpoint needs their length first.
     with tempfile.SpooledTemporaryFile(limits.SAGEMAKER_REPLY_BYTES) as results:
-        await exchange.unless_left(_run_in_order(door, core, exchange, lines, results))
+        await exchange.unless_left(_run_in_order(dispatch, core, exchange, lines, results))
         await _send_file(exchange, results)
 
 
@@ -75,22 +75,24 @@ def _lines_in(call: Call, body: bytes) -> list[Line]:
     return [Line(data, charset) for data in body.splitlines() if data.strip()]
 
 
-async def _run_in_order(door: Door, core: Core, exchange: Exchange, lines: list[Line], results: IO[bytes]) -> None:
+async def _run_in_order(
+    dispatch: Dispatch, core: Core, exchange: Exchange, lines: list[Line], results: IO[bytes]
+) -> None:
     running: deque[asyncio.Task[bytes]] = deque()
     async with asyncio.TaskGroup() as group:
         for line in lines:
-            running.append(group.create_task(_result_of(door, core, exchange, line, is_alone=len(lines) == 1)))
+            running.append(group.create_task(_result_of(dispatch, core, exchange, line, is_alone=len(lines) == 1)))
             if len(running) >= 2 * _at_once(core):  # so that the queue has records to group
                 await on_disk(results.write, await running.popleft())
         while running:
             await on_disk(results.write, await running.popleft())
 
 
-async def _result_of(door: Door, core: Core, exchange: Exchange, line: Line, *, is_alone: bool) -> bytes:
+async def _result_of(dispatch: Dispatch, core: Core, exchange: Exchange, line: Line, *, is_alone: bool) -> bytes:
     record = LineRecord(exchange.call, is_alone=is_alone)
     try:
         await offload(len(line.data), record.read, line, core.settings.default_route, core.facts.profile)
-        while (reply := await _reply_to(door, record, exchange.scope)).status == QueueFullError.status:  # noqa: ASYNC110
+        while (reply := await _reply_to(dispatch, record, exchange.scope)).status == QueueFullError.status:  # noqa: ASYNC110
             await asyncio.sleep(RETRY_SECONDS)
     except RequestError as error:
         log.warning("A record was refused. %s", error)
@@ -98,13 +100,13 @@ async def _result_of(door: Door, core: Core, exchange: Exchange, line: Line, *, 
     return await on_results(record.result, reply)
 
 
-async def _reply_to(door: Door, record: LineRecord, scope: Scope) -> LineReply:
+async def _reply_to(dispatch: Dispatch, record: LineRecord, scope: Scope) -> LineReply:
     reply, pieces = LineReply(), playback(record.body, sum(map(len, record.body)))
 
     async def receive() -> Message:
         return next(pieces, None) or await asyncio.Future[Message]()
 
-    await door(record.call, scope, receive, reply.take)
+    await dispatch(record.call, scope, receive, reply.take)
     if not reply.is_complete:
         return LineReply.of(BadGatewayError("The engine stopped before its reply was complete. Its log may say why."))
     return reply

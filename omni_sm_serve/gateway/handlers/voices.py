@@ -12,7 +12,7 @@ from omni_sm_serve.gateway.request import forms
 from omni_sm_serve.gateway.voices.engine_cache import EMBEDDING_TYPE
 from omni_sm_serve.gateway.voices.stored_voices import Voices
 from omni_sm_serve.protocol import limits, media
-from omni_sm_serve.protocol.error_shape import COPY_MARK
+from omni_sm_serve.protocol.error_shape import CACHED_VOICE_SUFFIX
 from omni_sm_serve.protocol.values import Fields, Upload
 from omni_sm_serve.store.records import Voice
 
@@ -78,7 +78,12 @@ def _voice_in(parts: dict[str, str | Upload]) -> tuple[Voice, bytes]:
 
 def _check_name(name: str) -> None:
     is_path = name in (".", "..") or not set(name).isdisjoint("/\\")
-    if is_path or len(name) > limits.VOICE_NAME_CHARS or not name.isprintable() or COPY_MARK.search(name.lower()):
+    if (
+        is_path
+        or len(name) > limits.VOICE_NAME_CHARS
+        or not name.isprintable()
+        or CACHED_VOICE_SUFFIX.search(name.lower())
+    ):
         raise BadRequestError(
             f"A voice's name has at most {limits.VOICE_NAME_CHARS} printable characters, with no slash, and no ~ "
             "before 24 hex digits.",

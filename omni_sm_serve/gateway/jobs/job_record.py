@@ -15,10 +15,10 @@ from omni_sm_serve.store.async_store import AsyncStore
 from omni_sm_serve.store.base import ChangedError
 from omni_sm_serve.store.records import Job, job_key
 
-BEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 
 
-class UnwantedError(ConflictError):
+class JobCancelledError(ConflictError):
     def __init__(self, message: str = "The job was deleted, or another instance took it for lost.") -> None:
         super().__init__(message)
 
@@ -46,27 +46,27 @@ class JobRecord:
             if found and found[0].video == job.video and not is_open(job.video):
                 break
             if not (found and is_open(found[0].video)):
-                raise UnwantedError
+                raise JobCancelledError
             self._version = found[1]  # an earlier write of ours, whose answer was lost
         self._saved_at = job.updated_at
 
-    async def check_wanted(self) -> None:
+    async def check_not_cancelled(self) -> None:
         """While the store fails, it is taken to be."""
         with contextlib.suppress(StoreError, DeadlineError):
             found = await self._store.read_record(self._key, Job)
             if not (found and is_open(found[0].video)):
-                raise UnwantedError
+                raise JobCancelledError
 
     async def keep_alive(self, work: Work) -> None:
         """Ends the work when the job is no longer wanted. A store that fails does not."""
         has_warned = False
         while True:
-            await asyncio.sleep(BEAT_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
             if self.video["status"] == "queued" and time.time() - self._saved_at < limits.JOB_LOST_SECONDS / 4:
                 continue
             try:
                 await self.save()
-            except UnwantedError as error:
+            except JobCancelledError as error:
                 work.interrupt(error)
                 return
             except RequestError as error:

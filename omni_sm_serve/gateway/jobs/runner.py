@@ -14,7 +14,7 @@ from omni_sm_serve.errors import (
     RequestError,
     UnavailableError,
 )
-from omni_sm_serve.gateway.jobs.job_record import JobRecord, UnwantedError
+from omni_sm_serve.gateway.jobs.job_record import JobCancelledError, JobRecord
 from omni_sm_serve.gateway.jobs.stored_jobs import Jobs
 from omni_sm_serve.gateway.metrics import Metrics
 from omni_sm_serve.gateway.queue.admission import Admission
@@ -22,7 +22,7 @@ from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.queue.in_flight import InFlight, Work
 from omni_sm_serve.gateway.request.call import EngineRequest
 from omni_sm_serve.gateway.request.media.s3_objects import S3Media
-from omni_sm_serve.gateway.upstream.client import EngineClient, checked
+from omni_sm_serve.gateway.upstream.client import EngineClient, body_or_raise
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol.routes import VIDEO_JOBS
 from omni_sm_serve.protocol.values import Fields
@@ -81,9 +81,9 @@ class JobRunner:
 
     def stop(self, job_id: str) -> None:
         if work := self._open.get(job_id):
-            work.interrupt(UnwantedError())
+            work.interrupt(JobCancelledError())
 
-    async def wind_up(self, seconds: float) -> None:
+    async def wait_for_jobs(self, seconds: float) -> None:
         """Gives the jobs that a shutdown has ended time to say so in the store."""
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=seconds)
@@ -92,7 +92,7 @@ class JobRunner:
         video, error = job.record.video, None
         try:
             with job.reservation, self._in_flight.begin() as self._open[video["id"]]:
-                await self._carry_out(job, self._open[video["id"]])
+                await self._render_and_store(job, self._open[video["id"]])
         except RequestError as failure:
             error = UnavailableError(_SHUT_DOWN) if _is_shutdown(failure, job) else failure
         except Exception:
@@ -103,24 +103,24 @@ class JobRunner:
         if error and not job.accepted.done():
             await self._withdraw(job, error)
         else:
-            await self._conclude(job, error)
+            await self._record_outcome(job, error)
 
-    async def _carry_out(self, job: RunningJob, work: Work) -> None:
+    async def _render_and_store(self, job: RunningJob, work: Work) -> None:
         record = job.record
         await record.save()
-        beating = asyncio.create_task(record.keep_alive(work))
+        heartbeat = asyncio.create_task(record.keep_alive(work))
         try:
             mp4 = await self._render_in_turn(job, work)
             await with_retries(lambda: self.jobs.store.replace(video_key(record.video["id"]), mp4))
             job.is_video_stored = True
             if output := job.request.call.attributes.output:
-                await record.check_wanted()
+                await record.check_not_cancelled()
                 location = f"{output}{record.video['id']}.mp4" if output.endswith("/") else output
                 record.video["outputs"] = await with_retries(
                     lambda: self._s3_media.put_result(location, "video/mp4", mp4)
                 )
         finally:
-            beating.cancel()
+            heartbeat.cancel()
 
     async def _render_in_turn(self, job: RunningJob, work: Work) -> bytes:
         if job.admission is None:
@@ -130,7 +130,7 @@ class JobRunner:
                 job.accept()
                 await turn.wait()
                 job.queue_seconds = turn.waited
-                await job.record.check_wanted()
+                await job.record.check_not_cancelled()
             return await self._render(job, work)
 
     async def _render(self, job: RunningJob, work: Work) -> bytes:
@@ -144,11 +144,11 @@ class JobRunner:
             path = await asyncio.shield(sending)
             job.accept()
             while True:
-                theirs = msgspec.json.decode(checked(await self._engine.get(path)))
+                theirs = msgspec.json.decode(body_or_raise(await self._engine.get(path)))
                 video |= {name: value for name, value in theirs.items() if name not in _OURS}
                 video |= {"status": "in_progress", "progress": min(video["progress"], 99)}
                 if theirs["status"] == "completed":
-                    return checked(await self._engine.get(f"{path}/content"))
+                    return body_or_raise(await self._engine.get(f"{path}/content"))
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
             self._in_flight.detach(self._remove_from_engine(sending))
@@ -156,7 +156,7 @@ class JobRunner:
     async def _send(self, job: RunningJob) -> str:
         """Returns the path of the engine's own job."""
         with job.reservation:
-            reply = checked(await self._engine.send(job.request))
+            reply = body_or_raise(await self._engine.send(job.request))
             job.request.body = []
         return f"{VIDEO_JOBS.path}/{msgspec.json.decode(reply)['id']}"
 
@@ -171,11 +171,11 @@ class JobRunner:
         if not job.accepted.done():
             job.accepted.set_exception(error)
 
-    async def _conclude(self, job: RunningJob, error: RequestError | None) -> None:
+    async def _record_outcome(self, job: RunningJob, error: RequestError | None) -> None:
         record = job.record
         video = record.video
         try:
-            if isinstance(error, UnwantedError):
+            if isinstance(error, JobCancelledError):
                 raise error
             video |= self.jobs.ended(error) | {"file_name": f"{video['id']}.mp4" if job.is_video_stored else None}
             if error and job.is_video_stored:
@@ -185,15 +185,15 @@ class JobRunner:
                 await with_retries(record.save)
         except RequestError as failure:
             error = failure
-        if isinstance(error, UnwantedError):
-            await self._clear_away(job)
+        if isinstance(error, JobCancelledError):
+            await self._remove_leftovers(job)
         fields = {"id": video["id"], "status": error.status if error else 200}
         fields["queue_ms"] = round(job.queue_seconds * 1000)
         if error and not isinstance(error, EngineError):
             fields["error"] = str(error)
         log.info("video job", extra={"fields": fields})
 
-    async def _clear_away(self, job: RunningJob) -> None:
+    async def _remove_leftovers(self, job: RunningJob) -> None:
         """The video may have been written after its job was deleted."""
         with contextlib.suppress(RequestError):
             if job.accepted.cancelled():

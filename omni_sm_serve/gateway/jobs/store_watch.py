@@ -11,18 +11,18 @@ from omni_sm_serve.store import async_store, records
 # Short enough that no outage which silences a job for JOB_LOST_SECONDS goes unseen.
 WATCH_SECONDS = 15.0
 # After an outage, a living instance may have to wait out a write that hangs before it can show itself.
-LAST_CHANCE_SECONDS = limits.STORE_SECONDS + 4
+RECOVERY_SECONDS = limits.STORE_SECONDS + 4
 
 
 class StoreWatch:
     def __init__(self, store: async_store.AsyncStore, is_needed: Callable[[], bool]) -> None:
         self._store = store
         self._is_needed = is_needed
-        self._well_since: float | None = None
+        self._writable_since: float | None = None
 
     @property
-    def has_been_well(self) -> bool:
-        return self._well_since is not None and time.monotonic() - self._well_since >= LAST_CHANCE_SECONDS
+    def is_stable(self) -> bool:
+        return self._writable_since is not None and time.monotonic() - self._writable_since >= RECOVERY_SECONDS
 
     async def run(self) -> None:
         while True:
@@ -34,7 +34,7 @@ class StoreWatch:
         try:
             await self._store.replace(records.WATCH, records.pack(records.Record()))
         except RequestError:
-            self._well_since = None
+            self._writable_since = None
             return False
-        self._well_since = self._well_since or time.monotonic()
+        self._writable_since = self._writable_since or time.monotonic()
         return True

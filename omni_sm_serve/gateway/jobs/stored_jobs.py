@@ -79,7 +79,7 @@ class Jobs:
         if not was_there:
             raise _unknown(job_id)
 
-    async def look_after(self) -> None:
+    async def run_upkeep(self) -> None:
         await asyncio.gather(self._keep_sweeping(), self._watch.run())
 
     async def _keep_sweeping(self) -> None:
@@ -113,7 +113,7 @@ class Jobs:
                     await self.delete(job.video["id"])
                 return None
             is_silent = is_open(job.video) and job.updated_at <= time.time() - limits.JOB_LOST_SECONDS
-            if not (is_silent and self._watch.has_been_well):
+            if not (is_silent and self._watch.is_stable):
                 return job.video
             job.video |= self.ended(UnavailableError(_LOST))
             with contextlib.suppress(ChangedError):

@@ -66,15 +66,15 @@ class Selector:
         """Takes every mention of an adapter out of the fields. None if there is nothing to resolve."""
         values: list[Any] = list(filter(None, (attributes.adapter, header)))
         unread = ignored_keys.among(attributes.others) if attributes.others else []
-        judged = route.lora is not Lora.NEVER or not route.any_body  # an added route may well read stray keys
+        checks_keys = route.lora is not Lora.NEVER or not route.any_body  # an added route may well read stray keys
         if not parse.KEYS.isdisjoint(fields):
             for holder in holders(fields):
-                self._check_json_text(holder, refused=ignored_keys.KEYS if judged else ("lora",))
+                self._check_json_text(holder, refused=ignored_keys.KEYS if checks_keys else ("lora",))
                 values += parse.take_lora(holder)
                 unread += ignored_keys.find(holder)
             values += self._take_model(route, fields)
         scale = parse.read_scale(attributes.adapter_scale) if attributes.adapter_scale else None
-        if not judged:
+        if not checks_keys:
             unread = []
         if not values and scale is None:
             return AdapterRequest([], [], None, unread) if unread or self._takes_default(route) else None
@@ -144,13 +144,13 @@ class Selector:
             if isinstance(inner, str) and ignored_keys.in_json_text(inner, lora_is_on=lora_is_on).intersection(refused):
                 raise BadRequestError(f"{name} must be an object, not JSON text.", param=name)
 
-    def _one_adapter(self, said: list[LoraReference], scale: float | None) -> tuple[Adapter, float]:
+    def _one_adapter(self, references: list[LoraReference], scale: float | None) -> tuple[Adapter, float]:
         """The adapter and the scale that all these mentions agree on."""
         default = self.registry.default
-        scales = {given for reference in said for given in reference.scales}
+        scales = {given for reference in references for given in reference.scales}
         if scale is not None:
             scales.add(scale)
-        adapters = [adapter for reference in said for adapter in self._look_up(reference)]
+        adapters = [adapter for reference in references for adapter in self._look_up(reference)]
         if not adapters:
             if default is None:
                 raise BadRequestError("A scale is given but no adapter. Name one.", param="lora")

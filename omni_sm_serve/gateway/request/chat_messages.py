@@ -12,7 +12,7 @@ _MEDIA = ("image_url", "video_url", "audio_url")
 def translate(messages: Any) -> None:
     for _, message in numbered(messages):
         if message.get("role") == "user" and isinstance(message.get("content"), list):
-            message["content"] = [plain for part in message["content"] for plain in _in_engines_words(part)]
+            message["content"] = [normalized for part in message["content"] for normalized in _normalize_part(part)]
 
 
 def unread(messages: Any) -> Iterator[str]:
@@ -34,7 +34,7 @@ def numbered(messages: Any, prefix: str = "messages") -> Iterator[tuple[str, Fie
             yield f"{prefix}.{index}", message
 
 
-def _in_engines_words(part: Any) -> list[Any]:
+def _normalize_part(part: Any) -> list[Any]:
     """The engine has code for other spellings too, but its schema drops a message that has only those."""
     if isinstance(part, str):
         return [{"type": "text", "text": part}]

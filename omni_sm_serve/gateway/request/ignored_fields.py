@@ -28,7 +28,9 @@ def known_names(route: Route, facts: EngineFacts) -> frozenset[str] | None:
 
 
 @lru_cache(maxsize=64)
-def _known(route: Route, listed: frozenset[str] | None, kind: str, drawing: tuple[str, ...]) -> frozenset[str] | None:
+def _known(
+    route: Route, listed: frozenset[str] | None, kind: str, chat_fields: tuple[str, ...]
+) -> frozenset[str] | None:
     if listed is None:
         return route.form.text | route.form.files | route.form.json if route.form else None
     if route is SPEECH_BATCH:
@@ -37,11 +39,11 @@ def _known(route: Route, listed: frozenset[str] | None, kind: str, drawing: tupl
         return listed | unlisted_in(route.body)
     if kind == "autoregressive":
         return listed | unlisted_in("omni chat")
-    if not drawing:
+    if not chat_fields:
         return None
     # Chat has the schema of a language model, of which a diffusion model reads little.
     known = unlisted_in("diffusion chat").union(
-        drawing, () if kind == "diffusion" else listed | unlisted_in("omni chat")
+        chat_fields, () if kind == "diffusion" else listed | unlisted_in("omni chat")
     )
     return known if route is CHAT else known - {"stream", "stream_options"}
 

@@ -79,11 +79,11 @@ def unread_inputs(route: Route, profile: EngineProfile) -> list[str]:
     return ["mask_image", "reference_image"] if route is EDITS and abilities.reads_mask is False else []
 
 
-def check_inputs(route: Route, places: list[MediaInput], profile: EngineProfile) -> None:
+def check_inputs(route: Route, inputs: list[MediaInput], profile: EngineProfile) -> None:
     image_input = profile.abilities.image_input
-    for name in (place.field for place in places):
+    for name in (item.field for item in inputs):
         if image_input == "never" or name in unread_inputs(route, profile):
             reason = "works from text alone, and " if image_input == "never" else ""
             raise BadRequestError(f"This model {reason}would ignore {name}. Leave it out.", param=name)
-    if image_input == "needed" and route in _WHERE_IMAGES_GO and all(place.role is Role.AUDIO for place in places):
+    if image_input == "needed" and route in _WHERE_IMAGES_GO and all(item.role is Role.AUDIO for item in inputs):
         raise BadRequestError(f"This model needs an input image. {_WHERE_IMAGES_GO[route]}")

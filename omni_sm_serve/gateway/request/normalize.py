@@ -26,13 +26,13 @@ def translate(route: Route, fields: Fields, profile: EngineProfile) -> None:
         if name in fields:
             _unpack(route, fields, name)
     if "inputs" in fields:
-        _place_inputs(route, fields)
+        _rename_inputs(route, fields)
     # On the text routes, null can mean something else than the default.
     if route.form or (route.renders and (not route.is_chat or profile.kind == "diffusion")):
         for name in [name for name, value in fields.items() if value is None]:
             del fields[name]
     if draws(route, profile):
-        _one_size(fields)
+        _merge_size(fields)
     body = route.body
     if route.is_chat and profile.kind == "diffusion":
         chat_messages.translate(fields.get("messages"))
@@ -73,14 +73,14 @@ def _unpack(route: Route, fields: Fields, container: str) -> None:
         del fields[container]
 
 
-def _place_inputs(route: Route, fields: Fields) -> None:
+def _rename_inputs(route: Route, fields: Fields) -> None:
     if route is CHAT and "messages" not in fields and isinstance(fields["inputs"], str):
         fields["messages"] = [{"role": "user", "content": fields.pop("inputs")}]
     elif name := next((name for name in route.inputs if name not in fields), None):
         fields[name] = fields.pop("inputs")
 
 
-def _one_size(fields: Fields) -> None:
+def _merge_size(fields: Fields) -> None:
     size = fields.get("size")
     if pair := size_in(size):
         fields["size"] = f"{pair[0]}x{pair[1]}"

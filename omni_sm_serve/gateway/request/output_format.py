@@ -43,7 +43,7 @@ def apply(call: Call, fields: Fields, profile: EngineProfile) -> Events | None:
         if streams:
             raise BadRequestError("output= stores a whole result. Leave out stream.", param="output")
         _follow_suffix(route, fields, output)
-    if not streams or not _answers_whole(route, fields, profile):
+    if not streams or not _engine_cannot_stream(route, fields, profile):
         return None
     options = fields.pop("stream_options", None) if route is CHAT else None
     fields.pop("stream", None)
@@ -55,7 +55,7 @@ def apply(call: Call, fields: Fields, profile: EngineProfile) -> Events | None:
     return Events(with_usage=isinstance(options, dict) and bool(options.get("include_usage")))
 
 
-def _answers_whole(route: Route, fields: Fields, profile: EngineProfile) -> bool:
+def _engine_cannot_stream(route: Route, fields: Fields, profile: EngineProfile) -> bool:
     if route in (SPEECH, AUDIO):
         return profile.kind == "diffusion" and fields.get("stream_format") != "audio"
     return route is IMAGES or (route in (EDITS, CHAT) and profile.kind == "diffusion")

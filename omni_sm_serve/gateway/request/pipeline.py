@@ -22,7 +22,7 @@ from omni_sm_serve.gateway.request.media.fetch import Fetcher
 from omni_sm_serve.gateway.request.media.locate import MediaInput, find_media
 from omni_sm_serve.gateway.request.media.prepare import MediaPreparer
 from omni_sm_serve.gateway.request.media.s3_objects import S3Media
-from omni_sm_serve.gateway.request.voice_fields import without_needless_labels
+from omni_sm_serve.gateway.request.voice_fields import without_unused_voice
 from omni_sm_serve.protocol import jsoncodec
 from omni_sm_serve.protocol.multipart import write_multipart
 from omni_sm_serve.protocol.routes import AUDIO, CHAT, IMAGES, INVOCATIONS, VIDEO, VIDEO_JOBS
@@ -109,7 +109,7 @@ class Pipeline:
             local = {path for _, path in sources.local}
             await self._media.prepare(call.route, inputs, local, self._facts.profile.abilities, reservation)
         if call.route.speaks:
-            fields = without_needless_labels(call.route, fields)
+            fields = without_unused_voice(call.route, fields)
         return CheckedRequest(call, fields, selected)
 
     def _take_adapter_request(self, call: Call, fields: Fields) -> AdapterRequest | None:

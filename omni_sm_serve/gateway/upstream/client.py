@@ -97,7 +97,7 @@ class EngineClient:
         except msgspec.DecodeError:
             return EngineProfile()
 
-    async def place(self, path: str, adapter_id: int) -> Verdict:
+    async def check_placement(self, path: str, adapter_id: int) -> Verdict:
         if hasattr(self._state, "engine_client"):
             return await place_in_workers(self._state, path, adapter_id)
         response = await self.post(PLACE_PATH, [path, adapter_id])
@@ -135,7 +135,7 @@ def model_cards(body: bytes) -> list[dict[str, Any]]:
         return []
 
 
-def checked(response: httpx.Response) -> bytes:
+def body_or_raise(response: httpx.Response) -> bytes:
     """The body of a success. A refusal is raised as an EngineError."""
     if not response.is_success:
         raise engine_error(response.status_code, response.content)
@@ -153,7 +153,7 @@ class FactLoader:
         self._engine = engine
         self.facts = EngineFacts()
 
-    async def learn(self) -> None:
+    async def load(self) -> None:
         self.facts.profile = await self._engine.profile()
         self.facts.schema = await self._engine.schema()
         self.facts.field_names = field_names(self.facts.schema)

@@ -41,7 +41,7 @@ class Health:
         self._prepare = prepare
         self._busy = busy or (lambda: in_flight.busy or self.phase == "warming")
         self._task: asyncio.Task[None] | None = None
-        self._settled = asyncio.Event()
+        self._probed = asyncio.Event()
         self._reason = _REASONS["loading"]
         self._trouble: str | None = None
         self.phase: Phase = "loading"
@@ -58,7 +58,7 @@ class Health:
         if self._task:
             self._task.cancel()
 
-    def verdict(self) -> tuple[Phase, str | None]:
+    def status(self) -> tuple[Phase, str | None]:
         """The phase, and why it is not ready. One bad probe shows here, but refuses no request."""
         if self.phase == "ready":
             return ("unhealthy", self._trouble) if self._trouble else ("ready", None)
@@ -67,11 +67,11 @@ class Health:
     def refusal(self) -> RequestError:
         return (BadGatewayError if self.phase == "unhealthy" else UnavailableError)(self._reason)
 
-    async def settle(self, seconds: float) -> None:
+    async def wait_for_first_probe(self, seconds: float) -> None:
         """Gives the first look at the engine a moment, so that one that is already up is not called loading."""
-        if not self._settled.is_set():
+        if not self._probed.is_set():
             try:
-                await asyncio.wait_for(self._settled.wait(), seconds)
+                await asyncio.wait_for(self._probed.wait(), seconds)
             except TimeoutError:
                 return
 
@@ -92,7 +92,7 @@ class Health:
     async def _run(self) -> None:
         while True:
             while await self._probe():
-                self._settled.set()
+                self._probed.set()
                 await asyncio.sleep(PROBE_SECONDS / 4)
             self.restarts += self.phase == "unhealthy"
             self._trouble = None
@@ -107,7 +107,7 @@ class Health:
             self.on_failure(cause)
 
     async def _get_ready(self) -> None:
-        asyncio.get_running_loop().call_later(0.5, self._settled.set)
+        asyncio.get_running_loop().call_later(0.5, self._probed.set)
         while self.phase == "warming":
             try:
                 await self._prepare()
@@ -123,7 +123,7 @@ class Health:
             else:
                 self._enter("ready")
                 self.on_ready()
-        self._settled.set()
+        self._probed.set()
 
     async def _until_healthy(self) -> None:
         while True:

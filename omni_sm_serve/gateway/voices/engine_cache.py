@@ -12,9 +12,9 @@ import msgspec
 
 from omni_sm_serve.gateway.queue.in_flight import InFlight
 from omni_sm_serve.gateway.request.call import Call, EngineRequest
-from omni_sm_serve.gateway.upstream.client import EngineClient, checked
+from omni_sm_serve.gateway.upstream.client import EngineClient, body_or_raise
 from omni_sm_serve.protocol import media
-from omni_sm_serve.protocol.error_shape import COPY_MARK
+from omni_sm_serve.protocol.error_shape import CACHED_VOICE_SUFFIX
 from omni_sm_serve.protocol.multipart import Part, write_multipart
 from omni_sm_serve.protocol.routes import VOICES
 from omni_sm_serve.protocol.values import Fields, Upload
@@ -32,7 +32,7 @@ class CachedVoice:
     name: str
     revision: str
     # By `time.monotonic`: a moment at which it was the stored voice.
-    true_at: float = 0.0
+    verified_at: float = 0.0
     users: int = 0
     retired: bool = False
 
@@ -47,49 +47,49 @@ class EngineVoiceCache:
     def get(self, key: str) -> CachedVoice | None:
         return self._current.get(key)
 
-    async def make(self, voice: Voice, sample: bytes) -> tuple[CachedVoice, Fields]:
+    async def upload(self, voice: Voice, sample: bytes) -> tuple[CachedVoice, Fields]:
         """With the engine's reply. Either `adopt` or `retire` must follow."""
-        copy = CachedVoice(f"{voice.name[:64]}~{secrets.token_hex(12)}", voice.revision)
-        content_type, body = write_multipart(_form(copy.name, voice, sample))
+        cached = CachedVoice(f"{voice.name[:64]}~{secrets.token_hex(12)}", voice.revision)
+        content_type, body = write_multipart(_form(cached.name, voice, sample))
         try:
             reply = await self._engine.send(EngineRequest(Call(VOICES.path), body, {b"content-type": content_type}))
         except BaseException:
-            self.retire(copy)
+            self.retire(cached)
             raise
-        return copy, msgspec.json.decode(checked(reply)).get("voice", {})
+        return cached, msgspec.json.decode(body_or_raise(reply)).get("voice", {})
 
-    def adopt(self, key: str, copy: CachedVoice) -> None:
+    def adopt(self, key: str, cached: CachedVoice) -> None:
         self.drop(key)
-        self._current[key] = copy
+        self._current[key] = cached
         if len(self._current) > MAX_CACHED_VOICES:
             self.drop(next(iter(self._current)))
 
     def drop(self, key: str) -> None:
-        if copy := self._current.pop(key, None):
-            self.retire(copy)
+        if cached := self._current.pop(key, None):
+            self.retire(cached)
 
     def hold(self, key: str, releases: Releases) -> str:
         """The name of the current copy. That stays in the engine until what is added to `releases` is called."""
-        copy = self._current[key] = self._current.pop(key)
-        copy.users += 1
+        cached = self._current[key] = self._current.pop(key)
+        cached.users += 1
 
         def release() -> None:
-            copy.users -= 1
-            if copy.retired:
-                self.retire(copy)
+            cached.users -= 1
+            if cached.retired:
+                self.retire(cached)
 
         releases.append(release)
-        return copy.name
+        return cached.name
 
-    def retire(self, copy: CachedVoice) -> None:
-        copy.retired = True
-        if not copy.users:
-            self._in_flight.detach(self._engine.delete(f"{VOICES.path}/{copy.name}"))
+    def retire(self, cached: CachedVoice) -> None:
+        cached.retired = True
+        if not cached.users:
+            self._in_flight.detach(self._engine.delete(f"{VOICES.path}/{cached.name}"))
 
-    def start_afresh(self, in_engine: list[str]) -> None:
+    def reset(self, in_engine: list[str]) -> None:
         """An engine that has restarted may have lost its copies, or kept those of an earlier gateway."""
         self._current.clear()
-        for name in filter(COPY_MARK.search, in_engine):
+        for name in filter(CACHED_VOICE_SUFFIX.search, in_engine):
             self.retire(CachedVoice(name, ""))
 
 

@@ -10,11 +10,11 @@ import msgspec
 
 from omni_sm_serve.errors import BadRequestError, EngineError, NotFoundError, quoted
 from omni_sm_serve.gateway.queue.in_flight import InFlight
-from omni_sm_serve.gateway.request.voice_fields import labels_in
+from omni_sm_serve.gateway.request.voice_fields import voice_slots
 from omni_sm_serve.gateway.upstream.client import EngineClient
 from omni_sm_serve.gateway.voices.engine_cache import CachedVoice, EngineVoiceCache, Releases
 from omni_sm_serve.protocol import limits
-from omni_sm_serve.protocol.error_shape import COPY_MARK
+from omni_sm_serve.protocol.error_shape import CACHED_VOICE_SUFFIX
 from omni_sm_serve.protocol.routes import VOICES
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.store import records
@@ -33,7 +33,7 @@ class Listing(msgspec.Struct):
     uploaded_voices: list[Fields] = []
 
 
-class _Look(NamedTuple):
+class _Lookup(NamedTuple):
     began: float
     # Whether the voice was absent.
     task: asyncio.Task[bool]
@@ -45,19 +45,19 @@ class Voices:
         self._engine = engine
         self._in_flight = in_flight
         self._cache = EngineVoiceCache(engine, in_flight)
-        self._looks: dict[str, _Look] = {}
+        self._lookups: dict[str, _Lookup] = {}
         # The model's own voices cost no look, and work while the store is down.
         self._own_keys: set[str] = set()
         self.own = Listing()
 
-    async def meet_engine(self) -> None:
+    async def sync_with_engine(self) -> None:
         response = await self._engine.get(VOICES.path)
         listed = msgspec.json.decode(response.content, type=Listing) if response.is_success else Listing()
-        self._looks.clear()
-        self._cache.start_afresh(listed.voices)
+        self._lookups.clear()
+        self._cache.reset(listed.voices)
         self.own = Listing(
-            [name for name in listed.voices if not COPY_MARK.search(name)],
-            [entry for entry in listed.uploaded_voices if not COPY_MARK.search(entry["name"])],
+            [name for name in listed.voices if not CACHED_VOICE_SUFFIX.search(name)],
+            [entry for entry in listed.uploaded_voices if not CACHED_VOICE_SUFFIX.search(entry["name"])],
         )
         # A voice that was stored under another model keeps its name.
         keys = set(map(voice_key, self.own.voices))
@@ -66,48 +66,51 @@ class Voices:
 
     async def use_cached(self, fields: Fields, releases: Releases) -> None:
         """Replaces each stored voice's name by that of its copy in the engine. Other names are left to the engine."""
-        labels = list(labels_in(fields))
-        names = list({label.value for label in labels})
-        copies = dict(zip(names, await gather_or_cancel(self.copy_of(name, releases) for name in names), strict=True))
-        for label in labels:
-            label.replace(copies.get(label.value) or label.value)
+        slots = list(voice_slots(fields))
+        names = list({slot.value for slot in slots})
+        cached_names = dict(
+            zip(names, await gather_or_cancel(self.cached_name(name, releases) for name in names), strict=True)
+        )
+        for slot in slots:
+            slot.replace(cached_names.get(slot.value) or slot.value)
 
-    async def copy_of(self, name: str, releases: Releases) -> str | None:
+    async def cached_name(self, name: str, releases: Releases) -> str | None:
         """None for a name that is not in the store."""
         key, asked = voice_key(name), time.monotonic()
-        if COPY_MARK.search(name.lower()):
+        if CACHED_VOICE_SUFFIX.search(name.lower()):
             raise BadRequestError(f"Unknown voice {quoted(name)}.", param="voice")
         if key in self._own_keys or not name.strip():
             return None
-        while not (copy := self._cache.get(key)) or copy.true_at < asked - limits.VOICE_FRESH_SECONDS:
-            look = self._look(key)
-            if await asyncio.shield(look.task) and look.began >= asked:  # it may have been uploaded since an older one
+        while not (cached := self._cache.get(key)) or cached.verified_at < asked - limits.VOICE_FRESH_SECONDS:
+            lookup = self._start_lookup(key)
+            # A lookup that began before this call does not prove absence: the voice may have been uploaded since.
+            if await asyncio.shield(lookup.task) and lookup.began >= asked:
                 return None
-        if copy.true_at < asked - limits.VOICE_FRESH_SECONDS * 0.75:
-            self._look(key)  # so that no request for a busy voice has to wait
+        if cached.verified_at < asked - limits.VOICE_FRESH_SECONDS * 0.75:
+            self._start_lookup(key)  # so that no request for a busy voice has to wait
         return self._cache.hold(key, releases)
 
     async def has(self, name: str) -> bool:
         releases: Releases = []
-        copy = await self.copy_of(name, releases)
+        cached = await self.cached_name(name, releases)
         for release in releases:
             release()
-        return copy is not None
+        return cached is not None
 
     async def add(self, voice: Voice, sample: bytes) -> Voice:
         """The engine has its say first, so that a refused upload replaces nothing."""
         key = self._key_to_change(voice.name)
-        copy, described = await self._cache.make(voice, sample)
+        cached, described = await self._cache.upload(voice, sample)
         try:
             voice.embedding_dim = described.get("embedding_dim")
-            copy.true_at = time.monotonic()
+            cached.verified_at = time.monotonic()
             await self._store.replace(key, records.pack(voice, sample))
         except BaseException:
-            self._cache.retire(copy)
+            self._cache.retire(cached)
             raise
         finally:
             self._forget(key)
-        self._cache.adopt(key, copy)
+        self._cache.adopt(key, cached)
         return voice
 
     async def delete(self, name: str) -> None:
@@ -138,37 +141,37 @@ class Voices:
     def _forget(self, key: str) -> None:
         """A look that is under way may have seen what has just been replaced."""
         self._cache.drop(key)
-        self._looks.pop(key, None)
+        self._lookups.pop(key, None)
 
-    def _look(self, key: str) -> _Look:
+    def _start_lookup(self, key: str) -> _Lookup:
         """Requests for one voice share a look at the store."""
-        if key not in self._looks:
+        if key not in self._lookups:
             began = time.monotonic()
-            self._looks[key] = _Look(began, self._in_flight.detach(self._update_copy(key, began)))
-        return self._looks[key]
+            self._lookups[key] = _Lookup(began, self._in_flight.detach(self._refresh(key, began)))
+        return self._lookups[key]
 
-    async def _update_copy(self, key: str, began: float) -> bool:
-        def still_counts() -> bool:
-            return key in self._looks and self._looks[key].began == began
+    async def _refresh(self, key: str, began: float) -> bool:
+        def is_current() -> bool:
+            return key in self._lookups and self._lookups[key].began == began
 
         try:
             known = self._cache.get(key)
             if known and (stored := await self._record(key)) and stored.revision == known.revision:
-                known.true_at = began
+                known.verified_at = began
                 return False
-            copy = await self._fetch(key)
-            if not still_counts():
-                if copy:
-                    self._cache.retire(copy)
+            cached = await self._fetch(key)
+            if not is_current():
+                if cached:
+                    self._cache.retire(cached)
                 return False
             self._cache.drop(key)
-            if copy:
-                copy.true_at = began
-                self._cache.adopt(key, copy)
-            return copy is None
+            if cached:
+                cached.verified_at = began
+                self._cache.adopt(key, cached)
+            return cached is None
         finally:
-            if still_counts():
-                del self._looks[key]
+            if is_current():
+                del self._lookups[key]
 
     async def _fetch(self, key: str) -> CachedVoice | None:
         if (item := await self._store.read(key)) is None:
@@ -179,7 +182,7 @@ class Voices:
         if len(sample) != voice.file_size:
             raise records.damaged(key)
         try:
-            return (await self._cache.make(voice, sample))[0]
+            return (await self._cache.upload(voice, sample))[0]
         except EngineError as error:
             message = f"This model cannot use the stored voice {quoted(voice.name)}: {error}"
             raise EngineError(error.status, message, error.kind, "voice") from None

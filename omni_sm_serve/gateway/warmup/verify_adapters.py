@@ -58,7 +58,7 @@ class AdapterVerifier:
     async def place(self, adapter: Adapter) -> None:
         if not self._is_unplaced(adapter):
             return
-        verdict = await self._engine.place(adapter.path, adapter.id)
+        verdict = await self._engine.check_placement(adapter.path, adapter.id)
         await on_disk(adapter.check_unchanged)  # the worker may have finished a long render first
         if verdict.fault:
             raise adapter.refusal(verdict.fault)

@@ -54,7 +54,7 @@ class WebSocketApp:
 
     async def _converse(self, entry: LogEntry, scope: Scope, caller: CallerSocket) -> None:
         core, call = self._core, entry.call
-        await core.admit_caller()
+        await core.check_ready()
         # The handshake is checked like an empty message, as its headers may select an adapter.
         entry.selected = (await core.pipeline.check_message(call, {}, ByteReservation(core.budget))).selected
         with core.in_flight.begin() as work, Session(core, entry, caller, work) as session:

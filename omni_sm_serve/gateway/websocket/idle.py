@@ -20,7 +20,7 @@ class IdleWatch:
         self._seconds = seconds
         self._loop = asyncio.get_running_loop()
         self._last_frame = self._loop.time()
-        self._timer = self._loop.call_later(seconds, self._look) if seconds else None
+        self._timer = self._loop.call_later(seconds, self._check) if seconds else None
         self._owed = 0
         # While this holds, silence is not the caller's.
         self.screening = False
@@ -39,10 +39,10 @@ class IdleWatch:
         if self._timer:
             self._timer.cancel()
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         allowed = self._seconds + (OWED_SECONDS if self._owed or self.screening else 0)
         left = self._last_frame + allowed - self._loop.time()
         if left > 0:
-            self._timer = self._loop.call_later(min(left, self._seconds), self._look)
+            self._timer = self._loop.call_later(min(left, self._seconds), self._check)
         else:
             self._work.interrupt(IdleError(f"Idle for {self._seconds:g} s (OMNI_SM_SOCKET_IDLE_TIMEOUT)."))

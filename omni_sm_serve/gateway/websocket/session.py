@@ -19,15 +19,15 @@ from omni_sm_serve.gateway.voices.socket_voice import SocketVoice
 from omni_sm_serve.gateway.websocket.idle import IdleWatch
 from omni_sm_serve.gateway.websocket.read_ahead import ReadAhead
 from omni_sm_serve.protocol import jsoncodec, limits
-from omni_sm_serve.protocol.error_shape import without_copies
+from omni_sm_serve.protocol.error_shape import rewrite_for_caller
 from omni_sm_serve.protocol.routes import SOCKETS
 from omni_sm_serve.protocol.values import Fields
 
 _REASON_BYTES = 123  # the protocol's limit
 _CLOSE_CODES = {413: 1009, 429: 1013, 503: 1013}
 # The engine's last word on a piece of work.
-_CONCLUSIONS = ("session.done", "response.done", "error")
-_ENDINGS = {*_CONCLUSIONS, *(answer for route in SOCKETS for answer in route.dialogue.answers if answer)}
+_FINAL_TYPES = ("session.done", "response.done", "error")
+_ENDINGS = {*_FINAL_TYPES, *(answer for route in SOCKETS for answer in route.dialogue.answers if answer)}
 _MAY_BE_ENDING = re.compile(rf'"type"\s*:\s*"({"|".join(map(re.escape, _ENDINGS))})"')
 _ERROR = re.compile(r'\{\s*"type"\s*:\s*"error"')
 
@@ -131,9 +131,9 @@ class Session:
         await self._caller.send(message)
 
     async def _pass_on_error(self, voice: SocketVoice, error: Fields) -> None:
-        error["message"] = without_copies(str(error.get("message", "")))
+        error["message"] = rewrite_for_caller(str(error.get("message", "")))
         await self._caller.send({"type": "websocket.send", "text": msgspec.json.encode(error).decode()})
-        if voice.is_lost_after(error["message"]):
+        if voice.is_uncertain_after(error["message"]):
             await self._caller.fail(
                 BadRequestError("The engine refused a message, and may now use the wrong voice. Open a new socket.")
             )
@@ -143,7 +143,7 @@ class Session:
         self._caller.sent_bytes += len(text or message.get("bytes") or b"")
         self._caller.ending = ending = _ending_in(text)
         self._idle.note_answer(ending)
-        if ending.get("type") in _CONCLUSIONS:
+        if ending.get("type") in _FINAL_TYPES:
             self._work.running = False
         if ending.get("type") == "session.done":
             self._rendering = False
@@ -156,13 +156,13 @@ class Session:
             message = await self._read_ahead.next()
             if message["type"] == "websocket.disconnect":
                 caller.code = caller.code or message.get("code", 1005)
-                return self._last_word() or message
+                return self._stop_message() or message
             if screened := await self._read_ahead.unless_left(self._screen_or_refuse(message)):
                 first, *self._ready = screened
                 return first
-        return self._last_word() or {"type": "websocket.disconnect", "code": caller.code}
+        return self._stop_message() or {"type": "websocket.disconnect", "code": caller.code}
 
-    def _last_word(self) -> Message | None:
+    def _stop_message(self) -> Message | None:
         """The engine's video socket renders on when it is closed, but not when it is told to stop."""
         rendering, self._rendering = self._rendering, False
         return {"type": "websocket.receive", "text": '{"type":"session.stop"}'} if rendering else None

@@ -27,7 +27,7 @@ def cleaned(data: bytes, name: str, *, keep_alpha: bool, is_mask: bool = False) 
     except (BadRequestError, TooLargeError):
         raise
     except Exception:  # Pillow's decoders raise many kinds
-        raise BadRequestError(_why_not(data, name), param=name) from None
+        raise BadRequestError(_explain_failure(data, name), param=name) from None
 
 
 def _opened(data: bytes, name: str) -> Image.Image:
@@ -44,7 +44,7 @@ def _opened(data: bytes, name: str) -> Image.Image:
     return image
 
 
-def _why_not(data: bytes, name: str) -> str:
+def _explain_failure(data: bytes, name: str) -> str:
     kind = sniff_type(data) or ""
     if kind == "image/heic":
         return f"{name} is a HEIC image, which cannot be read here. Export it as JPEG or PNG."

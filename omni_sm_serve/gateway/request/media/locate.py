@@ -36,8 +36,8 @@ def find_media(route: Route, fields: Fields, *, users_alone: bool) -> list[Media
     return found
 
 
-def is_voice_sample(route: Route, place: MediaInput) -> bool:
-    return route is VOICES and place.role is Role.AUDIO
+def is_voice_sample(route: Route, item: MediaInput) -> bool:
+    return route is VOICES and item.role is Role.AUDIO
 
 
 def _named(holder: Fields, roles: dict[str, Role]) -> Iterator[MediaInput]:

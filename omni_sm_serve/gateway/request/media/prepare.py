@@ -27,77 +27,79 @@ class MediaPreparer:
     async def prepare(
         self,
         route: Route,
-        places: list[MediaInput],
+        inputs: list[MediaInput],
         local: set[str],
         abilities: Abilities,
         reservation: ByteReservation,
     ) -> None:
         """`local` are the values that the guards have found to be allowed files."""
-        for place in places:
-            value, data, stay_url = place.slot.value, None, False
+        for item in inputs:
+            value, data, stay_url = item.slot.value, None, False
             is_local = isinstance(value, str) and value in local
             if abilities.outputs is None:  # an unknown engine may read what we cannot, and fetches for itself
                 if not is_local and not media.is_web_url(value):
-                    await on_media(_mend_if_image, route, place, abilities, reservation)
+                    await on_media(_convert_if_image, route, item, abilities, reservation)
                 continue
-            if is_local and place.role in (Role.VIDEO, Role.AUDIO):  # the engine reads those itself
+            if is_local and item.role in (Role.VIDEO, Role.AUDIO):  # the engine reads those itself
                 continue
             if is_local:
                 path = Path(unquote(value.removeprefix("file://")) if value.startswith("file://") else value)
-                data = await self._fetcher.from_disk(path, place.field, reservation)
+                data = await self._fetcher.from_disk(path, item.field, reservation)
             elif media.is_web_url(value):
-                data = await self._fetcher.from_url(value, place.field, reservation)
-                stay_url = _must_stay_url(route, place, places, data)
-            await on_media(_settle, route, place, data, abilities, reservation, stay_url=stay_url)
+                data = await self._fetcher.from_url(value, item.field, reservation)
+                stay_url = _must_stay_url(route, item, inputs, data)
+            await on_media(_prepare_input, route, item, data, abilities, reservation, stay_url=stay_url)
 
 
-def _mend_if_image(route: Route, place: MediaInput, abilities: Abilities, reservation: ByteReservation) -> None:
+def _convert_if_image(route: Route, item: MediaInput, abilities: Abilities, reservation: ByteReservation) -> None:
     with contextlib.suppress(BadRequestError):
-        if (media.sniff_type(data := _inline_bytes(place)) or "").startswith("image/"):
-            better, kind = _examine(route, place, data, abilities)
-            if better:
-                reservation.add(max(0, len(better) - len(data)))
-                place.slot.replace(_written(route, place, better, kind))
+        if (media.sniff_type(data := _inline_bytes(item)) or "").startswith("image/"):
+            converted, kind = _validate_and_convert(route, item, data, abilities)
+            if converted:
+                reservation.add(max(0, len(converted) - len(data)))
+                item.slot.replace(_encode_input(route, item, converted, kind))
 
 
-def _inline_bytes(place: MediaInput) -> bytes:
-    value = place.slot.value
-    return (value if isinstance(value, Upload) else media.to_upload(place.field, value)).read()
+def _inline_bytes(item: MediaInput) -> bytes:
+    value = item.slot.value
+    return (value if isinstance(value, Upload) else media.to_upload(item.field, value)).read()
 
 
-def _must_stay_url(route: Route, place: MediaInput, places: list[MediaInput], data: bytes) -> bool:
+def _must_stay_url(route: Route, item: MediaInput, inputs: list[MediaInput], data: bytes) -> bool:
     """A form's text part is small, and only a lone image or video can move to a file part."""
-    if not (route.form and route.always_draws and place.field.endswith("_reference")):
+    if not (route.form and route.always_draws and item.field.endswith("_reference")):
         return False
-    alone = place.role is not Role.AUDIO and sum(other.role is not Role.AUDIO for other in places) == 1
-    return not alone and len(places) * len(data) > limits.FORM_TEXT_BYTES // 2
+    alone = item.role is not Role.AUDIO and sum(other.role is not Role.AUDIO for other in inputs) == 1
+    return not alone and len(inputs) * len(data) > limits.FORM_TEXT_BYTES // 2
 
 
-def _settle(
+def _prepare_input(
     route: Route,
-    place: MediaInput,
+    item: MediaInput,
     fetched: bytes | None,
     abilities: Abilities,
     reservation: ByteReservation,
     *,
     stay_url: bool,
 ) -> None:
-    value = place.slot.value
+    value = item.slot.value
     head = "" if isinstance(value, Upload) else media.head_of(value)
-    if place.role is Role.VIDEO and head.startswith(_FRAME_LIST):
+    if item.role is Role.VIDEO and head.startswith(_FRAME_LIST):
         return
-    data = _inline_bytes(place) if fetched is None else fetched
-    better, kind = _examine(route, place, data, abilities)
-    if better is not None:
-        reservation.add(max(0, len(better) - len(data)))
-    elif stay_url or (fetched is None and _is_labelled(value, head, kind, place)):
+    data = _inline_bytes(item) if fetched is None else fetched
+    converted, kind = _validate_and_convert(route, item, data, abilities)
+    if converted is not None:
+        reservation.add(max(0, len(converted) - len(data)))
+    elif stay_url or (fetched is None and _is_well_formed(value, head, kind, item)):
         return
-    place.slot.replace(_written(route, place, better or data, kind))
+    item.slot.replace(_encode_input(route, item, converted or data, kind))
 
 
-def _examine(route: Route, place: MediaInput, data: bytes, abilities: Abilities) -> tuple[bytes | None, str]:
+def _validate_and_convert(
+    route: Route, item: MediaInput, data: bytes, abilities: Abilities
+) -> tuple[bytes | None, str]:
     """What has to go in the file's stead, if anything, and the type of what goes."""
-    role, name, kind = place.role, place.field, media.sniff_type(data) or ""
+    role, name, kind = item.role, item.field, media.sniff_type(data) or ""
     if role is Role.IMAGE_OR_VIDEO and kind.startswith(("video/", "audio/")):
         role = Role.VIDEO if kind.startswith("video/") else Role.AUDIO
     if role not in (Role.AUDIO, Role.VIDEO):
@@ -105,7 +107,7 @@ def _examine(route: Route, place: MediaInput, data: bytes, abilities: Abilities)
         return png, "image/png" if png or not kind.startswith("image/") else kind
     from omni_sm_serve.gateway.request.media import recordings  # FFmpeg takes 0.1 s and 25 MB to load
 
-    if is_voice_sample(route, place):
+    if is_voice_sample(route, item):
         wav = recordings.storable_voice(data, name)
         return wav, "audio/wav" if wav else kind
     if role is Role.AUDIO:
@@ -115,12 +117,12 @@ def _examine(route: Route, place: MediaInput, data: bytes, abilities: Abilities)
     return None, kind if kind.startswith("video/") else "video/mp4"
 
 
-def _is_labelled(value: str | Blob | Upload, head: str, kind: str, place: MediaInput) -> bool:
+def _is_well_formed(value: str | Blob | Upload, head: str, kind: str, item: MediaInput) -> bool:
     if isinstance(value, Upload):
         return value.content_type == kind
     # The engine's decoders take neither line breaks nor missing padding, nor the URL-safe alphabet.
-    prefix = "" if place.bare else f"data:{kind};base64,"
-    if place.bare == head.startswith("data:") or not head.startswith(prefix):
+    prefix = "" if item.bare else f"data:{kind};base64,"
+    if item.bare == head.startswith("data:") or not head.startswith(prefix):
         return False
     length = -len(prefix)
     for piece in value.pieces() if isinstance(value, Blob) else [value.encode()]:
@@ -130,7 +132,7 @@ def _is_labelled(value: str | Blob | Upload, head: str, kind: str, place: MediaI
     return length % 4 == 0
 
 
-def _written(route: Route, place: MediaInput, data: bytes, kind: str) -> str | Blob | Upload:
-    if isinstance(place.slot.value, Upload) or (route.form and place.field in route.form.files):
-        return Upload(place.field.removesuffix("[]") + media.suffix_for(kind), kind, [data])
-    return media.to_data_url(data, None if place.bare else kind)
+def _encode_input(route: Route, item: MediaInput, data: bytes, kind: str) -> str | Blob | Upload:
+    if isinstance(item.slot.value, Upload) or (route.form and item.field in route.form.files):
+        return Upload(item.field.removesuffix("[]") + media.suffix_for(kind), kind, [data])
+    return media.to_data_url(data, None if item.bare else kind)

@@ -106,7 +106,7 @@ class S3Media:
         if has_dots or not found.uri.startswith(self._prefixes):
             allowed = ", ".join(self._prefixes) or "it is not set"
             raise ForbiddenError(f"{quoted(name)} is outside OMNI_SM_S3_PREFIXES ({allowed}).", param=name)
-        if self._store and _plain(found.uri).startswith(_plain(self._store)):
+        if self._store and _normalized(found.uri).startswith(_normalized(self._store)):
             raise ForbiddenError(f"{quoted(name)} is inside OMNI_SM_STORE, which is closed to callers.", param=name)
         return found
 
@@ -160,7 +160,7 @@ class S3Media:
             return self._s3
 
 
-def _plain(uri: str) -> str:
+def _normalized(uri: str) -> str:
     """Other stores than S3 may take a doubled slash for one."""
     return posixpath.normpath(uri) + "/"
 
@@ -192,14 +192,14 @@ def _media_type(stored_type: str) -> str:
     return media.UNKNOWN_TYPE
 
 
-def _targets(place: _Object, count: int, content_type: str) -> list[_Object]:
-    stem, suffix = posixpath.splitext(place.key)
-    if not posixpath.basename(place.key):
-        stem = place.key + uuid.uuid4().hex
+def _targets(location: _Object, count: int, content_type: str) -> list[_Object]:
+    stem, suffix = posixpath.splitext(location.key)
+    if not posixpath.basename(location.key):
+        stem = location.key + uuid.uuid4().hex
         suffix = media.suffix_for(content_type.partition(";")[0])
     if count == 1:
-        return [_Object(place.bucket, stem + suffix, place.param)]
-    return [_Object(place.bucket, f"{stem}-{index}{suffix}", place.param) for index in range(count)]
+        return [_Object(location.bucket, stem + suffix, location.param)]
+    return [_Object(location.bucket, f"{stem}-{index}{suffix}", location.param) for index in range(count)]
 
 
 def _files_in(content_type: str, body: bytes) -> list[tuple[str, bytes]]:
