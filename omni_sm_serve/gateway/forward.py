@@ -1,4 +1,4 @@
-"""Taking a request to the engine: through the queue, if it renders, and with the caller's disconnect."""
+"""Sends a request to the engine, through the queue if it must wait, and handles a caller who disconnects."""
 
 import asyncio
 import sys
@@ -16,13 +16,13 @@ from omni_sm_serve.gateway.request import ignored_fields, model_support
 from omni_sm_serve.gateway.request.call import CheckedRequest, EngineRequest
 from omni_sm_serve.gateway.responder import Responder
 
-# These describe the body as it came, not as it goes on.
+# These headers describe the caller's body, and not the one that the engine gets.
 _STALE_HEADERS = (b"content-length", b"transfer-encoding", b"expect", b"accept-encoding")
 _JSON_REPLY_BYTES = 16 * 2**20
 
 
 async def prepare(core: Core, exchange: Exchange) -> EngineRequest:
-    """Reads the caller's body, and makes the engine's request of it."""
+    """Reads and checks the caller's body, and returns the request for the engine."""
     if exchange.call.method != "POST":
         await accept_bodiless(core, exchange)
         return EngineRequest.bodiless(exchange.call)
@@ -46,7 +46,7 @@ async def read_and_check(core: Core, exchange: Exchange) -> CheckedRequest:
 
 
 async def stream(core: Core, exchange: Exchange, request: EngineRequest) -> None:
-    """The engine's reply goes to the caller as it comes. A refusal is raised as an EngineError."""
+    """Sends the request, and streams the engine's reply to the caller. Raises EngineError for a refusal."""
     await _forward(core, exchange, request)
     exchange.responder.take_held()
 
@@ -62,7 +62,7 @@ async def collect(core: Core, exchange: Exchange, request: EngineRequest, limit:
 
 
 async def collect_if_whole(core: Core, exchange: Exchange, request: EngineRequest, least: int) -> bytes | None:
-    """Like `collect`, but a stream or a reply of fewer bytes goes to the caller as it comes, and gives None."""
+    """Returns the reply if it declares at least `least` bytes. Otherwise streams it, and returns None."""
     exchange.responder.hold(sys.maxsize, whole_from=least)
     await _forward(core, exchange, request)
     return exchange.responder.take_held()
@@ -80,7 +80,8 @@ async def _forward(core: Core, exchange: Exchange, request: EngineRequest) -> No
 
 async def _send_in_turn(core: Core, admission: Admission, exchange: Exchange, request: EngineRequest) -> None:
     with admission.arrive(request.batch_key) as turn:
-        if core.facts.profile.kind == "diffusion":  # it has finished when it answers, however slowly the caller reads
+        # A diffusion engine has finished once it starts to answer, however slowly the caller reads.
+        if core.facts.profile.kind == "diffusion":
             exchange.responder.on_stream.append(turn.leave)
         if turn.is_queued:
             try:
@@ -140,7 +141,10 @@ def _headers(request: EngineRequest, size: int) -> dict[bytes, bytes]:
 
 
 def _watching_files(core: Core, request: EngineRequest, responder: Responder) -> Send:
-    """The plugin refuses files that have changed since their check. The engine's own loader would use them."""
+    """Returns a `send` that fails the request if the adapter's files have changed since they were validated.
+
+    The plugin refuses changed files, so only its errors need the check. The engine's own loader would use them.
+    """
     if request.selected is None or request.selected.by_name or not request.call.route.renders:
         return responder
     adapter = request.selected.adapter

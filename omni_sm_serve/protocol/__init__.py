@@ -1,1 +1,1 @@
-"""What callers and the gateway agree on. No state, no I/O."""
+"""Defines the routes, fields, formats and limits that callers and the gateway agree on. It has no state and no I/O."""

@@ -1,4 +1,4 @@
-"""The X-Amzn-SageMaker-Custom-Attributes header."""
+"""Parses the X-Amzn-SageMaker-Custom-Attributes header."""
 
 import re
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class Attributes:
     adapter_scale: str | None = None
     output: str | None = None
     strict: bool = False
-    # The caller's own pairs. They choose nothing, but a caller who meant `adapter` by one can be told.
+    # All other pairs. They have no effect, and are kept to refuse one that was meant as `adapter`.
     others: tuple[tuple[str, str], ...] = field(default=(), compare=False)
 
 
@@ -77,5 +77,5 @@ def _pairs(header: str) -> Iterator[tuple[str, str]]:
 
 
 def ignored_in(header: str) -> tuple[str, ...]:
-    """The fields that a reply's custom attributes name as ignored."""
+    """Returns the fields that a reply's custom attributes list as ignored."""
     return tuple(unquote(name) for key, value in _pairs(header) if key == "ignored" for name in value.split("+"))

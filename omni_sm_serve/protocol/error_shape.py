@@ -1,4 +1,4 @@
-"""Writing an error in the one shape, and reading one in any of the engine's."""
+"""Writes errors in the gateway's one JSON shape, and reads them from any of the engine's shapes."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from omni_sm_serve.errors import EngineError
 from omni_sm_serve.models import families
 from omni_sm_serve.protocol import limits
 
-# How the name of the engine's copy of a stored voice ends.
+# A stored voice is cached in the engine under its name with this suffix.
 CACHED_VOICE_SUFFIX = re.compile(r"~[0-9a-f]{24}\b")
 
 _MESSAGE_START = re.compile(r'"(?:message|detail|msg)"\s*:\s*"((?:[^"\\]|\\[^u]|\\u\w{4}){0,2048})')
@@ -27,7 +27,8 @@ _PROBLEMS = (
 # How vLLM ends its refusal of a request, such as a prompt that is too long.
 _PARAMETER = re.compile(r"\(parameter=(\w+)[^()]*\)$")
 _SAMPLING = re.compile(r"\b(temperature|top_p|top_k) must be ")  # 0.30 names no parameter for these
-# The engine knows only the stored voices that it has lately used. One try a line, as an error may echo a request.
+# The engine's list of voices is incomplete, as it has only the stored ones that were used lately. The atomic group
+# tries each line once, as an error may echo a long request.
 _SOME_VOICES = re.compile(rf"^(?>(.*?)Supported: ).*{CACHED_VOICE_SUFFIX.pattern}.*", re.MULTILINE)
 _SEE_LIST = "GET /v1/audio/voices lists the voices."
 _CLEARER = {re.compile(theirs): ours for family in families() for theirs, ours in family.clearer_errors.items()}
@@ -36,6 +37,7 @@ _SOURCE_LINE = re.compile(r'\s*File "[^"\n]*", line \d+.*', re.DOTALL)
 
 
 def error_body(status: int, message: str, kind: Any = None, param: Any = None, **beside: str) -> bytes:
+    """Returns an error's JSON, with the message cut so that SageMaker passes all of it on."""
     if not isinstance(kind, str) or not kind:
         phrase = next((known.phrase for known in HTTPStatus if known == status), "Server")
         kind = re.sub(r"\W|Error$", "", phrase) + "Error"
@@ -52,7 +54,7 @@ def _clip(text: str, length: int) -> str:
 
 
 def engine_error(status: int, body: bytes) -> EngineError:
-    """Some routes send a refusal of the request as a 500."""
+    """Parses an error reply of the engine. A 500 that really refuses the request becomes a 400."""
     message, kind, param = _read(status, body)
     if status == 500 and (
         (refusal := _PARAMETER.search(message) or _SAMPLING.search(message)) or _DUMP.search(message)
@@ -63,6 +65,7 @@ def engine_error(status: int, body: bytes) -> EngineError:
 
 
 def _clean_message(message: str) -> str:
+    """Shortens a validator's dump to its findings, and removes source lines."""
     if _DUMP.search(message):
         found = (match for pattern in _PROBLEMS for match in pattern.finditer(message))
         problems = {_field_at(match["location"]): match["problem"].removeprefix("Value error, ") for match in found}
@@ -72,14 +75,17 @@ def _clean_message(message: str) -> str:
 
 
 def rewrite_for_caller(message: str) -> str:
-    """An error of the engine's, in the names by which callers know stored voices."""
+    """Rewords the engine's known errors, and replaces the names of cached voices by those that callers know."""
     for theirs, ours in _CLEARER.items():
         message = theirs.sub(ours, message)
     return CACHED_VOICE_SUFFIX.sub("", _SOME_VOICES.sub(rf"\1{_SEE_LIST}", message))
 
 
 def _field_at(location: str) -> str:
-    """A place also names each member of a union that was tried, as in messages.0.content.list[str]."""
+    """Returns the field that a validator's location names.
+
+    A location also names each member of a union that was tried, as in messages.0.content.list[str].
+    """
     steps = [step.strip(" '") for step in re.split(r"', |(?<=\d), |\.", location.rstrip(","))]
     return ".".join(step for step in steps if re.fullmatch(r"[a-z\d_]+", step) and step not in _NO_FIELDS) or "body"
 
@@ -89,7 +95,7 @@ def read_engine_error(status: int, body: bytes) -> str:
 
 
 def _read(status: int, body: bytes) -> tuple[str, Any, Any]:
-    """The message, type and param of an error in any of the engine's shapes."""
+    """Returns the message, type and param of an error in any of the engine's shapes."""
     text = body.decode(errors="replace")
     try:
         error = json.loads(text)

@@ -1,4 +1,4 @@
-"""The one table of request fields, with every rule that the gateway has for each.
+"""Defines the one table of request fields, with every rule that the gateway has for each.
 
 A field of a JSON route needs a row only if it has a rule, as the engine's schema lists the rest. A field of a form
 always has one. Each pipeline also invents keys of its own, so a name without a row is judged by its shape.

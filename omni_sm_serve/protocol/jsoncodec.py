@@ -1,4 +1,4 @@
-"""JSON in and out. A body is always written again from what was checked, so a repeated key can hide nothing."""
+"""Decodes and encodes JSON. A body is always encoded again from what was checked, so a repeated key hides nothing."""
 
 import codecs
 import itertools
@@ -28,6 +28,7 @@ def looks_like_object(data: bytes) -> bool:
 
 
 def decode(data: bytes, what: str = "The body", charset: str | None = None) -> Any:
+    """Parses JSON, and returns long base64 strings as Blobs. `what` names the data in an error."""
     if charset or not data.startswith(b'{"'):
         data = as_utf8(data, what, charset)
     spans = _blob_spans(data)
@@ -43,6 +44,7 @@ def decode(data: bytes, what: str = "The body", charset: str | None = None) -> A
 
 
 def encode(value: Any) -> list[Chunk]:
+    """Returns the JSON in chunks, so that Blobs are not copied."""
     blobs: list[Blob] = []
 
     def set_aside(blob: Blob) -> str:

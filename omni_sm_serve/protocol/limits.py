@@ -1,4 +1,4 @@
-"""The fixed limits. docs/limits.md states them, and a test keeps it true."""
+"""Defines the fixed limits. docs/limits.md states them, and a test keeps it true."""
 
 import math
 
@@ -18,7 +18,7 @@ FORM_PARTS = 1000  # the engine's own limit
 FORM_TEXT_BYTES = MIB  # the engine's own limit
 SOCKET_MESSAGE_BYTES = 16 * MIB  # the engine's own limit
 
-IMAGE_PIXELS = 64_000_000  # of an input. Decoding takes 4 bytes for each, and mending it up to three times that
+IMAGE_PIXELS = 64_000_000  # of an input. Decoding takes 4 bytes a pixel, and converting up to three times that
 VOICE_SECONDS = (1, 30)  # the engine's own limit
 VOICE_BYTES = 10 * MIB  # the engine's own limit
 FETCH_SECONDS = 45.0
@@ -38,7 +38,7 @@ VOICE_FRESH_SECONDS = 4.0  # how old an instance's knowledge of a stored voice m
 JOB_LOST_SECONDS = 45.0
 
 QUEUE_BODIES = 10  # the gateway holds this many times OMNI_SM_MAX_BODY_MB
-SMALL_BODY_BYTES = 64 * KIB  # taken even when that is used up
+SMALL_BODY_BYTES = 64 * KIB  # a body this small is accepted even when that budget is used up
 OVERTAKE_SECONDS = 30.0
 
 

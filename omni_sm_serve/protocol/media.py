@@ -1,4 +1,4 @@
-"""Media written as text (a data URL or bare base64) and as bytes."""
+"""Detects the type of media, and converts it between bytes and text (a data URL or bare base64)."""
 
 import binascii
 import itertools
@@ -43,7 +43,7 @@ def sniff_type(head: Chunk) -> str | None:
 
 
 def type_in_field(name: str, content_type: str) -> str:
-    """MP4 and WebM hold audio or video, and the engine goes by the type."""
+    """Returns the type as audio in an audio field. MP4 and WebM hold either, and the engine goes by the type."""
     return content_type.replace("video/", "audio/") if "audio" in name else content_type
 
 
@@ -61,7 +61,7 @@ def is_web_url(value: Any) -> bool:
 
 
 def is_inline(value: Any) -> bool:
-    """Whether a value that passed the guards carries its media, rather than pointing at it."""
+    """Returns whether a value that passed the guards carries its media, rather than pointing at it."""
     return isinstance(value, Blob) or (isinstance(value, str) and not is_web_url(value))
 
 
@@ -87,7 +87,7 @@ def to_upload(name: str, value: str | Blob) -> Upload:
 
 
 def _decode_base64(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Takes line breaks, the URL-safe alphabet and missing padding, and nothing else that is not base64."""
+    """Decodes base64 strictly, except that it allows white space, the URL-safe alphabet and missing padding."""
     rest = b""
     for piece in pieces:
         rest += piece.translate(_URL_SAFE, b" \t\r\n")
@@ -101,7 +101,7 @@ def _decode_base64(pieces: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def to_data_url(data: bytes, content_type: str | None) -> str | Blob:
-    """Without a type, bare base64."""
+    """Returns the data as a data URL, or as bare base64 if `content_type` is None."""
     view, step = memoryview(data), SLICE * 3
     encoded = (binascii.b2a_base64(view[i : i + step], newline=False) for i in range(0, len(data), step))
     text = b"".join([f"data:{content_type};base64,".encode() if content_type else b"", *encoded])

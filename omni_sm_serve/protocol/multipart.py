@@ -1,4 +1,4 @@
-"""The two wire formats of a form. What the fields mean is the business of `forms`."""
+"""Reads URL-encoded and multipart forms, and writes multipart ones. `gateway.request.forms` interprets the fields."""
 
 import re
 import secrets
@@ -17,7 +17,7 @@ Part = tuple[str, str | Upload]
 
 _HEADER_BYTES = 8 * limits.KIB
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(;[ -~]*)?", re.ASCII)
-# As browsers write a name, and the backslash too, which the engine's parser reads as an escape.
+# Names are escaped as browsers do it. So is the backslash, which the engine's parser reads as an escape.
 _NAME_ESCAPES = {ord(char): f"%{ord(char):02X}" for char in '"\\\r\n\0'}
 
 
@@ -65,7 +65,7 @@ def read_multipart(body: bytes, boundary: bytes, charset: str | None) -> list[Pa
             parser.write(piece)
     except FormParserError as error:
         raise BadRequestError(
-            f"The multipart body is malformed ({str(error)[:120]}). Its boundary must be the content type's."
+            f"The multipart body is malformed ({str(error)[:120]}). Its boundary must match the content type's."
         ) from None
     if not reader.complete:
         raise BadRequestError("The multipart body ends before its closing boundary.")

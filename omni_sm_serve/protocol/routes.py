@@ -1,4 +1,4 @@
-"""The one table of routes, and how a path is looked up in it."""
+"""Defines the one table of routes, and looks paths up in it."""
 
 import posixpath
 import re
@@ -54,7 +54,7 @@ class Formats:
 
 @dataclass(frozen=True)
 class Dialogue:
-    """The types of a socket's messages after which the engine owes an answer, and of those that complete one."""
+    """The message types of a socket after which the engine owes an answer, and those that complete an answer."""
 
     questions: tuple[str, ...] = ()
     answers: tuple[str, ...] = ()
@@ -238,6 +238,8 @@ def canonical(path: str) -> str:
 
 
 class RouteTable:
+    """Finds the route of a path, and refuses any path that is not listed."""
+
     def __init__(self, extra: Iterable[str] = ()) -> None:
         routes = {path: Route(path, ("POST", "GET", "DELETE"), any_body=True) for path in extra}
         routes |= {route.path: route for route in ROUTES}

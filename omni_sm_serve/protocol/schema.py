@@ -1,4 +1,4 @@
-"""Reading the engine's OpenAPI document."""
+"""Reads the engine's OpenAPI document."""
 
 from typing import Any
 
@@ -6,13 +6,13 @@ Schema = dict[str, Any]
 
 
 def body_of(document: Schema, path: str) -> Schema:
-    """The schema of a POST's body, with its first reference followed. Empty if the document has none."""
+    """Returns the schema of a POST's body, with its first reference followed, or {} if the document has none."""
     content = document.get("paths", {}).get(path, {}).get("post", {}).get("requestBody", {}).get("content", {})
     return next((_followed(document, kind.get("schema", {})) for kind in content.values()), {})
 
 
 def field_names(document: Schema) -> dict[str, frozenset[str]]:
-    """By path. The fields of a batch's items are there too, as `items.NAME`."""
+    """Returns the names of the body's fields for each path. Those of a batch's items appear as `items.NAME`."""
     names = {}
     for path in document.get("paths", {}):
         if fields := body_of(document, path).get("properties"):

@@ -1,4 +1,4 @@
-"""What a parsed body holds besides JSON's own types. JSON and forms both parse to `Fields`."""
+"""Defines `Fields`, to which JSON and forms both parse, and the values that it holds besides JSON's own types."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,14 +16,14 @@ SLICE = 256 * KIB
 class Blob:
     """A large JSON string of base64, with or without a data URL's prefix, left where it lies in the body."""
 
-    def __init__(self, text: memoryview) -> None:  # no dataclass, which the JSON encoder would write by itself
+    def __init__(self, text: memoryview) -> None:  # not a dataclass, which the JSON encoder would write by itself
         self.text = text
 
     def __len__(self) -> int:
         return len(self.text)
 
     def pieces(self) -> Iterator[bytes]:
-        """The string's value, in slices. JSON writers escape its slashes and line breaks, and nothing else."""
+        """Yields the string's unescaped value in slices. JSON writers escape only its slashes and line breaks."""
         carry = b""
         for piece in slices(self.text):
             if carry or b"\\" in piece:
@@ -50,7 +50,7 @@ class Repeated(list[Any]):
 
 
 def each(value: Any) -> list[Any]:
-    """A field's values, whether it has none, one or a list."""
+    """Returns a field's values as a list, whether it has none, one or several."""
     return value if isinstance(value, list) else [] if value is None else [value]
 
 

@@ -46,7 +46,7 @@ def test_sidecar_follows_its_engine_down_and_up(start):
             assert client.invoke(IMAGES, {}).status_code == 200
             assert client.metric("omni_sm_engine_restarts_total") == restarts
         error_of(client.invoke(IMAGES, {}), 502)
-        wait_until(lambda: "has been so" in client.get("/ping").text)
+        wait_until(lambda: "This has lasted" in client.get("/ping").text)
         assert client.metric("omni_sm_requests_total", status="502") == restarts + 1
 
 

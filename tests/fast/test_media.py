@@ -86,7 +86,7 @@ def test_unknown_engine_gets_upright_photos_and_all_else_as_it_came(start, engin
         (lambda: phone_photo()[0][:-2000], "cut off"),
         (lambda: b"\0\0\0\x18ftypheic" + bytes(99), "HEIC"),
         (wav, "audio/wav"),
-        (lambda: saved(Image.new("RGB", (9, 9)), "EPS"), "no known kind"),
+        (lambda: saved(Image.new("RGB", (9, 9)), "EPS"), "its type is unknown"),
     ],
 )
 def test_file_that_does_not_decode_is_refused_with_the_cause(client, engine, file, said):

@@ -101,7 +101,7 @@ def test_image_ignored_fields_reach_the_caller_through_sagemaker(served):
         (IMAGES, BODY | {"response_format": "url"}, "output="),
         (IMAGES, BODY | {"n": 11, "prompt": 5}, "prompt: Input should be a valid string. n: Input should be less"),
         (CHAT, {"messages": "hello"}, "messages"),
-        (CHAT, ASK | {"messages": chat_about(None)}, "without its file"),
+        (CHAT, ASK | {"messages": chat_about(None)}, "has no URL"),
         (CHAT, ASK | {"modalities": 5}, "a list"),
         (IMAGES, BODY | {"generator_device": "banana"}, "cpu or cuda"),
         (f"{CHAT}/batch", ASK | {"messages": [chat_about()], "size": "+9000x9000"}, "WIDTHxHEIGHT"),

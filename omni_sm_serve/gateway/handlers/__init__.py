@@ -1,4 +1,4 @@
-"""The routes that the gateway answers or rewrites. Every other goes to `relay.pass_on`."""
+"""Maps the routes that the gateway answers or rewrites to their handlers. Every other goes to `default.pass_on`."""
 
 import functools
 from collections.abc import Awaitable, Callable

@@ -1,4 +1,4 @@
-"""SageMaker's POST /adapters and DELETE /adapters/NAME."""
+"""Handles POST /adapters and DELETE /adapters/NAME, by which SageMaker registers and removes adapters."""
 
 import asyncio
 from urllib.parse import parse_qsl
@@ -24,7 +24,7 @@ async def register(core: Core, exchange: Exchange) -> None:
     name, source = _name_and_source(fields, core.facts.base_names)
     _check_takes_adapters(core)
     preload = str(fields.get("preload")).lower() != "false"
-    # It goes on if SageMaker gives up during a compilation, so that the next try finds it done.
+    # The task continues if SageMaker times out during a compilation, so that its retry finds the work done.
     adding = core.in_flight.detach(_add(core, name, source, preload=preload))
     await exchange.unless_left(asyncio.shield(adding))
     await exchange.responder.whole(200, f"Adapter {name} registered".encode(), _TEXT)
@@ -50,7 +50,8 @@ def _name_and_source(fields: Fields, base_names: list[str]) -> tuple[str, str]:
     is_plain = len(name) <= _LONGEST_NAME and name.isprintable() and "/" not in name
     if not is_plain or name in base_names:
         raise BadRequestError(
-            f"name must be at most {_LONGEST_NAME} characters, have no slash, and not be the model's.", param="name"
+            f"name must be at most {_LONGEST_NAME} characters, have no slash, and differ from the model's name.",
+            param="name",
         )
     return name, source
 

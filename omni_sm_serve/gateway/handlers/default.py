@@ -1,4 +1,4 @@
-"""The usual way: the engine's reply goes to the caller, or to S3."""
+"""Forwards a request whose route has no handler of its own, and returns the reply or stores it in S3."""
 
 import functools
 
@@ -26,7 +26,8 @@ async def pass_on(core: Core, exchange: Exchange) -> None:
 
 
 async def put_output(core: Core, exchange: Exchange, output: str, content_type: str, result: bytes) -> None:
-    with ByteReservation(core.budget) as reservation:  # or results would pile up behind a stalled bucket
+    """Stores the result at `output=`, and answers with its location."""
+    with ByteReservation(core.budget) as reservation:  # so that results cannot pile up behind a stalled bucket
         reservation.add(len(result))
         stored = await core.s3_media.put_result(output, content_type, result)
     await exchange.responder.json({"outputs": stored})
@@ -43,7 +44,10 @@ async def _deliver(core: Core, exchange: Exchange, request: EngineRequest) -> No
 
 
 async def pass_on_unrouted(core: Core, exchange: Exchange) -> None:
-    """/invocations without a route. A chat goes to its route, and any other body to the engine's own /invocations."""
+    """Handles /invocations without `route=`.
+
+    A chat goes to its route, and any other body to the engine's /invocations.
+    """
     request = await forward.prepare(core, exchange)
     profile = core.facts.profile
     try:

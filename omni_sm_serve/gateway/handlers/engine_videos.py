@@ -1,4 +1,4 @@
-"""The cap on open video jobs, without OMNI_SM_STORE. They are then the engine's own, and wait in its queue."""
+"""Limits the number of open video jobs when OMNI_SM_STORE is not set. The engine then keeps and queues the jobs."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -53,6 +53,7 @@ class VideoJobs:
 
 
 def _open_job(reply: bytes) -> str | None:
+    """Returns the job's id if the reply describes one that is queued or in progress."""
     try:
         job: dict[str, Any] = msgspec.json.decode(reply, type=dict)
     except msgspec.DecodeError:

@@ -1,4 +1,4 @@
-"""GET /v1/models, with the adapters that callers can choose."""
+"""Handles GET /v1/models, and adds the adapters that callers can select to the engine's list."""
 
 from omni_sm_serve.adapters.inspection import Adapter
 from omni_sm_serve.gateway import forward

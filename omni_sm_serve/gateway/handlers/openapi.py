@@ -1,4 +1,4 @@
-"""GET /openapi.json: the engine's schema, cut to what a caller of this model can use."""
+"""Handles GET /openapi.json with the engine's schema, reduced to what a caller of this model can use."""
 
 import copy
 from collections.abc import Iterator
@@ -104,7 +104,7 @@ def _for_speech_model(fields: Schema, abilities: Abilities) -> Schema:
 
 def _as_json(name: str, field: Schema, form: routes.Form) -> Schema:
     if name == "extra_params":
-        return {"type": "object", "description": "Settings of this pipeline's own."}
+        return {"type": "object", "description": "Settings that are specific to this pipeline."}
     if name not in form.files and name not in form.json:
         return field
     several = name in form.repeated or name in form.json

@@ -1,4 +1,4 @@
-"""The routes of video jobs, with OMNI_SM_STORE."""
+"""Handles the routes of video jobs when OMNI_SM_STORE is set."""
 
 import time
 
@@ -82,7 +82,7 @@ class StoredVideos:
 
 
 def _queued(fields: Fields, model: str) -> Fields:
-    """A job as the engine would describe it. Its own words take over once it has the job."""
+    """Returns a new job in the engine's format. The engine's values replace these once it has the job."""
     if not isinstance(fields.get("prompt"), str) or not fields["prompt"]:
         raise BadRequestError("A video needs a prompt, as text.", param="prompt")
     texts = {name: value for name, value in fields.items() if isinstance(value, str) and value}

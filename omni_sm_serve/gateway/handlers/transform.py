@@ -1,4 +1,4 @@
-"""Batch Transform: /execution-parameters, and bodies of JSON Lines. Each record is a request of its own."""
+"""Serves Batch Transform: /execution-parameters, and bodies of JSON Lines, in which each record is its own request."""
 
 import asyncio
 import tempfile
@@ -32,13 +32,17 @@ RETRY_SECONDS = 1.0
 
 
 def holds_records(call: Call) -> bool:
+    """Returns whether the call brings a body of JSON Lines to be split into records."""
     if call.attributes.route or call.method != "POST":
         return False
     return (call.header(b"content-type") or "").partition(";")[0].strip().lower() in _TYPES
 
 
 async def execution_parameters(core: Core, exchange: Exchange) -> None:
-    """One record a call, as a body of thousands would pass any time-out. What the job sets bounds the rest."""
+    """Tells SageMaker how to send records: one in each call, as a body of thousands would exceed any time-out.
+
+    If the job sets the concurrency or the payload size, that bounds the other.
+    """
     await exchange.read_body(core.settings.max_body_bytes)
     settings = core.settings
     at_once = settings.transform_concurrency or min(
@@ -51,11 +55,12 @@ async def execution_parameters(core: Core, exchange: Exchange) -> None:
 
 
 def _at_once(core: Core) -> int:
-    """As many as keep the engine busy."""
+    """Returns how many concurrent records keep the engine busy."""
     return min(core.admission.policy.capacity, _MOST_AT_ONCE) if core.admission else _MOST_AT_ONCE
 
 
 async def answer_records(dispatch: Dispatch, core: Core, exchange: Exchange) -> None:
+    """Runs each line as a request through `dispatch`, and answers with one line for each, in order."""
     body = await exchange.read_body(core.settings.max_body_bytes)
     lines = await offload(len(body), _lines_in, exchange.call, body)
     exchange.work.lift_deadline()  # each record has its own

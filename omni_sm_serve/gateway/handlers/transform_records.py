@@ -1,4 +1,4 @@
-"""One line of a JSON Lines body as a request, and its reply as one line."""
+"""Converts one line of a JSON Lines body to a request, and its reply to one line."""
 
 import contextlib
 import dataclasses
@@ -31,6 +31,8 @@ class Line(NamedTuple):
 
 @dataclass
 class LineReply:
+    """Collects the reply to one record. `take` is the ASGI `send`."""
+
     status: int = 0
     headers: dict[bytes, bytes] = field(default_factory=dict)
     chunks: list[bytes] = field(default_factory=list)
@@ -49,8 +51,10 @@ class LineReply:
 
 
 class LineRecord:
+    """One record: `read` makes its `call` and `body`, and `result` writes its line of the output."""
+
     def __init__(self, call: Call, *, is_alone: bool) -> None:
-        """`call` brought the whole body. Its custom attributes hold for each record."""
+        """`call` is the request that brought the whole body. Its custom attributes apply to each record."""
         self.call = call
         self._is_alone = is_alone
         self.body: list[Chunk] = []
@@ -68,7 +72,7 @@ class LineRecord:
         self._id = fields.pop("id", None)
         by_shape = profile.main_route if fields.get("messages") is None else CHAT.path
         route = _text(fields, "route") or default_route or by_shape
-        if route and canonical(route) == VIDEO_JOBS.path:  # the instance ends with its last record, and the job too
+        if route and canonical(route) == VIDEO_JOBS.path:  # a job would be lost when the instance ends
             route = VIDEO.path
         output = _text(fields, "output") or self._shared_output()
         self._ignored = [name for name in _STREAMING if fields.pop(name, None)]
@@ -101,7 +105,10 @@ class LineRecord:
 
 
 def _id_in_refused(line: bytes) -> Any:
-    """Python and pandas write NaN for a missing value, which is not JSON. Its row should still be found."""
+    """Returns the id of a record that is not valid JSON, if Python can read it.
+
+    Python and pandas write NaN for a missing value. The caller should still be able to tell which row failed.
+    """
     with contextlib.suppress(ValueError, msgspec.DecodeError, LookupError, TypeError, RecursionError):
         return msgspec.json.decode(json.dumps(json.loads(line)["id"]))
     return None

@@ -1,4 +1,4 @@
-"""The voice routes, with OMNI_SM_STORE."""
+"""Handles the voice routes when OMNI_SM_STORE is set."""
 
 import secrets
 import time

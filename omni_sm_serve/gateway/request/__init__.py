@@ -1,1 +1,1 @@
-"""From a caller's body to the engine's."""
+"""Parses and validates a caller's request, and writes it for the engine. `pipeline` is the entry point."""

@@ -31,4 +31,4 @@ def _hashable(value: Any) -> Hashable:
         return settings_key(value)
     if isinstance(value, list):
         return tuple(map(_hashable, value))
-    return value if isinstance(value, (int, float)) else None  # a file, by whatever name
+    return value if isinstance(value, (int, float)) else None  # files never split a batch

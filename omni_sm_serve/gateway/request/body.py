@@ -1,4 +1,4 @@
-"""Recognising a body's format, and parsing it."""
+"""Detects the format of a request's body, and parses it."""
 
 import re
 
@@ -16,7 +16,7 @@ _FORM_TYPES = (b"multipart/form-data", b"application/x-www-form-urlencoded")
 
 
 def parse_body(body: bytes, headers: dict[bytes, bytes], route: Route) -> Fields | None:
-    """None is a body that passes unread. What the bytes look like counts for more than what they are called."""
+    """Returns the body's fields, or None if it goes to the engine unread. The bytes outrank the content type."""
     if not body:
         return {} if route.form else None
     if route is INVOCATIONS or not route.any_body:
@@ -49,7 +49,10 @@ def _content_type(headers: dict[bytes, bytes]) -> tuple[bytes, dict[bytes, bytes
 
 
 def check_encoding(body: bytes, declared: bytes) -> None:
-    """SageMaker drops the header, and some clients send it with a plain body."""
+    """Raises if the body is compressed.
+
+    The bytes decide first, as SageMaker drops Content-Encoding and some clients send it with a plain body.
+    """
     encoding = _COMPRESSED.get(body[:3])
     if declared and not encoding and not body.startswith((b"{", b"--")) and (found := _ENCODINGS.search(declared)):
         encoding = found[0].decode()

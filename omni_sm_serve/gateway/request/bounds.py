@@ -16,7 +16,7 @@ from omni_sm_serve.settings import Settings
 _LENGTHS = frozenset({"seconds", "duration", "enable_frame_interpolation"})
 _SCHEDULES = ("sigmas", "timesteps")  # lists with one entry for each step
 _DEVICE = re.compile(r"(cpu|cuda|npu|xpu|musa)(:\d+)?")
-# The types that are no numbers.
+# The checks for the types that are not numeric.
 _IS_VALID: dict[Type, Callable[[Any], object]] = {
     Type.TEXT: lambda value: not isinstance(value, (dict, int, float)),
     Type.LIST: lambda value: isinstance(value, list),
@@ -58,7 +58,7 @@ class Bounds:
 def validate_render(route: Route, fields: Fields, ignored: Container[str], abilities: Abilities) -> None:
     """Validates the values for a diffusion stage, and completes a video's size and length.
 
-    The stage would find a bad value only on the GPU's time, and fail the whole batch with it.
+    The stage would find a bad value only while it holds the GPU, and would fail the whole batch.
     """
     for name, value in fields.items():
         rules = rules_of(name)
@@ -120,7 +120,7 @@ def is_made_as_asked(fields: Fields, abilities: Abilities) -> bool:
 def _set_video_length(fields: Fields, abilities: Abilities) -> None:
     if _largest(fields.get("num_outputs_per_prompt")) > 1:
         raise BadRequestError(
-            "The engine would render them all and return only the first. Send one request for each video.",
+            "The engine would render several videos and return only the first. Send one request for each video.",
             param="num_outputs_per_prompt",
         )
     if given := fields.get("seconds"):

@@ -1,4 +1,4 @@
-"""What a caller asked for, and what goes to the engine for it. A step returns a new Call, and never edits one."""
+"""Defines a request at each step from the caller to the engine: `Call`, `CheckedRequest` and `EngineRequest`."""
 
 import re
 from dataclasses import dataclass
@@ -28,10 +28,12 @@ def _split_target(target: str) -> tuple[str, bytes]:
 
 
 class Call(msgspec.Struct, frozen=True):
+    """A request's method, path and headers, without its body. It is immutable: each step returns a new one."""
+
     path: str
     method: str = "POST"
     query: bytes = b""
-    # One value a name, so the value that is checked is the value that is sent on.
+    # Each name has one value, so the value that is checked is the value that is forwarded.
     headers: dict[bytes, bytes] = msgspec.field(default_factory=dict)
     route: Route = UNROUTED
     attributes: custom.Attributes = _NO_ATTRIBUTES
@@ -60,6 +62,7 @@ class Call(msgspec.Struct, frozen=True):
         return dict(parse_qsl(self.query.decode(errors="replace"))).get(name)
 
     def page_size(self, *, least: int, most: int) -> int:
+        """Returns the query's `limit`, or the default. Raises if it is out of range."""
         text = self.parameter("limit") or str(limits.PAGE_ITEMS)
         if not (re.fullmatch(r"[0-9]{1,9}", text) and least <= int(text) <= most):
             raise BadRequestError(f"limit takes {least} to {most}, not {quoted(text)}.", param="limit")
@@ -75,7 +78,7 @@ class Call(msgspec.Struct, frozen=True):
         return replace(self, attributes=custom.parse_attributes(header))
 
     def redirected(self, target: str, table: RouteTable) -> Self:
-        """The call that this value of `route=` means."""
+        """Returns the call that `route=TARGET` on /invocations stands for."""
         path, query = _split_target(target)
         route = table.find(path)
         if route in (ADAPTERS, ADAPTER):
@@ -93,7 +96,7 @@ class Call(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Events:
-    """The caller wants a stream, which the gateway has to make of the engine's whole reply."""
+    """The options for a stream that the caller wants and the engine lacks, so the gateway builds it from the reply."""
 
     audio_format: str | None = None
     with_usage: bool = False
@@ -107,15 +110,17 @@ class CheckedRequest:
     fields: Fields
     selected: SelectedAdapter | None
     events: Events | None = None
-    # A body that passes as it came.
+    # The original body, if it goes to the engine unparsed.
     unread: bytes | None = None
 
 
 @dataclass(slots=True)
 class EngineRequest:
+    """A request that is encoded and ready to be sent to the engine."""
+
     call: Call
     body: list[Chunk]
-    # These replace the caller's.
+    # These override the caller's headers.
     headers: dict[bytes, bytes]
     selected: SelectedAdapter | None = None
     batch_key: object = None

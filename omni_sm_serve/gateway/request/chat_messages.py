@@ -1,4 +1,4 @@
-"""A chat as a diffusion model reads it: the user's messages alone, and of their parts only a few spellings."""
+"""Adapts chat messages for a diffusion model, which reads only the user's messages and few spellings of a part."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,12 +10,14 @@ _MEDIA = ("image_url", "video_url", "audio_url")
 
 
 def translate(messages: Any) -> None:
+    """Rewrites the parts of the user's messages in place, in the spelling that the engine reads."""
     for _, message in numbered(messages):
         if message.get("role") == "user" and isinstance(message.get("content"), list):
             message["content"] = [normalized for part in message["content"] for normalized in _normalize_part(part)]
 
 
 def unread(messages: Any) -> Iterator[str]:
+    """Yields the name of each message and part that a diffusion model would ignore."""
     for name, message in numbered(messages):
         content = message.get("content")
         if message.get("role") != "user" and content:
@@ -27,6 +29,7 @@ def unread(messages: Any) -> Iterator[str]:
 
 
 def numbered(messages: Any, prefix: str = "messages") -> Iterator[tuple[str, Fields]]:
+    """Yields each message with its name, such as `messages.0`."""
     for index, message in enumerate(each(messages)):
         if isinstance(message, list):  # one conversation of a batch
             yield from numbered(message, f"{prefix}.{index}")
@@ -35,7 +38,10 @@ def numbered(messages: Any, prefix: str = "messages") -> Iterator[tuple[str, Fie
 
 
 def _normalize_part(part: Any) -> list[Any]:
-    """The engine has code for other spellings too, but its schema drops a message that has only those."""
+    """Returns the part as `text`, `image_url`, `video_url` or `audio_url` parts.
+
+    The engine has code for other spellings too, but its schema drops a message that has only those.
+    """
     if isinstance(part, str):
         return [{"type": "text", "text": part}]
     if not isinstance(part, dict):
@@ -58,6 +64,6 @@ def _url_in(part: Fields, keys: tuple[str, ...]) -> Any:
         value = value.get("url") or value.get("data")
     if not isinstance(value, (str, Blob)) or not value:
         raise BadRequestError(
-            f'A message has a part without its file. Write "{keys[0]}": {{"url": ...}}.', param="messages"
+            f'A media part of a message has no URL. Write "{keys[0]}": {{"url": ...}}.', param="messages"
         )
     return value

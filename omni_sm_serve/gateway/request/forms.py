@@ -1,4 +1,4 @@
-"""From what callers write to what the engine's form routes read."""
+"""Converts between a form's parts and fields, and lays the fields out as the engine's form routes read them."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -45,7 +45,7 @@ def collect(parts: Iterable[Part], form: Form) -> Fields:
 
 
 def _members(columns: dict[str, list[str]]) -> list[Fields]:
-    """OpenAI's SDK sends all of a stack's names, and then all its scales."""
+    """Returns the adapters of a stack from its columns, as OpenAI's SDK sends all names and then all scales."""
     if len({len(values) for values in columns.values()}) > 1:
         raise BadRequestError(
             "In a form, lora[][...] does not show which adapter a key belongs to. Give each the same keys, or send "
@@ -65,6 +65,7 @@ def _add(fields: Fields, name: str, value: Any) -> None:
 
 
 def _nest(target: Any, keys: list[str], value: Any, name: str) -> None:
+    """Stores the value in `target` at the path `keys`. An empty key stands for a list."""
     key, *rest = keys
     inner = value if not rest else {} if rest[0] else []
     if key and isinstance(target, dict) and (rest or target.get(key, value) == value):
@@ -124,6 +125,7 @@ def _parse(name: str, value: Any) -> Any:
 
 
 def to_parts(fields: Fields, form: Form, *, mixed_references: bool) -> list[Part]:
+    """Returns the parts of the form that the engine gets. Media that is too long for a text part becomes a file."""
     fields = dict(fields)
     if form.knows("input_reference"):
         _move_large_references(fields, mixed_references)
@@ -175,7 +177,10 @@ def _too_long(value: Any) -> bool:
 
 
 def _move_large_references(fields: Fields, mixed_references: bool) -> None:
-    """The file fields exclude image and video references, so either all of those move or none does."""
+    """Moves inline references to the file fields if one of them is too long for a text part.
+
+    The engine refuses file fields beside image and video references, so either all of those move or none does.
+    """
     names = [name for name in ("image_reference", "video_reference") if fields.get(name)]
     if mixed_references and fields.get("audio_reference"):
         names.append("audio_reference")

@@ -1,4 +1,7 @@
-"""What a caller may make the engine read. Every door parses to the same fields, so there is one walk."""
+"""Restricts the paths and hosts that a caller can make the engine read, and the length of prompts.
+
+JSON, forms and socket messages all parse to the same fields, so one walk checks them all.
+"""
 
 import os
 import re
@@ -16,7 +19,8 @@ from omni_sm_serve.protocol.fields import Kind, kind_of
 from omni_sm_serve.protocol.values import Blob, Fields, each
 from omni_sm_serve.settings import PATH_MAX, Settings, inside
 
-# Schemas and labels. A tool may well have an argument called file_path, and the engine never opens it.
+# These hold schemas and labels, and are not searched. A tool may have an argument called file_path,
+# and the engine never opens it.
 _SCHEMAS = frozenset({"tools", "schema"})  # at any depth
 _NOT_READ = _SCHEMAS | frozenset({"functions", "tool_choice", "response_format", "structured_outputs", "metadata"})
 _CONVERSATION = frozenset({"messages", "input"})
@@ -27,7 +31,7 @@ _FILE_URL_START = re.compile(r"^\s*file:(//(localhost)?)?", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Slot:
-    """Where a value lies in the fields, so that it can be replaced."""
+    """The position of a value in the fields, by which it can be replaced."""
 
     holder: Any
     index: str | int
@@ -43,12 +47,16 @@ class Slot:
 
 @dataclass(slots=True)
 class Sources:
-    # With the value that the engine must get in each one's place.
+    """The values of a request that name a local file or an object in S3."""
+
+    # Each slot comes with the resolved path that must replace its value.
     local: list[tuple[Slot, str]]
     in_s3: list[Slot]
 
 
 class Guards:
+    """Checks every path and URL in a request against the allowed directories and domains."""
+
     def __init__(self, settings: Settings) -> None:
         media_root = [settings.local_media_path.resolve()] if settings.local_media_path else []
         self._roots = (*settings.model_dirs, *media_root)
@@ -56,7 +64,7 @@ class Guards:
         self._domains = frozenset(domain.lower() for domain in settings.media_domains)
 
     def check(self, fields: Fields) -> Sources:
-        """Raises for a path or host that is not allowed."""
+        """Returns the local files and S3 objects that the fields name. Raises for a forbidden path or host."""
         found = Sources([], [])
         for kind, slot in _slots(fields):
             value = slot.value
@@ -77,7 +85,7 @@ class Guards:
         return found
 
     def _local(self, value: str | Blob, name: str) -> str:
-        """The engine gets the resolved path: it would take a relative or missing one for a hub id."""
+        """Returns the resolved path if it is allowed. The engine would take a relative or missing one for a hub id."""
         path = inside(value, self._roots) if isinstance(value, str) else None
         if path is None or not os.path.exists(path) or inside(str(path), self._closed):
             raise ForbiddenError(
@@ -107,12 +115,15 @@ class Guards:
 def _is_always_local(kind: Kind, value: str | Blob) -> bool:
     if kind is Kind.MODEL:
         return True
-    # Resolved as a path, "https://host/../../etc" leaves its URL behind.
+    # "https://host/../../etc" looks like a URL, but opened as a path it resolves to a local file.
     return kind is Kind.PATH and isinstance(value, str) and "/../" in value
 
 
 def _could_be_path(value: str | Blob) -> bool:
-    """Some pipelines open any media string that is no URL. Bare base64 and plain words are left alone."""
+    """Returns whether a media string might name a file. Bare base64 and plain words pass.
+
+    Some pipelines open any media string that is not a URL.
+    """
     if isinstance(value, Blob):
         return False
     if not _BASE64_OR_WORD.fullmatch(value[:PATH_MAX]):
@@ -149,7 +160,7 @@ def _walk(holder: Any, index: Any, name: str, outer: Kind | None, in_chat: bool)
 
 
 def check_prompt_length(fields: Fields) -> None:
-    """For diffusion models, which tokenise all of a prompt on the GPU's time before cutting it."""
+    """Raises if a prompt is too long. A diffusion model tokenises all of it, holding the GPU, before it cuts it."""
     for name, value in fields.items():
         if name in _CONVERSATION or kind_of(name) is Kind.PROMPT:
             if (length := _text_length(value)) > limits.PROMPT_CHARS:

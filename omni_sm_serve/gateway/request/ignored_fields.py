@@ -49,6 +49,7 @@ def _known(
 
 
 def find(route: Route, fields: Fields, facts: EngineFacts) -> list[str]:
+    """Returns the names of the fields that would have no effect."""
     known = None if route.any_body else known_names(route, facts)
     if known is None:
         return []
@@ -81,6 +82,7 @@ def _overruled(route: Route, fields: Fields, known: frozenset[str]) -> list[str]
 
 
 def refusal(name: str, route: Route, facts: EngineFacts) -> BadRequestError:
+    """Returns the error for an ignored field under `strict=true`, with a hint at what was meant."""
     known = sorted(known_names(route, facts) or ())
     if name in known or name.partition(".")[0] in CONTAINERS:
         hint = "Another field contradicts it, or is missing."
@@ -103,7 +105,7 @@ def _nearest(name: str, known: list[str]) -> str | None:
 
 
 def shown(names: list[str]) -> list[str]:
-    """Returns the names for the log and the header. Those that are no plain names, or do not fit, are only counted."""
+    """Returns the names for the log and the header. Any that is not a plain name, or does not fit, is only counted."""
     listed: list[str] = []
     for name in filter(_FIELD_NAME.fullmatch, names):
         if len(listed) == _MAX_LISTED or len(attribute([*listed, name])) > limits.ATTRIBUTE_CHARS - 20:
@@ -113,4 +115,5 @@ def shown(names: list[str]) -> list[str]:
 
 
 def attribute(names: list[str]) -> bytes:
+    """Returns the reply's custom attribute that lists the names."""
     return b"ignored=" + "+".join(quote(name, safe="[]") for name in names).encode()

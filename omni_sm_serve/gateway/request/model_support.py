@@ -1,4 +1,4 @@
-"""Refusing a route or an input that the model cannot serve. Only what is certain is refused."""
+"""Refuses a route or an input that the model cannot serve. When in doubt, it leaves the request to the engine."""
 
 from omni_sm_serve.engine_info import EngineProfile
 from omni_sm_serve.errors import BadRequestError
@@ -28,6 +28,7 @@ _WHERE_IMAGES_GO = {
 
 
 def route_obstacle(route: Route, profile: EngineProfile) -> str | None:
+    """Returns why the model cannot serve the route, or None if it may be able to."""
     abilities = profile.abilities
     outputs = abilities.outputs
     if outputs is None:
@@ -41,7 +42,7 @@ def route_obstacle(route: Route, profile: EngineProfile) -> str | None:
     if route.is_chat and abilities.chat_obstacle:
         return abilities.chat_obstacle
     if route is SPEECH_BATCH and profile.kind == "diffusion":
-        return "A diffusion model takes no batches."
+        return "A diffusion model cannot serve a batch of speech."
     if route is EDITS and abilities.image_input == "never":
         return "This model takes no input image."
     if route is IMAGES and abilities.image_input == "needed":
@@ -50,17 +51,17 @@ def route_obstacle(route: Route, profile: EngineProfile) -> str | None:
 
 
 def _can_make(wanted: str, outputs: tuple[str, ...], profile: EngineProfile) -> bool:
-    """A video model can give its frames as images."""
+    """Returns whether the model makes this kind of output. A video model can return its frames as images."""
     return wanted in outputs or (wanted == "image" and "video" in outputs and profile.kind == "diffusion")
 
 
 def _audio_obstacle(route: Route, profile: EngineProfile) -> str | None:
     if profile.kind == "autoregressive":
         only_speaks = route.is_chat and profile.abilities.outputs == ("audio",)
-        return "This model turns text into speech." if route is AUDIO or only_speaks else None
+        return "This is a text-to-speech model." if route is AUDIO or only_speaks else None
     rate, assumed = profile.abilities.sample_rate, _ASSUMED_RATES.get(route)
     if rate and assumed not in (None, rate) and route.path != profile.main_route:
-        return f"That route would label this model's {rate:,} samples a second as {assumed:,}."
+        return f"That route would label this model's {rate:,} Hz audio as {assumed:,} Hz."
     return None
 
 
@@ -72,7 +73,7 @@ def check_route(route: Route, profile: EngineProfile) -> None:
 
 
 def unread_inputs(route: Route, profile: EngineProfile) -> list[str]:
-    """The route's media fields that this model would pass over."""
+    """Returns the route's media fields that this model would ignore."""
     abilities = profile.abilities
     if route.form and abilities.image_input == "never":
         return list(media_in(route.body))
@@ -80,6 +81,7 @@ def unread_inputs(route: Route, profile: EngineProfile) -> list[str]:
 
 
 def check_inputs(route: Route, inputs: list[MediaInput], profile: EngineProfile) -> None:
+    """Raises for an input that the model would ignore, and for a missing image that it needs."""
     image_input = profile.abilities.image_input
     for name in (item.field for item in inputs):
         if image_input == "never" or name in unread_inputs(route, profile):

@@ -27,7 +27,7 @@ def translate(route: Route, fields: Fields, profile: EngineProfile) -> None:
             _unpack(route, fields, name)
     if "inputs" in fields:
         _rename_inputs(route, fields)
-    # On the text routes, null can mean something else than the default.
+    # On the text routes, null can mean something other than the default.
     if route.form or (route.renders and (not route.is_chat or profile.kind == "diffusion")):
         for name in [name for name, value in fields.items() if value is None]:
             del fields[name]
@@ -53,6 +53,7 @@ def _size_in(text: str) -> tuple[int, int] | None:
 
 
 def _unpack(route: Route, fields: Fields, container: str) -> None:
+    """Moves the fields of `extra_body` or `parameters` to the top level. Those that conflict stay where they are."""
     left = {}
     for inner in each(fields[container]):
         if route.form and isinstance(inner, str) and jsoncodec.looks_like_object(inner[:256].encode()):
@@ -81,6 +82,7 @@ def _rename_inputs(route: Route, fields: Fields) -> None:
 
 
 def _merge_size(fields: Fields) -> None:
+    """Writes `size` as WIDTHxHEIGHT, and merges `width` and `height` into it unless they contradict it."""
     size = fields.get("size")
     if pair := size_in(size):
         fields["size"] = f"{pair[0]}x{pair[1]}"

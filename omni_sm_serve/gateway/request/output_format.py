@@ -24,6 +24,7 @@ _MEDIA_SUFFIXES = frozenset(
 
 
 def format_of_output(route: Route, location: str) -> str | None:
+    """Returns the format that the suffix of `output=` implies, if any. Raises if the route cannot make it."""
     suffix = posixpath.splitext(location)[1][1:].lower()
     if suffix not in _MEDIA_SUFFIXES or route.formats is None:
         return None
@@ -41,7 +42,7 @@ def apply(call: Call, fields: Fields, profile: EngineProfile) -> Events | None:
     streams = str(fields.get("stream")).lower() in ("true", "1") or fields.get("stream_format") == "sse"
     if output:
         if streams:
-            raise BadRequestError("output= stores a whole result. Leave out stream.", param="output")
+            raise BadRequestError("output= cannot store a stream. Leave out stream or output=.", param="output")
         _follow_suffix(route, fields, output)
     if not streams or not _engine_cannot_stream(route, fields, profile):
         return None

@@ -1,4 +1,7 @@
-"""A request's clip or embedding decides the voice. OpenAI's clients must send a `voice` too, which misleads."""
+"""Finds the voice names in a speech request, and drops those that a clip or an embedding overrides.
+
+OpenAI's clients must always send a `voice`, which would mislead the engine.
+"""
 
 from collections.abc import Iterator
 
@@ -11,18 +14,21 @@ _TASKS_WITHOUT_CLIP = ("CustomVoice", "VoiceDesign")
 
 
 def without_unused_voice(route: Route, fields: Fields) -> Fields:
-    """For one request, a socket's `session.config`, or a batch, whose items inherit what they do not set."""
+    """Returns the fields without the voice's name wherever a clip or an embedding decides the voice.
+
+    It takes one request, a socket's `session.config`, or a batch, whose items inherit what they do not set.
+    """
     if route is not SPEECH_BATCH:
         return _without_voice(fields) if _clones(fields) or fields.get("speaker_embedding") else fields
     items = fields.get("items")
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-        return fields  # for the engine to refuse
+        return fields  # the engine will refuse it
     voices = {name: fields[name] for name in _VOICE_FIELDS if name in fields}
     return _without_voice(fields) | {"items": [_item(item, fields, voices) for item in items]}
 
 
 def voice_slots(fields: Fields) -> Iterator[Slot]:
-    """Each name of a voice, also in a batch's items and as OpenAI's {"id": NAME}."""
+    """Yields the slot of each voice name, also in a batch's items and in OpenAI's {"id": NAME}."""
     for holder in (fields, *(item for item in each(fields.get("items")) if isinstance(item, dict))):
         for name in _VOICE_FIELDS:
             slot = Slot(holder[name], "id", name) if isinstance(holder.get(name), dict) else Slot(holder, name, name)

@@ -1,1 +1,1 @@
-"""The engine as the gateway sees it."""
+"""Calls the engine, and monitors its health."""

@@ -1,4 +1,4 @@
-"""The inner ASGI app, be it the engine's own or a relay, and the gateway's own requests to it."""
+"""Wraps the engine's ASGI app, be it the engine's own or a relay to it, and makes the gateway's own requests to it."""
 
 from typing import Any
 from urllib.parse import quote
@@ -30,7 +30,10 @@ class EngineClient:
         )
 
     def mount_in(self, host: Any) -> None:
-        """In the engine's own process, `host` is its FastAPI app, and the gateway sits in the middle of its stack."""
+        """Adopts the state, API keys and error handler of `host`, if that is the engine's own FastAPI app.
+
+        That is so under --middleware, where the gateway sits in the middle of the app's stack.
+        """
         if not hasattr(host, "exception_handlers"):
             return
         self._state = host.state
@@ -54,7 +57,10 @@ class EngineClient:
         await self.app(scope, receive, send)
 
     def scope_for(self, call: Call, scope: Scope, headers: dict[bytes, bytes]) -> Scope:
-        """The scope that the engine sees. The caller's key has been checked, and may be one that the engine lacks."""
+        """Returns the ASGI scope that the engine gets.
+
+        It carries the engine's API key: the caller's has been checked, and may be one that the engine lacks.
+        """
         if call.needs_key:
             headers = headers | self.keys.engine_headers
         raw_path = call.path if call.path == call.route.path else quote(call.path)
@@ -98,6 +104,7 @@ class EngineClient:
             return EngineProfile()
 
     async def check_placement(self, path: str, adapter_id: int) -> Verdict:
+        """Has the plugin load the adapter in each worker without using it, and returns whether it fits."""
         if hasattr(self._state, "engine_client"):
             return await place_in_workers(self._state, path, adapter_id)
         response = await self.post(PLACE_PATH, [path, adapter_id])
@@ -116,7 +123,7 @@ class EngineClient:
         return model_cards((await self.get("/v1/models")).content)
 
     async def voices(self) -> list[str]:
-        """Without "default", which stands for a voice that the model may not have."""
+        """Returns the engine's voices, except "default", which stands for one that the model may not have."""
         try:
             listed = msgspec.json.decode((await self.get(VOICES.path)).content, type=_Voices)
         except msgspec.DecodeError:
@@ -136,7 +143,7 @@ def model_cards(body: bytes) -> list[dict[str, Any]]:
 
 
 def body_or_raise(response: httpx.Response) -> bytes:
-    """The body of a success. A refusal is raised as an EngineError."""
+    """Returns the body of a successful response. Raises EngineError for any other."""
     if not response.is_success:
         raise engine_error(response.status_code, response.content)
     return response.content
@@ -149,6 +156,8 @@ def failure_of(response: httpx.Response) -> str | None:
 
 
 class FactLoader:
+    """Keeps `facts` in step with the engine: its profile, its schema, and the adapters that it has loaded."""
+
     def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
         self.facts = EngineFacts()
@@ -162,7 +171,7 @@ class FactLoader:
         self.facts.loaded_adapters = frozenset(card["id"] for card in cards if card.get("parent"))
 
     async def load_adapter(self, adapter: Adapter) -> None:
-        """An autoregressive stage has to know an adapter by its name."""
+        """Registers the adapter with an autoregressive engine, which has to know it by name."""
         if self.facts.profile.kind != "autoregressive" or adapter.name in self.facts.loaded_adapters:
             return
         body = {"lora_name": adapter.name, "lora_path": adapter.path}
@@ -177,6 +186,6 @@ class FactLoader:
         if name not in self.facts.loaded_adapters:
             return
         self.facts.loaded_adapters -= {name}
-        # Callers can no longer reach it, which is what matters.
+        # A failure is only logged, as callers can no longer select the adapter.
         if failure := failure_of(await self._engine.post("/v1/unload_lora_adapter", {"lora_name": name})):
             log.warning("The engine could not unload the adapter %r (%s).", name, failure)

@@ -1,4 +1,4 @@
-"""Whether requests would succeed now. /ping answers from this state, and never waits for the engine."""
+"""Tracks whether requests would succeed now. /ping answers from this state, and never waits for the engine."""
 
 import asyncio
 import time
@@ -17,18 +17,20 @@ Phase = Literal["loading", "warming", "ready", "unhealthy", "failed", "draining"
 PROBE_SECONDS = 1.0
 PROBE_TIMEOUT_SECONDS = 3.0
 BAD_SECONDS = 15.0
-# A render or a compilation can hold the engine's event loop. Silence from a busy engine is borne this long.
+# A render or a compilation can hold the engine's event loop. A busy engine may be silent this long.
 BUSY_SILENCE_SECONDS = 900.0
 
 _SILENT = "The engine does not answer its health check."
 _REASONS: dict[Phase, str] = {
     "loading": "The engine is loading the model, or is not reachable yet. Retry when /ping answers 200.",
     "warming": "The server is warming up. Retry when /ping answers 200.",
-    "draining": "The server is draining: it shuts down. Retry, and another instance will answer.",
+    "draining": "The server is draining before it shuts down. Retry, and another instance will answer.",
 }
 
 
 class Health:
+    """Probes the engine, runs `prepare` each time it comes up, and keeps the server's phase."""
+
     def __init__(
         self,
         engine: EngineClient,
@@ -59,7 +61,7 @@ class Health:
             self._task.cancel()
 
     def status(self) -> tuple[Phase, str | None]:
-        """The phase, and why it is not ready. One bad probe shows here, but refuses no request."""
+        """Returns the phase, and the reason if it is not ready. One failed probe shows here, but refuses no request."""
         if self.phase == "ready":
             return ("unhealthy", self._trouble) if self._trouble else ("ready", None)
         return self.phase, self._reason
@@ -68,7 +70,7 @@ class Health:
         return (BadGatewayError if self.phase == "unhealthy" else UnavailableError)(self._reason)
 
     async def wait_for_first_probe(self, seconds: float) -> None:
-        """Gives the first look at the engine a moment, so that one that is already up is not called loading."""
+        """Waits briefly for the first probe, so that an engine that is already up is not reported as loading."""
         if not self._probed.is_set():
             try:
                 await asyncio.wait_for(self._probed.wait(), seconds)
@@ -80,7 +82,7 @@ class Health:
         self._enter("draining")
 
     def fail(self, cause: str) -> None:
-        """For good: the engine will not come back."""
+        """Marks the engine as lost for good, and ends all requests in flight."""
         self.stop()
         self._enter("failed", cause)
         self._in_flight.abort(BadGatewayError(cause))
@@ -113,7 +115,7 @@ class Health:
                 await self._prepare()
                 if (trouble := await self._probe()) not in (None, _SILENT):  # the warm-up may have killed a stage
                     raise BadGatewayError(str(trouble))
-            except BadGatewayError:  # the watch decides whether the engine is gone
+            except BadGatewayError:  # `_watch` decides whether the engine is gone
                 await self._until_healthy()
             except Exception as error:
                 if not isinstance(error, OmniError):
@@ -132,12 +134,12 @@ class Health:
                 return
 
     async def _watch(self) -> str:
-        """Returns the cause, once the engine is lost."""
+        """Probes the engine until it is lost, and returns the cause."""
         answered = good = time.monotonic()
         while time.monotonic() - good < BAD_SECONDS or not self._trouble:
             await asyncio.sleep(PROBE_SECONDS)
             trouble, now = await self._probe(), time.monotonic()
-            busy = self._busy()  # asked every time: it may compare with the time before
+            busy = self._busy()  # called on every probe, as it may compare with its previous call
             if trouble is not _SILENT:
                 answered = now
             elif busy and now - answered < BUSY_SILENCE_SECONDS:
@@ -145,9 +147,10 @@ class Health:
             if trouble is None:
                 good = now
             self._trouble = trouble
-        return f"{self._trouble} It has been so for {time.monotonic() - good:.0f} s."
+        return f"{self._trouble} This has lasted {time.monotonic() - good:.0f} s."
 
     async def _probe(self) -> str | None:
+        """Returns what is wrong with the engine, or None if it is healthy."""
         try:
             async with asyncio.timeout(PROBE_TIMEOUT_SECONDS):
                 response = await self._engine.get("/health")

@@ -1,1 +1,1 @@
-"""Input media as people have it: found in a request, fetched, and made what the engine expects."""
+"""Finds the input media in a request, fetches it, and converts it to what the engine expects."""

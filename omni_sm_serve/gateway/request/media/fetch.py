@@ -1,4 +1,7 @@
-"""Fetching media by URL. The engine would do it without a limit on size, and on some routes not at all."""
+"""Fetches input media from a URL or a file.
+
+The engine would do so with no size limit, and on some routes not at all.
+"""
 
 import asyncio
 import functools
@@ -18,7 +21,7 @@ _REDIRECTS = 5
 
 
 class Fetcher:
-    """Its messages never quote a URL, which may hold a signature."""
+    """Fetches media within the request's size limit. Its errors never quote a URL, which may hold a signature."""
 
     def __init__(self, settings: Settings, guards: Guards) -> None:
         self._limit = settings.max_body_bytes
@@ -34,7 +37,9 @@ class Fetcher:
             ):
                 return await self._follow(client, url.strip(), name, reservation)
         except TimeoutError:
-            raise DeadlineError(f"The URL in {name} took over {limits.FETCH_SECONDS:g} s.", param=name) from None
+            raise DeadlineError(
+                f"Fetching the URL in {name} timed out after {limits.FETCH_SECONDS:g} s.", param=name
+            ) from None
         except (httpx.HTTPError, httpx.InvalidURL, OverflowError, UnicodeError) as error:
             raise BadRequestError(
                 f"The URL in {name} cannot be fetched ({type(error).__name__}).", param=name
@@ -68,5 +73,5 @@ class Fetcher:
 
     def _count(self, size: int, name: str, reservation: ByteReservation) -> None:
         if reservation.size + size > self._limit:
-            raise TooLargeError(f"The file in {name} takes the request over OMNI_SM_MAX_BODY_MB.", param=name)
+            raise TooLargeError(f"With the file in {name}, the request is larger than OMNI_SM_MAX_BODY_MB.", param=name)
         reservation.add(size)

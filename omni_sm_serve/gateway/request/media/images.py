@@ -1,4 +1,4 @@
-"""An image as the pipelines expect it: upright, with 8 bits of sRGB, and nothing hidden under its transparency."""
+"""Converts an image to what the pipelines expect: upright, 8-bit sRGB, and with no colours hidden by transparency."""
 
 import contextlib
 import io
@@ -15,7 +15,7 @@ _BACKGROUND = (255, 255, 255, 255)
 
 
 def cleaned(data: bytes, name: str, *, keep_alpha: bool, is_mask: bool = False) -> bytes | None:
-    """A PNG, or None for a file that needs nothing."""
+    """Returns the converted image as a PNG, or None if it needs no change. Raises if it cannot be decoded."""
     try:
         with _opened(data, name) as original:
             image = _converted(original, keep_alpha=keep_alpha, is_mask=is_mask)
@@ -49,13 +49,13 @@ def _explain_failure(data: bytes, name: str) -> str:
     if kind == "image/heic":
         return f"{name} is a HEIC image, which cannot be read here. Export it as JPEG or PNG."
     if kind.startswith("image/"):
-        return f"{name} begins as {kind}, but is damaged or cut off."
-    return f"{name} is {kind or 'no known kind of file'}, where an image is needed: PNG, JPEG, WebP, GIF, BMP or TIFF."
+        return f"{name} looks like {kind}, but is damaged or cut off."
+    return f"{name} must be a PNG, JPEG, WebP, GIF, BMP or TIFF image, but its type is {kind or 'unknown'}."
 
 
 def _converted(image: Image.Image, *, keep_alpha: bool, is_mask: bool) -> Image.Image:
     profile = image.info.get("icc_profile")
-    with contextlib.suppress(SyntaxError, ValueError, struct.error):  # broken EXIF, around pixels that are sound
+    with contextlib.suppress(SyntaxError, ValueError, struct.error):  # the pixels may be fine despite broken EXIF
         if image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9):
             image = ImageOps.exif_transpose(image) or image
     if image.mode == "F" and image.getextrema()[1] <= 1:  # type: ignore[operator]
@@ -76,7 +76,10 @@ def _converted(image: Image.Image, *, keep_alpha: bool, is_mask: bool) -> Image.
 
 
 def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
-    """Phones and screenshots use Display P3, and print CMYK. A profile that cannot be applied is passed over."""
+    """Converts the image from its colour profile to sRGB. A profile that cannot be applied is ignored.
+
+    Phones and screenshots use Display P3, and print uses CMYK.
+    """
     with contextlib.suppress(ImageCms.PyCMSError, OSError):
         own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         if image.mode in ("RGB", "RGBA", "CMYK") and "srgb" not in ImageCms.getProfileDescription(own).lower():

@@ -1,4 +1,4 @@
-"""Each input of a request, from however it came to what its place in the engine takes."""
+"""Fetches and validates each input file of a request, and rewrites it in the form that the engine takes."""
 
 import contextlib
 from pathlib import Path
@@ -32,7 +32,7 @@ class MediaPreparer:
         abilities: Abilities,
         reservation: ByteReservation,
     ) -> None:
-        """`local` are the values that the guards have found to be allowed files."""
+        """Replaces the inputs in their slots. `local` holds the values that the guards have allowed as files."""
         for item in inputs:
             value, data, stay_url = item.slot.value, None, False
             is_local = isinstance(value, str) and value in local
@@ -52,6 +52,7 @@ class MediaPreparer:
 
 
 def _convert_if_image(route: Route, item: MediaInput, abilities: Abilities, reservation: ByteReservation) -> None:
+    """Converts the input if it is an inline image. Anything that cannot be read is left to the engine."""
     with contextlib.suppress(BadRequestError):
         if (media.sniff_type(data := _inline_bytes(item)) or "").startswith("image/"):
             converted, kind = _validate_and_convert(route, item, data, abilities)
@@ -66,7 +67,10 @@ def _inline_bytes(item: MediaInput) -> bytes:
 
 
 def _must_stay_url(route: Route, item: MediaInput, inputs: list[MediaInput], data: bytes) -> bool:
-    """A form's text part is small, and only a lone image or video can move to a file part."""
+    """Returns whether a fetched reference is too large to inline.
+
+    A form's text part is small, and only a lone image or video can move to a file part.
+    """
     if not (route.form and route.always_draws and item.field.endswith("_reference")):
         return False
     alone = item.role is not Role.AUDIO and sum(other.role is not Role.AUDIO for other in inputs) == 1
@@ -98,7 +102,7 @@ def _prepare_input(
 def _validate_and_convert(
     route: Route, item: MediaInput, data: bytes, abilities: Abilities
 ) -> tuple[bytes | None, str]:
-    """What has to go in the file's stead, if anything, and the type of what goes."""
+    """Returns the converted file, or None if it needs no change, and the content type to send."""
     role, name, kind = item.role, item.field, media.sniff_type(data) or ""
     if role is Role.IMAGE_OR_VIDEO and kind.startswith(("video/", "audio/")):
         role = Role.VIDEO if kind.startswith("video/") else Role.AUDIO
@@ -118,6 +122,7 @@ def _validate_and_convert(
 
 
 def _is_well_formed(value: str | Blob | Upload, head: str, kind: str, item: MediaInput) -> bool:
+    """Returns whether the engine can take the value as it is written, with the content type `kind`."""
     if isinstance(value, Upload):
         return value.content_type == kind
     # The engine's decoders take neither line breaks nor missing padding, nor the URL-safe alphabet.

@@ -1,4 +1,4 @@
-"""Sound and video: whether they decode, and a voice sample in a form that the engine can store."""
+"""Verifies that audio and video decode, and converts a voice sample to a format that the engine can store."""
 
 import contextlib
 import io
@@ -20,12 +20,16 @@ _CONTAINERS = "wav,w64,flac,ogg,mp3,aac,mov,matroska,avi,aiff,caf,amr,asf,au,mpe
 
 
 def check(data: bytes, name: str, kind: Literal["audio", "video"]) -> None:
+    """Raises unless the first frame of audio or video decodes."""
     with _opened(data, name, kind) as container:
         next(container.decode(getattr(container.streams, kind)[0]))
 
 
 def storable_voice(data: bytes, name: str) -> bytes | None:
-    """A WAV, or None for a file that needs nothing. The engine drops a voice before it looks at its replacement."""
+    """Validates a voice sample, and returns it as a WAV, or None if it needs no change.
+
+    The engine deletes a voice before it validates the replacement, so a bad sample must be refused here.
+    """
     shortest, longest = limits.VOICE_SECONDS
     with _opened(data, name, "audio") as container:
         frames = container.decode(container.streams.audio[0])
@@ -37,11 +41,13 @@ def storable_voice(data: bytes, name: str) -> bytes | None:
             for piece in resampler.resample(frame):
                 pcm += bytes(piece.planes[0])[: 2 * channels * piece.samples]
             if len(pcm) > min(2 * channels * rate * longest, 10 * limits.VOICE_BYTES):
-                raise BadRequestError(f"{name} is too long. A voice takes {shortest} to {longest} s.", param=name)
+                raise BadRequestError(
+                    f"{name} is too long. A voice sample must last {shortest} to {longest} s.", param=name
+                )
         seconds = len(pcm) / (2 * channels * rate)
     if seconds < shortest:
         raise BadRequestError(
-            f"{name} is too short: {seconds:.1f} s. A voice takes {shortest} to {longest} s.", param=name
+            f"{name} is too short: {seconds:.1f} s. A voice sample must last {shortest} to {longest} s.", param=name
         )
     if sniff_type(data) in _STORABLE and len(data) <= limits.VOICE_BYTES:
         return None
@@ -58,7 +64,5 @@ def _opened(data: bytes, name: str, kind: str) -> Iterator[av.container.InputCon
         with av.open(io.BytesIO(data), "r", container_options=options) as container:
             yield container
     except (av.FFmpegError, ArithmeticError, IndexError, StopIteration, ValueError):
-        found = sniff_type(data) or "no known kind of file"
-        raise BadRequestError(
-            f"{name} holds no {kind} that can be decoded. It begins as {found}.", param=name
-        ) from None
+        found = sniff_type(data) or "unknown"
+        raise BadRequestError(f"{name} holds no {kind} that can be decoded. Its type is {found}.", param=name) from None

@@ -1,4 +1,4 @@
-"""Media by S3 reference, in and out, so that SageMaker's payload limit stops mattering."""
+"""Reads input media from S3 and writes results there, so that SageMaker's payload limit does not apply to them."""
 
 import asyncio
 import contextlib
@@ -40,9 +40,9 @@ _MAX_REFERENCES = 64
 _LONGEST_URI = 1100
 _PIECE_BYTES = 64 * limits.KIB
 _ERRORS = {400: BadRequestError, 403: ForbiddenError, 404: NotFoundError}
-# A thread whose request has given up is free again after one of these.
+# These time-outs bound how long a thread stays busy after its request has given up.
 _SOCKET_SECONDS = {"connect_timeout": 5, "read_timeout": 15}
-# In each thread, of the transfer that it runs.
+# Each thread holds here the event that is set when the request of its current transfer ends.
 _request_is_over: ContextVar[Event] = ContextVar("request_is_over")
 
 
@@ -59,6 +59,8 @@ class _Object:
 
 
 class S3Media:
+    """Transfers media to and from the locations that OMNI_SM_S3_PREFIXES allows."""
+
     def __init__(self, settings: Settings) -> None:
         self._prefixes = settings.s3_prefixes
         self._store = settings.store
@@ -78,7 +80,7 @@ class S3Media:
             slot.replace(await offload(len(data), _as_data_url, source, data, stored_type))
 
     def check_output(self, location: str, route: Route, method: str) -> None:
-        """Before the GPU is used."""
+        """Validates `output=`, so that a bad location is refused before the GPU is used."""
         if route.formats is None or (route is VIDEO_JOBS and method != "POST"):
             paths = ", ".join(other.path for other in ROUTES if other.formats)
             raise BadRequestError(f"output= works on routes that make media: {paths}", param="output")
@@ -90,7 +92,7 @@ class S3Media:
         self._locate(location, "output")
 
     async def put_result(self, location: str, content_type: str, body: bytes) -> list[Fields]:
-        """Stores a reply's media, and says where."""
+        """Stores a reply's media, and returns the location, type and size of each object."""
         files = await offload(len(body), _files_in, content_type, body)
         targets = _targets(self._locate(location, "output"), len(files), files[0][0])
         outputs = []
@@ -161,12 +163,15 @@ class S3Media:
 
 
 def _normalized(uri: str) -> str:
-    """Other stores than S3 may take a doubled slash for one."""
+    """Returns the URI with its slashes collapsed, as stores other than S3 may take two for one."""
     return posixpath.normpath(uri) + "/"
 
 
 def _stop_if_over(**_: object) -> None:
-    """boto3 would try again, holding its thread, and could overwrite what the caller's own retry has stored."""
+    """Stops boto3 from retrying once the request has ended.
+
+    A retry would hold its thread, and could overwrite what the caller's own retry has stored.
+    """
     if _request_is_over.get().is_set():
         raise CallerLeftError
 
