@@ -1,4 +1,4 @@
-"""What a bidirectional stream gets when it names no path: an error that says so. Needs Python 3.12."""
+"""Shows the error that a bidirectional stream gets when it names no path. Needs Python 3.12."""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""Text in and speech out on one bidirectional stream. Saves speech.pcm (16-bit mono). Needs Python 3.12."""
+"""Sends text and receives speech on one bidirectional stream. Saves speech.pcm (16-bit mono). Needs Python 3.12."""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""An image edit with a mask, with OpenAI's SDK. Saves edited.png."""
+"""Edits an image under a mask, with OpenAI's SDK. Saves edited.png."""
 
 import argparse
 import base64

@@ -1,4 +1,4 @@
-"""Text to image with OpenAI's SDK. Saves image.png."""
+"""Generates an image from text, with OpenAI's SDK. Saves image.png."""
 
 import argparse
 import base64

@@ -1,4 +1,4 @@
-"""Text to speech with OpenAI's SDK. Saves speech.wav."""
+"""Generates speech from text, with OpenAI's SDK. Saves speech.wav."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""A video job with a LoRA adapter, with OpenAI's SDK. Saves video.mp4."""
+"""Runs a video job with a LoRA adapter, with OpenAI's SDK. Saves video.mp4."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""The same prompt and seed, without and with a LoRA adapter. Saves base.png and adapted.png."""
+"""Renders the same prompt and seed without and with a LoRA adapter. Saves base.png and adapted.png."""
 
 import argparse
 import base64

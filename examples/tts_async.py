@@ -1,4 +1,4 @@
-"""Text to speech on an async endpoint. Saves speech.wav."""
+"""Generates speech from text on an async endpoint. Saves speech.wav."""
 
 import argparse
 import json

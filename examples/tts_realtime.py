@@ -1,4 +1,4 @@
-"""Text to speech on a realtime endpoint. Saves speech.wav."""
+"""Generates speech from text on a realtime endpoint. Saves speech.wav."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Text to video on an async endpoint, from a JSON request. Saves video.mp4."""
+"""Generates a video on an async endpoint, from a JSON request. Saves video.mp4."""
 
 import argparse
 import json

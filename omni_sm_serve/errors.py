@@ -1,4 +1,4 @@
-"""The errors that cross module boundaries. A few more, used inside one folder, derive from these there.
+"""Defines the errors that cross module boundaries. An error that only one package uses is defined there.
 
 OmniError
 ├── StartupError             the server cannot, or can no longer, do its job
@@ -13,19 +13,22 @@ OmniError
 
 
 class OmniError(Exception):
-    """The message is meant for the user and says what to change."""
+    """All our errors derive from this. The message is meant for the user, and says what to change."""
 
 
 class StartupError(OmniError):
-    pass
+    """The server cannot start, or cannot go on serving."""
 
 
 class SettingsError(StartupError):
-    pass
+    """A setting has a value that cannot be used."""
 
 
 class RequestError(OmniError):
-    """The message is logged as well as sent, so it names fields and never quotes prompts or media."""
+    """One request is refused with `status`.
+
+    The message is logged as well as sent, so it names fields and never quotes prompts or media.
+    """
 
     status = 500
 
@@ -59,6 +62,8 @@ class UploadTimeoutError(RequestError):
 
 
 class IdleError(RequestError):
+    """A WebSocket was idle for too long."""
+
     status = 408
 
 
@@ -79,7 +84,7 @@ class QueueFullError(RequestError):
 
 
 class CallerLeftError(RequestError):
-    """Only ever logged: nobody is there to read it. 499 is nginx's convention."""
+    """The caller disconnected, so this error is only logged. 499 is nginx's convention."""
 
     status = 499
 
@@ -92,11 +97,11 @@ class BadGatewayError(RequestError):
 
 
 class StoreError(BadGatewayError):
-    """OMNI_SM_STORE failed. A write may have taken effect all the same."""
+    """A call to OMNI_SM_STORE failed. A failed write may still have taken effect."""
 
 
 class BucketRefusalError(BadGatewayError):
-    """S3 refuses a caller's location, and will again."""
+    """S3 refuses a location that the caller named, and a retry will not help."""
 
 
 class UnavailableError(RequestError):
@@ -108,7 +113,7 @@ class DeadlineError(RequestError):
 
 
 class EngineError(RequestError):
-    """The engine's own refusal. Unlike the others it is never logged, as its message may quote the request."""
+    """The engine refused the request. Unlike the others this is never logged, as its message may quote the request."""
 
     def __init__(self, status: int, message: str, kind: str | None, param: str | None) -> None:
         super().__init__(message, param=param)
@@ -117,9 +122,10 @@ class EngineError(RequestError):
 
 
 class InvocationError(OmniError):
-    """`status` is the container's HTTP status or WebSocket close code, or None if the container gave none.
+    """A call to an endpoint or a container gave no result.
 
-    `body` is the container's error as it came, where there is one.
+    `status` is the container's HTTP status or WebSocket close code, or None if the container gave none. `body` is the
+    container's error body, if there is one.
     """
 
     def __init__(self, message: str, *, status: int | None = None, body: bytes = b"") -> None:
@@ -129,7 +135,7 @@ class InvocationError(OmniError):
 
 
 class UndeliveredError(InvocationError):
-    """The request reached no container. `aws_status` is that of AWS's refusal, if any; 429 means to try later."""
+    """The request reached no container. `aws_status` is AWS's HTTP status, if any; 429 means to retry later."""
 
     def __init__(self, message: str, *, aws_status: int | None = None) -> None:
         super().__init__(message)
@@ -137,11 +143,11 @@ class UndeliveredError(InvocationError):
 
 
 class InvocationTimeoutError(InvocationError):
-    """The request was not sent again, and the engine may still be working on it."""
+    """The call timed out. The request was not sent again, and the engine may still be working on it."""
 
 
 class DeploymentError(OmniError):
-    pass
+    """An endpoint could not be created, changed or removed."""
 
 
 class CapacityError(DeploymentError):
@@ -149,13 +155,17 @@ class CapacityError(DeploymentError):
 
 
 def quoted(text: object, limit: int = 80) -> str:
-    """A caller's value, made safe and short enough for a message."""
+    """Returns a caller's value quoted, escaped and truncated, so that it is safe in a message."""
     text = str(text)
     return repr(text if len(text) <= limit else text[:limit] + "...")
 
 
 def install_hint(extra: str) -> str:
-    """Names the extra's own packages. That holds for a clone, a wheel and git, and asks no index for this project."""
+    """Returns the pip command that installs an extra.
+
+    It names the extra's own packages, so it works whether this project came from a clone, a wheel or git, and it asks
+    no index for this project.
+    """
     from importlib.metadata import distributions
 
     listed = [line for found in distributions(name="omni-sm-serve") for line in found.requires or ()]

@@ -1,4 +1,4 @@
-"""One JSON object per line on standard output, which CloudWatch Logs Insights reads as fields."""
+"""Logs one JSON object per line to standard output, which CloudWatch Logs Insights reads as fields."""
 
 import atexit
 import logging
@@ -15,16 +15,19 @@ import msgspec
 log = logging.getLogger("omni_sm_serve")
 
 BUFFER_BYTES = 4 * 2**20
-_STDOUT = 1  # below `sys.stdout`, where the engine adds a prefix to each line of its own process
-# Lines gather this long. Waking the writer for each would cost a request more than its line does.
+_STDOUT = 1  # this bypasses `sys.stdout`, where the engine adds a prefix to each line of its own process
+# Lines are batched for this long. Waking the writer for each line would cost a request more than building the line.
 _GATHER_SECONDS = 0.02
 _WRITE_BYTES = 16 * 2**10
-# At exit the reader has this long for all lines, and then that long for the last few.
+# At exit, the first wait is for all lines. The second is for only the last few.
 _LAST_WAITS_SECONDS = (0.3, 0.7)
 
 
 class _Output:
-    """A thread writes, so a reader who stalls holds up nobody. The oldest lines then go: the last tell the cause."""
+    """Buffers log lines and writes them from a thread, so that a stalled reader blocks no request.
+
+    A full buffer drops its oldest lines, as the newest ones explain a failure.
+    """
 
     def __init__(self) -> None:
         self._reset()
@@ -125,7 +128,10 @@ def _line(level: str, message: str, fields: dict[str, Any]) -> bytes:
 
 
 def log_often(level: int, message: str, fields: dict[str, Any]) -> None:
-    """Where only our handler listens, this skips `logging`: a tenth of a request's CPU."""
+    """Logs a line on a hot path.
+
+    If only our handler listens, it bypasses `logging`, which would take a tenth of a request's CPU time.
+    """
     if log.propagate or log.filters or log.handlers != [_handler]:
         log.log(level, message, extra={"fields": fields})
     elif log.isEnabledFor(level):
@@ -133,7 +139,7 @@ def log_often(level: int, message: str, fields: dict[str, Any]) -> None:
 
 
 def configure_logging() -> None:
-    """Leaves the logger alone if the application has given it a handler already."""
+    """Sets up JSON logging, unless the application has given the logger a handler already."""
     if not log.handlers:
         log.addHandler(_handler)
         log.setLevel(logging.INFO)

@@ -1,4 +1,4 @@
-"""Showing a long wait: a spinner on a terminal, and a line now and then in a log."""
+"""Shows progress during a long wait: a spinner on a terminal, and an occasional line in a log."""
 
 import contextlib
 import sys
@@ -10,14 +10,16 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-# The `on_progress` of the public functions. A ProgressReporter is one.
+# This is the type of `on_progress` in the public functions. A ProgressReporter is one.
 Progress = Callable[[str], None]
-# Makes a line of a message and the seconds since the wait began.
+# Formats a line from a message and the seconds since the wait began.
 LineFormat = Callable[[str, float], str]
 
 
 class ProgressReporter:
-    """Call it with each step. A log gets a line for a new step, and again once `reminder_seconds` have passed.
+    """Reports each step that it is called with.
+
+    A log gets a line for a new step, and again once `reminder_seconds` have passed.
 
     A terminal shows the latest message beside the spinner or, with `keep_steps`, a line for each step above it.
     """
@@ -37,19 +39,19 @@ class ProgressReporter:
         return time.monotonic() - self._started
 
     def __call__(self, step: str, detail: str = "") -> None:
-        """A new `detail`, such as a count, is not worth a line of its own."""
+        """Reports a step. A change of only `detail`, such as a count, prints no new line."""
         self._message = f"{step}: {detail}" if detail else step
         if not self._is_line_due(step):
             return
         self._printed_step = step
         self._printed_at = self.seconds
-        # Not through the console, which exits at a broken pipe: a terminal that has gone must not stop a clean-up.
+        # This bypasses the console, which exits on a broken pipe: a closed terminal must not stop a clean-up.
         stream = sys.stderr if self._console.stderr else sys.stdout
         with contextlib.suppress(OSError):
             print(self._line(self._message, self.seconds), file=stream, flush=True)
 
     def caption(self, title: str) -> str:
-        """What stands beside the spinner."""
+        """Returns the text to show beside the spinner."""
         if self._keep_steps:
             return f"{self.seconds:.0f} s"
         if not self._message:
@@ -67,7 +69,10 @@ class ProgressReporter:
 def reporting(
     console: Console, line: LineFormat, *, title: str = "", reminder_seconds: float = 15, keep_steps: bool = False
 ) -> Iterator[ProgressReporter]:
-    """`console` must be on standard output or standard error. The spinner shows `title` until the first step."""
+    """Yields a reporter on `console`, which must write to standard output or standard error.
+
+    The spinner shows `title` until the first step.
+    """
     reporter = ProgressReporter(console, line, reminder_seconds, keep_steps)
     if not console.is_terminal:
         yield reporter
@@ -86,7 +91,10 @@ def reporting(
 
 
 def on_stderr() -> contextlib.AbstractContextManager[ProgressReporter]:
-    """For the commands that wait for AWS, whose steps name things that the user may need afterwards."""
+    """Returns a reporter that keeps each step on standard error.
+
+    The commands that wait for AWS use it, as their steps name resources that the user may need afterwards.
+    """
     console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
     return reporting(console, _clocked, reminder_seconds=60, keep_steps=True)
 

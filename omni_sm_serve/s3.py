@@ -1,4 +1,4 @@
-"""What all users of S3 share: locations, clients and errors. boto3 is optional, and is imported only on use."""
+"""Parses S3 locations, creates clients and translates errors. boto3 is optional, and is imported only on use."""
 
 import contextlib
 import re
@@ -23,15 +23,15 @@ _PERMISSIONS = {
     "delete": "s3:DeleteObject",
     "list": "s3:ListBucket",
 }
-# A HEAD has only its status as a code. No policy mends the other 403s, such as that for a wrong key.
+# A HEAD has only its status as a code. No IAM policy fixes the other 403s, such as that for a wrong key.
 _DENIED = ("AccessDenied", "403")
-# Codes that come with a 4xx, and pass all the same.
+# These codes come with a 4xx, but a retry may succeed.
 _TRANSIENT = re.compile(r"Throttl|TooMany|LimitExceeded|Token|Timeout|Conflict|Aborted|IncompleteBody|BadDigest")
 _SESSION_LOCK = Lock()
 
 
 class LocationError(OmniError):
-    """The text is no s3://BUCKET or s3://BUCKET/KEY."""
+    """The text is not of the form s3://BUCKET or s3://BUCKET/KEY."""
 
 
 class TransferError(OmniError):
@@ -50,17 +50,18 @@ class TransferError(OmniError):
 
 
 class RefusedError(TransferError):
-    """Trying again will not help, as with a KMS key that is disabled."""
+    """S3 refused the call and a retry will not help, as when a KMS key is disabled."""
 
 
 def check_installed(prefixes: tuple[str, ...], store: str | None) -> None:
+    """Raises if a setting needs S3 and boto3 is not installed."""
     setting = "OMNI_SM_S3_PREFIXES" if prefixes else "OMNI_SM_STORE" if (store or "").startswith(SCHEME) else None
     if setting and not find_spec("boto3"):
         raise SettingsError(f"{setting} needs boto3. {install_hint('aws')}")
 
 
 def split(uri: str) -> tuple[str, str]:
-    """The bucket and the key, which may be empty."""
+    """Returns the bucket and the key of an S3 URI. The key may be empty."""
     match = _URI.fullmatch(uri)
     if match is None:
         raise LocationError(f"{quoted(uri)} is not an S3 location, such as s3://my-bucket/prefix.")
@@ -68,7 +69,7 @@ def split(uri: str) -> tuple[str, str]:
 
 
 def client(session: "Session | None" = None, **botocore_config: Any) -> "S3Client":
-    """A new client. Threads may call this at once, and may share what it returns."""
+    """Returns a new S3 client. Threads may call this concurrently, and may share the client."""
     from boto3.session import Session
     from botocore.config import Config
 
@@ -82,7 +83,7 @@ def client(session: "Session | None" = None, **botocore_config: Any) -> "S3Clien
 
 @contextlib.contextmanager
 def explained(verb: Verb, bucket: str, key: str) -> Iterator[None]:
-    """Turns boto3's errors into a TransferError, whose `__cause__` they become."""
+    """Turns boto3's errors into a TransferError, and keeps the original as its `__cause__`."""
     from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
 
     location = f"{SCHEME}{bucket}/{key}"

@@ -1,4 +1,4 @@
-"""The caller's side: invoke, deploy, delete. boto3 is imported only when AWS is called."""
+"""Provides the clients that invoke, deploy and delete endpoints. boto3 is imported only when AWS is called."""
 
 from omni_sm_serve.aws.control.commands import delete, deploy, update
 from omni_sm_serve.aws.control.deployment import Deployment

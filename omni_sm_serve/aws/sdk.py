@@ -1,4 +1,4 @@
-"""Getting at boto3, which is an optional dependency."""
+"""Opens boto3 sessions. boto3 is an optional dependency, so it is imported on use."""
 
 import contextlib
 import re
@@ -10,7 +10,7 @@ from omni_sm_serve.errors import OmniError, install_hint, quoted
 if TYPE_CHECKING:
     from boto3.session import Session
 
-# The most that SageMaker allows any call: an asynchronous one.
+# SageMaker allows an asynchronous call this long, and no other call longer.
 LONGEST_CALL_SECONDS = 3600
 
 
@@ -30,7 +30,10 @@ def open_session(region: str | None) -> "Session":
 
 @contextlib.contextmanager
 def configuring() -> Iterator[None]:
-    """Goes around the making of a session or a client, which is when boto3 reads profiles, keys and addresses."""
+    """Turns a bad AWS configuration into an OmniError.
+
+    Use it around the creation of a session or a client, which is when boto3 reads profiles, keys and URLs.
+    """
     from botocore.exceptions import BotoCoreError
 
     try:

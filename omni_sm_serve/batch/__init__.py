@@ -1,1 +1,1 @@
-"""`omni-sm-serve batch`: a file of requests, sent from this machine, with the results in a folder."""
+"""Implements `omni-sm-serve batch`, which sends a file of requests and saves the results in a folder."""

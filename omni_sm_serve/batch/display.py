@@ -1,4 +1,4 @@
-"""Watching a run: a bar on a terminal, and a line now and then in a log."""
+"""Shows a run's progress: a bar on a terminal, and an occasional line in a log."""
 
 import sys
 import time
@@ -16,7 +16,7 @@ def say(message: str) -> None:
 
 
 def watch(run: BatchRun) -> None:
-    """Returns when the run has ended."""
+    """Shows the progress until the run has ended."""
     console = Console(stderr=True)
     console.quiet = not console.is_terminal  # or rich 13 prints an empty line for a bar that is off
     columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False))
@@ -25,7 +25,9 @@ def watch(run: BatchRun) -> None:
         line_due = time.monotonic() + _LINE_SECONDS
         while run.is_running:
             delay = run.sender.delay
-            state = f"{run.failed} failed{', told to wait' * bool(delay)}"
+            state = f"{run.failed} failed"
+            if delay:
+                state += ", told to wait"
             bar.update(task, completed=run.done + run.failed, description=state)
             if not console.is_terminal and time.monotonic() > line_due:
                 line_due += _LINE_SECONDS

@@ -1,4 +1,4 @@
-"""Reading the file of requests. A line that cannot be used carries its problem, and spoils no other."""
+"""Reads the file of requests. An invalid line records its problem, and does not affect the others."""
 
 import hashlib
 import io
@@ -22,16 +22,18 @@ _ONE_EACH = "Write each request as one object on one line."
 
 @dataclass
 class Line:
+    """Holds one parsed request of the file, or the problem that makes it invalid."""
+
     number: int
     id: str | int | None = None
     route: str = ""
     attributes: str = ""
-    # The one object in S3 that it writes, if it names one.
+    # This is the S3 object that the request writes, if it names a single one.
     output: str | None = None
     body: dict[str, Any] = field(default_factory=dict)
-    # The same for the same request, wherever it stands in the file.
+    # The key identifies the request by its content, so it survives a move to another line.
     key: str = ""
-    # Of its files, without a suffix.
+    # Its result files get this name, and a suffix.
     name: str = ""
     problem: str | None = None
 
@@ -137,6 +139,6 @@ def _digest(text: str) -> str:
 
 
 def _file_name(line_id: str) -> str:
-    """No two ids share one, even where the file system ignores letter case."""
+    """Returns a file name that no other id gets, even where the file system ignores letter case."""
     plain = re.sub(r"[^a-z0-9_-]|^-", "_", line_id.lower())[:_NAME_CHARS]
     return plain if plain == line_id else f"{plain}~{_digest(line_id)[:8]}"

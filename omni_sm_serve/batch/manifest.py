@@ -1,4 +1,4 @@
-"""The folder of results and its manifest, from which a rerun knows what is missing. It is a stored format."""
+"""Writes the results and their manifest, from which a rerun knows what is missing. The manifest is a stored format."""
 
 import contextlib
 import fcntl
@@ -20,7 +20,10 @@ Entry = dict[str, Any]
 
 
 class Manifest:
-    """During a run, each change is appended, and the last entry of a request holds. It is tidied before and after."""
+    """Records the status of each request.
+
+    A run appends each change, and a request's last entry counts. The file is compacted before and after a run.
+    """
 
     def __init__(self, folder: Path, lines: Sequence[Line], target: str) -> None:
         self._folder = folder
@@ -28,9 +31,9 @@ class Manifest:
         self.path = folder / NAME
         self._lock = threading.Lock()
         self._is_closed = False
-        # By key, or by number for a line that is no request.
+        # Entries are indexed by the request's key, or by the line number for an invalid line.
         self._entries: dict[str | int, Entry] = {}
-        # By id, and by object in S3: the key of the request whose result it has.
+        # Maps each id, and each S3 object, to the key of the request whose result it holds.
         self._owners: dict[tuple[str, str], str] = {}
         numbers = {line.key: line.number for line in lines if not line.problem}
         for entry in self._stored():
@@ -40,12 +43,12 @@ class Manifest:
         self._entries = {key: entry for key, entry in self._entries.items() if entry["line"] or _holds_work(entry)}
 
     def other_targets(self) -> list[str]:
-        """Whose results count as done in this run."""
+        """Returns the other targets whose earlier results count as done in this run."""
         done = [entry for entry in self._entries.values() if entry["line"] and entry["status"] == "done"]
         return sorted({entry.get("target", self._target) for entry in done} - {self._target})
 
     def token(self, line: Line) -> str | None:
-        """Of a submission to this target, whose result may still be collected."""
+        """Returns the token of the line's earlier submission to this target, whose result may still be collected."""
         entry = self._entries.get(line.key, {})
         return entry.get("token") if entry.get("target") == self._target else None
 
@@ -54,9 +57,14 @@ class Manifest:
         return entry.get("status") == "done" and all((self._folder / name).is_file() for name in entry["files"])
 
     def save(self, line: Line, media: Sequence[Media], *, is_whole: bool) -> list[str]:
-        """What a failure leaves must not overwrite an earlier success."""
+        """Writes the media and returns the file names.
+
+        A partial result gets other names, so that it never overwrites an earlier success.
+        """
         stem = line.name if is_whole else f"{line.name}~part-{line.key[:8]}"
-        names = [f"{stem}{f'.{index}' * (len(media) > 1)}{item.suffix}" for index, item in enumerate(media)]
+        names = [
+            f"{stem}.{index}{item.suffix}" if len(media) > 1 else stem + item.suffix for index, item in enumerate(media)
+        ]
         for name, item in zip(names, media, strict=True):
             _write_atomically(self._folder / name, item.data)
         return names
@@ -74,7 +82,10 @@ class Manifest:
                 file.write(_encoded(entry))
 
     def _enter(self, entry: Entry) -> None:
-        """It ousts the entry whose id or object it takes. Only a refusal shows that the object will not be written."""
+        """Adds an entry, and drops the earlier one whose id or S3 object it takes over.
+
+        Any request but one refused with a 4xx may have written its object, and so takes it over.
+        """
         if entry["status"] == "done":
             self._take(entry, "id")
         if not 400 <= entry.get("code", 0) < 500:
@@ -105,7 +116,7 @@ class Manifest:
             if not (isinstance(entry, dict) and entry.get("format") == _FORMAT and "key" in entry):
                 raise OmniError(
                     f"Line {number} of {self.path} is damaged, or was not written by this release's `batch`. "
-                    "Mend or remove it, or choose another --out."
+                    "Repair or remove it, or choose another --out."
                 )
             yield entry
 
@@ -126,6 +137,7 @@ def _write_atomically(path: Path, data: bytes) -> None:
 
 @contextlib.contextmanager
 def opened(folder: Path, lines: Sequence[Line], target: str) -> Iterator[Manifest]:
+    """Locks the folder against other runs, and yields its manifest."""
     try:
         with contextlib.ExitStack() as stack:
             folder.mkdir(parents=True, exist_ok=True)
@@ -136,6 +148,6 @@ def opened(folder: Path, lines: Sequence[Line], target: str) -> Iterator[Manifes
             stack.callback(manifest.compact, close=True)
             yield manifest
     except BlockingIOError:
-        raise OmniError(f"Another batch is writing to {folder}.") from None
+        raise OmniError(f"Another batch is writing to {folder}. Wait for it, or choose another --out.") from None
     except OSError as error:
         raise OmniError(f"--out {folder} cannot be used: {error.strerror}.") from None

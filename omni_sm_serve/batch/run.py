@@ -1,4 +1,4 @@
-"""One run: the missing lines, a few at a time."""
+"""Sends the lines that have no result yet, from a pool of threads."""
 
 import collections
 import threading
@@ -11,11 +11,13 @@ from omni_sm_serve.batch.manifest import Manifest
 from omni_sm_serve.batch.sender import Sender, StoppedError
 from omni_sm_serve.errors import InvocationError, OmniError, UndeliveredError
 
-# So many lines in a row that reach no container mean that the rest would not either.
+# The run stops after this many lines in a row have reached no container, as the rest would not either.
 _UNDELIVERED_IN_A_ROW = 10
 
 
 class BatchRun:
+    """Sends the pending lines, records each outcome in the manifest, and keeps the counts."""
+
     def __init__(self, lines: Sequence[Line], manifest: Manifest, sender: Sender, say: Callable[[str], None]) -> None:
         self._manifest = manifest
         self.sender = sender
@@ -31,11 +33,11 @@ class BatchRun:
             if line.problem:
                 self._fail(line, line.problem)
         self.done = self.done_before = self.total - self.failed - len(self._waiting)
-        # Why the run ended early, other than by Ctrl-C.
+        # This says why the run ended early, unless Ctrl-C ended it.
         self.stop_reason: str | None = None
 
     def start(self, concurrency: int) -> None:
-        """The threads are daemons, so that a second Ctrl-C need not wait for them."""
+        """Starts the threads. They are daemons, so that a second Ctrl-C need not wait for them."""
         self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(concurrency)]
         for thread in self._threads:
             thread.start()

@@ -1,4 +1,4 @@
-"""Getting one line's result. A request is sent again only if it is certain that nothing was generated for it."""
+"""Fetches one line's result. A request is retried only if it is certain that nothing was generated for it."""
 
 import random
 import threading
@@ -21,19 +21,24 @@ class StoppedError(OmniError):
 
 
 class Sender:
+    """Sends requests for all threads of a run, and backs off while the target is busy."""
+
     def __init__(self, client: Client, *, has_queue: bool, s3_input: str | None, timeout: float) -> None:
-        """`has_queue` is true of an async endpoint."""
+        """Takes `has_queue=True` for an async endpoint."""
         self._client = client
         self._has_queue = has_queue
         self._s3_input = s3_input
         self._timeout = timeout
         self._answered_at = time.monotonic()
         self.stopping = threading.Event()
-        # Why the last request was told to wait, until the next result.
+        # This says why the last request was told to wait. The next result clears it.
         self.delay: str | None = None
 
     def fetch(self, line: Line, token: str | None, on_submitted: Callable[[str], None]) -> Result:
-        """`token` is that of an earlier run's submission, whose result may be there by now."""
+        """Returns the line's result.
+
+        With the `token` of an earlier run's submission, it waits for that one unless it has failed.
+        """
         if token and (earlier := self._client.resume(token)).status() != "failed":
             return earlier.result(on_progress=self._check_stop)
         pause = FIRST_PAUSE_SECONDS
@@ -46,7 +51,7 @@ class Sender:
                     raise
                 self.delay = str(error)
                 if time.monotonic() > self._answered_at + self._timeout:
-                    raise StoppedError(f"No request was taken for {self._timeout:g} s. {error}") from error
+                    raise StoppedError(f"The target accepted no request for {self._timeout:g} s. {error}") from error
             else:
                 self._answered_at, self.delay = time.monotonic(), None
                 return result
@@ -68,7 +73,7 @@ class Sender:
         except InvocationError as error:
             if self._has_queue:
                 raise
-            raise InvocationError(str(error)) from error  # a poll that says "later" is no reason for a second job
+            raise InvocationError(str(error)) from error  # drop the status: a busy poll must not start a second job
 
     def _check_stop(self, _progress: str = "") -> None:
         if self.stopping.is_set():

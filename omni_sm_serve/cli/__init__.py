@@ -1,4 +1,4 @@
-"""The command line. Each command imports what it needs when it runs, so that --help is quick."""
+"""Defines the command line. Each command imports what it needs when it runs, so that --help is quick."""
 
 import sys
 from typing import Annotated

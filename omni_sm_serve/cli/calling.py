@@ -26,8 +26,8 @@ S3Input = Annotated[
     str | None, typer.Option(metavar="S3_URI", help="For async: where to upload a request over 128,000 bytes.")
 ]
 Timeout = Annotated[float, typer.Option(help="Seconds to wait for a reply, or for its next part.")]
-Region = Annotated[str | None, typer.Option(help="By default, AWS's configured one.")]
-ApiKey = Annotated[str | None, typer.Option(envvar="SM_VLLM_API_KEY", help="For a container that has one.")]
+Region = Annotated[str | None, typer.Option(help="The AWS region, if not the configured one.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="SM_VLLM_API_KEY", help="The container's API key, if it has one.")]
 Component = Annotated[str | None, typer.Option(metavar="NAME", help="An inference component of the endpoint.")]
 
 
@@ -47,7 +47,7 @@ def _check_s3_input(s3_input: str | None, mode: str) -> None:
 def _check_is_local(out: Path) -> None:
     if out.parts[:1] == ("s3:",):
         raise InvocationError(
-            "--out names a place on this machine. To have the endpoint write to S3, use "
+            "--out must be a path on this machine. To have the endpoint write to S3, use "
             "--attributes output=s3://BUCKET/FOLDER/, which needs OMNI_SM_S3_PREFIXES on the endpoint."
         )
 
@@ -128,7 +128,7 @@ def _print_piece(text: str) -> None:
 
 
 def _check_writable(out: Path) -> None:
-    """Before the GPU is used."""
+    """Raises if `out` cannot be written, so that no GPU time is spent on a result that would be lost."""
     _check_is_local(out)
     try:
         if out.is_dir():
@@ -166,8 +166,8 @@ def batch(
     target: Target,
     route: RoutePath,
     file: Annotated[Path, typer.Argument(help="JSON Lines: one request's body on each line, with an optional id.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For the results and manifest.jsonl.")],
-    concurrency: Annotated[int, typer.Option(min=1, max=1000, help="Requests at once.")] = 4,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the results and manifest.jsonl.")],
+    concurrency: Annotated[int, typer.Option(min=1, max=1000, help="The number of concurrent requests.")] = 4,
     mode: KindOption = EndpointKind.realtime,
     attributes: MoreAttributes = "",
     s3_input: S3Input = None,
@@ -204,13 +204,13 @@ def batch(
         finally:
             print(f"{display.summary(run)}. See {results.path}")
     if run.stop_reason:
-        raise InvocationError(f"{run.stop_reason}\nThe same command goes on from here.")
+        raise InvocationError(f"{run.stop_reason}\nRun the same command again to resume.")
     raise typer.Exit(run.done < run.total)
 
 
 def proxy(
     target: Target,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1. 0 takes a free one.")] = 8000,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port on 127.0.0.1. 0 takes a free one.")] = 8000,
     mode: KindOption = EndpointKind.realtime,
     s3_input: S3Input = None,
     timeout: Timeout = 3600,

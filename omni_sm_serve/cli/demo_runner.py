@@ -1,4 +1,4 @@
-"""`omni-sm-serve demo`: the whole path, from a model on disk to a saved result."""
+"""Runs `omni-sm-serve demo`: it serves a model, calls it, and saves the result."""
 
 import base64
 import contextlib
@@ -33,7 +33,7 @@ class _Example:
     route: str
     suffix: str
     body: dict[str, Any]
-    # Added for a tiny model. A real one keeps its own defaults.
+    # These fields are added for a tiny model. A real one keeps its own defaults.
     small: dict[str, Any]
 
 
@@ -101,7 +101,7 @@ def _real_model(model: str) -> dict[str, str]:
 
 def _tiny_model(modality: str, out: Path) -> dict[str, str]:
     with _section(f"Building a tiny {modality} model with random weights"):
-        # In a process of its own, which gives torch's memory back.
+        # The build runs in a child process, so that torch's memory is freed afterwards.
         command = [sys.executable, "-m", tiny.__name__, str(out / "models"), modality]
         built = subprocess.run(command, capture_output=True, text=True, check=False)
         if built.returncode:

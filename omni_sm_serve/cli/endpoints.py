@@ -15,12 +15,12 @@ from omni_sm_serve.errors import CapacityError, DeploymentError, quoted
 _NO_CAPACITY = 75  # EX_TEMPFAIL
 _SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)($|_)", re.IGNORECASE)
 
-Region = Annotated[str | None, typer.Option(help="By default, AWS's configured one.")]
+Region = Annotated[str | None, typer.Option(help="The AWS region, if not the configured one.")]
 
 
 def deploy(
     context: typer.Context,
-    name: Annotated[str, typer.Argument(help="For the endpoint, its configuration and its model.")],
+    name: Annotated[str, typer.Argument(help="The name of the endpoint, its configuration and its model.")],
     image: Annotated[str, typer.Option(metavar="URI", help="The image, in ECR.")],
     role: Annotated[str, typer.Option(metavar="ARN", help="The endpoint's execution role.")],
     instance_type: Annotated[list[str], typer.Option(help="Up to five, best first. Repeat it, or use commas.")],
@@ -36,16 +36,20 @@ def deploy(
         int | None, typer.Option(help="Async requests at once on an instance. By default, what the queue can hold.")
     ] = None,
     instance_count: Annotated[int, typer.Option(help="Instances to start with. An update keeps their number.")] = 1,
-    min_instances: Annotated[int | None, typer.Option(help="For autoscaling. An async endpoint may go to 0.")] = None,
-    max_instances: Annotated[int | None, typer.Option(help="For autoscaling.")] = None,
+    min_instances: Annotated[
+        int | None, typer.Option(help="Autoscaling's minimum. An async endpoint may go to 0.")
+    ] = None,
+    max_instances: Annotated[int | None, typer.Option(help="Autoscaling's maximum.")] = None,
     subnet: Annotated[list[str] | None, typer.Option(metavar="ID", help="Repeat it, or use commas.")] = None,
     security_group: Annotated[list[str] | None, typer.Option(metavar="ID", help="Repeat it, or use commas.")] = None,
     network_isolation: Annotated[
-        bool, typer.Option("--network-isolation", help="The container can call nothing.")
+        bool, typer.Option("--network-isolation", help="Block all network calls from the container.")
     ] = False,
-    kms_key: Annotated[str | None, typer.Option(metavar="KEY", help="For the volume, and async results.")] = None,
+    kms_key: Annotated[str | None, typer.Option(metavar="KEY", help="Encrypts the volume and async results.")] = None,
     tag: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="May be repeated.")] = None,
-    sns_topic: Annotated[str | None, typer.Option(metavar="ARN", help="Is told of each async result.")] = None,
+    sns_topic: Annotated[
+        str | None, typer.Option(metavar="ARN", help="The SNS topic to notify of each async result.")
+    ] = None,
     update: Annotated[bool, typer.Option("--update", help="Change a live endpoint to what is given.")] = False,
     startup_timeout: Annotated[int, typer.Option(help="Seconds for the download, and again for loading.")] = 3600,
     env: Annotated[

@@ -1,4 +1,4 @@
-"""A request's body from the command line: --body, NAME=TEXT, NAME:=JSON and NAME=@FILE."""
+"""Builds a request's body from the command line: --body, NAME=TEXT, NAME:=JSON and NAME=@FILE."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _UNDECODABLE = "cannot be decoded as UTF-8 or UTF-16. Save it as UTF-8."
 
 
 def compose_body(body: str | None, fields: Sequence[str]) -> dict[str, Any] | list[Any]:
-    """Fields replace those of the body. A name that is repeated gives a list."""
+    """Returns the body, in which each field replaces the key of the same name. A repeated name gives a list."""
     given: dict[str, list[Any]] = {}
     for name, value in map(_field, fields):
         given.setdefault(name, []).append(value)

@@ -16,7 +16,7 @@ from omni_sm_serve.local.limits import Limits
 
 def serve() -> None:
     """Start the engine and serve it by SageMaker's contract. Configured by SM_VLLM_* and OMNI_SM_* variables."""
-    # As PID 1, a signal without a handler is dropped, so there is one before the slow imports.
+    # As PID 1, a signal without a handler is dropped, so install one before the slow imports.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
     from omni_sm_serve.logs import configure_logging, log
@@ -43,7 +43,9 @@ def demo(
     modality: Annotated[Modality, typer.Argument(help="What to generate.")] = Modality.image,
     model: Annotated[str | None, typer.Option(help="A real model, by path or hub id, instead of the tiny one.")] = None,
     out: Annotated[Path, typer.Option(help="Where the results and the server's log go.")] = Path("demo-output"),
-    port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default, a free one.")] = None,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="The server's port. By default, a free one.")
+    ] = None,
     stay: Annotated[bool, typer.Option("--stay", help="Then serve a playground, until Ctrl-C.")] = False,
 ) -> None:
     """Serve a tiny model on the CPU, call it through /invocations and save what comes back."""
@@ -70,16 +72,16 @@ def _positive(seconds: float) -> float:
 
 def local(
     container: Annotated[str, typer.Option(metavar="URL", help="The running container.")] = "http://127.0.0.1:8080",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="For boto3. 0 takes a free one.")] = 8090,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port for boto3. 0 takes a free one.")] = 8090,
     bidi_port: Annotated[
-        int, typer.Option(min=0, max=65535, help="For bidirectional streams (TLS, HTTP/2). 0 takes a free one.")
+        int, typer.Option(min=0, max=65535, help="For bidirectional streams (TLS, HTTP/2). 0 takes a free port.")
     ] = 0,
     async_output: Annotated[
         str | None,
         typer.Option(metavar="S3_URI", help="Where async results go. By default, async/ in the input's bucket."),
     ] = None,
     payload_limit: Annotated[
-        int, typer.Option(min=1, help="Bytes in a request, and in a realtime reply.")
+        int, typer.Option(min=1, help="The most bytes in a request, and in a realtime reply.")
     ] = Limits.payload_bytes,
     timeout: Annotated[
         float, typer.Option(callback=_positive, help="Seconds for a realtime reply, or for a stream to begin.")

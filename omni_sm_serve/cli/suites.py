@@ -42,6 +42,8 @@ def require_extra() -> None:
 
 @dataclass(frozen=True)
 class SuiteOptions:
+    """Holds the options that smoke and bench share."""
+
     file: Path
     url: str | None
     endpoint: str | None
@@ -53,12 +55,13 @@ class SuiteOptions:
     timeout: float
 
     def execute(self, kind: "type[E]", perform: "EntryRunner[E]") -> None:
+        """Loads the suite, lists or runs its entries, prints the report, and exits with the run's status."""
         from rich.console import Console
 
         from omni_sm_serve.suite import loader, report, results, runner
 
         listed = loader.load(self.file, kind, self.only or ())
-        if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not cost a long run its report
+        if isinstance(sys.stdout, io.TextIOWrapper):  # so that the report also prints in an ASCII locale
             sys.stdout.reconfigure(errors="backslashreplace")
         console = Console(stderr=self.as_json, highlight=False)
         if self.list_only:

@@ -1,1 +1,1 @@
-"""What `omni-sm-serve doctor` looks at. It starts nothing and does not import torch."""
+"""Implements the checks of `omni-sm-serve doctor`. They start nothing and do not import torch."""

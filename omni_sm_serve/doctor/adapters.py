@@ -1,4 +1,4 @@
-"""The adapters that `serve` would find, and the way in which it would apply them."""
+"""Checks the adapters that `serve` would find, and predicts how it would apply them."""
 
 import json
 import os
@@ -35,13 +35,13 @@ def check_adapters(settings: Settings, engine_version: str) -> Iterator[Finding]
     if settings.lora_backend == "peft" and settings.lora_paths:
         default = settings.locate(settings.lora_paths[0])
         if os.path.isfile(default) and way == "engine":
-            yield Finding("warn", _DEFAULT, f"{default} is a file, which mostly needs the plugin.")
+            yield Finding("warn", _DEFAULT, f"{default} is a single file, which usually needs the LoRA plugin.")
         else:
             candidates.append(_Candidate(_DEFAULT, _DEFAULT, default))
     if not candidates and not settings.adapter_sources:
         yield Finding("ok", "adapters", "none")
     if candidates or settings.enable_lora:
-        caveat = "" if way == "engine" else " The log has the last word, once the model has loaded."
+        caveat = "" if way == "engine" else " The log confirms or corrects this once the model has loaded."
         yield Finding("ok", "LoRA", plugin_api.describe(way, reason) + caveat)
     layers = ModelLayers.read(settings.model if candidates else None)
     for candidate in candidates:
@@ -72,14 +72,17 @@ def _unused(settings: Settings, used: list[str]) -> Iterator[Finding]:
 
 
 def _expected_way(settings: Settings, version: str) -> tuple[LoraWay, str]:
-    """From the variables and the model's own files. A deploy config, or the pipeline itself, may decide otherwise."""
+    """Predicts how adapters are applied, and why, from the variables and the model's files.
+
+    A deploy config, or the pipeline itself, may decide otherwise.
+    """
     if obstacle := plugin_api.plugin_obstacle(switched_on=settings.fuse_lora, version=version):
         return "engine", obstacle
     if settings.lora_backend != "peft":
-        return "engine", "the engine fuses its LoRA for good"
+        return "engine", "the engine fuses its LoRA permanently"
     model = Path(settings.model or "")
     if model.is_dir() and (model / "config.json").is_file() and not (model / "model_index.json").is_file():
-        return "engine", "the model is no diffusers pipeline"
+        return "engine", "the model is not a diffusers pipeline"
     options = {name.replace("-", "_"): value for name, value in settings.engine_options.items()}
     given = {name for name, value in options.items() if value.lower() != "false"} | _config_keys(model)
     if obstacle := plugin_api.weights_obstacle(given.__contains__):
@@ -88,7 +91,7 @@ def _expected_way(settings: Settings, version: str) -> tuple[LoraWay, str]:
 
 
 def _config_keys(model: Path) -> set[str]:
-    """A quantised checkpoint says so in its denoiser's configuration."""
+    """Returns the keys of the denoiser's config.json, which show whether the checkpoint is quantised."""
     try:
         return set(json.loads((model / "transformer" / "config.json").read_bytes()))
     except (OSError, ValueError, TypeError):

@@ -1,4 +1,4 @@
-"""What `serve` would make of the settings: the engine's command line, and the adapters."""
+"""Validates the settings as `serve` would, and reports the engine's command line and the adapters."""
 
 import os
 import shlex

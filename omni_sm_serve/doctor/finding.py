@@ -1,10 +1,15 @@
+"""Defines the result of one check."""
+
 from dataclasses import dataclass
 from typing import Literal
 
 
 @dataclass(frozen=True)
 class Finding:
-    """`fail` means that `serve` would not work as configured; `warn`, that something may not."""
+    """Holds one line of the report.
+
+    `fail` means that `serve` would not work as configured, and `warn` that something may not work.
+    """
 
     level: Literal["ok", "warn", "fail"]
     subject: str

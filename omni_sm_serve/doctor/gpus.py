@@ -1,4 +1,4 @@
-"""Whether the GPUs and their driver can run this build of torch."""
+"""Checks whether the GPUs and their driver can run this build of torch."""
 
 import subprocess
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from omni_sm_serve.doctor.finding import Finding
 from omni_sm_serve.doctor.installed import TorchBuild
 from omni_sm_serve.engine.gpus import Gpu, visible_gpus
 
-# By CUDA's major version.
+# These two tables are keyed by CUDA's major version.
 _MIN_DRIVER = {12: 525, 13: 580}
 _MIN_CAPABILITY = {13: 7.5}
 _BFLOAT16_CAPABILITY = 8.0
@@ -42,7 +42,7 @@ def _gpu(gpu: Gpu, build: TorchBuild) -> Finding:
 
 def _driver(version: str, build: TorchBuild) -> Finding:
     if int(version.partition(".")[0]) < (needed := _MIN_DRIVER.get(build.cuda_major or 0, 0)):
-        # Not a failure: NVIDIA's forward-compatibility libraries can bridge the gap.
+        # This only warns, as NVIDIA's forward-compatibility libraries can bridge the gap.
         advice = "On SageMaker, InferenceAmiVersion chooses the driver."
         return Finding("warn", "driver", f"{version}, but CUDA {build.cuda} needs {needed} or newer. {advice}")
     return Finding("ok", "driver", version)

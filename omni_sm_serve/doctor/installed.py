@@ -1,4 +1,4 @@
-"""Facts about installed packages, read without importing them."""
+"""Reads facts about installed packages without importing them."""
 
 import runpy
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from importlib import metadata
 
 @dataclass(frozen=True)
 class TorchBuild:
-    """The toolkit that torch was built for. A CPU build has neither."""
+    """Holds the version of CUDA or ROCm that torch was built for. A CPU build has neither."""
 
     cuda: str | None = None
     rocm: str | None = None

@@ -1,4 +1,4 @@
-"""All findings, and how they are printed."""
+"""Runs all checks, and formats their findings."""
 
 import os
 import platform
@@ -31,6 +31,6 @@ def examine() -> Iterator[Finding]:
 
 
 def render(findings: list[Finding]) -> str:
-    """One line each and never wrapped, so that the command can be copied and a build log searched."""
+    """Formats each finding as one unwrapped line, so that the command can be copied and a build log searched."""
     width = max(len(finding.subject) for finding in findings)
     return "\n".join(f"{finding.level:<4}  {finding.subject:<{width}}  {finding.text}" for finding in findings)

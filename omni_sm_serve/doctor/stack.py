@@ -1,4 +1,4 @@
-"""Whether the engine's packages fit together.
+"""Checks whether the engine's packages are compatible with each other.
 
 The wanted versions come from the engine's own metadata wherever it has them, so they hold for any release.
 """
@@ -24,7 +24,7 @@ _ENGINE = ("vllm", "vllm-omni")
 _WATCHED = ("torch", "transformers", "diffusers", "flashinfer-python")
 _SLOW_IMPORTS = ("torch", "transformers", "diffusers", "vllm", "vllm_omni")
 _MOONCAKE = "mooncake-transfer-engine"
-# It dropped ReplicateConfig.with_soft_pin, which vLLM-Omni sets up to 0.30 at least.
+# This version dropped ReplicateConfig.with_soft_pin, which vLLM-Omni sets up to 0.30 at least.
 _MOONCAKE_TOO_NEW = Version("0.3.13")
 
 
@@ -64,27 +64,27 @@ def _watched() -> Iterator[Finding]:
     wanted = [(owner, requirement) for owner in _ENGINE for requirement in _requirements(owner)]
     for name in _WATCHED:
         version = version_of(name)
-        wishes = {
+        needs = {
             f"{owner} needs {requirement.specifier or 'it'}": bool(
                 version and requirement.specifier.contains(version, prereleases=True)
             )
             for owner, requirement in wanted
             if canonicalize_name(requirement.name) == name
         }
-        if unmet := [wish for wish, met in wishes.items() if not met]:
+        if unmet := [need for need, met in needs.items() if not met]:
             yield Finding("fail", name, f"{version or 'not installed'}, but {' and '.join(unmet)}.")
         elif version:
-            yield Finding("ok", name, f"{version} ({'; '.join(wishes)})" if wishes else version)
+            yield Finding("ok", name, f"{version} ({'; '.join(needs)})" if needs else version)
 
 
 def _requirements(owner: str) -> list[Requirement]:
-    """Without those of its extras and of other platforms."""
+    """Returns a package's requirements, without those of its extras and of other platforms."""
     listed = map(Requirement, metadata.requires(owner) or ()) if version_of(owner) else ()
     return [each for each in listed if not each.marker or each.marker.evaluate({"extra": ""})]
 
 
 def _flashinfer_kernels() -> Iterator[Finding]:
-    """FlashInfer refuses to load precompiled kernels of another version."""
+    """Checks that FlashInfer's precompiled kernels match its version, as it refuses to load any others."""
     wanted = version_of("flashinfer-python")
     for name in ("flashinfer-cubin", "flashinfer-jit-cache"):
         if wanted and (version := version_of(name)):

@@ -1,1 +1,4 @@
-"""SageMaker's runtime API in front of any container. docs/local-sagemaker.md says what is known and what is guessed."""
+"""Emulates SageMaker's runtime API in front of any container.
+
+docs/local-sagemaker.md says which behaviour is known and which is guessed.
+"""

@@ -1,4 +1,4 @@
-"""The runtime API's errors. AWS's clients choose the exception by its name, so these have AWS's names."""
+"""Defines the runtime API's errors. They have AWS's names, as AWS's clients choose the exception by its name."""
 
 from typing import Self
 
@@ -10,6 +10,8 @@ from omni_sm_serve.local.limits import ERROR_CHARACTERS
 
 
 class ApiError(OmniError):
+    """The API refuses a call. `members` become the JSON body of the response."""
+
     status = 400
 
     def __init__(self, message: str, **members: str | int) -> None:
@@ -25,7 +27,7 @@ class ValidationError(ApiError):
 
 
 class InputValidationError(ApiError):
-    """The bidirectional operation's name for a ValidationError."""
+    """The bidirectional operation uses this name for a ValidationError."""
 
 
 class UnknownOperationException(ApiError):
@@ -33,10 +35,12 @@ class UnknownOperationException(ApiError):
 
 
 class ModelError(ApiError):
+    """The container answered with an error, or gave no usable reply."""
+
     status = 424
 
     def __init__(self, message: str, status: int = 0, body: str = "") -> None:
-        """Status 0 stands for a container that gave no usable reply."""
+        """Takes the container's status and body. Status 0 means that it gave no usable reply."""
         super().__init__(message, OriginalStatusCode=status, OriginalMessage=(body or message)[:ERROR_CHARACTERS])
 
     @classmethod
@@ -47,7 +51,7 @@ class ModelError(ApiError):
 
 
 class ModelStreamError(ApiError):
-    """Comes after the status line, so it travels as the stream's last event."""
+    """A stream failed after its status line was sent, so the error travels as its last event."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message, ErrorCode=code)

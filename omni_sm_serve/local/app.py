@@ -1,4 +1,4 @@
-"""The four operations as one ASGI app. Every endpoint name leads to the same container."""
+"""Serves SageMaker's four Invoke operations as one ASGI app. Every endpoint name leads to the same container."""
 
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request

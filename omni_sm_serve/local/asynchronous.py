@@ -34,6 +34,8 @@ class _Job:
 
 
 class AsyncQueue:
+    """Accepts async invocations, and runs a few at a time in the background."""
+
     def __init__(self, container: ModelContainer, output: str | None) -> None:
         if output is not None and not re.fullmatch(r"s3://[\w.-]+(/[ -~]*)?", output, re.ASCII):
             raise OmniError(f"The async output must look like s3://BUCKET/PREFIX; got {quoted(output)}.")
@@ -75,7 +77,7 @@ class AsyncQueue:
             return self._output.rstrip("/")
         if not location:
             raise ValidationError(
-                "The result has nowhere to go. Use InputLocation, or start `local` with --async-output."
+                "There is no S3 bucket for the result. Use InputLocation, or start `local` with --async-output."
             )
         try:
             bucket, _ = s3.split(location)
@@ -112,7 +114,11 @@ class AsyncQueue:
         try:
             await self._storage.write(job.failure, reason.encode(), "text/plain; charset=utf-8")
         except StorageError as error:
-            log.error("An async invocation failed, and its caller cannot be told. %s The failure: %s", error, reason)
+            log.error(
+                "An async invocation failed, and the failure could not be written to S3. %s The failure: %s",
+                error,
+                reason,
+            )
 
 
 class StorageError(OmniError):
@@ -120,6 +126,8 @@ class StorageError(OmniError):
 
 
 class Storage:
+    """Reads and writes objects in whichever S3 service boto3 finds, which AWS_ENDPOINT_URL_S3 can name."""
+
     async def read(self, uri: str, limit: int) -> bytes:
         return await asyncio.to_thread(self._read, uri, limit)
 

@@ -1,4 +1,4 @@
-"""InvokeEndpointWithBidirectionalStream: an HTTP/2 stream on the caller's side, a WebSocket on the container's."""
+"""Implements InvokeEndpointWithBidirectionalStream: it bridges the caller's HTTP/2 stream to a WebSocket."""
 
 import asyncio
 import contextlib
@@ -24,6 +24,8 @@ _DEFAULT_PATH = "invocations-bidirectional-stream"
 
 @dataclass(frozen=True)
 class Bidirectional:
+    """Serves InvokeEndpointWithBidirectionalStream, as an ASGI app."""
+
     container: ModelContainer
     limits: Limits
 
@@ -79,7 +81,7 @@ class Bidirectional:
 
 @dataclass
 class _Inbound:
-    """The caller's half. Bad input closes the socket, and `fault` keeps that from being blamed on the container."""
+    """Forwards the caller's frames. Bad input closes the socket and sets `fault`, so the container is not blamed."""
 
     request: Request
     fault: ModelStreamError | None = None

@@ -1,4 +1,4 @@
-"""Calls to the container's /invocations. Whatever goes wrong before the reply is handed over is a ModelError."""
+"""Calls the container's /invocations. Any failure before the reply is handed over becomes a ModelError."""
 
 import asyncio
 import contextlib
@@ -54,7 +54,7 @@ class ModelContainer:
 
 
 async def _read(reply: httpx.Response, limit: int | None) -> bytes:
-    """Stops at the first chunk that passes the limit."""
+    """Reads the body, and stops at the first chunk that passes the limit."""
     content = bytearray()
     async for chunk in reply.aiter_raw():
         content += chunk

@@ -1,4 +1,4 @@
-"""AWS's event stream framing. botocore reads it but cannot write it, and Smithy's writer needs Python 3.12."""
+"""Implements AWS's event stream framing. botocore cannot write it, and Smithy's writer needs Python 3.12."""
 
 import json
 import struct
@@ -29,7 +29,7 @@ def _message(headers: Mapping[str, str], payload: bytes) -> bytes:
 
 
 async def signed_events(chunks: AsyncIterable[bytes]) -> AsyncIterator[EventStreamMessage]:
-    """A caller's events, each taken out of its signed envelope. An empty envelope ends them."""
+    """Yields a caller's events, each unwrapped from its signed envelope. An empty envelope ends the stream."""
     envelopes, events = EventStreamBuffer(), EventStreamBuffer()
     async for chunk in chunks:
         envelopes.add_data(chunk)

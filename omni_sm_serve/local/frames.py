@@ -1,4 +1,4 @@
-"""Payload parts to WebSocket frames and back: one part a frame, text or binary, whole or a fragment."""
+"""Converts payload parts to WebSocket frames and back. Each part is one frame: text or binary, whole or a fragment."""
 
 from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class PayloadPart:
 
 
 async def read_parts(body: AsyncIterable[bytes]) -> AsyncIterator[PayloadPart]:
-    """The parts in a caller's request. Raises ParserError where it is malformed."""
+    """Yields the parts in a caller's request. Raises ParserError if it is malformed."""
     part = None
     async for event in eventstream.signed_events(body):
         part = PayloadPart.from_event(event)
@@ -50,7 +50,7 @@ async def send_parts(socket: ClientConnection, parts: AsyncIterator[PayloadPart]
 
 
 async def receive_parts(socket: ClientConnection) -> AsyncIterator[PayloadPart]:
-    """Ends by raising ConnectionClosed."""
+    """Yields a part for each frame from the container, until it raises ConnectionClosed."""
     while True:
         # websockets does not say that a frame is the last of its message, so each waits for what follows it.
         frames = socket.recv_streaming()

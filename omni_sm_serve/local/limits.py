@@ -1,4 +1,4 @@
-"""SageMaker's limits. Those that differ between accounts, or that take long to reach, can be set."""
+"""Lists SageMaker's limits. Those that differ between accounts, or that take long to reach, can be set."""
 
 from dataclasses import dataclass
 

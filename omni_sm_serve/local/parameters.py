@@ -16,6 +16,8 @@ _PAIR = r"[a-zA-Z0-9][\w-]*=([\w.~-]|%[0-9A-Fa-f]{2})+"
 
 @dataclass(frozen=True)
 class TextParameter:
+    """Validates a text parameter of the API, by its length and pattern."""
+
     header: str
     longest: int
     pattern: str = r"[ -~]*"
@@ -33,6 +35,8 @@ class TextParameter:
 
 @dataclass(frozen=True)
 class SecondsParameter:
+    """Validates a header that holds a whole number of seconds."""
+
     header: str
     least: int
     most: int
@@ -63,7 +67,7 @@ _SESSION = TextParameter(f"{_X}Session-Id", 256, _NAME)
 
 _TARGETS = (f"{_X}Inference-Component", f"{_X}Target-Model", f"{_X}Target-Container-Hostname")
 
-# Each table maps a header on the far side to the parameter that fills it.
+# Each table maps an outgoing header to the parameter that fills it.
 Table = Mapping[str, TextParameter]
 
 
@@ -83,6 +87,7 @@ ASYNC_REQUEST = _same(ATTRIBUTES, INFERENCE_ID) | {"Content-Type": _WRAPPED_TYPE
 
 
 def for_container(table: Table, headers: Mapping[str, str]) -> dict[str, str]:
+    """Validates the caller's headers, and returns those that the container gets."""
     for target in _TARGETS:
         if target in headers:  # if it were ignored, a caller who names an adapter would get the base model
             raise ValidationError(f"{target} cannot be used: this endpoint has one container and no components.")
@@ -90,6 +95,7 @@ def for_container(table: Table, headers: Mapping[str, str]) -> dict[str, str]:
 
 
 def for_caller(table: Table, headers: Mapping[str, str]) -> dict[str, str]:
+    """Validates the container's headers, and returns those that the caller gets."""
     return _select(table, headers, ModelError) | {"x-Amzn-Invoked-Production-Variant": "AllTraffic"}
 
 
@@ -98,7 +104,10 @@ def _select(table: Table, headers: Mapping[str, str], fault: type[ApiError]) -> 
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    """Reads to the end even past the limit: a client that is cut off while it writes never sees the refusal."""
+    """Returns the body, or raises if it is over the limit.
+
+    It reads to the end even then, as a client that is cut off while it writes never sees the refusal.
+    """
     body, size = bytearray(), 0
     async for chunk in request.stream():
         size += len(chunk)

@@ -1,4 +1,4 @@
-"""InvokeEndpoint and InvokeEndpointWithResponseStream."""
+"""Implements InvokeEndpoint and InvokeEndpointWithResponseStream."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -17,6 +17,8 @@ from omni_sm_serve.local.limits import Limits
 
 @dataclass(frozen=True)
 class Realtime:
+    """Serves the two operations whose caller waits for the container's reply."""
+
     container: ModelContainer
     limits: Limits
 

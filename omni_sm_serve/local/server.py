@@ -28,6 +28,8 @@ _WINDOW_BYTES = 16 * 1024**2
 
 @dataclass(frozen=True)
 class Server:
+    """Holds the two listening sockets and the certificate files, and serves an app on them."""
+
     plain: socket.socket
     secure: socket.socket
     certificate: Path
@@ -35,7 +37,7 @@ class Server:
 
     @property
     def environment(self) -> dict[str, str]:
-        """The variables that send AWS's clients here."""
+        """Returns the variables that send AWS's clients here."""
         return {
             "AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME": f"http://{_HOST}:{self.plain.getsockname()[1]}",
             "AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME_HTTP2": f"https://{_HOST}:{self.secure.getsockname()[1]}",
@@ -43,7 +45,10 @@ class Server:
         }
 
     async def serve(self, app: Any, until: Callable[[], Awaitable[object]] | None = None) -> None:
-        """Without `until`, serves until SIGINT or SIGTERM. Run it on uvloop: asyncio's loop waits for open streams."""
+        """Serves until `until` returns, or else until SIGINT or SIGTERM.
+
+        Run it on uvloop: asyncio's loop waits for open streams.
+        """
         _patch_hypercorn()
         asyncio.get_running_loop().set_exception_handler(_report_unless_hang_up)
         config = Config()
@@ -63,7 +68,7 @@ class Server:
 
 @contextlib.contextmanager
 def listening(port: int, bidi_port: int) -> Iterator[Server]:
-    """Connections are queued from here on. Port 0 is any free one."""
+    """Binds both ports, so that connections queue until the server runs. Port 0 is any free one."""
     with (
         _listen(port, "--port") as plain,
         _listen(bidi_port, "--bidi-port") as secure,
@@ -73,7 +78,7 @@ def listening(port: int, bidi_port: int) -> Iterator[Server]:
 
 
 def _report_unless_hang_up(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """A connection that is cut at shutdown, or closed without TLS's farewell, is not worth a traceback."""
+    """Reports an event loop error, except for a connection cut at shutdown or closed without TLS's close_notify."""
     if not isinstance(context.get("exception"), asyncio.CancelledError | ssl.SSLError | ConnectionError):
         loop.default_exception_handler(context)
 
@@ -87,7 +92,11 @@ def _listen(port: int, option: str) -> socket.socket:
 
 
 def _write_certificates(folder: Path) -> tuple[Path, Path]:
-    """Returns the server's key with its chain, and the file for SSL_CERT_FILE. The authority's key is never saved."""
+    """Writes a certificate for 127.0.0.1, as AWS's bidirectional client speaks HTTP/2 only over TLS.
+
+    Returns the file with the server's key and chain, and the file for SSL_CERT_FILE. The authority's key is never
+    saved.
+    """
     authority = trustme.CA()
     server, trusted = folder / "server.pem", folder / "trusted.pem"
     authority.issue_cert("127.0.0.1", "localhost").private_key_and_cert_chain_pem.write_to_path(str(server))
@@ -98,17 +107,19 @@ def _write_certificates(folder: Path) -> tuple[Path, Path]:
 
 
 class _PatchedH2Protocol(H2Protocol):
+    """Makes two changes to the HTTP/2 of Hypercorn 0.18, for which it has no settings."""
+
     async def initiate(self, headers: list[tuple[bytes, bytes]] | None = None, settings: bytes | None = None) -> None:
-        """With the default window of 64 KB, AWS's client sends only about 1 MB a second."""
+        """Enlarges the flow control window. With the default of 64 KB, AWS's client sends only about 1 MB a second."""
         await super().initiate(headers, settings)
         self.connection.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: _WINDOW_BYTES})
         self.connection.increment_flow_control_window(_WINDOW_BYTES)
         await self._flush()
 
     async def _handle_events(self, events: list[Event]) -> None:
-        """Hypercorn drops the whole connection when data arrives for a stream that it has answered.
+        """Discards data for a stream that has ended, for which Hypercorn would drop the whole connection.
 
-        That is routine here: a caller is often still sending when the container closes its socket.
+        Such data is routine here: a caller is often still sending when the container closes its socket.
         """
         for event in events:  # one at a time, as a stream can end while an earlier event is handled
             if isinstance(event, DataReceived) and event.stream_id not in self.streams:

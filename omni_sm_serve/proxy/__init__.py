@@ -1,1 +1,1 @@
-"""`omni-sm-serve proxy`: OpenAI's API and a playground on loopback, in front of an endpoint or a container."""
+"""Implements `omni-sm-serve proxy`, which serves OpenAI's API and a playground in front of an endpoint or container."""

@@ -28,14 +28,14 @@ _PAGE_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src blob: data:; "
     "media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
-# What the container says never runs as a page of the proxy's.
+# These headers keep a browser from running the container's reply as a page of the proxy's origin.
 _REPLY_HEADERS = {"content-security-policy": "sandbox", "x-content-type-options": "nosniff"}
-# Any port, as ssh may forward another. A name that an attacker's DNS points here is not among these.
+# Any port is allowed, as ssh may forward another. Other host names are refused, which prevents DNS rebinding.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
 class Upstream(msgspec.Struct, frozen=True):
-    """What the playground shows, and writes into its boto3 code."""
+    """Describes the target, for the playground to show and to write into its boto3 code."""
 
     target: str
     is_async: bool = False
@@ -45,6 +45,8 @@ class Upstream(msgspec.Struct, frozen=True):
 
 
 class Proxy:
+    """Serves the playground's files, and relays every other request to the target's /invocations."""
+
     def __init__(self, client: Client, upstream: Upstream) -> None:
         self._client = client
         self._upstream = upstream
@@ -61,7 +63,7 @@ class Proxy:
                 response = translation.error_response(error)
             try:
                 await response(scope, receive, send)
-            except InvocationError as error:  # the reply is left without its end, which tells the caller
+            except InvocationError as error:  # the caller sees the failure as a truncated reply
                 log.warning("A reply broke off. %s", error)
 
     async def _relay(self, call: HttpRequest, body: bytes, stack: contextlib.ExitStack) -> Response:
@@ -89,7 +91,10 @@ class Proxy:
 
 
 def _whole_events(stream: Stream) -> Iterator[bytes]:
-    """Whole events only, so that an error can follow them. OpenAI's clients raise it with its message."""
+    """Yields only whole events, so that an error event can follow them.
+
+    OpenAI's clients raise that event with its message.
+    """
     begun = bytearray()
     try:
         for chunk in stream:
@@ -118,10 +123,11 @@ def _pages(upstream: Upstream) -> dict[str, Response]:
 
 
 def _check_origin(headers: Headers, *, is_page: bool) -> None:
+    """Raises if the request comes from another web page, as the proxy uses the user's AWS credentials."""
     host = headers.get("host", "")
     if not _OWN_HOST.fullmatch(host):
         raise ForbiddenError(f"The proxy answers only as 127.0.0.1 or localhost, and not as {quoted(host)}.")
     # A browser sends no Origin for an image or a link. A link to the page calls nothing that generates.
     is_foreign = headers.get("sec-fetch-site", "none") not in ("none", "same-origin") and not is_page
     if is_foreign or any(origin != f"http://{host}" for origin in headers.getlist("origin")):
-        raise ForbiddenError("The proxy takes no request from another web page, as it spends your AWS credentials.")
+        raise ForbiddenError("The proxy refuses requests from other web pages, as it uses your AWS credentials.")

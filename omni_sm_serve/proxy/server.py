@@ -1,4 +1,4 @@
-"""Serving the proxy on loopback."""
+"""Serves the proxy on loopback."""
 
 import contextlib
 import os
@@ -16,7 +16,10 @@ _HOST = "127.0.0.1"
 
 @contextlib.contextmanager
 def serving(proxy: Proxy, port: int) -> Iterator[str]:
-    """Yields the address. Port 0 is any free one. The thread is a daemon, so no call under way holds up the exit."""
+    """Serves the proxy from a thread, and yields its URL.
+
+    Port 0 is any free one. The thread is a daemon, so no call in progress delays the exit.
+    """
     try:
         listener = socket.create_server((_HOST, port), backlog=1024)
     except OSError as error:

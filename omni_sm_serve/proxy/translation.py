@@ -1,4 +1,4 @@
-"""From a call to OpenAI's API to one of /invocations, and from its failure to OpenAI's error."""
+"""Translates a call to OpenAI's API into a call to /invocations, and a failure into OpenAI's error format."""
 
 import contextlib
 import json
@@ -34,7 +34,7 @@ _VIDEO_CONTENT = re.compile(r"/v1/videos/[^/]+/content(\?.*)?")
 def invocation_of(call: HttpRequest, body: bytes) -> Request:
     if call.method not in ("GET", "POST", "DELETE"):
         raise MethodNotAllowedError(f"The proxy takes GET, POST and DELETE, not {call.method}.")
-    # Encoded, so that no part of an address can pass for another custom attribute.
+    # The route is percent-encoded, so that no part of a URL can pass for another custom attribute.
     query = quote(call.scope["query_string"], safe="=&%+")
     route = quote(call.scope["path"]) + (query and f"?{query}")
     attributes = ",".join([f"method={call.method}", *call.headers.getlist(HEADER.decode())])
@@ -46,7 +46,10 @@ def invocation_of(call: HttpRequest, body: bytes) -> Request:
 
 
 def _with_default_format(request: Request) -> Request:
-    """OpenAI's speech is MP3 unless asked otherwise, and the engine's is WAV. It cannot stream MP3."""
+    """Asks for MP3 speech by default, as OpenAI does; the engine's default is WAV.
+
+    Streams are left alone, as the engine cannot stream MP3.
+    """
     if request.route != SPEECH.path or parse_attributes(request.attributes).output:
         return request
     with contextlib.suppress(ValueError, TypeError, RecursionError):  # the container says what is wrong
@@ -57,7 +60,10 @@ def _with_default_format(request: Request) -> Request:
 
 
 def needs_stream(request: Request) -> bool:
-    """A job's video too, which may be over SageMaker's limit for a whole reply."""
+    """Returns whether the request asks for a stream, or for a job's video.
+
+    A video may be over SageMaker's limit for a whole reply.
+    """
     if _VIDEO_CONTENT.fullmatch(request.route or ""):
         return True
     _, options = parse_options_header(request.content_type)
@@ -74,6 +80,7 @@ def _asks_for_stream(fields: Fields) -> bool:
 
 
 def error_of(error: OmniError) -> tuple[int, bytes]:
+    """Returns the HTTP status, and the body in OpenAI's format, that report an error."""
     if isinstance(error, InvocationError) and error.status:
         return error.status, _if_openai_error(error.body) or error_body(error.status, str(error))
     if isinstance(error, UndeliveredError) and error.aws_status:

@@ -1,4 +1,4 @@
-"""What instances share, at OMNI_SM_STORE. Every call blocks."""
+"""Opens and verifies the store that instances share, at OMNI_SM_STORE. Every call blocks."""
 
 import secrets
 
@@ -14,7 +14,7 @@ def open_store(location: str) -> Store:
 
 
 def check(store: Store) -> None:
-    """Tries all that the server will ask of it."""
+    """Raises SettingsError unless the store supports every operation that the server needs."""
     try:
         store.create()
         try:
@@ -28,6 +28,7 @@ def check(store: Store) -> None:
 
 
 def _probe(store: Store) -> bool:
+    """Writes, reads, lists and deletes a test object. Returns whether the store enforces conditional writes."""
     key = f"checks/{secrets.token_hex(8)}"
     version = store.write(key, b"first", None)
     try:

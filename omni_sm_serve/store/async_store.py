@@ -1,4 +1,4 @@
-"""The store from the event loop: in threads of its own, and under a deadline."""
+"""Calls the store from the event loop, in dedicated threads and with a deadline."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from omni_sm_serve.store.base import ChangedError, Item, StoredKey
 T = TypeVar("T")
 
 _FIRST_LINE_BYTES = 16 * limits.KIB
-# Half of the threads, so that a long list does not hold up a job's sign of life.
+# Listings get half of the threads, so that a long one does not delay a job's heartbeat.
 _READS_FOR_LISTS = limits.S3_TRANSFERS // 2
 RETRY_SECONDS = 1.0
 RETRY_FOR_SECONDS = 600.0
@@ -39,14 +39,14 @@ class AsyncStore:
         return await self._call(self._media_seconds, self._store.read, key)
 
     async def read_record(self, key: str, kind: type[records.R]) -> tuple[records.R, str] | None:
-        """With its version, and without what follows it."""
+        """Returns the record and its version, without downloading the media that follows it."""
         item = await self._start_of(key)
         if item and b"\n" not in item.data:
             item = await self.read(key)
         return (records.unpack(key, item.data, kind)[0], item.version) if item else None
 
     async def read_each(self, keys: Iterable[str], read: Callable[[str], Awaitable[T | None]]) -> list[T]:
-        """Without those that have gone or are unreadable."""
+        """Reads the keys concurrently, and leaves out those that were deleted or are unreadable."""
 
         async def read_one(key: str) -> T | None:
             async with self._for_lists:
@@ -63,7 +63,11 @@ class AsyncStore:
         return await self._call(seconds, self._store.write, key, data, replacing)
 
     async def replace(self, key: str, data: bytes) -> list[bytes]:
-        """Of two writers the later wins, and one that has given up cannot. Returns the start of all that it found."""
+        """Overwrites the object, and returns the first bytes of each version that it found there.
+
+        Each attempt is a conditional write. So the later of two writers wins, and a write that timed out cannot
+        overwrite a newer one.
+        """
         found = []
         async with self._within(self._media_seconds):
             while True:
@@ -74,7 +78,7 @@ class AsyncStore:
                     return found
 
     async def remove(self, key: str) -> bool:
-        """Returns whether it was there."""
+        """Deletes the object at whatever version it has, and returns whether it existed."""
         was_there = False
         async with self._within(self._media_seconds):
             while item := await self._start_of(key):
@@ -107,7 +111,7 @@ class AsyncStore:
 
 
 async def with_retries(attempt: Callable[[], Awaitable[T]]) -> T:
-    """For what no caller waits for, and an outage of the store or a bucket should not spoil."""
+    """Retries `attempt` through an outage of the store or a bucket. It is for work that no caller waits for."""
     deadline = time.monotonic() + RETRY_FOR_SECONDS
     while True:
         try:
@@ -119,7 +123,7 @@ async def with_retries(attempt: Callable[[], Awaitable[T]]) -> T:
 
 
 async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """At once. The first error ends the others, and is raised as itself."""
+    """Runs the coroutines concurrently. The first error cancels the others, and is raised without a group."""
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(coroutine) for coroutine in coroutines]

@@ -1,4 +1,4 @@
-"""What a store does. Each write names the version that it replaces, so that one which arrives late changes nothing."""
+"""Defines a store's interface. Each write names the version that it replaces, so a late write changes nothing."""
 
 from typing import NamedTuple, Protocol
 
@@ -6,36 +6,43 @@ from omni_sm_serve.errors import OmniError
 
 
 class ChangedError(OmniError):
+    """A conditional write or delete found another version than it expected."""
+
     def __init__(self) -> None:
         super().__init__("An object changed while it was being written.")
 
 
 class Item(NamedTuple):
+    """Holds an object's bytes, and the version that a conditional write or delete must name."""
+
     data: bytes
     version: str
 
 
 class StoredKey(NamedTuple):
     key: str
-    # By `time.time`.
+    # This is in seconds since the epoch, as from `time.time`.
     modified: float
 
 
 class Store(Protocol):
-    """A key is FOLDER/NAME. Any method may raise StoreError."""
+    """Holds versioned objects under keys of the form FOLDER/NAME. Any method may raise StoreError."""
 
     location: str
 
     def create(self) -> None: ...
 
     def read(self, key: str, first: int | None = None) -> Item | None:
-        """The object, or only its first so many bytes."""
+        """Returns the object, or None if it is absent. With `first`, it reads only that many bytes."""
 
     def write(self, key: str, data: bytes, replacing: str | None) -> str:
-        """Returns the new version. Raises ChangedError unless the object is at that version, or absent for None."""
+        """Writes the object and returns its new version.
+
+        Raises ChangedError unless the object is at the version `replacing`, or is absent if that is None.
+        """
 
     def delete(self, key: str, version: str | None = None) -> None:
-        """Raises ChangedError if a version is given, and the object is at another."""
+        """Deletes the object. Raises ChangedError if a version is given, and the object is at another."""
 
     def entries(self, folder: str, after: str = "", limit: int | None = None) -> list[StoredKey]:
-        """In the order of their keys. Fewer than `limit` means that no more follow."""
+        """Lists a folder's keys in order. Fewer than `limit` means that no more follow."""

@@ -1,4 +1,4 @@
-"""A store under a prefix in S3."""
+"""Implements the store under a prefix in S3."""
 
 import contextlib
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ class Bucket:
         self._s3: S3Client | None = None
 
     def create(self) -> None:
-        """A prefix needs no making."""
+        """Does nothing, as an S3 prefix need not be created."""
 
     def read(self, key: str, first: int | None = None) -> Item | None:
         part: dict[str, Any] = {"Range": f"bytes=0-{first - 1}"} if first else {}
@@ -37,7 +37,7 @@ class Bucket:
             except client.exceptions.ClientError as error:
                 if error.response["Error"].get("Code") != "InvalidRange":
                     raise
-                return self.read(key)  # it is empty
+                return self.read(key)  # the object is empty
             with contextlib.closing(reply["Body"]) as body:
                 return Item(body.read(), reply["ETag"])
 
@@ -56,7 +56,7 @@ class Bucket:
             pages = client.get_paginator("list_objects_v2").paginate(
                 Bucket=self._bucket,
                 Prefix=self._prefix + folder,
-                StartAfter=self._prefix + (after or folder),  # also past the empty object of a console's folder
+                StartAfter=self._prefix + (after or folder),  # this also skips the S3 console's folder marker
                 PaginationConfig={"PageSize": min(limit or _PAGE, _PAGE)} | ({"MaxItems": limit} if limit else {}),  # type: ignore[arg-type]
             )
             found = [item for page in pages for item in page.get("Contents", ())]

@@ -1,4 +1,4 @@
-"""A store in a directory, for servers on one machine."""
+"""Implements the store in a directory, for servers on one machine."""
 
 import contextlib
 import fcntl
@@ -73,7 +73,7 @@ class Directory:
         return found
 
     def _check_exists(self) -> None:
-        """A store that has gone, as with its mount, is not an empty one."""
+        """Raises if the store's directory has gone, as after an unmount, so that it does not read as empty."""
         (self._root / _DRAFTS).stat()
 
     @contextlib.contextmanager

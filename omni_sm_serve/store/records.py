@@ -1,4 +1,4 @@
-"""The stored formats. Each object is a line of JSON that states its format, and then any bytes that belong to it.
+"""Defines the stored formats. Each object is a line of JSON that states its format, followed by any payload.
 
 What a release has stored must open in every later one. tests/releases/store holds a sample of each.
 """
@@ -14,11 +14,13 @@ from omni_sm_serve.errors import StoreError
 
 FORMAT = 1
 VOICES, JOBS, VIDEOS, COMPILED = "voices/", "jobs/", "videos/", "compiled/"
-# Written only to see that writes work. It lies among the jobs, as S3 throttles by prefix.
+# This key is written only to verify that writes work. It lies among the jobs, as S3 throttles by prefix.
 WATCH = f"{JOBS}watch"
 
 
 class Record(msgspec.Struct, kw_only=True):
+    """Defines the JSON line that starts every stored object."""
+
     format: int = FORMAT
 
 
@@ -26,9 +28,9 @@ R = TypeVar("R", bound=Record)
 
 
 class Voice(Record, kw_only=True):
-    """The sample follows, or the JSON text of an embedding."""
+    """Describes an uploaded voice. The payload is its audio sample, or the JSON text of an embedding."""
 
-    # New at each upload.
+    # Each upload gets a new revision.
     revision: str
     name: str
     consent: str
@@ -38,27 +40,27 @@ class Voice(Record, kw_only=True):
     ref_text: str | None = None
     speaker_description: str | None = None
     embedding_dim: int | None = None
-    # Such a record only holds the key for a while, so that an upload which has timed out cannot still create it.
+    # A deleted record is a tombstone. It holds the key for a while, so that a timed-out upload cannot create it.
     deleted: bool = False
 
 
 class Job(Record, kw_only=True):
-    """Nothing follows. Its video is a plain MP4 under VIDEOS."""
+    """Describes a video job. It has no payload: its video is a plain MP4 under VIDEOS."""
 
-    # When its instance last showed that it lives.
+    # This is the time of its instance's last heartbeat.
     updated_at: float
-    # What callers read.
+    # This is the job object that callers get.
     video: dict[str, Any]
 
 
 class Archive(Record, kw_only=True):
-    """A compile cache follows, as .tar.gz."""
+    """Describes a compile cache. The payload is the cache, as .tar.gz."""
 
     sha256: str
 
 
 class UnreadableError(StoreError):
-    pass
+    """A stored object is damaged, or has the format of a later release."""
 
 
 def pack(record: Record, rest: bytes = b"") -> bytes:
@@ -80,7 +82,7 @@ def damaged(key: str) -> UnreadableError:
 
 
 def voice_key(name: str) -> str:
-    """Sorted by name, and short and plain enough for any file system."""
+    """Returns a voice's key. Keys sort by name, and are short and plain enough for any file system."""
     plain = unicodedata.normalize("NFC", name.strip().lower()).encode(errors="replace")
     return f"{VOICES}{quote(plain, safe='')[:150]}!{hashlib.sha256(plain).hexdigest()[:24]}"
 

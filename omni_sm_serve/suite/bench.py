@@ -1,4 +1,4 @@
-"""A benchmark entry: a fixed number of callers, each sending its next request when its last is answered."""
+"""Runs a benchmark entry: each of a fixed number of callers sends its next request when its last is answered."""
 
 import pickle
 import tempfile
@@ -48,10 +48,10 @@ def run_bench(entry: BenchEntry, fields: dict[str, Any], caller: Caller, report:
 
 
 def _load(call: Callable[[int], RoundTrip], config: BenchConfig, report: ProgressReporter) -> Iterator[RoundTrip | str]:
-    """Each request's round trip, or why it failed.
+    """Sends all requests, and then yields each one's round trip, or why it failed.
 
-    None is yielded before the last has ended, so that decoding takes no time from the requests. They wait in a file,
-    as they may not fit in memory.
+    Nothing is yielded until the last request has ended, so that decoding takes no CPU time from the requests. The
+    replies wait in a file, as they may not fit in memory.
     """
 
     def attempt(index: int) -> RoundTrip | str:

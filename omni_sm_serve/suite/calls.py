@@ -1,4 +1,4 @@
-"""One request, timed from its first byte to the last byte of its result."""
+"""Times one request, from its first byte to the last byte of its result."""
 
 import contextlib
 import itertools
@@ -19,7 +19,10 @@ _SHORTEST_PAUSE = 0.02
 
 @dataclass(frozen=True)
 class RoundTrip:
-    """`result` is `reply`, unless that only announced a video job. Times are of time.perf_counter."""
+    """Holds a reply and its times, from time.perf_counter.
+
+    `result` is `reply`, except for a video job, where it is the video.
+    """
 
     reply: Reply
     result: Reply
@@ -29,7 +32,10 @@ class RoundTrip:
 
 
 class Caller(contextlib.AbstractContextManager["Caller"]):
-    """Threads may share it. Leaving the `with` block deletes the video jobs that it made."""
+    """Sends timed requests, from any number of threads.
+
+    Leaving the `with` block deletes the video jobs that it made.
+    """
 
     def __init__(self, client: Client, timeout: float) -> None:
         self._client = client

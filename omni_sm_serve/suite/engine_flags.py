@@ -1,4 +1,4 @@
-"""From an entry's `extra_args`, which are the engine's flags, to the variables that `serve` takes."""
+"""Converts an entry's `extra_args`, which are the engine's flags, to the variables that `serve` takes."""
 
 import json
 import re
@@ -9,11 +9,11 @@ from pathlib import Path
 from omni_sm_serve.errors import quoted
 
 _FLAG = re.compile(r"--([a-z][\w-]*)(?:=(.*))?", re.ASCII | re.DOTALL)
-_LIKE_A_FLAG = re.compile(r"-[^\d.]")  # and unlike a negative number
+_LIKE_A_FLAG = re.compile(r"-[^\d.]")  # but not a negative number
 
 
 def parse_flags(text: str) -> dict[str, list[str]]:
-    """Each flag's values, by the name of its variable."""
+    """Returns each flag's values, keyed by the name of its variable."""
     if "\0" in text:
         raise ValueError("a flag cannot hold a NUL character")
     flags: dict[str, list[str]] = {}

@@ -1,4 +1,4 @@
-"""One entry of a suite, checked in full before anything runs."""
+"""Defines a suite's entries, which are validated in full before anything runs."""
 
 import abc
 import difflib
@@ -29,13 +29,14 @@ from omni_sm_serve.suite.smoke_rules import Rule, parse_rule
 from omni_sm_serve.suite.workloads import WORKLOADS, Workload
 
 JSON, MULTIPART = "application/json", "multipart/form-data"
-# The keys that name a file, and the field in which the engine expects that file.
+# Maps each key that names a file to the field in which the engine expects that file.
 FIXTURES = {"ref_audio_s3": "ref_audio", "image_s3": "input_reference"}
 # These choose the machine and the image of a CI job.
 _FLEET_KEYS = ("fleet", "runner_label", "customer_type")
 
 
 def check_known(what: str, names: Iterable[object], known: Collection[str]) -> None:
+    """Raises ValueError for the first name that is not in `known`, and suggests a close match."""
     for name in names:
         if name not in known:
             near = difflib.get_close_matches(str(name).lower(), known, 1, 0.8)
@@ -53,7 +54,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _object(value: Any) -> dict[str, Any]:
-    """Of JSON text, or of a mapping written in the YAML itself."""
+    """Returns the object in JSON text, or a mapping that was written in the YAML itself."""
     if isinstance(value, str):
         try:
             value = json.loads(value, object_pairs_hook=_without_repeats, strict=False)
@@ -65,7 +66,7 @@ def _object(value: Any) -> dict[str, Any]:
 
 
 def _form(text: str) -> dict[str, list[str] | str]:
-    """`a=1&b=2`, taken literally: a prompt may hold a + or a %."""
+    """Parses `a=1&b=2` without percent-decoding, as a prompt may hold a + or a %."""
     fields: dict[str, list[str]] = {}
     for pair in filter(None, text.strip().split("&")):
         name, equals, value = pair.partition("=")
@@ -76,7 +77,7 @@ def _form(text: str) -> dict[str, list[str] | str]:
 
 
 def _names_a_file(source: object) -> bool:
-    """In S3, or by a path. A URL of any other scheme is neither."""
+    """Returns whether `source` is an S3 object or a path, and not a URL of another scheme."""
     if not isinstance(source, str):
         return False
     if not source.startswith(s3.SCHEME):
@@ -133,6 +134,8 @@ _Fields = Annotated[dict[str, JsonValue], AfterValidator(_check_fixtures)]
 
 
 class Entry(BaseModel, abc.ABC):
+    """Holds the keys that smoke and benchmark entries share."""
+
     model_config = ConfigDict(frozen=True, strict=True)
     section: ClassVar[str]
 
@@ -150,17 +153,17 @@ class Entry(BaseModel, abc.ABC):
 
     @property
     def model(self) -> str:
-        """The name of its folder under --models."""
+        """Returns the name of the model's folder under --models."""
         return re.sub(r"\.(tar\.gz|tgz|tar)$", "", PurePosixPath(self.s3_model).name) or self.name
 
     @property
     @abc.abstractmethod
     def request(self) -> dict[str, Any]:
-        """The fields to send, with fixtures not yet fetched."""
+        """Returns the fields to send, with fixtures not yet fetched."""
 
     @abc.abstractmethod
     def summary(self) -> dict[str, str]:
-        """What --list shows of it, besides its name and its model."""
+        """Returns the columns that --list shows besides the entry's name and model."""
 
 
 class SmokeEntry(Entry):
@@ -205,14 +208,14 @@ class BenchEntry(Entry):
     @field_validator("benchmark_config", mode="before")
     @classmethod
     def _sort_config(cls, value: Any, info: ValidationInfo) -> Any:
-        """The file has the load, the thresholds and the request in one flat object."""
+        """Splits the file's flat benchmark_config into the load, the thresholds and the request."""
         if (kind := info.data.get("benchmark_type")) is None:
             raise ValueError("cannot be read without a benchmark_type")
         config, workload = _object(value), WORKLOADS[kind]
         limits, load = [metric.threshold_key for metric in workload.metrics], ("concurrency", "num_prompts")
         check_known(f"{kind} setting or threshold", config, [*limits, *load, *workload.fields, "extra_body"])
         request = {key: config[key] for key in workload.fields if key in config}
-        if str(request.get("model")).startswith("/"):  # where one CI job mounts it; any other server would refuse that
+        if str(request.get("model")).startswith("/"):  # one CI job's mount path, which other servers refuse
             del request["model"]
         request |= _object(config.get("extra_body", {}))
         if misplaced := [key for key in (*limits, *load) if key in request]:

@@ -1,4 +1,4 @@
-"""A suite file: sections, which hold runner groups, which hold entries."""
+"""Loads a suite file, whose sections hold runner groups, which hold entries."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,12 +18,14 @@ _TOP_KEYS = (SmokeEntry.section, BenchEntry.section, "s3_prefix")
 
 @dataclass(frozen=True)
 class GroupedEntry(Generic[E]):
+    """Pairs an entry with the name of its runner group."""
+
     group: str
     entry: E
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys, so a forgotten dash would lose an entry without a word."""
+    """Refuses duplicate keys. PyYAML would keep the last, so a forgotten dash would silently lose an entry."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -36,7 +38,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def load(path: Path, kind: type[E], only: Sequence[str] = ()) -> list[GroupedEntry[E]]:
-    """The entries of one section, in the file's order. There is at least one."""
+    """Returns the entries of one section, in the file's order. Raises if there is none."""
     try:
         listed = list(_entries(_read(path), kind))
         if not listed:
@@ -56,7 +58,7 @@ def _read(path: Path) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-        # Text from a web page has these, and nobody can see them.
+        # Text copied from a web page often has no-break spaces, which look like plain ones.
         hint = ". The file has no-break spaces: use plain ones" if "\N{NO-BREAK SPACE}".encode() in data else ""
         raise ValueError(where + ", ".join(filter(None, [error.context, error.problem])) + hint) from None
     except yaml.reader.ReaderError as error:
@@ -85,13 +87,13 @@ def _entries(document: Any, kind: type[E]) -> Iterator[GroupedEntry[E]]:
             except ValidationError as error:
                 raise ValueError(f"{where}: {_explain(error)}") from None
             if entry.name in names:
-                raise ValueError(f"{where}: name: an earlier entry of the group has it too")
+                raise ValueError(f"{where}: name: an earlier entry of the group has the same name")
             names.add(entry.name)
             yield GroupedEntry(str(group), entry)
 
 
 def _explain(error: ValidationError) -> str:
-    """Only the first problem: the others often follow from it."""
+    """Describes only the first problem, as the others often follow from it."""
     problem = error.errors()[0]
     keys = [str(key) for key in problem["loc"] if key != "request"][:2]
     return ": ".join(

@@ -1,4 +1,4 @@
-"""The figures of a benchmark, and the thresholds on them."""
+"""Computes a benchmark's metrics, and checks them against its thresholds."""
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,7 @@ from omni_sm_serve.suite.results import Check
 
 @dataclass(frozen=True)
 class Timing:
-    """One request that succeeded. Times are in seconds. None stands for what its reply does not tell."""
+    """Holds the measurements of one successful request, in seconds. None means that the reply did not report it."""
 
     started: float
     ended: float
@@ -22,7 +22,11 @@ class Timing:
 
 @dataclass(frozen=True)
 class Metric:
-    """A floor is on a sum per second of the whole run. A ceiling is on the 95th percentile, in milliseconds."""
+    """Defines a throughput or a latency.
+
+    With `is_floor`, it is a sum per second of the whole run, and its threshold is a minimum. Otherwise it is the 95th
+    percentile in milliseconds, and its threshold is a maximum.
+    """
 
     name: str
     value_of: Callable[[Timing], float | None]
@@ -41,7 +45,10 @@ class Metric:
         return 1000 * _p95(values)
 
     def check(self, measured: float | None, thresholds: Mapping[str, float]) -> Check:
-        """What could not be measured misses its threshold."""
+        """Compares a value with its threshold, if it has one.
+
+        A value that could not be measured fails the threshold.
+        """
         if (limit := thresholds.get(self.threshold_key)) is None:
             return Check(self.name, measured)
         passed = measured is not None and (measured >= limit if self.is_floor else measured <= limit)

@@ -1,4 +1,4 @@
-"""From an entry's fields to a request, with the files that they name."""
+"""Builds a request from an entry's fields and the files that they name."""
 
 import contextlib
 import json
@@ -17,7 +17,10 @@ from omni_sm_serve.suite.results import SkipError
 
 
 def with_fixtures(fields: Mapping[str, Any], folder: Path, region: str | None) -> dict[str, Any]:
-    """The engine knows no `*_s3` field. It would ignore one, and answer 200 without the voice or the image."""
+    """Replaces each `*_s3` key by its file, in the field where the engine expects it.
+
+    The engine would ignore such a key, and answer 200 without the voice or the image.
+    """
     fetched = {name: value for name, value in fields.items() if name not in FIXTURES}
     for key in FIXTURES.keys() & fields.keys():
         name, source = FIXTURES[key], fields[key]

@@ -27,12 +27,14 @@ _EXPECTED_MEDIA: dict[str, MediaKind] = {
     routes.VIDEO.path: "video",
     routes.VIDEO_JOBS.path: "video",
 }
-# What reading JSON of the wrong shape raises.
+# Reading JSON of the wrong shape raises one of these.
 SHAPE_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
 class Decoded:
+    """Describes one media file that decoded in full."""
+
     kind: MediaKind
     description: str
     seconds: float = 0  # of audio
@@ -40,12 +42,17 @@ class Decoded:
 
 @dataclass(frozen=True)
 class Contents:
+    """Holds a reply's decoded media, and the engine's count of its tokens."""
+
     media: list[Decoded]
     tokens: int | None
 
 
 def verify_reply(route: str, reply: Reply) -> Contents:
-    """Raises unless the reply is complete, all its media decodes, and it has the kind that the route is for."""
+    """Returns the reply's contents.
+
+    Raises unless the reply is complete, all its media decodes, and it has the kind of media that the route makes.
+    """
     try:
         result = read_reply(reply.content_type, [reply.body], None)
         _check_complete(result)
@@ -64,7 +71,7 @@ def is_event_stream(content_type: str) -> bool:
 
 
 def await_token(chunks: Iterable[bytes]) -> bool:
-    """Reads a chat stream up to its first token, if it has one. Its first event has only a role."""
+    """Reads a chat stream up to its first token, and returns whether it has one. The first event has only a role."""
     for data in event_data(chunks):
         try:
             deltas = [choice["delta"] for choice in json.loads(data)["choices"]]
@@ -76,7 +83,7 @@ def await_token(chunks: Iterable[bytes]) -> bool:
 
 
 def _check_complete(result: Result) -> None:
-    """The engine reports each of these failures with status 200."""
+    """Raises for a failed item or an empty reply, both of which the engine sends with status 200."""
     if result.failures:
         raise OmniError(result.failures[0])
     if None in result.documents or not (result.media or result.text or result.documents):
@@ -93,7 +100,11 @@ def _files(result: Result) -> Iterator[bytes]:
 
 
 def _tokens(document: dict[str, Any]) -> int | None:
-    """Events are never counted, as one may hold many tokens. A speech stage's count is of codec tokens."""
+    """Returns the engine's count of text tokens.
+
+    Events are not counted instead, as one may hold many tokens. A speech stage's count is left out, as it is of codec
+    tokens.
+    """
     stage = document.get("metrics") or {}
     is_text = (stage.get("final_output_type") or document.get("modality") or "text") == "text"
     count = (document.get("usage") or {}).get("completion_tokens") or (is_text and stage.get("num_tokens_out"))
@@ -101,6 +112,7 @@ def _tokens(document: dict[str, Any]) -> int | None:
 
 
 def decode_media(data: bytes) -> Decoded:
+    """Decodes every frame and sample in memory, and describes the media. Raises if that fails."""
     # FFmpeg would also open text, as a playlist or as subtitles.
     if (content_type := sniff_type(data)) is None:
         raise OmniError(f"The reply's media is in no known format: {len(data):,} bytes that begin {data[:40]!r}.")

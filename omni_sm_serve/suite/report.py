@@ -1,4 +1,4 @@
-"""Results and lists of entries, as tables and as JSON."""
+"""Formats results and lists of entries, as tables and as JSON."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -58,7 +58,7 @@ def _table(*headers: str) -> Table:
 
 
 def _print_whole(console: Console, table: Table) -> None:
-    """In a log, one row is one line however long, so that it can be searched."""
+    """Prints a table. Off a terminal it does not wrap rows, so that a log can be searched."""
     if not console.is_terminal:
         console.width = 1000
     console.print(table)

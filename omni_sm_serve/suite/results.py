@@ -1,4 +1,4 @@
-"""What became of an entry."""
+"""Defines the outcome of an entry, and the exit status of a run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Check:
-    """`required` and `passed` are None for a figure that the entry sets no threshold on."""
+    """Holds one measured value. `required` and `passed` are None if the entry sets no threshold on it."""
 
     name: str
     measured: float | str | None
@@ -29,6 +29,8 @@ class Check:
 
 @dataclass(frozen=True)
 class Findings:
+    """Holds the checks and the problems that running one entry produced."""
+
     checks: Sequence[Check] = ()
     problems: Sequence[str] = ()
 
@@ -48,7 +50,10 @@ class EntryResult:
 
 
 def exit_status(results: Sequence[EntryResult]) -> int:
-    """A skip is not 0, or CI would count it as a pass. 2 is taken: it means a wrong command line."""
+    """Returns 1 if any entry failed, else 3 if any was skipped, else 0.
+
+    A skip is not 0, or CI would count it as a pass, and 2 means a wrong command line.
+    """
     statuses = {result.status for result in results}
     if Status.FAILED in statuses:
         return 1

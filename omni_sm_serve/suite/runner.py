@@ -24,14 +24,16 @@ EntryRunner = Callable[[E, dict[str, Any], Caller, ProgressReporter], Findings]
 
 @dataclass(frozen=True)
 class Plan:
+    """Holds what all entries of a run share."""
+
     target: Target
-    folder: Path  # where the path of a fixture begins
+    folder: Path  # a fixture's path is relative to this
     region: str | None
     timeout: float
 
 
 def run(listed: Sequence[GroupedEntry[E]], perform: EntryRunner[E], plan: Plan, console: Console) -> list[EntryResult]:
-    """After Ctrl-C, the entries that had not ended count as skipped."""
+    """Runs each entry, and returns the results. After Ctrl-C, the unfinished entries count as skipped."""
     results: list[EntryResult] = []
     with contextlib.suppress(KeyboardInterrupt):
         for number, item in enumerate(listed, 1):
@@ -52,7 +54,7 @@ def _progress_line(title: str, message: str, seconds: float) -> str:
 def _run_entry(item: GroupedEntry[E], perform: EntryRunner[E], plan: Plan, report: ProgressReporter) -> EntryResult:
     entry = item.entry
     try:
-        # What may be missing comes first, as starting a server takes minutes.
+        # Look for the model and the fixtures first, as starting a server takes minutes.
         plan.target.check(entry)
         fields = with_fixtures(entry.request, plan.folder, plan.region)
         with Caller(plan.target.client_for(entry, report), plan.timeout) as caller:

@@ -1,4 +1,4 @@
-"""A smoke entry: one request, whose reply must meet the entry's rule and hold media that decodes."""
+"""Runs a smoke entry: one request, whose reply must meet the entry's rule and hold media that decodes."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What a smoke entry's `validate` demands of the reply."""
+"""Parses and applies the rule in a smoke entry's `validate` key."""
 
 import json
 import re
@@ -14,6 +14,8 @@ _STEP = re.compile(r"\[(\d+)\]|([\w-]+)")
 
 @dataclass(frozen=True)
 class LargerThan:
+    """Requires a reply of more than `size` bytes."""
+
     size: int
 
     def __str__(self) -> str:
@@ -25,6 +27,8 @@ class LargerThan:
 
 @dataclass(frozen=True)
 class HasField:
+    """Requires a JSON reply with a value at `path` that is not empty."""
+
     path: str
 
     def __str__(self) -> str:

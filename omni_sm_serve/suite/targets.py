@@ -1,4 +1,4 @@
-"""Where entries are sent: to what is running already, or to a `serve` that is started for each."""
+"""Defines where entries are sent: to a running server, or to a `serve` that is started for each model."""
 
 import contextlib
 import os
@@ -17,23 +17,26 @@ from omni_sm_serve.suite.results import SkipError
 
 
 class RunningTarget:
-    """One container's URL, or one endpoint's name, for every entry."""
+    """Sends every entry to one container's URL, or to one endpoint."""
 
     def __init__(self, target: str, region: str | None, timeout: float) -> None:
         self._client = Client(target, region=region, timeout=timeout, api_key=_api_key(os.environ))
 
     def check(self, entry: Entry) -> None:
-        """Nothing tells which model is being served, so every entry is tried."""
+        """Accepts every entry, as nothing tells which model is being served."""
 
     def client_for(self, entry: Entry, report: ProgressReporter) -> Client:
         return self._client
 
     def close(self) -> None:
-        """The client keeps nothing open that needs closing."""
+        """Does nothing, as the client keeps no connection that needs closing."""
 
 
 class LaunchedTarget:
-    """One server at a time, so that each has the whole GPU. Neighbours with the same model and flags share it."""
+    """Starts one server at a time, so that each has the whole GPU.
+
+    Consecutive entries with the same model and flags share it.
+    """
 
     def __init__(self, folder: Path, timeout: float) -> None:
         self._folder = folder.resolve()
@@ -75,6 +78,6 @@ Target = RunningTarget | LaunchedTarget
 
 
 def _api_key(environ: Mapping[str, str]) -> str | None:
-    """The key that `serve` would ask for in this environment."""
+    """Returns the API key that `serve` would require in this environment."""
     keys = Settings.from_env({name: value for name, value in environ.items() if name.endswith("VLLM_API_KEY")}).api_keys
     return keys[0] if keys else None

@@ -1,4 +1,4 @@
-"""The benchmark types: what each sends, and what is measured of it."""
+"""Defines the benchmark types: what each sends, and which metrics it has."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,14 +13,21 @@ _TIMES = ("at dawn", "in the rain", "at noon", "in thick fog", "after dark", "in
 
 
 def scene(index: int) -> str:
-    """The lists' lengths share no factor, so 693 prompts differ, and none is answered from a cache."""
+    """Returns a prompt's subject.
+
+    The lists' lengths are coprime, so 693 prompts differ, and none is answered from a cache.
+    """
     subject, place, time = (words[index % len(words)] for words in (_SUBJECTS, _PLACES, _TIMES))
     return f"a {subject} passing the {place} {time}"
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`fields` may stand in benchmark_config. The list is closed, so that a misspelled threshold is never sent."""
+    """Defines one benchmark type.
+
+    `fields` lists the request fields that benchmark_config may set. Others are refused, so that a misspelled threshold
+    is never sent.
+    """
 
     route: str
     prompt: Callable[[str], dict[str, Any]]

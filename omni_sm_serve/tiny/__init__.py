@@ -1,6 +1,6 @@
-"""Tiny models with real architectures and random weights: `python -m omni_sm_serve.tiny DIR [NAME ...]`.
+"""Builds tiny models with real architectures and random weights: `python -m omni_sm_serve.tiny DIR [NAME ...]`.
 
-They exercise the whole engine on a CPU, and what they make is noise.
+They exercise the whole engine on a CPU, and their output is noise.
 """
 
 import pkgutil
@@ -24,7 +24,7 @@ NAMES = tuple(_BUILDERS)
 
 
 def environment(folder: Path) -> dict[str, str]:
-    """The settings that serve the tiny model in `folder`, which has the model's name."""
+    """Returns the settings that serve the tiny model in `folder`, which has the model's name."""
     settings = {"OMNI_SM_CPU": "true", "OMNI_SM_MODEL_DIR": str(folder)}
     if folder.name in ("edit", "klein"):
         settings["SM_VLLM_DTYPE"] = "float32"
@@ -36,7 +36,7 @@ def environment(folder: Path) -> dict[str, str]:
 
 
 def build(name: str, root: Path) -> Path:
-    """Builds `root/name`, unless it is there. An interrupted build leaves no half of a model under that name."""
+    """Builds `root/name`, unless it exists. An interrupted build leaves no partial model under that name."""
     folder, draft = root / name, root / f".{name}.partial"
     if not folder.exists():
         import torch

@@ -1,3 +1,5 @@
+"""Builds the tiny models that the command line names, and prints their folders."""
+
 import argparse
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What the tiny autoregressive models share."""
+"""Builds the parts that the tiny autoregressive models share."""
 
 from importlib.resources import files
 from typing import Any
@@ -9,7 +9,10 @@ from tokenizers import pre_tokenizers
 
 
 def byte_tokenizer(words: list[str], **options: Any) -> Any:
-    """One token for each byte, role and word: Qwen3-TTS cuts its prompt up by counting tokens."""
+    """Returns a tokenizer with one token for each byte, role and word.
+
+    Qwen3-TTS splits its prompt by counting tokens.
+    """
     vocabulary = {character: index for index, character in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], **options)
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", *words], special_tokens=True)

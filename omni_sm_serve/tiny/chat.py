@@ -1,4 +1,4 @@
-"""Tiny chat models: Qwen2.5-Omni with its three stages, and a text model that takes adapters."""
+"""Builds the tiny chat models: Qwen2.5-Omni with its three stages, and a text model that takes adapters."""
 
 import json
 from collections.abc import Callable
@@ -68,7 +68,7 @@ def deploy() -> dict[str, Any]:
     for stage in config["stages"]:
         stage |= {"devices": "0", "async_scheduling": False, "max_model_len": 4096, "max_num_batched_tokens": 4096}
         stage["default_sampling_params"]["max_tokens"] = 16
-    config["stages"][2]["dtype"] = "float32"  # as the voices are
+    config["stages"][2]["dtype"] = "float32"  # to match the voices' tensors
     return config
 
 
@@ -100,7 +100,7 @@ def omni(out: Path) -> None:
 
 
 def text(out: Path) -> None:
-    """Audex's decoder in the thinker's place. Unlike Qwen2.5-Omni, it takes adapters."""
+    """Builds a text model with Audex's decoder as the thinker stage. Unlike Qwen2.5-Omni, it takes adapters."""
     byte_tokenizer([], chat_template=TEMPLATE).save_pretrained(out)
     config = transformers.LlamaConfig(vocab_size=320, hidden_act="relu2", norm_eps=1e-5, **LAYER)
     weights = {n: w for n, w in transformers.LlamaForCausalLM(config).state_dict().items() if "gate_proj" not in n}

@@ -1,4 +1,4 @@
-"""The architectures behind `tiny`: SD3, FLUX.2-klein, FLUX Kontext, Wan, OmniVoice and Stable Audio."""
+"""Builds the tiny diffusion models: SD3, FLUX.2-klein, FLUX Kontext, Wan, OmniVoice and Stable Audio."""
 
 import json
 import string

@@ -146,7 +146,7 @@ def test_gateway_queue_holds_the_default_concurrency_of_the_largest_requests(var
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"name": "a_b"}, "endpoint's name"),
+        ({"name": "a_b"}, "valid endpoint name"),
         ({"role": "serve"}, "role's ARN"),
         ({"model": None}, "Name the model"),
         ({"model": "s3://b/m"}, "--model-data"),
@@ -162,8 +162,8 @@ def test_gateway_queue_holds_the_default_concurrency_of_the_largest_requests(var
         ({"sns_topic": "done"}, "topic's ARN"),
         ({"network_isolation": True}, "cannot reach the hub"),
         ({"network_isolation": True, "model": "/opt/m", "environment": {"OMNI_SM_STORE": "s3://b"}}, "OMNI_SM_STORE"),
-        ({"min_instances": 1}, "with --max-instances"),
-        ({"min_instances": 3, "max_instances": 2}, "with --max-instances"),
+        ({"min_instances": 1}, "both --min-instances and --max-instances"),
+        ({"min_instances": 3, "max_instances": 2}, "both --min-instances and --max-instances"),
         ({"min_instances": 0, "max_instances": 2}, "Only an async"),
         ({"min_instances": 1, "max_instances": 2, "instance_count": 3}, "over --max-instances"),
         ({"model_data": "b/m"}, "not an S3 location"),

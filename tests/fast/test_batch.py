@@ -219,7 +219,7 @@ def test_run_stops_when_nothing_gets_through(engine, client):
     assert "No request gets through" in str(batch(f"http://127.0.0.1:{free_port()}").exception)
     assert len(manifest()) < 20
     engine.reply(SPEECH, refusal(429, "Full."))
-    assert "No request was taken for 0.5 s" in str(batch(client.url, "--timeout", "0.5").exception)
+    assert "accepted no request for 0.5 s" in str(batch(client.url, "--timeout", "0.5").exception)
 
 
 def test_video_jobs_are_waited_for(instance):

@@ -112,5 +112,5 @@ def test_without_an_output_location_results_go_to_the_bucket_of_the_input(s3, en
 def test_result_that_cannot_be_stored_is_logged(s3, engine, logged):
     with local_sagemaker(engine.url, async_output="s3://absent"):
         runtime_client().invoke_endpoint_async(EndpointName="e", Body=b"{}")
-        wait_until(lambda: "cannot be told" in logged.text)
+        wait_until(lambda: "could not be written to S3" in logged.text)
     assert "NoSuchBucket" in logged.text

@@ -73,7 +73,11 @@ def test_file_for_the_expert_that_is_not_loaded_is_refused(worker, adapter, boun
 
 @pytest.mark.parametrize(
     ("content", "fault"),
-    [({1: torch.ones(2)}, "1 is none"), ({"a.diff": torch.ones(2).to_sparse()}, "'a.diff' is none"), (None, "LFS")],
+    [
+        ({1: torch.ones(2)}, "1 is not one"),
+        ({"a.diff": torch.ones(2).to_sparse()}, "'a.diff' is not one"),
+        (None, "LFS"),
+    ],
 )
 def test_pickle_of_something_else_is_refused(worker, tmp_path, content, fault):
     file = tmp_path / "odd.bin"
@@ -164,7 +168,7 @@ def assert_left_to_the_engine(worker, reason):
 
 def test_pipeline_with_its_own_loader_keeps_it(models, monkeypatch):
     monkeypatch.setattr(StableDiffusion3Pipeline, "_load_diffusion_lora_adapter", lambda *_, **__: None, raising=False)
-    assert_left_to_the_engine(Worker(models / "image"), "its own way with adapters")
+    assert_left_to_the_engine(Worker(models / "image"), "loads adapters in its own way")
 
 
 def test_model_that_changes_weights_as_it_loads_them_is_left_to_the_engine(models, monkeypatch):

@@ -1,1 +1,1 @@
-"""Creating and removing endpoints."""
+"""Creates, updates and removes endpoints."""

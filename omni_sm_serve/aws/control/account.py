@@ -1,4 +1,4 @@
-"""One region of an AWS account, as the commands that manage an endpoint call it."""
+"""Wraps the AWS calls that manage an endpoint, for one region of one account."""
 
 import contextlib
 import re
@@ -16,20 +16,22 @@ from omni_sm_serve.errors import DeploymentError
 from omni_sm_serve.progress import Progress
 
 AWS_ERRORS = (BotoCoreError, ClientError)
-# In the order of removal. Each has the operations CreateKIND, DescribeKIND and DeleteKIND, which take KINDName.
+# Lists the resources in order of removal. Each has CreateKIND, DescribeKIND and DeleteKIND, which take KINDName.
 KINDS = {"Endpoint": "endpoint", "EndpointConfig": "endpoint configuration", "Model": "model"}
 POLL_SECONDS = 10.0
-# For so many polls, SageMaker may not find what it has just created.
+# Reads are eventually consistent: SageMaker may not find a new resource for this many polls.
 LAG_POLLS = 12
 
 _CHANGING = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
-# Beyond the sum of SageMaker's own limits for finding capacity, downloading and starting.
+# This exceeds the sum of SageMaker's own limits for finding capacity, downloading and starting.
 _MAX_WAIT_SECONDS = 4 * 3600.0
 
 Description = dict[str, Any]
 
 
 class Account:
+    """Holds the boto3 clients of one region, and the callback that reports progress."""
+
     def __init__(self, session: Session, report: Progress) -> None:
         self.region = session.region_name
         self.report = report
@@ -55,7 +57,7 @@ class Account:
         return [item[f"{kind}Name"] for page in pages for item in page[f"{kind}s"]]
 
     def call_once_found(self, operation: str, parameters: dict[str, Any]) -> None:
-        """For a call that names something which has just been created."""
+        """Calls an operation that names a new resource, and retries while SageMaker does not find that resource."""
         for _ in range(LAG_POLLS):
             if self._unless_missing(operation, parameters) is not None:
                 return
@@ -66,8 +68,11 @@ class Account:
     def wait_until_stable(
         self, name: str, *, leaving: Description | None = None, is_new: bool = False
     ) -> Description | None:
-        """Waits while the endpoint changes. Reads may lag: they may still show `leaving`, or miss one that is new."""
-        deadline, misses = time.monotonic() + _MAX_WAIT_SECONDS, LAG_POLLS * is_new
+        """Waits until the endpoint stops changing, and returns its description, or None if it does not exist.
+
+        Reads may lag. They may still show `leaving`, the description from before a change, or miss a new endpoint.
+        """
+        deadline, misses = time.monotonic() + _MAX_WAIT_SECONDS, LAG_POLLS if is_new else 0
         while (endpoint := self.describe("Endpoint", name)) or misses:
             misses = 0 if endpoint else misses - 1
             status = endpoint["EndpointStatus"] if endpoint else "not listed yet"
@@ -81,7 +86,7 @@ class Account:
         return endpoint
 
     def _unless_missing(self, operation: str, parameters: dict[str, Any]) -> Description | None:
-        """SageMaker has no error code of its own for what does not exist."""
+        """Returns the response, or None for a missing resource, which SageMaker reveals only in its message."""
         try:
             return dict(getattr(self.client("sagemaker"), xform_name(operation))(**parameters))
         except ClientError as error:
@@ -108,6 +113,7 @@ def is_denied(error: Exception) -> bool:
 
 @contextlib.contextmanager
 def as_deployment_error(action: str) -> Iterator[None]:
+    """Turns boto3's errors into a DeploymentError that names `action`."""
     try:
         yield
     except AWS_ERRORS as error:

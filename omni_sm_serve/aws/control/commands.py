@@ -1,4 +1,4 @@
-"""The entry points. They import boto3 only when they are called."""
+"""Defines the public functions deploy, update and delete. They import boto3 only when they are called."""
 
 from typing import TYPE_CHECKING
 
@@ -28,7 +28,7 @@ def update(
     region: str | None = None,
     on_progress: Progress | None = None,
 ) -> None:
-    """Makes a live endpoint what `deployment` says, by SageMaker's blue/green update, and waits for that.
+    """Changes a live endpoint to match `deployment`, by SageMaker's blue/green update, and waits until that ends.
 
     Raises as `deploy` does, also if SageMaker rolls the update back. After KeyboardInterrupt the update goes on.
     """
@@ -39,7 +39,9 @@ def update(
 
 
 def delete(name: str, *, region: str | None = None, on_progress: Progress | None = None) -> list[str]:
-    """Removes the endpoint and what `deploy` made for it, unless another uses that. Returns what it removed.
+    """Removes the endpoint and the resources that `deploy` made for it, and returns the kinds that it removed.
+
+    A resource that another endpoint uses stays.
 
     It waits for an endpoint that is changing, and then until the endpoint is gone. It is safe to run again.
     """

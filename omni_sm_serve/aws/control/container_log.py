@@ -1,4 +1,4 @@
-"""An endpoint's log in CloudWatch."""
+"""Reads an endpoint's log from CloudWatch."""
 
 import re
 import time
@@ -21,7 +21,7 @@ def log_group(endpoint: str) -> str:
 
 
 def lines(account: Account, endpoint: str, since: float, *, follow: bool) -> Iterator[str]:
-    """Of all its instances, each with its time and instance."""
+    """Yields the log lines of all the endpoint's instances, each with its time and instance id."""
     start = max(0, int(since * 1000))
     seen: dict[str, int] = {}
     while True:
@@ -39,7 +39,7 @@ def lines(account: Account, endpoint: str, since: float, *, follow: bool) -> Ite
 
 
 def log_tail(account: Account, endpoint: str, since: float) -> str:
-    """For the message of a failed start: the end of the log of the newest instance that began after `since`."""
+    """Returns the last log lines of the newest instance that started after `since`, to explain a failed start."""
     client, group = account.client("logs"), log_group(endpoint)
     try:
         found = client.describe_log_streams(logGroupName=group, orderBy="LastEventTime", descending=True)["logStreams"]
@@ -70,5 +70,5 @@ def _events(account: Account, endpoint: str, start: int, *, may_be_missing: bool
 
 
 def _text(event: dict[str, Any]) -> str:
-    """The engine's lines can quote a caller, who must not steer the terminal."""
+    """Returns the message with control characters replaced, as a line may quote a caller's terminal escapes."""
     return _CONTROLS.sub("\ufffd", event["message"].rstrip())

@@ -18,7 +18,7 @@ _PORT = 8080
 _MAX_POOLS = 5
 _MAX_CONCURRENCY = 1000
 _BEFORE_SM_89 = ("g4dn", "g5", "p2", "p3", "p4d", "p4de")
-# So many requests of the largest size fit the gateway at once, with room to spare.
+# This many requests of the largest size fit in the gateway at once, with room to spare.
 _LARGEST_DEFAULT_CONCURRENCY = 8
 # More would only wait in the gateway, where the wait counts against the request's hour and autoscaling cannot help.
 _USUAL_CONCURRENCY = 4
@@ -32,18 +32,18 @@ _CAPACITY_SEARCH_SECONDS = 1800
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
-    """An endpoint to create. Its configuration and model get the same name. docs/deploying.md has each field."""
+    """Describes an endpoint. Its configuration and model get the same name. docs/deploying.md has each field."""
 
     name: str
     image: str
     role: str
-    # In order of preference.
+    # SageMaker tries these in order.
     instance_types: Sequence[str]
-    # A hub id.
+    # This is a model's id on the Hugging Face hub.
     model: str | None = None
-    # An S3 prefix or .tar.gz: the base model at its root, adapters under adapters/.
+    # This S3 prefix or .tar.gz has the base model at its root, and adapters under adapters/.
     model_data: str | None = None
-    # An S3 prefix for results. It makes the endpoint asynchronous.
+    # Results go under this S3 prefix. Setting it makes the endpoint asynchronous.
     async_output: str | None = None
     concurrency: int | None = None
     instance_count: int = 1
@@ -54,9 +54,9 @@ class Deployment:
     tags: Mapping[str, str] = field(default_factory=dict)
     kms_key: str | None = None
     network_isolation: bool = False
-    # Is told of each async request's success or failure.
+    # SageMaker notifies this topic of each async request's success or failure.
     sns_topic: str | None = None
-    # Both or neither. They switch autoscaling on.
+    # Set both or neither. They switch autoscaling on.
     min_instances: int | None = None
     max_instances: int | None = None
 
@@ -68,11 +68,11 @@ class Deployment:
         _check_account_options(self, self._settings())
 
     def requests(self) -> dict[str, dict[str, Any]]:
-        """The parameters of CreateModel, CreateEndpointConfig and CreateEndpoint, in that order."""
+        """Returns the parameters of CreateModel, CreateEndpointConfig and CreateEndpoint, in that order."""
         return _create_calls(self, self._variables(), instance_concurrency(self))
 
     def warnings(self) -> list[str]:
-        """What SageMaker will accept, but may not work."""
+        """Returns a warning for each choice that SageMaker accepts but that may not work."""
         found, settings = [], self._settings()
         if old := [kind for kind in self.instance_types if kind.split(".")[1] in _BEFORE_SM_89]:
             found.append(
@@ -87,12 +87,12 @@ class Deployment:
             each = limits.QUEUE_BODIES * settings.max_body_mb / self.concurrency
             found.append(
                 f"At a concurrency of {self.concurrency}, the queue fills if requests average over {each:.3g} MB, "
-                "and its 429 is final on an async endpoint. OMNI_SM_MAX_BODY_MB raises the queue's size."
+                "and an async endpoint does not retry its 429. OMNI_SM_MAX_BODY_MB raises the queue's size."
             )
         return found + _account_warnings(self, settings)
 
     def _variables(self) -> dict[str, str]:
-        # The engine gives up on loading after 300 s of its own accord, and on a video after 600 s.
+        # By default the engine gives up on loading after 300 s, and on a video after 600 s.
         ours = dict.fromkeys(("SM_VLLM_INIT_TIMEOUT", "SM_VLLM_STAGE_INIT_TIMEOUT"), str(self.startup_timeout))
         if self.model:
             ours["SM_VLLM_MODEL"] = self.model
@@ -101,14 +101,14 @@ class Deployment:
         return {**ours, **self.environment}
 
     def _settings(self) -> Settings:
-        """As the container will read them, except for a warm-up file, which exists only there."""
+        """Returns the settings as the container will read them, without a warm-up file, which exists only there."""
         variables = self._variables()
         if not variables.get("OMNI_SM_WARMUP", "").lstrip().startswith(("[", "{")):
             variables.pop("OMNI_SM_WARMUP", None)
         return Settings.from_env(variables)
 
     def _safe_concurrency(self) -> int:
-        """Never meets a 429, whatever the requests' sizes: one is always in the engine, and the rest fit the queue."""
+        """Returns a concurrency that never gets a 429: one request is in the engine, and the rest fit the queue."""
         settings = self._settings()
         batch = settings.engine_options.get("max-num-seqs", "")
         useful = max(_USUAL_CONCURRENCY, 2 * int(batch) if batch.isdecimal() else 0)
@@ -140,7 +140,7 @@ class Deployment:
                 "name too, use --env SM_VLLM_MODEL=NAME."
             )
         if self.model and named and named != self.model:
-            raise DeploymentError("--model and SM_VLLM_MODEL name different models.")
+            raise DeploymentError("--model and SM_VLLM_MODEL name different models. Give only one of them.")
         for location in (self.model_data, self.async_output):
             if location is not None:
                 s3.split(location)
@@ -149,17 +149,20 @@ class Deployment:
         variables = self._variables()
         for name, value in variables.items():
             if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*", name):
-                raise DeploymentError(f"{quoted(name)} cannot be the name of a variable.")
+                raise DeploymentError(
+                    f"{quoted(name)} is not a valid variable name. Use letters, digits and underscores, "
+                    "and do not start with a digit."
+                )
             if re.search(r"[\ud800-\udfff]", value):
                 raise DeploymentError(f"The value of {name} is not UTF-8 text.")
             if len(value.encode()) > 1024:
                 raise DeploymentError(f"{name} is over SageMaker's limit of 1,024 bytes for a variable.")
         if len(variables) > 100:
-            raise DeploymentError(f"SageMaker takes 100 variables, and these come to {len(variables)}.")
+            raise DeploymentError(f"SageMaker takes at most 100 variables, and this deployment has {len(variables)}.")
         self._check_settings()
 
     def _check_settings(self) -> None:
-        """A bad one would otherwise show only after minutes on a GPU."""
+        """Validates the container's settings now, as a bad one would otherwise fail only after minutes on a GPU."""
         from omni_sm_serve.protocol.routes import route_table  # slow to import, and only `deploy` needs it
 
         settings = self._settings()
@@ -173,11 +176,14 @@ class Deployment:
         if least is None and most is None:
             return
         if least is None or most is None or not 0 <= least <= most or not most:
-            raise DeploymentError("Give --min-instances with --max-instances, which must be at least that, and 1.")
+            raise DeploymentError(
+                "Autoscaling needs both --min-instances and --max-instances. The minimum must be 0 or more, and the "
+                "maximum at least 1 and no less than the minimum."
+            )
         if least == 0 and not self.async_output:
             raise DeploymentError("Only an async endpoint (--async-output) can go down to 0 instances.")
         if self.instance_count > most:
-            raise DeploymentError("--instance-count is over --max-instances.")
+            raise DeploymentError("--instance-count is over --max-instances. Lower the count, or raise the maximum.")
 
     def _check_numbers(self) -> None:
         if self.instance_count < 1:
@@ -193,17 +199,17 @@ class Deployment:
         if not 1 <= self.concurrency <= most:
             raise DeploymentError(
                 f"The concurrency must be 1 to {most}: SageMaker allows {_MAX_CONCURRENCY}, and beyond "
-                "OMNI_SM_MAX_QUEUE a request gets a 429, which is final on an async endpoint."
+                "OMNI_SM_MAX_QUEUE a request gets a 429, which an async endpoint does not retry."
             )
 
 
 def instance_concurrency(wanted: Deployment) -> int:
-    """The requests at once that keep one busy."""
+    """Returns the number of concurrent requests that keeps one instance busy."""
     return wanted.concurrency or wanted._safe_concurrency()
 
 
 def _is_on_this_machine(model: str) -> bool:
-    """An absolute path may also be one inside the container."""
+    """Returns whether `model` is a local path. An absolute path may instead be one inside the container."""
     if os.path.isabs(model):
         return os.path.exists(model) and not model.startswith("/opt/ml/")
     return os.path.isdir(model) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model)
@@ -211,10 +217,11 @@ def _is_on_this_machine(model: str) -> bool:
 
 def check_name(name: str) -> None:
     if not sdk.is_endpoint_name(name):
-        raise DeploymentError(f"{quoted(name)} cannot be an endpoint's name: up to 63 letters, digits and hyphens.")
+        raise DeploymentError(f"{quoted(name)} is not a valid endpoint name. Use up to 63 letters, digits and hyphens.")
 
 
 def _check_account_options(wanted: Deployment, settings: Settings) -> None:
+    """Validates the options that company accounts often require: a VPC, isolation, tags, a key and a topic."""
     if wanted.subnets or wanted.security_groups:
         _check_ids(wanted.subnets, "--subnet", "subnet", 16)
         _check_ids(wanted.security_groups, "--security-group", "sg", 5)
@@ -248,7 +255,7 @@ def _account_warnings(wanted: Deployment, settings: Settings) -> list[str]:
 
 def _check_ids(ids: Sequence[str], option: str, prefix: str, most: int) -> None:
     if isinstance(ids, str) or not 1 <= len(ids) <= most:
-        raise DeploymentError(f"A VPC takes both --subnet and --security-group, and 1 to {most} of {option}.")
+        raise DeploymentError(f"A VPC needs both --subnet and --security-group. Give 1 to {most} ids in {option}.")
     for given in ids:
         if not re.fullmatch(f"{prefix}-[0-9a-f]+", given):
             raise DeploymentError(f"{option} takes an id such as {prefix}-0a1b2c3d, not {quoted(given)}.")
@@ -259,7 +266,9 @@ def _check_isolation(wanted: Deployment, settings: Settings) -> None:
     if from_hub and not from_hub.startswith("/"):
         raise DeploymentError("With --network-isolation the container cannot reach the hub. Use --model-data alone.")
     if (settings.store or "").startswith(s3.SCHEME):
-        raise DeploymentError("With --network-isolation the container cannot reach OMNI_SM_STORE.")
+        raise DeploymentError(
+            "With --network-isolation the container cannot reach OMNI_SM_STORE in S3. Drop one of the two."
+        )
 
 
 def _create_calls(wanted: Deployment, variables: dict[str, str], concurrency: int) -> dict[str, dict[str, Any]]:

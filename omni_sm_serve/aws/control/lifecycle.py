@@ -1,4 +1,4 @@
-"""Creating and removing an endpoint, with its configuration, model and autoscaling."""
+"""Creates and removes an endpoint, with its configuration, model and autoscaling."""
 
 import contextlib
 import re
@@ -19,19 +19,19 @@ _NO_CAPACITY = re.compile(r"insufficient\s*(instance\s*)?capacity|unable to prov
 
 
 def delete_command(name: str, region: str) -> str:
-    """Without the region, it would miss this endpoint, or remove another of the same name."""
+    """Returns the command that deletes the endpoint. Without the region it could remove another of the same name."""
     return f"omni-sm-serve delete {name} --region {region}"
 
 
 class EndpointResources:
-    """What belongs to the endpoint of one name."""
+    """Manages the resources of one endpoint, and removes those that it created if a deployment fails."""
 
     def __init__(self, account: Account, name: str) -> None:
         self.account = account
         self.name = name
         self.scaling = Scaling(account, name)
         self._began = time.time()
-        # What this command has created, or may have: each kind, and its name.
+        # Maps each kind of resource that this command has created, or may have created, to its name.
         self.made: dict[str, str] = {}
         self._is_unseen = False
 
@@ -44,7 +44,7 @@ class EndpointResources:
             endpoint = self.account.wait_until_stable(self.name, is_new=True)
             self._is_unseen = endpoint is None
             if endpoint is None:
-                raise DeploymentError(f"The endpoint {self.name} was created, and SageMaker does not find it.")
+                raise DeploymentError(f"The endpoint {self.name} was created, but SageMaker does not find it.")
             if endpoint["EndpointStatus"] != "InService":
                 raise self.failure("did not start", endpoint)
             if bounds := bounds_of(wanted):
@@ -52,14 +52,17 @@ class EndpointResources:
                 self.scaling.apply(bounds, is_async=bool(wanted.async_output))
 
     def remove(self) -> list[str]:
-        """Returns what was there. While the endpoint stays, so does its configuration, as AWS advises."""
+        """Removes the resources, and returns the kinds that existed.
+
+        The configuration goes only after the endpoint has gone, as AWS advises.
+        """
         removed, names, scaling_error = [], set(), None
         try:
             if (bounds := self.scaling.current()) and bounds.is_ours:
                 self.account.report("Removing autoscaling")
                 self.scaling.remove()
                 removed.append("autoscaling")
-        except AWS_ERRORS as error:  # what costs money is the endpoint
+        except AWS_ERRORS as error:  # go on, as the endpoint is what costs money
             scaling_error = error
         with self._removing():
             if endpoint := self._remove_endpoint():
@@ -75,16 +78,17 @@ class EndpointResources:
 
     def make(self, kind: str, parameters: dict[str, Any]) -> None:
         self.account.report(f"Creating the {KINDS[kind]} {parameters[f'{kind}Name']}")
-        # First, as a call that is interrupted or gets no answer may still take effect.
+        # Record it first, as a call that is interrupted or gets no answer may still take effect.
         self.made[kind] = parameters[f"{kind}Name"]
         try:
             self.account.call_once_found(f"Create{kind}", parameters)
         except ClientError as error:
-            if was_rejected(error):  # if the name is taken by now, it is by someone else
+            if was_rejected(error):  # any resource of this name is then someone else's
                 del self.made[kind]
             raise
 
     def failure(self, what: str, endpoint: Description) -> DeploymentError:
+        """Returns the error for an endpoint that did not start or update, with the end of its log if that can help."""
         reason = endpoint.get("FailureReason") or f"Its status is {endpoint['EndpointStatus']}."
         if _NO_CAPACITY.search(reason) and endpoint["EndpointStatus"] != "UpdateRollbackFailed":
             return CapacityError(f"AWS has no capacity for {self.name} now: {reason}")
@@ -114,7 +118,7 @@ class EndpointResources:
             raise DeploymentError(f"Could not remove {self.name}: {error}\n{self._cleanup_hint}") from error
 
     def _check_name_is_free(self) -> None:
-        """So that cleaning up can never remove what was there before."""
+        """Raises if a resource has this name already, so that a clean-up never removes what existed before."""
         for kind, label in KINDS.items():
             with as_deployment_error(f"deploy {self.name}"):
                 taken = self.account.describe(kind, self.name)
@@ -145,13 +149,16 @@ class EndpointResources:
 
     def _undo_endpoint(self) -> None:
         if "Scaling" in self.made:
-            with contextlib.suppress(*AWS_ERRORS):  # what costs money is the endpoint
+            with contextlib.suppress(*AWS_ERRORS):  # go on, as the endpoint is what costs money
                 self.scaling.remove()
         if not self._remove_endpoint(is_new=True) and self._is_unseen:
-            raise DeploymentError("SageMaker has not shown the endpoint since it accepted it.")
+            raise DeploymentError("SageMaker accepted the endpoint but has not listed it yet, so it may still appear.")
 
     def _remove_endpoint(self, *, is_new: bool = False) -> Description | None:
-        """SageMaker refuses to delete an endpoint that is changing."""
+        """Deletes the endpoint and returns its last description.
+
+        It waits first, as SageMaker refuses to delete an endpoint that is changing.
+        """
         if (endpoint := self.account.wait_until_stable(self.name, is_new=is_new)) is None:
             return None
         self.account.delete("Endpoint", self.name)
@@ -161,5 +168,6 @@ class EndpointResources:
 
 
 def was_rejected(error: ClientError) -> bool:
+    """Returns whether the call certainly had no effect: AWS refused its first attempt with a client error."""
     metadata = error.response["ResponseMetadata"]
     return metadata["HTTPStatusCode"] < 500 and not metadata.get("RetryAttempts")

@@ -1,4 +1,4 @@
-"""An endpoint as it runs now."""
+"""Reads the current state of an endpoint from AWS."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,7 +11,7 @@ from omni_sm_serve.errors import DeploymentError
 
 @dataclass(frozen=True)
 class LiveEndpoint:
-    """A configuration or model that has been deleted is empty."""
+    """Holds AWS's descriptions of an endpoint. That of a deleted configuration or model is an empty dict."""
 
     endpoint: Description
     config: Description
@@ -38,11 +38,14 @@ class LiveEndpoint:
         return [pool["InstanceType"] for pool in pools if "InstanceType" in pool]
 
     def instances(self, which: str) -> int:
-        """`which` is Current or Desired."""
+        """Returns the instance count over all variants. `which` is "Current" or "Desired"."""
         return sum(variant.get(f"{which}InstanceCount", 0) for variant in self.endpoint.get("ProductionVariants", ()))
 
     def summary(self) -> dict[str, Any]:
-        """What has a value, for people. No variable is shown but the model's, as they may hold secrets."""
+        """Returns the facts that `status` prints.
+
+        It shows no variable but the model's name, as they may hold secrets.
+        """
         endpoint, variables = self.endpoint, self.container.get("Environment", {})
         results = self.config.get("AsyncInferenceConfig", {}).get("OutputConfig", {}).get("S3OutputPath")
         facts = {

@@ -1,4 +1,4 @@
-"""The configurations and models that `deploy` has made for an endpoint, and removing those that nothing uses."""
+"""Finds the configurations and models that `deploy` has made for an endpoint, and removes the unused ones."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,10 @@ from omni_sm_serve.aws.control.update_calls import is_ours, revision_prefix
 
 
 def all_names(account: Account, endpoint: str) -> set[str]:
-    """Also those of an update that was interrupted, where the caller may list them."""
+    """Returns the names of the endpoint's configurations and models.
+
+    Those of updates, even interrupted ones, are included if the caller may list them.
+    """
     found = {endpoint}
     try:
         for kind in ("EndpointConfig", "Model"):
@@ -19,7 +22,10 @@ def all_names(account: Account, endpoint: str) -> set[str]:
 
 
 def remove_unused(account: Account, names: Iterable[str]) -> list[str]:
-    """Returns the kinds of which any was removed. An endpoint needs both to add or replace an instance."""
+    """Removes the named configurations and models that no endpoint uses, and returns the kinds that it removed.
+
+    An endpoint needs both to add or replace an instance.
+    """
     present = [
         (kind, name) for kind in ("EndpointConfig", "Model") for name in sorted(names) if account.describe(kind, name)
     ]

@@ -1,4 +1,4 @@
-"""Application Auto Scaling for an endpoint's one variant."""
+"""Configures Application Auto Scaling for an endpoint's only variant."""
 
 from typing import Any, NamedTuple
 
@@ -11,9 +11,11 @@ _COOLDOWNS = {"ScaleInCooldown": 900, "ScaleOutCooldown": 300}
 
 
 class Bounds(NamedTuple):
+    """Holds the lowest and highest instance count of an endpoint's autoscaling."""
+
     least: int
     most: int
-    # The target of our policy, which its user may have tuned.
+    # This is the target value of our tracking policy, which a user may have tuned. It is None without that policy.
     load: float | None
 
     @property
@@ -28,6 +30,8 @@ def bounds_of(wanted: Deployment) -> Bounds | None:
 
 
 class Scaling:
+    """Reads, applies and removes the autoscaling policies of one endpoint."""
+
     def __init__(self, account: Account, endpoint: str) -> None:
         self._account = account
         self._endpoint = endpoint
@@ -40,7 +44,10 @@ class Scaling:
         }
 
     def current(self) -> Bounds | None:
-        """None also for a caller who may not ask, as most who use no autoscaling may not."""
+        """Returns the bounds, or None without autoscaling.
+
+        Denied access also gives None, as most callers who use no autoscaling lack the permission.
+        """
         try:
             targets = self._scaling.describe_scalable_targets(
                 ServiceNamespace="sagemaker", ResourceIds=[self._target["ResourceId"]]
@@ -68,7 +75,7 @@ class Scaling:
             self._add_scale_from_zero()
 
     def remove(self) -> None:
-        """Its policies go with it, and the alarms of target tracking."""
+        """Deregisters the scalable target, which also removes its policies and the alarms of target tracking."""
         if _WAKING in self._policies():
             self._account.client("cloudwatch").delete_alarms(AlarmNames=[self._alarm])
         self._scaling.deregister_scalable_target(**self._target)
@@ -88,7 +95,10 @@ class Scaling:
         return {"MetricName": name, "Namespace": "AWS/SageMaker", "Dimensions": dimensions, "Statistic": "Average"}
 
     def _add_scale_from_zero(self) -> None:
-        """Target tracking would wait until more than its target are queued."""
+        """Adds a policy that starts an instance for a single queued request.
+
+        Target tracking would wait until the backlog exceeds its target.
+        """
         policy = self._scaling.put_scaling_policy(
             **self._target,
             PolicyName=_WAKING,

@@ -1,4 +1,4 @@
-"""Changing a live endpoint. SageMaker starts a new fleet beside the old, and moves the traffic once that is healthy."""
+"""Updates a live endpoint. SageMaker starts a new fleet beside the old, and moves the traffic once that is healthy."""
 
 import contextlib
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ def update(resources: EndpointResources, wanted: Deployment, *, keep_instance_co
         if wanted.tags:
             account.client("sagemaker").add_tags(ResourceArn=endpoint["EndpointArn"], Tags=config["Tags"])
         old = revisions.all_names(account, wanted.name) | {live.endpoint["EndpointConfigName"]}
-        # Not those of an update that someone else has begun meanwhile.
+        # Newer names stay: they belong to an update that someone else has begun meanwhile.
         new = change["EndpointConfigName"]
         revisions.remove_unused(
             account, [name for name in old if is_ours(wanted.name, name) and (name == wanted.name or name < new)]
@@ -52,7 +52,7 @@ def update(resources: EndpointResources, wanted: Deployment, *, keep_instance_co
 
 
 def _tags_of(account: Account, live: LiveEndpoint) -> dict[str, str]:
-    """An account that demands tags does so of the new model and configuration too."""
+    """Returns the endpoint's tags, as an account that requires tags also requires them on the new resources."""
     pages = account.client("sagemaker").get_paginator("list_tags").paginate(ResourceArn=live.endpoint["EndpointArn"])
     try:
         return {tag["Key"]: tag["Value"] for tag in pages.search("Tags") if tag and not tag["Key"].startswith("aws:")}
@@ -71,6 +71,7 @@ def _bounds_after(live: LiveEndpoint, wanted: Deployment) -> Bounds | None:
 
 
 def _dropped(live: LiveEndpoint, wanted: Deployment, model: Description) -> list[str]:
+    """Returns the options and variables that the live endpoint has and the update leaves out."""
     queue = live.config.get("AsyncInferenceConfig", {})
     at_once = queue.get("ClientConfig", {}).get("MaxConcurrentInvocationsPerInstance")
     options = {
@@ -83,7 +84,10 @@ def _dropped(live: LiveEndpoint, wanted: Deployment, model: Description) -> list
 
 
 def _switch(resources: EndpointResources, live: LiveEndpoint, change: dict[str, Any]) -> Description:
-    """Once SageMaker may have the new configuration, that must stay, whatever happens to this command."""
+    """Calls UpdateEndpoint and waits for the outcome.
+
+    Once SageMaker may be using the new configuration, no clean-up may remove it, whatever happens to this command.
+    """
     account, made, resources.made = resources.account, resources.made, {}
     goes_on = f"The update may go on. Run: omni-sm-serve status {resources.name} --region {account.region}"
     account.report(f"Updating the endpoint {resources.name}")
@@ -118,11 +122,14 @@ def _check(live: LiveEndpoint, wanted: Deployment) -> None:
     }
     if lost := [option for option, is_lost in protections.items() if is_lost]:
         raise DeploymentError(
-            f"The endpoint has {', '.join(lost)}, and an update keeps only what it is given. Give that again, or "
-            "deploy under a new name to do without."
+            f"The endpoint has {', '.join(lost)}, and an update keeps only what it is given. Pass that again, or "
+            "deploy under a new name to drop it."
         )
     if _changes_type(live, wanted) and live.bounds and not live.bounds.is_ours:
-        raise DeploymentError("SageMaker changes no instance type under autoscaling. Deregister your own first.")
+        raise DeploymentError(
+            "SageMaker cannot change the instance type while autoscaling is on. Deregister the endpoint's scalable "
+            "target first: `deploy` did not create it, and so leaves it alone."
+        )
 
 
 def _changes_type(live: LiveEndpoint, wanted: Deployment) -> bool:
@@ -131,6 +138,7 @@ def _changes_type(live: LiveEndpoint, wanted: Deployment) -> bool:
 
 @contextlib.contextmanager
 def _scaling_paused(resources: EndpointResources, live: LiveEndpoint, wanted: Deployment) -> Iterator[None]:
+    """Removes autoscaling while the instance type changes, as SageMaker requires, and restores it afterwards."""
     if not (live.bounds and _changes_type(live, wanted)):
         yield
         return

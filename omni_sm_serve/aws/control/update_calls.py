@@ -12,7 +12,10 @@ from omni_sm_serve.aws.control.deployment import Deployment, tags_parameter
 def update_calls(
     wanted: Deployment, instances: int | None = None, tags: Mapping[str, str] | None = None
 ) -> dict[str, dict[str, Any]]:
-    """An update needs a configuration and a model of another name. These names sort by their time."""
+    """Returns the parameters of CreateModel, CreateEndpointConfig and UpdateEndpoint, in that order.
+
+    An update needs a configuration and a model with a new name. That name ends in the time, so that names sort by age.
+    """
     model, config, _ = wanted.requests().values()
     name = f"{revision_prefix(wanted.name)}{datetime.now(UTC):%y%m%d%H%M%S%f}"[:-3]
     (variant,) = config["ProductionVariants"]
@@ -26,9 +29,10 @@ def update_calls(
 
 
 def revision_prefix(endpoint: str) -> str:
+    """Returns the start of the names that updates give to this endpoint's configurations and models."""
     return f"{endpoint[:40]}-{hashlib.sha256(endpoint.encode()).hexdigest()[:6]}-"
 
 
 def is_ours(endpoint: str, name: str) -> bool:
-    """Whether `deploy` gives that name to a configuration or model of the endpoint."""
+    """Returns whether `name` is one that `deploy` gives to a configuration or model of the endpoint."""
     return name == endpoint or bool(re.fullmatch(rf"{revision_prefix(endpoint)}\d{{15}}", name))

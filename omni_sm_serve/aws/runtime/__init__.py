@@ -1,1 +1,1 @@
-"""Calling an endpoint or a container."""
+"""Calls a SageMaker endpoint or a container."""

@@ -1,4 +1,4 @@
-"""Asynchronous inference: hand the request to SageMaker's queue, then look in S3 for the outcome."""
+"""Implements asynchronous inference: it queues the request with SageMaker, and then polls S3 for the outcome."""
 
 import contextlib
 import posixpath
@@ -36,7 +36,7 @@ class AsyncInference:
             return s3.client(self._session)
 
     def enqueue(self, parameters: dict[str, Any], body: bytes, s3_input: str | None) -> Receipt:
-        _ = self._s3  # so that nothing is generated for a caller who could not collect it
+        _ = self._s3  # fail now if there can be no S3 client, as the result could not be collected
         staged = self._stage(body, s3_input)
         source: dict[str, Any] = {"InputLocation": staged} if staged else {"Body": body or b"{}"}
         try:
@@ -56,14 +56,17 @@ class AsyncInference:
         )
 
     def outcome(self, receipt: Receipt) -> Reply | InvocationError | None:
-        """None while neither object is there. An uploaded request is removed once one is, and not before."""
+        """Returns the reply or the failure, or None while S3 has neither.
+
+        The uploaded request is deleted only once there is an outcome.
+        """
         try:
             found: Reply | InvocationError | None = self._read(receipt.location)
             if not found and receipt.failure and (failed := self._read(receipt.failure)):
                 found = _failure(failed.body)
         except s3.TransferError as error:
             raise InvocationError(
-                f"Could not look for the result, which takes s3:GetObject and s3:ListBucket: {error.__cause__}. "
+                f"Could not poll for the result, which needs s3:GetObject and s3:ListBucket: {error.__cause__}. "
                 f"{receipt.location_hint}"
             ) from error.__cause__
         if found:
@@ -71,6 +74,10 @@ class AsyncInference:
         return found
 
     def _stage(self, body: bytes, prefix: str | None) -> str | None:
+        """Uploads the body under `prefix` and returns its URI.
+
+        Without a prefix, it verifies that the body fits inline.
+        """
         if prefix is None:
             if len(body) > _INLINE_BYTES:
                 raise InvocationError(
@@ -86,7 +93,7 @@ class AsyncInference:
     def _discard(self, location: str | None) -> None:
         if location:
             bucket, key = s3.split(location)
-            with contextlib.suppress(BotoCoreError, ClientError):  # not worth losing the result for
+            with contextlib.suppress(BotoCoreError, ClientError):  # a failed clean-up must not lose the result
                 self._s3.delete_object(Bucket=bucket, Key=key)
 
     def _read(self, location: str) -> Reply | None:
@@ -100,7 +107,10 @@ class AsyncInference:
 
 
 def _failure(body: bytes) -> InvocationError:
-    """AWS does not document what a failure's object holds. The gateway's own errors carry their status."""
+    """Returns the error for a failure object.
+
+    AWS does not document its format, but the gateway's own errors carry their status.
+    """
     if status := re.search(rb'"code"\s*:\s*([45]\d\d)\b', body):
         return transport.status_error(int(status[1]), body)
     return InvocationError(f"The request failed: {read_engine_error(500, body)}")

@@ -1,4 +1,4 @@
-"""A bidirectional stream to an endpoint. boto3 lacks the operation, so this is on AWS's asyncio client."""
+"""Opens a bidirectional stream to an endpoint. boto3 lacks the operation, so this uses AWS's asyncio client."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,10 @@ _CLOSE_SECONDS = 2.0
 
 @contextlib.contextmanager
 def open_socket(name: str, route: str, region: str, keys: ReadOnlyCredentials, timeout: float) -> Iterator[Socket]:
-    """The event loop has a thread of its own, so this also works where one is running, as in a notebook."""
+    """Yields an open stream.
+
+    Its event loop runs in its own thread, so this also works where a loop is already running, as in a notebook.
+    """
     path, _, query = route.partition("?")
     call = models.InvokeEndpointWithBidirectionalStreamInput(
         endpoint_name=name,
@@ -50,7 +53,7 @@ async def _open(
         region=region,
         transport=AWSCRTHTTPClient(),
         max_attempts=1,
-        # boto3's credentials, so that every mode has the same identity.
+        # Use boto3's credentials, so that every mode has the same identity.
         aws_credentials_identity_resolver=StaticCredentialsResolver(),
         aws_access_key_id=keys.access_key,
         aws_secret_access_key=keys.secret_key,

@@ -1,4 +1,4 @@
-"""From Python values to what is sent: JSON with its attachments, or the messages of a conversation."""
+"""Encodes Python values for sending: JSON with inline attachments, or the messages of a bidirectional stream."""
 
 import base64
 import json
@@ -15,12 +15,12 @@ from omni_sm_serve.protocol.fields import Kind, kind_of
 Body = Mapping[str, Any]
 Messages = Sequence[Body | bytes]
 
-# Where the engine reads base64 and not a data URL: chat's input_audio, and the sockets' frames and samples.
+# Under these keys the engine reads bare base64, not a data URL: chat's input_audio, and sockets' frames and samples.
 _BARE_BASE64_KEYS = ("data", "audio")
 
 
 def to_json(body: Body) -> str:
-    """A Path or bytes, at any depth, becomes inline media."""
+    """Encodes the body as JSON. A Path or bytes, at any depth, becomes inline media."""
     try:
         return json.dumps(_inline(body, ""), allow_nan=False, separators=(",", ":"))
     except (TypeError, ValueError) as error:
@@ -28,7 +28,10 @@ def to_json(body: Body) -> str:
 
 
 def messages_for(path: str, body: Body | Messages) -> Messages:
-    """The two sockets that generate from one text also take the body of their HTTP twin."""
+    """Returns the messages to send on a socket.
+
+    The speech and video sockets also accept the body of the matching HTTP route.
+    """
     if not isinstance(body, Mapping):
         return body
     if "type" in body:
@@ -44,7 +47,10 @@ def messages_for(path: str, body: Body | Messages) -> Messages:
 
 
 def attach_files(value: Any, name: str = "") -> Any:
-    """Makes a Path of each "@FILE". Only in media fields, so that a prompt or a chat message may begin with an @."""
+    """Replaces each "@FILE" in a media field by a Path.
+
+    Other fields stay, so that a prompt or a chat message may begin with an @.
+    """
     if isinstance(value, dict):
         return {key: attach_files(item, key) for key, item in value.items()}
     if isinstance(value, list):

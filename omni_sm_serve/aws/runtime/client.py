@@ -1,4 +1,4 @@
-"""One client for an endpoint or a container, in SageMaker's four modes."""
+"""Defines the client that calls an endpoint or a container, in each of SageMaker's four modes."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -69,14 +69,14 @@ class Client:
         )
 
     def invoke(self, route: str | None, body: Body | None = None, *, attributes: str = "") -> Result:
-        """A realtime call."""
+        """Makes a realtime call, and returns its result."""
         reply = self.send(_request(route, body, attributes))
         return _result(reply, [reply.body], body)
 
     def invoke_stream(
         self, route: str | None, body: Body | None = None, *, attributes: str = "", on_text: OnText | None = None
     ) -> Result:
-        """A streamed call, put back together. `on_text` gets the text as it comes.
+        """Makes a streamed call, and assembles its result. `on_text` gets the text as it arrives.
 
         On routes that can stream, `"stream": true` is added unless the body has `stream` or `stream_format`.
         """
@@ -94,7 +94,7 @@ class Client:
         s3_input: str | None = None,
         on_progress: Progress | None = None,
     ) -> Result:
-        """An asynchronous call, waited for. See `send_async`."""
+        """Makes an asynchronous call, and waits for its result. See `send_async`."""
         reply = self.send_async(_request(route, body, attributes), s3_input=s3_input, on_progress=on_progress)
         return _result(reply, [reply.body], body)
 
@@ -115,7 +115,7 @@ class Client:
         return self._submission(structs.replace(receipt, is_pcm=_asked_format(body) == "pcm"))
 
     def resume(self, token: str) -> Submission:
-        """Picks up a submission to the same target, by its `token`."""
+        """Returns the submission that `token` identifies. It must have been made to the same target."""
         return self._submission(Receipt.from_token(token))
 
     def converse(self, route: str, messages: Body | Messages, *, on_text: OnText | None = None) -> Result:
@@ -139,23 +139,23 @@ class Client:
                     parser.add_piece(answer)
                 elif parser.add_event(answer) in final_events:
                     awaited -= 1
-        # AWS's client reports a lost connection as a normal end, so only the last word shows that nothing is missing.
+        # AWS's client reports a lost connection as a normal end, so only the final event shows that all has arrived.
         if awaited and path in _SESSION_ROUTES:
             raise transport.closed_error(None, "it ended before session.done.")
         return parser.result()
 
     def send(self, request: Request) -> Reply:
-        """InvokeEndpoint, with the body as given and the reply as it came."""
+        """Calls InvokeEndpoint with the body as given, and returns the reply unparsed."""
         return self._target.send(request)
 
     def open_stream(self, request: Request) -> AbstractContextManager[Stream]:
-        """InvokeEndpointWithResponseStream. Use it in `with`, and iterate over the Stream for chunks of bytes."""
+        """Calls InvokeEndpointWithResponseStream. Use it in `with`, and iterate over the Stream for chunks of bytes."""
         return self._target.open_stream(request)
 
     def send_async(
         self, request: Request, *, s3_input: str | None = None, on_progress: Progress | None = None
     ) -> Reply:
-        """InvokeEndpointAsync, then a wait for the result in S3. `on_progress` is told what is being waited for.
+        """Calls InvokeEndpointAsync, and waits for the result in S3. `on_progress` is told what it is waiting for.
 
         The request travels inline, which holds 128,000 bytes, unless `s3_input` names a prefix to upload it under.
         A container has no queue, and gets the ordinary call that SageMaker would make.
@@ -167,7 +167,7 @@ class Client:
         return AsyncRequest(self._target.enqueue(request, s3_input), self._timeout, self._target).reply(on_progress)
 
     def connect(self, route: str) -> AbstractContextManager[Socket]:
-        """InvokeEndpointWithBidirectionalStream. Use it in `with`. The route may have a query string."""
+        """Calls InvokeEndpointWithBidirectionalStream. Use it in `with`. The route may have a query string."""
         return self._target.connect(route)
 
     @property
@@ -212,6 +212,6 @@ def _asked_format(body: Body | None) -> object:
 
 
 def _final_events(path: str) -> tuple[str, ...]:
-    """The events that end a piece of work. /v1/realtime has no word for that but the end of its audio."""
+    """Returns the types of the events that end a response. /v1/realtime signals that only by the end of its audio."""
     audio = ("response.audio.done", "response.output_audio.done") if path == "/v1/realtime" else ()
     return ("session.done", "response.done", *audio)

@@ -1,4 +1,4 @@
-"""Calling a container directly, as SageMaker would."""
+"""Calls a container directly, as SageMaker would."""
 
 import contextlib
 import ssl
@@ -15,6 +15,8 @@ from omni_sm_serve.protocol.attributes import HEADER
 
 
 class Container:
+    """Sends requests to a container's /invocations, and opens WebSockets to it."""
+
     def __init__(self, url: str, timeout: float, api_key: str | None) -> None:
         try:
             address = httpx.URL(url)
@@ -39,7 +41,7 @@ class Container:
         headers = {**self._headers, "Content-Type": request.content_type, HEADER.decode(): request.custom_attributes}
         timeout = httpx.Timeout(self._timeout, connect=transport.CONNECT_SECONDS)
         with contextlib.ExitStack() as stack:
-            # A connection for each call: a kept one can go stale, and HTTPX's pool is slow when many threads share it.
+            # Each call connects anew: a kept connection can go stale, and HTTPX's pool is slow under many threads.
             client = stack.enter_context(httpx.Client(timeout=timeout, verify=self._tls or False, trust_env=False))
             with self._errors():
                 call = client.stream("POST", f"{self._url}/invocations", headers=headers, content=request.body)

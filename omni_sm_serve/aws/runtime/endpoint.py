@@ -1,4 +1,4 @@
-"""Calling a SageMaker endpoint through boto3."""
+"""Calls a SageMaker endpoint through boto3."""
 
 import contextlib
 import re
@@ -29,6 +29,8 @@ _BROKEN_OFF = (HTTPClientError, IncompleteReadError, urllib3_errors.HTTPError)
 
 
 class Endpoint:
+    """Sends requests to a SageMaker endpoint. It never retries, as a retry would generate a second time."""
+
     def __init__(self, name: str, session: Session, timeout: float, component: str | None) -> None:
         self._name = name
         self._component = component

@@ -1,4 +1,4 @@
-"""All that is needed to collect a request's result later. Users keep it as a token, so it is a stored format."""
+"""Defines the record needed to collect a request's result later. Users keep it as a token, so it is a stored format."""
 
 import time
 from typing import Literal, Self
@@ -9,16 +9,18 @@ from omni_sm_serve.errors import InvocationError
 
 
 class Receipt(msgspec.Struct, frozen=True, kw_only=True):
+    """Identifies a submitted request, and says where its result will be."""
+
     format: Literal[1] = 1
     kind: Literal["async", "job"]
     id: str
-    # An S3 object, or the route of a job's video.
+    # This is an S3 object, or the route of a job's video.
     location: str
     submitted_at: float = msgspec.field(default_factory=time.time)
-    # S3 objects: where an error would appear, and the uploaded request.
+    # These S3 objects are where an error would appear, and where the request was uploaded.
     failure: str | None = None
     staged: str | None = None
-    # Of the request. S3 may lose the content type that tells raw PCM apart.
+    # The request asked for raw PCM. S3 may lose the content type that would show it.
     is_pcm: bool = False
     ignored: tuple[str, ...] = ()
 
@@ -27,7 +29,9 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
         try:
             return msgspec.json.decode(token, type=cls)
         except msgspec.DecodeError as error:
-            raise InvocationError(f"This is not the token of a submission, or is a later release's: {error}") from None
+            raise InvocationError(
+                f"This is not the token of a submission, or a later release made it: {error}"
+            ) from None
 
     @property
     def token(self) -> str:

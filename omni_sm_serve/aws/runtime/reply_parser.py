@@ -1,4 +1,4 @@
-"""From the engine's many kinds of reply to one Result."""
+"""Parses each kind of reply that the engine gives, whole or streamed, into a Result."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -15,16 +15,20 @@ OnText = Callable[[str], None]
 _PLACEHOLDER = "<media>"
 _PCM = ("pcm", "pcm16", "audio/pcm")
 _JOINABLE = ("wav", *_PCM)
-# Events that carry the next piece of a sound, and the keys that it may be under.
+# These events carry the next chunk of audio, under one of these keys.
 _AUDIO_EVENTS = ("speech.audio.delta", "audio.chunk", "response.audio.delta", "response.output_audio.delta")
 _AUDIO_KEYS = ("audio", "audio_b64", "data", "delta")
 _TEXT_EVENTS = ("response.text.delta", "response.output_text.delta", "transcription.delta", "ar_delta")
-# How the type of a stream's last event ends, on the routes that send no [DONE].
+# On routes that send no [DONE], the type of a stream's last event ends in one of these.
 _LAST_EVENTS = (".done", ".completed", ".incomplete", "_stop")
 
 
 def read_reply(content_type: str, chunks: Iterable[bytes], asked_format: Any, on_text: OnText | None = None) -> Result:
-    """`asked_format` is the request's. It tells raw PCM apart where the content type was lost, as it may be in S3."""
+    """Parses a whole reply or an event stream into a Result.
+
+    `asked_format` is the request's response_format. It identifies raw PCM where the content type was lost, as it may be
+    in S3.
+    """
     parser = ReplyParser(on_text)
     kind = content_type.partition(";")[0].strip().lower()
     if kind != "text/event-stream":
@@ -43,7 +47,7 @@ def read_reply(content_type: str, chunks: Iterable[bytes], asked_format: Any, on
 
 @dataclass
 class _Track:
-    """A file that arrives in pieces."""
+    """Collects the pieces of one media file."""
 
     format: str | None = None
     rate: int = wav.DEFAULT_RATE
@@ -59,6 +63,8 @@ class _Track:
 
 
 class ReplyParser:
+    """Collects the media, text and JSON documents of one reply, from its body or its events."""
+
     def __init__(self, on_text: OnText | None = None) -> None:
         self._on_text = on_text
         self._tracks: list[_Track] = []
@@ -84,7 +90,7 @@ class ReplyParser:
             self._tracks.append(_Track("pcm" if asked_format == "pcm" else kind, pieces=[body]))
 
     def add_event(self, text: str | bytes) -> str:
-        """Takes one JSON event, and returns its type. An event that reports an error raises it."""
+        """Adds one JSON event, and returns its type. Raises InvocationError if the event reports an error."""
         event = _parse(text)
         if not isinstance(event, dict):
             self._documents.append(event)
@@ -110,7 +116,10 @@ class ReplyParser:
             (self._open or self._begin(None)).pieces.append(data)
 
     def _begin(self, form: str | None, rate: int | None = None) -> _Track:
-        """Sentences of plain samples make one file. Compressed ones cannot be joined, so each gets its own."""
+        """Starts a track, or continues the open one for WAV and PCM.
+
+        Compressed audio cannot be concatenated, so each of its sentences gets its own file.
+        """
         if not (self._open and form in _JOINABLE and self._open.format == form):
             self._open = _Track(form, rate or wav.DEFAULT_RATE)
             self._tracks.append(self._open)
@@ -164,10 +173,11 @@ def _parse(text: str | bytes) -> Any:
     try:
         return json.loads(text)
     except ValueError as error:
-        raise InvocationError(f"The reply is not the JSON that it should be: {error}") from None
+        raise InvocationError(f"The reply is not valid JSON: {error}") from None
 
 
 def _take(holder: dict[str, Any], key: str) -> bytes:
+    """Decodes the base64 media under `key`, and leaves a placeholder in its place."""
     try:
         data = media.to_upload(key, holder[key]).read()
     except BadRequestError:

@@ -1,4 +1,4 @@
-"""What a call produced, and saving it."""
+"""Defines the parsed result of a call, and saves its media."""
 
 import os
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from omni_sm_serve.protocol.media import suffix_for
 
 @dataclass(frozen=True)
 class Media:
-    """The bytes of one playable file."""
+    """Holds the bytes of one playable file."""
 
     content_type: str
     data: bytes = field(repr=False)
@@ -22,16 +22,16 @@ class Media:
 
 @dataclass(frozen=True)
 class Result:
-    """A reply, taken apart. The same request gives the same media and text in every mode."""
+    """Holds a parsed reply. The same request gives the same media and text in every mode."""
 
     media: tuple[Media, ...] = ()
-    # What a chat or completion model wrote.
+    # This is the text that a chat or completion model wrote.
     text: str = ""
-    # The JSON reply, or each JSON event of a stream. Inline media is replaced by "<media>".
+    # This holds the JSON reply, or each JSON event of a stream. Inline media is replaced by "<media>".
     documents: tuple[Any, ...] = ()
-    # Why items of a batch failed. The other items are in `media`.
+    # Each message says why one item of a batch failed. The other items are in `media`.
     failures: tuple[str, ...] = ()
-    # The request's fields that nothing read. SageMaker does not return them for an asynchronous call.
+    # The server ignored these fields of the request. SageMaker does not return them for an asynchronous call.
     ignored: tuple[str, ...] = ()
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Server-sent events, from chunks that are cut anywhere."""
+"""Parses server-sent events from chunks that may be split at any byte."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,7 +6,7 @@ from omni_sm_serve.errors import InvocationError
 
 
 def event_data(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """The data of each event, as soon as the event is complete."""
+    """Yields the data of each event, as soon as the event is complete."""
     data: list[bytes] = []
     for line in _lines(chunks):
         if line.startswith(b"data:"):

@@ -1,4 +1,4 @@
-"""Requests whose result is collected later: on an async endpoint, or as a video job."""
+"""Tracks requests whose result is collected later: those on an async endpoint, and video jobs."""
 
 import json
 import time
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 State = Literal["queued", "in_progress", "completed", "failed"]
 
-# For so long, looking may fail in a way that passes. Unlike a generation, a look is safe to repeat.
+# A poll that fails transiently is retried for this long. Unlike a generation, a poll is safe to repeat.
 OUTAGE_SECONDS = 60.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 # SageMaker queues a request for up to six hours.
@@ -30,7 +30,10 @@ _ASYNC_LIFE_SECONDS = 6 * 3600 + LONGEST_CALL_SECONDS
 
 
 class Submission(ABC):
-    """What `Client.submit` returns. Another process gets the same from `Client(target).resume(token)`."""
+    """Tracks a request that `Client.submit` started.
+
+    Another process gets the same handle from `Client(target).resume(token)`.
+    """
 
     def __init__(self, receipt: Receipt, timeout: float) -> None:
         self._receipt = receipt
@@ -38,28 +41,29 @@ class Submission(ABC):
 
     @property
     def id(self) -> str:
-        """SageMaker's InferenceId, or the job's id."""
+        """Returns SageMaker's InferenceId, or the job's id."""
         return self._receipt.id
 
     @property
     def location(self) -> str:
-        """Where the result will be: an S3 object, or the route of the job's video."""
+        """Returns where the result will be: an S3 object, or the route of the job's video."""
         return self._receipt.location
 
     @property
     def token(self) -> str:
-        """One line of text, which holds neither the request nor credentials."""
+        """Returns one line of text for `Client.resume`. It holds neither the request nor credentials."""
         return self._receipt.token
 
     @abstractmethod
     def status(self) -> State:
-        """Looks once. An async request reads "in_progress" while it is queued too."""
+        """Polls once, and returns the state. An async request is "in_progress" even while it is queued."""
 
     @abstractmethod
     def result(self, *, on_progress: Progress | None = None) -> Result:
-        """Waits for it, up to the client's time-out. Raises InvocationError if the request failed."""
+        """Waits for the result, up to the client's time-out. Raises InvocationError if the request failed."""
 
     def _polls(self, more: str = "") -> Iterator[None]:
+        """Yields once for each poll, with a growing pause in between. Raises when the time-out has passed."""
         deadline, pause = time.monotonic() + self._timeout, _FIRST_PAUSE
         while True:
             yield
@@ -72,6 +76,8 @@ class Submission(ABC):
 
 
 class AsyncRequest(Submission):
+    """Tracks a request to an async endpoint, by polling S3."""
+
     def __init__(self, receipt: Receipt, timeout: float, endpoint: "Endpoint") -> None:
         super().__init__(receipt, timeout)
         self._endpoint = endpoint
@@ -104,11 +110,15 @@ class AsyncRequest(Submission):
     def _poll(self) -> Reply | InvocationError | None:
         self._outcome = self._outcome or self._endpoint.outcome(self._receipt)
         if not self._outcome and time.time() > self._receipt.submitted_at + _ASYNC_LIFE_SECONDS:
-            return InvocationError(f"SageMaker has given the request up, or {self.location} was removed.")
+            return InvocationError(
+                f"The request has expired in SageMaker's queue, or {self.location} was removed. Submit it again."
+            )
         return self._outcome
 
 
 class VideoJob(Submission):
+    """Tracks a job of /v1/videos, by polling the server."""
+
     def __init__(self, receipt: Receipt, timeout: float, target: "Container | Endpoint") -> None:
         super().__init__(receipt, timeout)
         self._target = target
@@ -137,12 +147,14 @@ class VideoJob(Submission):
         except InvocationError as error:
             if error.status not in (400, 404, 422, 500):  # without a store, the poll of a failed job is an error
                 raise
-            gone = " It has expired, or is on another instance and there is no OMNI_SM_STORE." * (error.status == 404)
-            return {"status": "failed", "error": {"code": error.status, "message": f"{error}{gone}"}}
+            message = str(error)
+            if error.status == 404:
+                message += " It has expired, or is on another instance and there is no OMNI_SM_STORE."
+            return {"status": "failed", "error": {"code": error.status, "message": message}}
         return job_in(reply)
 
     def _download(self) -> Result:
-        """As a stream, to which SageMaker's limit on a reply's size does not apply."""
+        """Downloads the video as a response stream, to which SageMaker's limit on a reply's size does not apply."""
         with self._target.open_stream(Request(self.location, b"{}")) as stream:
             return read_reply(stream.content_type, stream, None)
 

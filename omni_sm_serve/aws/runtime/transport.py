@@ -1,4 +1,4 @@
-"""Calls and replies as bytes: what a container and an endpoint have in common."""
+"""Defines the raw requests, replies and errors that calls to a container and to an endpoint share."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,7 +13,10 @@ CONNECT_SECONDS = 30.0
 
 @dataclass(frozen=True)
 class Request:
-    """One call to /invocations. `attributes` are custom attributes besides the route, such as "adapter=ink"."""
+    """Describes one call to /invocations.
+
+    `attributes` are custom attributes besides the route, such as "adapter=ink".
+    """
 
     route: str | None
     body: bytes = field(default=b"", repr=False)
@@ -30,13 +33,13 @@ class Request:
 
     @property
     def custom_attributes(self) -> str:
-        """The value of the X-Amzn-SageMaker-Custom-Attributes header."""
+        """Returns the value of the X-Amzn-SageMaker-Custom-Attributes header."""
         return ",".join(filter(None, (self.route and f"route={self.route}", self.attributes.strip())))
 
 
 @dataclass(frozen=True)
 class Reply:
-    """A whole, successful reply."""
+    """Holds a whole, successful reply."""
 
     content_type: str
     body: bytes = field(repr=False)
@@ -45,7 +48,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Stream:
-    """A successful reply that is still arriving. Iterate over it once; chunks may be cut anywhere."""
+    """Holds a successful reply that is still arriving. Iterate over it once; chunks may be split at any byte."""
 
     content_type: str
     chunks: Iterator[bytes]
@@ -56,13 +59,13 @@ class Stream:
 
 
 class Socket(Protocol):
-    """A bidirectional stream. Text frames are `str`, binary frames are `bytes`."""
+    """Sends and receives on a bidirectional stream. Text frames are `str`, and binary frames are `bytes`."""
 
     def send(self, frame: str | bytes) -> None:
-        """Does nothing once the other side has closed: `receive` then says why."""
+        """Sends one frame. It does nothing once the other side has closed: `receive` then says why."""
 
     def receive(self) -> str | bytes | None:
-        """The next whole frame, or None after a normal close. Any other close raises InvocationError."""
+        """Returns the next whole frame, or None after a normal close. Any other close raises InvocationError."""
 
 
 def status_error(status: int, body: bytes) -> InvocationError:
@@ -71,7 +74,7 @@ def status_error(status: int, body: bytes) -> InvocationError:
 
 
 def is_retryable(error: InvocationError) -> bool:
-    """Whether nothing was generated, and the same request may succeed after a pause."""
+    """Returns whether nothing was generated, and the same request may succeed after a pause."""
     return error.aws_status == 429 if isinstance(error, UndeliveredError) else error.status in (429, 503)
 
 

@@ -1,4 +1,4 @@
-"""One playable WAV from streamed audio. The `wave` module reads neither float samples nor a header without sizes."""
+"""Joins streamed audio into one playable WAV. The `wave` module reads neither float samples nor unsized headers."""
 
 import struct
 from collections.abc import Sequence
@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from omni_sm_serve.errors import InvocationError
 from omni_sm_serve.protocol.media import sniff_type
 
-# What the engine's raw PCM is taken to be when it does not say: 16 bits, mono, at this rate.
+# Raw PCM from the engine is 16-bit mono, at this rate unless the engine names another.
 DEFAULT_RATE = 24_000
 _UNKNOWN_SIZES = (0, 0xFFFFFFFF)
 
 
 def join(pieces: Sequence[bytes], rate: int = DEFAULT_RATE) -> bytes:
-    """Each piece is a whole WAV, a WAV whose header has no sizes, or bare samples."""
+    """Returns one WAV from pieces, each of which is a whole WAV, a WAV whose header has no sizes, or bare samples."""
     if len(pieces) == 1 and pieces[0][:8] == b"RIFF" + struct.pack("<I", max(0, len(pieces[0]) - 8)):
         return pieces[0]
     form = struct.pack("<HHIIHH", 1, 1, rate, rate * 2, 2, 16)
@@ -25,7 +25,7 @@ def join(pieces: Sequence[bytes], rate: int = DEFAULT_RATE) -> bytes:
 
 
 def _split(wav: bytes) -> tuple[bytes, bytes]:
-    """The format chunk and the samples."""
+    """Returns the format chunk and the samples."""
     form, start = b"", 12
     while start + 8 <= len(wav):
         name, size = struct.unpack_from("<4sI", wav, start)

@@ -1,4 +1,7 @@
-"""The engine's plugin entry points. Every engine process loads them, so without OMNI_SM_CPU they do nothing."""
+"""Defines the entry points that run the engine on a CPU.
+
+Every engine process loads them, so without OMNI_SM_CPU they do nothing.
+"""
 
 import os
 

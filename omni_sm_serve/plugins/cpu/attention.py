@@ -1,4 +1,4 @@
-"""Paged causal attention in plain PyTorch, one request at a time."""
+"""Implements paged causal attention in plain PyTorch, one request at a time."""
 
 from itertools import pairwise
 from typing import Any
@@ -19,7 +19,7 @@ class PagedBackend(AttentionBackend):  # type: ignore[misc]
     def get_kv_cache_shape(
         num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, cache_dtype_str: str = "auto"
     ) -> tuple[int, ...]:
-        """The shape that 0.30 uses without asking. A row is a key, then its value."""
+        """Returns the layout that vLLM 0.30 assumes without calling this. A row is a key, then its value."""
         return num_blocks, num_kv_heads, block_size, 2 * head_size
 
 
@@ -73,7 +73,7 @@ class PagedAttention(AttentionImpl):  # type: ignore[misc]
         return output
 
     def _attend(self, query: Tensor, kv_cache: Tensor, blocks: Tensor, length: int) -> Tensor:
-        """`query` holds the last tokens of a request that has `length` in all."""
+        """Computes attention for one request of `length` tokens, of which `query` holds the last ones."""
         used = blocks[: -(-length // kv_cache.shape[1])]
         keys, values = kv_cache[used].flatten(0, 1)[:length].transpose(0, 1).chunk(2, dim=-1)
         visible = torch.ones(len(query), length, dtype=torch.bool).tril(length - len(query))

@@ -1,4 +1,4 @@
-"""vLLM's CPU platform, without the compiled kernels that its CUDA wheel lacks."""
+"""Adapts vLLM's CPU platform to run without the compiled kernels that its CUDA wheel lacks."""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Diffusion workers in processes of their own, as under tensor parallelism, copy results on a second CUDA stream."""
+"""Lets a diffusion worker return results without a CUDA stream.
+
+A worker in its own process, as under tensor parallelism, would otherwise copy them on a second CUDA stream.
+"""
 
 from typing import Any
 

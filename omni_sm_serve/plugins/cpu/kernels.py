@@ -1,4 +1,4 @@
-"""The operators that vLLM looks up in `torch.ops._C` on a CPU, even with custom ops switched off."""
+"""Registers the operators that vLLM looks up in `torch.ops._C` on a CPU, even with custom ops switched off."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ def silu_and_mul(result: Tensor, x: Tensor) -> None:
 def compute_slot_mapping_kernel_impl(
     starts: Tensor, positions: Tensor, blocks: Tensor, slots: Tensor, size: int
 ) -> None:
-    """For each scheduled token, its row in the key-value cache."""
+    """Writes into `slots` the row of the key-value cache for each scheduled token."""
     request = torch.repeat_interleave(starts.diff().long())
     at = positions[: len(request)]
     slots[: len(request)] = blocks[request, at // size] * size + at % size

@@ -1,4 +1,4 @@
-"""vLLM-Omni's platform interface for a machine with no accelerator. Only engine processes import this."""
+"""Implements vLLM-Omni's platform interface for a machine with no accelerator. Only engine processes import this."""
 
 from typing import Any
 
@@ -45,7 +45,7 @@ class CpuOmniPlatform(OmniPlatform, TorchCpuPlatform):  # type: ignore[misc]
         memory = psutil.virtual_memory()
         return memory.available, memory.total
 
-    # The rest is about an accelerator, of which there is none to ask, wait for or clear.
+    # These methods query, synchronise or clear an accelerator, so here they are stubs.
     supports_torch_inductor = is_available = staticmethod(lambda: False)
     max_memory_reserved = max_memory_allocated = staticmethod(lambda: 0)
     get_device_version = synchronize = empty_cache = reset_peak_memory_stats = staticmethod(lambda: None)

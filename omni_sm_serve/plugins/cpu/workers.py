@@ -1,4 +1,4 @@
-"""vLLM-Omni's autoregressive workers and runners, with vLLM's CPU runner slid in beneath them."""
+"""Adapts vLLM-Omni's autoregressive workers and runners to a CPU, with vLLM's CPU runner as a base class."""
 
 import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip  # replaces CUDA streams, events and pinned memory
 

@@ -1,4 +1,7 @@
-"""Takes over a diffusion model's adapters. Every engine process loads this, so without its setting it does nothing."""
+"""Applies a diffusion model's adapters in the engine's place.
+
+Every engine process loads this plugin, so it does nothing unless its setting is on.
+"""
 
 from omni_sm_serve.engine_info import engine_version
 from omni_sm_serve.logs import configure_logging, log

@@ -14,17 +14,19 @@ _CHUNK_ELEMENTS = 2**22  # bounds the float32 temporaries, on a GPU that is near
 
 
 def factor_dtype(weights: torch.dtype) -> torch.dtype:
-    """Never float16, in which a small factor is zero."""
+    """Returns the type for an adapter's factors. It is never float16, in which a small factor underflows to zero."""
     return torch.bfloat16 if weights in DROPPED_BITS else torch.float32
 
 
 class Adder:
+    """Adds an adapter's terms to the original weights, by the fastest method that the device allows."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._kernel = _compiled_kernel(device, dtype) if device.type == "cuda" and dtype in DROPPED_BITS else None
         self._dtype = dtype
 
     def add(self, weights: Tensor, original: Tensor, terms: list[Term], seed: int) -> None:
-        """The terms' `up` must be stored column by column, and `down` row by row."""
+        """Sets `weights` to `original` plus the terms. Each `up` must be column-major, and each `down` row-major."""
         if original.device != weights.device:
             original = weights.copy_(original, non_blocking=True)
         if self._kernel and self._suits_kernel(weights, terms):
@@ -33,13 +35,16 @@ class Adder:
             add_with_torch(weights, original, terms, seed)
 
     def _suits_kernel(self, weights: Tensor, terms: list[Term]) -> bool:
-        """Triton would compile again for other types and alignments."""
+        """Returns whether the compiled kernel fits these tensors.
+
+        Triton would recompile for other types and alignments.
+        """
         is_plain = weights.is_cuda and weights.dtype is self._dtype and weights.dim() == 2 and weights.is_contiguous()
         return is_plain and not any(n % 16 for n in weights.shape) and all(term.down is not None for term in terms)
 
 
 def _concatenate(terms: list[Term], device: torch.device) -> tuple[Tensor, Tensor, float]:
-    """A sum of low-rank terms is one whose ranks lie side by side. Returns up's transpose, down and the strength."""
+    """Merges low-rank terms into one along the rank, and returns up's transpose, down and the strength."""
     ups = [term.up.T.to(device) for term in terms]
     downs = [term.down.to(device) for term in terms if term.down is not None]
     if len(terms) == 1:
@@ -62,7 +67,7 @@ def add_with_torch(weights: Tensor, original: Tensor, terms: list[Term], seed: i
 
 
 def _compiled_kernel(device: torch.device, dtype: torch.dtype) -> Callable[..., None] | None:
-    """Compiled now, so that no request waits for it."""
+    """Compiles the Triton kernel now, so that no request waits for it. Returns None if Triton cannot be used."""
     try:
         from omni_sm_serve.plugins.lora.kernel import add_with_triton
 

@@ -1,7 +1,7 @@
-"""Where each tensor of the checkpoint lies in the engine's model.
+"""Maps each tensor of the checkpoint to the parameters that hold it in the engine's model.
 
-The engine renames layers and packs several into one. No table here says how: the model's own `load_weights` is run on
-a copy that has no data, and watched.
+The engine renames layers and packs several into one. No table here says how: the model's own `load_weights` is traced
+on a copy that has no data.
 """
 
 import functools
@@ -21,16 +21,16 @@ ALL = slice(None)
 
 @dataclass(frozen=True)
 class Feed:
-    """These rows of a checkpoint's tensor are handed to this parameter's loader."""
+    """Records that these rows of a checkpoint's tensor are passed to this parameter's loader."""
 
     parameter: str
     rows: slice = ALL
-    # Which part of a packed layer: "q", "k", "v" or a number.
+    # This names the part of a packed layer: "q", "k", "v" or a number.
     shard: str | int | None = None
 
 
 class CheckpointMap:
-    """Raises if the loading of a denoiser cannot be followed."""
+    """Maps checkpoint names to a pipeline's parameters. Raises if a denoiser's loading cannot be traced."""
 
     def __init__(self, pipeline: Any, checkpoint: Shapes) -> None:
         self.pipeline = pipeline
@@ -51,10 +51,13 @@ class CheckpointMap:
             raise LookupError(f"it has none of {', '.join(DENOISERS)}")
         for name in self.linears:
             if name.partition(".")[0] in DENOISERS and f"{name}.weight" not in followed:
-                raise LookupError(f"nothing leads to {name}")
+                raise LookupError(f"no tensor of the checkpoint is loaded into {name}")
 
     def _note_own_names(self, prefix: str, component: nn.Module) -> None:
-        """Text encoders mostly keep their names. And an adapter may have been written with the engine's."""
+        """Maps each parameter's own name to itself.
+
+        Text encoders mostly keep the checkpoint's names, and an adapter may have been written with the engine's.
+        """
         for name, parameter in component.named_parameters(prefix, remove_duplicate=False):
             self.parameters[name] = parameter
             self.shapes[name] = tuple(parameter.shape)
@@ -67,6 +70,7 @@ class CheckpointMap:
                     self.shapes[f"{name}.bias"] = (layer.output_size,)
 
     def in_place_obstacle(self) -> str | None:
+        """Returns why the weights cannot be changed in place, or None if they can."""
         for layer in self.linears.values():
             if type(layer.quant_method) is not UnquantizedLinearMethod:
                 return "the weights are quantised"
@@ -76,7 +80,7 @@ class CheckpointMap:
 
 
 def meta_tensor(shape: tuple[int, ...] | list[int]) -> Tensor:
-    """A tensor without data. A view of it still knows where it lies."""
+    """Returns a tensor without data, whose views still know their base and offset."""
     with torch.inference_mode(False):  # which would not link views to their base
         return torch.empty(shape, device="meta")
 
@@ -86,7 +90,7 @@ def whole_of(part: Tensor) -> Tensor:
 
 
 def window(part: Tensor, whole: Tensor) -> tuple[slice, slice] | None:
-    """The rows and columns of a contiguous tensor that a view covers. None if it is more than a cut."""
+    """Returns the rows and columns of a contiguous tensor that a view covers, or None if it is not a plain slice."""
     if part.stride() != whole.stride() or (part.dim() > 2 and part.shape[1:] != whole.shape[1:]):
         return None
     rows, columns = size_of(part.shape)
@@ -120,7 +124,7 @@ def _without(prefix: str, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Ten
 
 
 def _meta_copy(module: Any) -> Any:
-    """A copy with no data, so that whatever `load_weights` does leaves the model alone."""
+    """Returns a copy of the module without data, so that `load_weights` cannot change the real model."""
     twin = object.__new__(type(module))
     vars(twin).update(
         vars(module),

@@ -1,4 +1,4 @@
-"""Adapters added into the weights in place. The model's modules never change, so nothing is compiled again."""
+"""Fuses adapters into the weights in place. The model's modules never change, so nothing is recompiled."""
 
 import zlib
 from dataclasses import dataclass, replace
@@ -32,7 +32,7 @@ class FusedManager:
     def __init__(
         self, model: CheckpointMap, reader: Reader, device: torch.device, dtype: torch.dtype, prompts: Any
     ) -> None:
-        """`prompts` is the engine's cache of prompt embeddings, if it has one."""
+        """Takes in `prompts` the engine's cache of prompt embeddings, if it has one."""
         self.reader = reader
         self._slices = SliceFinder(model)
         self._device = device
@@ -46,7 +46,7 @@ class FusedManager:
         self._originals: dict[WeightSlice, Tensor] = {}
         self._changed: set[WeightSlice] = set()
         self._active: tuple[int, float] | None = None
-        # Whether any adapter so far has.
+        # This becomes true once any adapter has changed a text encoder.
         self.reach_text_encoder = False
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
@@ -71,7 +71,10 @@ class FusedManager:
         return terms
 
     def _write(self, terms: dict[WeightSlice, list[Term]]) -> None:
-        """Always from the originals: subtracting an adapter would not give the same bits back."""
+        """Sets the weights to the originals plus `terms`.
+
+        It always starts from the originals: subtracting an adapter would not give the same bits back.
+        """
         stale = self._changed.difference(terms)
         self._changed.update(terms)
         if any(place.name.startswith("text_encoder") for place in self._changed):
@@ -89,7 +92,7 @@ class FusedManager:
         loaded: _Loaded | None = self._cache.get(member.id)
         if loaded:
             return loaded
-        # The tensors as read and as laid out are alive together for a moment.
+        # The tensors are briefly held twice: as they were read, and in the kernel's layout.
         size = 2 * sum(Path(file).stat().st_size for file in used_files(member.path))
         device = self._device if memory.has_room(self._device, size) else memory.HOST
         terms = []
@@ -98,7 +101,7 @@ class FusedManager:
             if not cuts:
                 raise ValueError(f"the engine reshapes or quantises the weights that the tensor {term.key} is for")
             terms += [(cut.place, _in_kernel_layout(term.cut(cut.rows, cut.columns))) for cut in cuts]
-        # No place is changed before its original is kept, so these are untouched.
+        # No slice is changed before its original is saved, so these still hold the original weights.
         if new := list(dict.fromkeys(place for place, _ in terms if place not in self._originals)):
             self._originals.update(zip(new, memory.keep([place.weights for place in new], self._device), strict=True))
         tensors = [tensor for _, term in terms for tensor in (term.up, term.down) if tensor is not None]
@@ -121,12 +124,12 @@ class FusedManager:
         return list(self._cache)
 
     def pin_adapter(self, adapter_id: int) -> bool:
-        """Nothing is pinned. An adapter that has left the cache is read again."""
+        """Returns False, as nothing is pinned. An adapter that was evicted from the cache is read again."""
         return False
 
 
 def _in_kernel_layout(term: Term) -> Term:
-    """As the kernel reads it."""
+    """Returns the term with `up` column-major and `down` row-major, as the kernel reads them."""
     if term.down is None:
         return term
     return replace(term, up=term.up.T.contiguous().T, down=term.down.contiguous())

@@ -1,4 +1,4 @@
-"""`arithmetic.add_with_torch` in one pass over the weights, where that makes a dozen."""
+"""Implements `arithmetic.add_with_torch` as a Triton kernel, which makes one pass over the weights, not a dozen."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,10 @@ _ROWS, _COLUMNS, _RANKS = 64, 128, 32
 
 
 def add_with_triton(weights: Tensor, original: Tensor, up: Tensor, down: Tensor, strength: float, seed: int) -> None:
-    """All are contiguous matrices. `up` is transposed, so that both factors have a row for each rank."""
+    """Sets `weights` to original + strength * up.T @ down.
+
+    All are contiguous matrices. `up` is transposed, so that both factors have a row for each rank.
+    """
     rows, columns = weights.shape
     grid = (-(-columns // _COLUMNS), -(-rows // _ROWS))
     constants = (DROPPED_BITS[weights.dtype], *MIX, _ROWS, _COLUMNS, _RANKS)

@@ -1,4 +1,4 @@
-"""For weights that cannot be changed in place: the plugin reads and places, and the engine's LoRA layers apply."""
+"""Applies adapters through the engine's LoRA layers, for weights that cannot be changed in place."""
 
 import re
 from collections.abc import Iterator
@@ -23,11 +23,13 @@ _SHARDS: dict[str | int, int] = {"q": 0, "k": 1, "v": 2}
 
 
 class LayeredManager(DiffusionLoRAManager):  # type: ignore[misc]
+    """Replaces the engine's adapter loader: the plugin reads each adapter and maps it to the engine's layers."""
+
     def __init__(self, model: CheckpointMap, reader: Reader, device: torch.device, config: Any) -> None:
         super().__init__(model.pipeline, device, config.dtype, config.max_cpu_loras)
         self.reader = reader
         self._model = model
-        # Or its buffers would be made where an offloaded layer lies at that moment, and stay on the host.
+        # Otherwise the LoRA buffers are made where an offloaded layer lies at that moment, and stay on the host.
         self._resident_lora_device = device
 
     def _load_adapter(self, lora_request: Any) -> tuple[LoRAModel, PEFTHelper]:
@@ -58,7 +60,7 @@ class LayeredManager(DiffusionLoRAManager):  # type: ignore[misc]
         return layer
 
     def _sizes(self, layer: str) -> list[int]:
-        """The rows of each slice that the engine's LoRA layer has."""
+        """Returns the number of rows in each slice of the engine's LoRA layer."""
         linear = self._model.linears[layer]
         is_packed = isinstance(linear, (QKVParallelLinear, MergedColumnParallelLinear))
         return list(linear.output_sizes) if is_packed else [linear.output_size]
@@ -72,7 +74,7 @@ class LayeredManager(DiffusionLoRAManager):  # type: ignore[misc]
         yield from enumerate(replace(term, up=up) for up in term.up.split(self._sizes(layer)))
 
     def _weights(self, layer: str, slices: dict[int, list[Term]], rank: int) -> Any:
-        """With alpha equal to the rank, the engine scales nothing."""
+        """Returns one layer's LoRA weights. Alpha equals the rank, so that the engine does not scale them again."""
         count = len(self._sizes(layer))
         pairs = [self._concatenate(slices[index]) if index in slices else (None, None) for index in range(count)]
         if count == 1:

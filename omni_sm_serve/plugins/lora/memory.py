@@ -1,4 +1,4 @@
-"""Where the untouched weights and the cached adapters are kept. They must never cost the model a request."""
+"""Chooses where the original weights and cached adapters are kept, leaving free the memory that requests need."""
 
 import os
 import tempfile
@@ -14,7 +14,10 @@ _ALIGNMENT = 256
 
 
 def has_room(device: torch.device, size: int) -> bool:
-    """Half of a GPU stays free, as nothing says how much the largest request needs. So does a quarter of the host."""
+    """Returns whether `size` bytes fit while half of a GPU, or a quarter of the host's memory, stays free.
+
+    The margin is wide, as nothing says how much the largest request needs.
+    """
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         return bool(free - size >= total / 2)
@@ -25,12 +28,12 @@ def has_room(device: torch.device, size: int) -> bool:
 
 
 def cache_bytes() -> int:
-    """For all cached adapters together, wherever each lies."""
+    """Returns the size limit for all cached adapters together, on whichever device they are."""
     return int(psutil.virtual_memory().total // 8)
 
 
 def keep(weights: list[Tensor], device: torch.device) -> list[Tensor]:
-    """Copies of the weights, for good: on the device, else on the host, else in a file."""
+    """Returns permanent copies of the weights: on the device if they fit, else on the host, else in a file."""
     sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in weights]
     slab, where = _allocate(sum(sizes), device)
     log.info("Keeping %.0f MB of untouched weights %s.", sum(sizes) / 1e6, where)
@@ -57,7 +60,7 @@ def _allocate(size: int, device: torch.device) -> tuple[Tensor, str]:
 
 
 def _in_host_memory(size: int, *, pinned: bool) -> Tensor:
-    """torch's own pinned memory would round the size up to a power of two."""
+    """Allocates host memory and pins it by hand, as torch's pinned allocator rounds up to a power of two."""
     slab = torch.empty(size, dtype=torch.uint8, device=HOST)
     if pinned:
         torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(slab.data_ptr(), size, 0))

@@ -1,4 +1,7 @@
-"""From an adapter's files to terms for the model's parameters, whole or not at all. A fault is a ValueError."""
+"""Reads an adapter's files into terms for the model's parameters.
+
+Any fault raises ValueError, so that no adapter is applied in part.
+"""
 
 import pickle
 from collections.abc import Iterator
@@ -23,7 +26,7 @@ from omni_sm_serve.logs import log
 class Term:
     """Adds strength * up @ down to a parameter, or strength * up where there is no `down`. Both are matrices."""
 
-    # The tensor's name in the file, for messages.
+    # Messages use this, the tensor's name in the file.
     key: str
     up: Tensor
     down: Tensor | None
@@ -36,18 +39,20 @@ class Term:
 
 
 class Reader:
+    """Reads and validates adapters for one model, and refuses files that changed after they were verified."""
+
     def __init__(self, names: Names) -> None:
         self._names = names
         # The gateway's ids come from the files' times, which differ between hosts. So this worker keeps its own.
         self._pinned: dict[int, int] = {}
 
     def pin(self, path: str, adapter_id: int) -> bool:
-        """From now on the id stands for the files as they are. Returns whether it stood for others."""
+        """Binds the id to the files as they are now. Returns whether it was bound to other files before."""
         before, self._pinned[adapter_id] = self._pinned.get(adapter_id), cache_id(path)
         return before not in (None, self._pinned[adapter_id])
 
     def read(self, path: str, adapter_id: int, device: torch.device, dtype: torch.dtype) -> list[tuple[str, Term]]:
-        """Each term with its parameter's name in the checkpoint."""
+        """Returns each term of the adapter, with its parameter's name in the checkpoint."""
         try:
             local = get_adapter_absolute_path(path)
         except Exception as error:  # the hub's clients have errors of their own
@@ -56,9 +61,9 @@ class Reader:
         try:
             files = weights_files(Path(local), label=Path(path).name)
             if len(files) > len(self._names.denoisers):
-                raise ValueError("it has a file for each of two experts, and the engine has loaded one")
+                raise ValueError("it has a file for each of two experts, but the engine has loaded only one")
             terms = [term for file in files for term in self._read_file(file, device, dtype)]
-        finally:  # the cause of whatever else went wrong
+        finally:  # changed files would be the cause of any other error
             if cache_id(path) != expected:
                 raise ValueError(f"the files in {path} have changed or gone since they were checked")
         if not any(_has_effect(term) for _, term in terms):
@@ -116,7 +121,7 @@ def _load(file: WeightsFile) -> tuple[dict[str, Tensor], dict[str, str]]:
         ) from None
     for key, value in tensors.items() if isinstance(tensors, dict) else [("its content", None)]:
         if not (isinstance(key, str) and isinstance(value, Tensor) and value.layout is torch.strided and value.is_cpu):
-            raise ValueError(f"{file.path.name} must hold dense tensors by name, and {key!r} is none")
+            raise ValueError(f"{file.path.name} must hold dense tensors by name, and {key!r} is not one")
     return tensors, {}
 
 
@@ -128,7 +133,7 @@ def _as_matrix(key: str, tensor: Tensor, device: torch.device, dtype: torch.dtyp
 
 def _check_finite(tensors: dict[str, Tensor]) -> None:
     for key, tensor in tensors.items():
-        # One pass and no temporary: a sum is not finite if any of its terms is not.
+        # This takes one pass and no temporary: a sum is not finite if any of its terms is not.
         if not tensor.sum(dtype=torch.float32).isfinite():
             raise ValueError(f"the tensor {key} has values that are not finite")
 

@@ -6,11 +6,14 @@ _RECOMPILE_LIMIT = 64
 
 
 def raise_recompile_limit() -> None:
-    """The engine's LoRA layers compile a block again for each set of layers. Past the limit, it stays uncompiled."""
+    """Raises the limit, as the engine's LoRA layers recompile a block for each set of adapted layers.
+
+    Past the limit, the block would stay uncompiled.
+    """
     from torch._dynamo import config
 
     try:
-        # The default, because from torch 2.12 a value that is set holds only in the thread that set it.
+        # Change the default, because from torch 2.12 a value that is set holds only in the thread that set it.
         limit = config._config["recompile_limit"]
         limit.default = max(limit.default, _RECOMPILE_LIMIT)
     except (AttributeError, KeyError):

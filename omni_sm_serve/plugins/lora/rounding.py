@@ -8,13 +8,17 @@ result is the same every time, and on every worker.
 import torch
 from torch import Tensor
 
-# How many of float32's bits each type lacks.
+# Each type has this many fewer mantissa bits than float32.
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
-# Odd 32-bit multipliers that mix well, as signed numbers.
+# The hash uses these odd 32-bit multipliers, written as signed numbers.
 MIX = (-1640531535, -2048144777)
 
 
 def dither(exact: Tensor, dropped: int, first: int, seed: int) -> None:
+    """Rounds `exact` in place, by adding noise to its `dropped` lowest bits and then clearing them.
+
+    `first` is the position of its first element in the whole matrix.
+    """
     noise = torch.arange(first, first + exact.numel(), dtype=torch.int32, device=exact.device).view(exact.shape)
     noise.add_(seed).mul_(MIX[0])
     noise.bitwise_xor_(noise >> 15).mul_(MIX[1]).bitwise_right_shift_(16).bitwise_and_((1 << dropped) - 1)

@@ -1,4 +1,7 @@
-"""Which rows of this worker's weights a term changes. Under tensor parallelism it holds only a part of most layers."""
+"""Finds the rows of this worker's weights that a term changes.
+
+Under tensor parallelism, a worker holds only a part of most layers.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,6 +16,8 @@ from omni_sm_serve.plugins.lora.checkpoint_map import ALL, CheckpointMap, Feed, 
 
 @dataclass(frozen=True)
 class WeightSlice:
+    """Identifies a range of rows in one of this worker's parameters."""
+
     name: str
     start: int
     stop: int
@@ -20,14 +25,14 @@ class WeightSlice:
 
     @property
     def weights(self) -> Tensor:
-        """Looked up each time, as some pipelines move a component between devices."""
+        """Returns a view of the rows. It is looked up each time, as some pipelines move a component between devices."""
         weights: Tensor = self.parameter.data
         return weights[self.start : self.stop]
 
 
 @dataclass(frozen=True)
 class Cut:
-    """The part of a checkpoint's tensor that a place holds."""
+    """Records which rows and columns of a checkpoint's tensor a slice holds."""
 
     place: WeightSlice
     rows: slice
@@ -35,7 +40,7 @@ class Cut:
 
 
 class _CopyRecorder(TorchFunctionMode):  # type: ignore[misc]
-    """Notes each copy that a loader would make, and makes none."""
+    """Records each copy that a weight loader would make, without making it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -49,14 +54,19 @@ class _CopyRecorder(TorchFunctionMode):  # type: ignore[misc]
 
 
 class SliceFinder:
+    """Traces each parameter's own weight loader, to find the slices that hold a checkpoint's tensor."""
+
     def __init__(self, model: CheckpointMap) -> None:
         self._model = model
         self._cuts: dict[str, list[Cut]] = {}
-        # Tied weights have several names, and must be one place.
+        # Tied weights have several names, and must be one slice.
         self._first_names = {id(parameter): name for name, parameter in reversed(model.parameters.items())}
 
     def cuts(self, name: str) -> list[Cut]:
-        """Empty if the tensor is more than cut on its way into the weights."""
+        """Returns the slices that hold the tensor.
+
+        The list is empty if loading does more than slice it, as quantising does.
+        """
         if name not in self._cuts:
             found = [self._trace(name, feed) for feed in self._model.feeds[name]]
             self._cuts[name] = [cut for cuts in found for cut in cuts] if all(found) else []

@@ -1,4 +1,4 @@
-"""The plugin's hooks in the engine, and the choice of a way for the model that a worker has loaded."""
+"""Installs the plugin's hooks in the engine, and chooses how each worker applies adapters to its model."""
 
 import functools
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from omni_sm_serve.plugins.lora.layered import LayeredManager
 from omni_sm_serve.plugins.lora.reader import Reader
 from omni_sm_serve.plugins.lora.recompile_limit import raise_recompile_limit
 
-# By pipeline. The engine keeps no record of the names in its checkpoint.
+# Maps each pipeline to its checkpoint's names and shapes, of which the engine keeps no record.
 _checkpoint_shapes: WeakKeyDictionary[Any, dict[str, tuple[int, ...]]] = WeakKeyDictionary()
 
 
@@ -51,7 +51,7 @@ def patch() -> None:
 
 
 def _take_over(worker: Any) -> tuple[LoraWay, str]:
-    """Gives the worker a manager of ours, if one can serve it."""
+    """Gives the worker one of our adapter managers, if one can serve it. Returns the method chosen, and why."""
     pipeline, config = worker.model_runner.pipeline, worker.od_config
     if obstacle := _why_engine_must_apply(pipeline, config):
         return "engine", obstacle
@@ -71,18 +71,19 @@ def _take_over(worker: Any) -> tuple[LoraWay, str]:
 
 
 def _why_engine_must_apply(pipeline: Any, config: Any) -> str | None:
+    """Returns why only the engine's own loader can apply this pipeline's adapters, or None."""
     if pipeline is None or config.lora_backend != "peft" or getattr(pipeline, "lora_is_fused", False):
-        return "the engine has fused a LoRA for good, or takes none"
+        return "the engine has fused a LoRA permanently, or takes no adapters"
     adapted = {*(getattr(pipeline, "_dit_modules", None) or ()), *(getattr(pipeline, "_lora_components", None) or ())}
     if hasattr(pipeline, "_load_diffusion_lora_adapter") or not adapted.issubset(DENOISERS):
-        return f"{type(pipeline).__name__} has its own way with adapters"
+        return f"{type(pipeline).__name__} loads adapters in its own way"
     if config.parallel_config.pipeline_parallel_size > 1:
         return "with pipeline parallelism no worker has all layers"
     return None
 
 
 def _preload(worker: Any) -> None:
-    """As the engine does with --lora-path."""
+    """Activates the adapter of --lora-path, as the engine would."""
     path = worker.od_config.lora_path
     if isinstance(path, list) and len(path) == 1:
         (path,) = path
@@ -92,7 +93,7 @@ def _preload(worker: Any) -> None:
 
 
 def _place(worker: Any, path: str, adapter_id: int) -> dict[str, str | None]:
-    """Loads an adapter without using it."""
+    """Loads an adapter without activating it, and returns the fault that prevents that, if any."""
     manager = worker.lora_manager
     if manager.reader.pin(path, adapter_id):
         manager.remove_adapter(adapter_id)

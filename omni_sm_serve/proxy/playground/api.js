@@ -1,4 +1,4 @@
-// Calls through the proxy. A result is a list of Blobs and texts, with the fields that the server ignored.
+// Calls the model through the proxy. A result is a list of Blobs and texts, with the fields that the server ignored.
 import { VIDEO } from "./tasks.js";
 
 const POLL_MS = 700;

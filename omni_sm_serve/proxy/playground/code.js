@@ -1,4 +1,4 @@
-// A request as a Python program. JSON's way of writing a string is also Python's.
+// Writes a request as a Python program. A JSON string is also a valid Python string.
 import { CHAT, VIDEO } from "./tasks.js";
 
 const quoted = JSON.stringify;

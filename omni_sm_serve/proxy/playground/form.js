@@ -1,4 +1,4 @@
-// A task's controls, and the request that they describe. A File in it stands for that file's contents.
+// Builds a task's controls, and the request that they describe. A File in the request stands for that file's contents.
 import { element } from "./dom.js";
 import { CHAT } from "./tasks.js";
 
@@ -48,7 +48,7 @@ export class RequestForm {
     if (this.adapters.length) this.nodes.push(this.#adapterBox());
   }
 
-  // The requests to send, each with its caption: the one asked for, and perhaps the base model's with the same seed.
+  // Returns the requests to send, with captions. A comparison adds one for the base model, with the same seed.
   requests() {
     const body = this.#body();
     const chosen = this.adapters.filter((row) => row.tick.checked);
@@ -70,7 +70,7 @@ export class RequestForm {
       ...fixed.map(([name, field]) => [name, field.const]),
     ]);
     if (body.messages) body.messages = [{ role: "user", content: contentOf(body.messages, [attachments].flat()) }];
-    // As the boto3 code gets it. The proxy would ask for MP3.
+    // Ask for WAV, which the boto3 code gets. The proxy's default is MP3.
     if (this.task.route === "/v1/audio/speech") body.response_format = "wav";
     if (this.inputs.seed) body.seed ??= Math.floor(Math.random() * 1e6);
     return body;

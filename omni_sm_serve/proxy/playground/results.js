@@ -1,4 +1,4 @@
-// What came back, to see or hear.
+// Shows the results as images, players and text.
 import { element } from "./dom.js";
 
 const PLAYERS = { image: "img", audio: "audio", video: "video" };

@@ -1,4 +1,4 @@
-// What the page can offer. A task or a field is shown only if the model's /openapi.json has it.
+// Lists the tasks that the page can offer. A task or a field is shown only if the model's /openapi.json has it.
 export const CHAT = "/v1/chat/completions";
 export const VIDEO = "/v1/videos/sync";
 
