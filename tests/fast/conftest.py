@@ -1,6 +1,7 @@
 """The fast tier: the gateway and the relay, on real sockets, in front of a fake engine."""
 
 import contextlib
+import gc
 import logging
 import secrets
 from unittest import mock
@@ -16,6 +17,27 @@ from tests.support.adapters import write_adapter, write_safetensors
 from tests.support.fake_engine import FakeEngine
 from tests.support.sagemaker import BUCKET, local_s3, local_sagemaker
 from tests.support.servers import Client, run_app, wait_until
+
+
+def _freeze_the_heap():
+    """Keeps the garbage collector off all that is loaded by now.
+
+    A pass over moto and boto3 stops every thread for most of a second, which gateways in this process take for a stall.
+    """
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _collected_modules():
+    _freeze_the_heap()
+
+
+@pytest.fixture(scope="session")
+def _moto_modules():
+    with local_s3():
+        pass
+    _freeze_the_heap()
 
 
 @pytest.fixture
@@ -68,7 +90,7 @@ def logged(caplog, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def moto():
+def moto(_moto_modules):
     with local_s3() as client:
         yield client
 

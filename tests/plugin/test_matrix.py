@@ -90,7 +90,7 @@ def large_files(tmp_path):
     gc.collect()
 
 
-@pytest.mark.tier("ci")
+@pytest.mark.tier("full")  # it takes gigabytes of memory
 def test_linear1_at_the_real_width(models, large_files):
     """FLUX's single blocks stack q, k, v and a feed-forward, which diffusers splits only at this width."""
     model = large_files / "model"

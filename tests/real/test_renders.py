@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.files import chat_about
 from tests.support.media import b64, distance, image_of, png
+from tests.support.processes import Family
 from tests.support.servers import Client, error_of, wait_until
 from tests.support.tiers import on
 
@@ -66,11 +67,18 @@ def test_render_stops_when_its_caller_leaves_and_the_next_is_unchanged(served, m
 def test_batch_goes_on_for_the_neighbour_who_still_waits(served):
     client, body = served("image"), SHORT | {"size": "256x256", "num_inference_steps": 100}
     alone = client.invoke(IMAGES, body)
+    scratch = Family(client.server.process).scratch
+
+    def rendering():
+        """Counts the status files. /metrics asks the engine, which may answer only when the render is over."""
+        return len(list(scratch.glob("renders-*/*")))
+
     with ThreadPoolExecutor(3) as pool:
         first = pool.submit(client.invoke, IMAGES, body)  # the next two wait for it, and then share a batch
-        wait_until(lambda: client.metric("omni_sm_admitted_requests") == 1)
+        wait_until(lambda: rendering() == 1, 60)
         waiting = pool.submit(client.invoke, IMAGES, body)
         with client.raw_call(IMAGES, body | {"seed": 8}):
+            wait_until(lambda: rendering() == 2, 60)
             first.result()
             before = stops(client)
         assert distance(image_of(waiting.result()), image_of(alone)) < 1

@@ -17,12 +17,13 @@ from websockets.sync.client import connect
 ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
 
 
-def wait_until(condition, seconds=10):
-    """Returns the condition's first true value."""
-    deadline = time.monotonic() + seconds
+def wait_until(condition, seconds=30):
+    """Returns the condition's first true value. A long wait polls less often, to leave the CPU to what it waits for."""
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still not true after {seconds} s"
-        time.sleep(0.005)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"still not true after {seconds} s"
+        time.sleep(min(0.005 + waited / 50, 0.05))
     return value
 
 
