@@ -35,6 +35,17 @@ class Traits:
 
 
 @dataclass(frozen=True)
+class Streaming:
+    """Better settings for the connector between two stages than those of the deploy file that the engine ships."""
+
+    # The name of that file.
+    deploy_file: str
+    settings: Mapping[str, Any]
+    # What a user's own deploy file gives up if it lacks them, for the log.
+    without_them: str
+
+
+@dataclass(frozen=True)
 class Family:
     """Everything that is known of a group of related models. Only `name` is required."""
 
@@ -56,6 +67,7 @@ class Family:
     model_types: tuple[str, ...] = ()
     # Reads fields of `Abilities` from the Hugging Face configuration of the first stage.
     read_config: Callable[[Any], dict[str, Any]] = lambda config: {}
+    streaming: Streaming | None = None
     # The room that a prompt must leave in the context.
     min_output_tokens: int = 1
     # For models that the engine recognises only by their folder's name: that name, and files that only such

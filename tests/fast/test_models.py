@@ -1,6 +1,7 @@
 """A model family has one home, and a model without one still serves."""
 
 import ast
+import pkgutil
 import re
 import subprocess
 import sys
@@ -74,7 +75,7 @@ def test_the_first_matching_pattern_counts(pipeline, family, trait, value):
 
 def test_each_family_is_named_for_its_module_and_so_is_its_plugin():
     def modules(folder):
-        return {file.stem for file in (PACKAGE / folder).glob("*.py")} - {"__init__", "family", "inputs"}
+        return {module.name for module in pkgutil.iter_modules([str(PACKAGE / folder)])} - {"family", "inputs"}
 
     assert modules("plugins/models") < {family.name for family in models.families()} == modules("models")
 

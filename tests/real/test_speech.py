@@ -4,16 +4,19 @@ import base64
 import io
 import json
 import re
+from importlib.resources import files
 
 import numpy as np
 import pytest
+import yaml
 
 from tests.support.media import data_url, sound_of, wav
 from tests.support.sagemaker import local_sagemaker, runtime_client
-from tests.support.servers import error_of, wait_until
+from tests.support.servers import Client, error_of, wait_until
 from tests.support.tiers import on
 
 SPEECH, VOICES = "/v1/audio/speech", "/v1/audio/voices"
+FRAME_BYTES = 2 * 1920
 HELLO = {"input": "Hello there.", "seed": 3}
 ENDLESS = {"input": "Hello.", "max_new_tokens": 4000, "response_format": "pcm"}
 
@@ -35,6 +38,12 @@ def speak(client, **fields):
     return reply.content
 
 
+def frames_in_chunks(client, **fields):
+    text = speak(client, **fields | {"stream_format": "sse", "response_format": "pcm"})
+    events = map(json.loads, re.findall(rb"^data: (.*)", text, re.MULTILINE))
+    return [len(base64.b64decode(event["audio"])) // FRAME_BYTES for event in events if event.get("audio")]
+
+
 def speak_on_socket(client, **config):
     with client.socket(f"{SPEECH}/stream") as websocket:
         say(websocket, HELLO["input"], config)
@@ -53,6 +62,30 @@ def test_warm_up_runs_the_model_although_lora_is_on(served, model):
     client = served(model)
     assert "warm-up on" not in client.server.log.read_text()
     assert "takes no adapters" in error_of(client.invoke(SPEECH, HELLO | {"lora": "ink"}), 400)
+
+
+@pytest.mark.model("tts-base")
+def test_own_deploy_file_wins_and_the_log_says_what_it_gives_up(served):
+    client = served("tts-base")
+    assert frames_in_chunks(client, **noise(1))[0] == 1
+    assert "may fall silent after its first 80 ms" in client.server.log.read_text()
+
+
+def test_engines_own_deploy_file_gets_growing_chunks(launch, models, tmp_path):
+    deploy = yaml.safe_load((models / "tts/deploy.yaml").read_text())
+    del deploy["connectors"]  # the rest makes it small enough for a CPU
+    deploy |= {"base_config": str(files("vllm_omni") / "deploy/qwen3_tts.yaml"), "model_runner": "v1"}
+    (tmp_path / "deploy.yaml").write_text(yaml.safe_dump(deploy))
+    with launch("tts", SM_VLLM_DEPLOY_CONFIG=str(tmp_path / "deploy.yaml")) as server, Client(server.url) as client:
+        server.wait_until_ready(550)
+        body = {"voice": "ryan", "response_format": "pcm"}
+        assert frames_in_chunks(client, **body)[:5] == [2, 4, 8, 16, 25]
+        assert frames_in_chunks(client, **body, initial_codec_chunk_frames=7)[:2] == [7, 25]
+        whole, streamed = (
+            np.frombuffer(speak(client, **body, **how), "<i2").astype(int) for how in ({}, {"stream_format": "audio"})
+        )
+        assert np.abs(whole - streamed).max() <= 2 < whole.std()
+        assert "may fall silent" not in server.log.read_text()
 
 
 @pytest.mark.model("tts")

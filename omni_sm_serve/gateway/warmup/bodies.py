@@ -70,6 +70,11 @@ def seeded(fields: Fields) -> Fields:
     return {"seed": 1} | fields
 
 
+def streamed(fields: Fields) -> Fields:
+    """Returns a speech body that asks for a stream, whose small first chunks take other code in the engine."""
+    return fields | {"stream": True, "stream_format": "audio", "response_format": "pcm"}
+
+
 def shortened(fields: Fields) -> Fields:
     """A configured body with few steps. Its sizes stay, as they are what the engine compiles for."""
     return fields | _STEPS

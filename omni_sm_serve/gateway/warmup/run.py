@@ -69,6 +69,7 @@ class Warmup:
         runner = self._runner
         if self._configured is None and runner.main_route:
             await runner.find(runner.main_route)
+            await runner.run_speech_bursts()
         for configured in self._configured or ():
             sample = await runner.run_configured(configured)
             takes_adapters = sample.route.renders and not self._selector.obstacle(sample.route)

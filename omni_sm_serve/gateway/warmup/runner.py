@@ -13,7 +13,7 @@ from omni_sm_serve.gateway.queue.budget import BodyBudget, ByteReservation
 from omni_sm_serve.gateway.request.call import Call, CheckedRequest
 from omni_sm_serve.gateway.request.pipeline import Pipeline
 from omni_sm_serve.gateway.upstream.client import EngineClient, failure_of
-from omni_sm_serve.gateway.warmup.bodies import samples_for, seeded, shortened
+from omni_sm_serve.gateway.warmup.bodies import samples_for, seeded, shortened, streamed
 from omni_sm_serve.logs import log
 from omni_sm_serve.models import families
 from omni_sm_serve.protocol import jsoncodec
@@ -29,6 +29,7 @@ from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.settings import Settings, WarmupRequest
 
 REQUEST_SECONDS = 900.0
+_SPEECH_BURSTS = (3, 16)
 
 _HARMLESS = [error for family in families() for error in family.harmless_warm_up_errors]
 # A stream, and a batch of speech, fail inside a 200.
@@ -119,6 +120,15 @@ class WarmupRunner:
         async with self.exclusive:
             responses = await asyncio.gather(*(self.run(sample, selected) for _ in range(count)))
         self.has_failed |= selected is None and any(response.is_server_error for response in responses)
+
+    async def run_speech_bursts(self) -> None:
+        """Has a speech model stream to several callers at once, as its kernels compile again for larger batches."""
+        if self.sample is None or self.sample.route is not SPEECH or self._facts.profile.kind != "autoregressive":
+            return
+        stream = SampleRequest(SPEECH, streamed(self.sample.fields))
+        for count in () if self._settings.cpu else _SPEECH_BURSTS:  # nothing is compiled on a CPU
+            # A stream that reaches its token limit may be broken off. The next health check finds a real failure.
+            await asyncio.gather(*(self.run(stream, None) for _ in range(count)), return_exceptions=True)
 
     async def _check(self, configured: WarmupRequest) -> CheckedRequest:
         call = Call(configured.route).redirected(configured.route, self._table)

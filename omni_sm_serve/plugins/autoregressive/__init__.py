@@ -14,8 +14,9 @@ def install() -> None:
         log.warning("The stages are not guarded, because %s.", obstacle)
         return
     from omni_sm_serve.plugins import diffusion
-    from omni_sm_serve.plugins.autoregressive import adapters, requests
+    from omni_sm_serve.plugins.autoregressive import adapters, deploy_files, requests
 
     adapters.patch()
+    deploy_files.patch()
     requests.patch()
     diffusion.patch()

@@ -2,9 +2,11 @@
 
 import os
 
+from omni_sm_serve import models
 from omni_sm_serve.engine_info import engine_version
 from omni_sm_serve.logs import configure_logging, log
 from omni_sm_serve.plugin_api import GRAPHS_SWITCH, version_obstacle
+from omni_sm_serve.plugins.models import hook
 
 
 def install() -> None:
@@ -17,6 +19,9 @@ def install() -> None:
     from omni_sm_serve.plugins.speedups import worker
 
     worker.patch()
+    for family in models.families():
+        if install_speedups := hook(family.name, "install_speedups"):
+            install_speedups()
 
 
 def stand_aside(reason: str) -> None:
