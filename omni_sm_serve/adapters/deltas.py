@@ -54,9 +54,9 @@ def read_deltas(shapes: Shapes, strength_of: Strengths) -> list[Delta]:
         found = _KEY.fullmatch(key)
         if found is None or found.lastgroup is None:
             raise ValueError(_not_lora(key))
-        twin = layers.setdefault(found["layer"], {}).setdefault(found.lastgroup, key)
-        if twin != key:
-            raise ValueError(f"{twin} and {key} are the same matrix of two adapters")
+        first = layers.setdefault(found["layer"], {}).setdefault(found.lastgroup, key)
+        if first != key:
+            raise ValueError(f"{first} and {key} are the same matrix of two adapters")
     if not layers:
         raise ValueError("it holds no tensors")
     return [delta for layer, keys in layers.items() for delta in _deltas(layer, keys, shapes, strength_of(layer))]
@@ -83,7 +83,7 @@ def _deltas(layer: str, keys: dict[str, str], shapes: Shapes, configured: float 
 
 def _low_rank(layer: str, keys: dict[str, str], shapes: Shapes, configured: float | None) -> Iterator[Delta]:
     down, up, alpha = keys.get("down"), keys.get("up"), keys.get("alpha")
-    if not (down and up and _multiply(shapes[up], shapes[down])):
+    if not (down and up and _can_multiply(shapes[up], shapes[down])):
         raise ValueError(f"{up or down or next(iter(keys.values()))} needs a lora_A and a lora_B of the same rank")
     rank, columns = size_of(shapes[down])
     if alpha is None:
@@ -97,5 +97,5 @@ def _low_rank(layer: str, keys: dict[str, str], shapes: Shapes, configured: floa
         yield Delta(layer, "bias", size_of(shapes[bias]), bias, None, alpha, strength)
 
 
-def _multiply(up: Sequence[int], down: Sequence[int]) -> bool:
+def _can_multiply(up: Sequence[int], down: Sequence[int]) -> bool:
     return len(up) >= 2 and len(down) >= 2 and size_of(up)[1] == down[0] > 0

@@ -75,7 +75,7 @@ def _only_file(file: Path, folder_name: str | None) -> WeightsFile:
     target = file.resolve()
     expert, config = None, None
     for path, folder in ((file, folder_name), (target, _own_folder(target))):
-        expert = expert or _expert_alone(path.stem) or _expert_for_noise(folder or "")
+        expert = expert or _expert_in_name(path.stem) or _expert_for_noise(folder or "")
         if folder is not None:
             config = config or _config_in(path.parent)
     if config is None and (file.name in PEFT_WEIGHTS or target.name in PEFT_WEIGHTS):
@@ -107,7 +107,7 @@ def _expert_for_noise(name: str) -> Expert | None:
     return _expert(r"\b(high|low) ?noise\b", _words(name))
 
 
-def _expert_alone(name: str) -> Expert | None:
+def _expert_in_name(name: str) -> Expert | None:
     """`ink_low_noise`, `ink-low-v2` and `ink_LOW_fp16` name an expert. `low_poly` and `LOW_POLY` do not."""
     at_the_end = _expert(r"\b(high|low)(?: v)?$", _words(name))
     in_capitals = _expert(r"(?<=[^A-Za-z])(HIGH|LOW)(?![A-Za-z])", name)
@@ -115,7 +115,7 @@ def _expert_alone(name: str) -> Expert | None:
 
 
 def _expert_in_pair(name: str) -> Expert | None:
-    return _expert_alone(name) or _expert(r"\b(high|low)\b", _words(name))
+    return _expert_in_name(name) or _expert(r"\b(high|low)\b", _words(name))
 
 
 def used_files(path: str) -> list[Path]:

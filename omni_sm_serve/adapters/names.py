@@ -65,10 +65,10 @@ class Names:
     def portions(self, delta: Delta, denoiser: str) -> list[Portion]:
         """Empty if the model has no such layer. Raises if it has one of another size."""
         name = _WRAPPERS.sub("", _flat(delta.layer), count=1)
-        for layer in _own_meanings(name, denoiser):
+        for layer in _native_candidates(name, denoiser):
             if parameter := self._parameter(layer, delta):
                 return self._split(delta, [parameter])
-        for layers in _original_meanings(name, denoiser):
+        for layers in _original_candidates(name, denoiser):
             parameters = [self._parameter(layer, delta) for layer in layers]
             if all(parameters):
                 swapped = name.endswith("adaLN_modulation_1") and self._is_shift_and_scale(layers[0])
@@ -101,7 +101,7 @@ class Names:
         return portions
 
 
-def _own_meanings(name: str, denoiser: str) -> Iterator[str]:
+def _native_candidates(name: str, denoiser: str) -> Iterator[str]:
     """The layers that the name could be, if it is the model's own. The likeliest comes first."""
     for prefix, components in _TEXT_ENCODERS.items():
         if found := prefix.match(name):
@@ -109,7 +109,7 @@ def _own_meanings(name: str, denoiser: str) -> Iterator[str]:
     yield from (f"{denoiser}_{name}", f"{denoiser}_{_DENOISER_PREFIX.sub('', name)}", name)
 
 
-def _original_meanings(name: str, denoiser: str) -> Iterator[list[str]]:
+def _original_candidates(name: str, denoiser: str) -> Iterator[list[str]]:
     """Each is the layers whose rows it would stack."""
     inner = _DENOISER_PREFIX.sub("", name)
     number = _BLOCK_NUMBER.search(inner)

@@ -20,7 +20,7 @@ class Registry:
         self._by_path: dict[str, Adapter] = {}
         self.named: dict[str, Adapter] = {}
         # Bare files in adapters/ that cannot be used. A request for one is told why.
-        self._set_aside: dict[str, str] = {}
+        self._rejected: dict[str, str] = {}
         self.default: Adapter | None = None
         self.default_scale = 1.0
         if settings.enable_lora:
@@ -36,19 +36,19 @@ class Registry:
             try:
                 self.named[name] = self._load(name, path)
             except BadRequestError as error:
-                self.give_up(name, error)
+                self.reject_at_startup(name, error)
         for root in self._settings.model_dirs:
             for file in unused_files(root / "adapters", [*sources.values()]):
                 log.info("%s is not used. An adapter is a folder or a safetensors file, and has one name.", file)
 
-    def give_up(self, name: str, error: BadRequestError) -> None:
+    def reject_at_startup(self, name: str, error: BadRequestError) -> None:
         """For an adapter that is known at start-up, and cannot be used."""
         is_default = self.default is not None and self.default.name == name
         if is_default or not self._settings.is_loose_adapter(name):
             raise StartupError(str(error)) from None
         log.warning("%s", error)
         self.named.pop(name, None)
-        self._set_aside[name] = self._settings.adapter_sources[name]
+        self._rejected[name] = self._settings.adapter_sources[name]
 
     def set_default(self, path: str, scale: float, *, plugin_reads: bool = False) -> None:
         path = self._settings.locate(path)
@@ -75,14 +75,14 @@ class Registry:
             return True
         if not self._settings.enable_lora:
             return name in self._settings.adapter_sources
-        return name in self.named or name in self._set_aside
+        return name in self.named or name in self._rejected
 
     def by_name(self, name: str) -> Adapter:
         if adapter := self.named.get(name):
             return self.current(adapter)
         if self.default and name == self.default.name:
             return self.current(self.default)
-        if path := self._set_aside.get(name):
+        if path := self._rejected.get(name):
             return self._load(name, path)
         self.check_enabled()
         known = ", ".join(sorted(adapter.name for adapter in self.all())) or "none"

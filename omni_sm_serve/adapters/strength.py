@@ -91,7 +91,7 @@ def _by_pattern(values: dict[str, float], default: float) -> Callable[[str], flo
     """PEFT gives a layer the value of the first pattern that matches the end of its name."""
     if not values:
         return lambda _: default
-    order = {key: place for place, key in enumerate(values.keys())}
+    order = {key: index for index, key in enumerate(values.keys())}
     # Hundreds of plain names are common, and too slow to search for one by one.
     patterns = {key: re.compile(rf"(?:^|\.)(?:{key})$") for key in values if not _PLAIN_NAME.fullmatch(key)}
 

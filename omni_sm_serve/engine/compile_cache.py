@@ -52,7 +52,7 @@ class CompileCache:
 
     def restore(self, settings: Settings, version: str) -> dict[str, str]:
         """Returns the variables that lead the engine to it. A cache for which the user has set one stays theirs."""
-        with _only_time("used"):
+        with _best_effort("used"):
             home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-sm-serve")
             home.mkdir(parents=True, exist_ok=True, mode=0o700)
             name = fingerprint(settings, version, home)
@@ -61,7 +61,7 @@ class CompileCache:
         if not (folder := self._folder):
             return {}
         if not self._is_discarded:
-            with _only_time("restored"):
+            with _best_effort("restored"):
                 self._unpack_into(folder)
             self._is_inherited = os.path.exists(folder)
         return {variable: str(folder / name) for variable, name in CACHES.items() if variable not in os.environ}
@@ -93,13 +93,13 @@ class CompileCache:
         self._is_discarded = True
 
     def _remove(self) -> None:
-        with _only_time("removed"), contextlib.suppress(ChangedError):
+        with _best_effort("removed"), contextlib.suppress(ChangedError):
             self._store.delete(self._key, self._version)
             self._version = None
 
     def _unpack_into(self, folder: Path) -> None:
         started = time.monotonic()
-        if (item := _in_time(self._store.read, self._key)) is None:
+        if (item := _read_with_timeout(self._store.read, self._key)) is None:
             log.info("The store has no compile cache for this GPU, model and flags yet.")
             return
         self._version = item.version
@@ -116,7 +116,7 @@ class CompileCache:
 
     def _save(self, folder: Path) -> None:
         started, buffer = time.monotonic(), io.BytesIO()
-        with _only_time("stored"), contextlib.suppress(ChangedError):  # another instance was first
+        with _best_effort("stored"), contextlib.suppress(ChangedError):  # another instance was first
             files = [file for file in sorted(folder.rglob("*")) if file.is_file() and file.suffix != ".lock"]
             if not files:
                 return
@@ -152,7 +152,7 @@ def _in_background(function: Callable[..., None], *arguments: object) -> None:
     threading.Thread(target=function, args=arguments, name="omni-sm-cache", daemon=True).start()
 
 
-def _in_time(read: Callable[[str], Item | None], key: str) -> Item | None:
+def _read_with_timeout(read: Callable[[str], Item | None], key: str) -> Item | None:
     outcome: Future[Item | None] = Future()
 
     def run() -> None:
@@ -173,7 +173,7 @@ def _report(verb: str, size: int, started: float) -> None:
 
 
 @contextlib.contextmanager
-def _only_time(verb: str) -> Iterator[None]:
+def _best_effort(verb: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -21,7 +21,7 @@ _COLOUR = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
 # Waits for its input to close, which happens however we end, SIGKILL included.
 _KEEPER = 'trap "" TERM INT HUP; read -r _; kill -9 "-$1" 2>/dev/null; rm -rf -- "$2"'
 _POLL_SECONDS = 0.1
-_BUSY_SHARE = 0.1  # of one core
+_BUSY_FRACTION = 0.1  # of one core
 
 
 def free_port() -> int:
@@ -77,7 +77,7 @@ class EngineProcess:
             return False
         (then, before), now, used = self._cpu_seen, time.monotonic(), sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
         self._cpu_seen = (now, used)
-        return used - before > _BUSY_SHARE * (now - then)
+        return used - before > _BUSY_FRACTION * (now - then)
 
     def stop(self, seconds: float) -> None:
         """Asks first, and then kills the whole group. Blocks."""

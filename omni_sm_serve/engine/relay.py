@@ -39,7 +39,7 @@ class Relay:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            await _Passage(receive, send).run(self._session or self._open(), self._url, scope)
+            await _RelayedRequest(receive, send).run(self._session or self._open(), self._url, scope)
         elif scope["type"] == "websocket":
             await relay_socket(self._url, scope, receive, send)
         else:
@@ -63,7 +63,7 @@ class Relay:
         return self._session
 
 
-class _Passage(Interruptible):
+class _RelayedRequest(Interruptible):
     def __init__(self, receive: Receive, send: Send) -> None:
         self._receive = receive
         self._send = send

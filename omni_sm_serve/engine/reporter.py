@@ -15,7 +15,7 @@ from omni_sm_serve.errors import CallerLeftError
 from omni_sm_serve.plugin_api import PLACE_PATH, place_in_workers
 from omni_sm_serve.protocol.routes import ROUTES
 
-_DEAF_PATHS = frozenset(route.path for route in ROUTES if not route.cancels)
+_PATHS_IGNORING_DISCONNECT = frozenset(route.path for route in ROUTES if not route.cancels)
 
 
 class ProfileReporter:
@@ -30,7 +30,7 @@ class ProfileReporter:
             scope["app"].router.add_route(PLACE_PATH, _place, methods=["POST"], include_in_schema=False)
         elif scope["type"] == "http" and scope["path"] == PROFILE_PATH:
             app = JSONResponse(asdict(await read_profile(scope["app"].state) or EngineProfile()))
-        elif scope["type"] == "http" and scope["path"] in _DEAF_PATHS:
+        elif scope["type"] == "http" and scope["path"] in _PATHS_IGNORING_DISCONNECT:
             return await _CancelOnDisconnect(receive).run(app, scope, send)
         return await app(scope, receive, send)
 

@@ -44,37 +44,37 @@ def rendered(pipeline, *request_ids, cfg=1):
     ("leaving", "cfg", "steps"), [({2: "a", 5: "b"}, 1, 5), ({2: "a"}, 1, 10), ({2: "a", 5: "b"}, 2, 10)]
 )
 def test_batch_stops_at_the_step_at_which_its_last_caller_leaves(status_files, leaving, cfg, steps):
-    status_files.post("ab", watched=False)
-    pipeline = Pipeline(lambda step: step in leaving and status_files.mark_unwanted(leaving[step]))
+    status_files.create("ab", watched=False)
+    pipeline = Pipeline(lambda step: step in leaving and status_files.mark_cancelled(leaving[step]))
     result = rendered(pipeline, *"ab", cfg=cfg)
     assert pipeline.steps == steps
     assert result == "done" if steps == 10 else [output.aborted for output in result] == [True, True]
 
 
 def test_pipeline_without_a_scheduler_reports_by_its_progress_bar(status_files):
-    status_files.post("a", watched=False)
+    status_files.create("a", watched=False)
     seen = []
     rendered(Pipeline(lambda step: seen.append(status_files.read("a").percent)), "a")
     assert seen == list(range(0, 100, 10))
 
 
 def test_card_of_a_stage_that_has_died_is_no_hang(status_files):
-    script = "from omni_sm_serve.plugins.diffusion import status_files; status_files.post('a', watched=True)"
+    script = "from omni_sm_serve.plugins.diffusion import status_files; status_files.create('a', watched=True)"
     subprocess.run([sys.executable, "-c", script], check=True)
-    assert (status_files.read("a").watched, status_files.longest_standstill()) == (True, 0)
+    assert (status_files.read("a").watched, status_files.longest_stall()) == (True, 0)
 
 
 def test_only_a_pipeline_that_reports_its_steps_can_stand_still(status_files, monkeypatch):
     monkeypatch.setattr(status_files.time, "monotonic", lambda: now)
     now = 0
-    status_files.post("ab", watched=False)
+    status_files.create("ab", watched=False)
     now = 50
-    assert status_files.longest_standstill() == 0
-    status_files.post("ab", watched=True)
+    assert status_files.longest_stall() == 0
+    status_files.create("ab", watched=True)
     now = 80
     status_files.advance("a", 1)  # b waits its turn in the same batch
     now = 90
-    assert status_files.longest_standstill() == 10
+    assert status_files.longest_stall() == 10
 
 
 def test_failed_batch_runs_again_one_by_one_with_fresh_seeds(status_files):
@@ -82,10 +82,10 @@ def test_failed_batch_runs_again_one_by_one_with_fresh_seeds(status_files):
 
     settings = [SimpleNamespace(generator=None, num_outputs_per_prompt=1) for _ in "ab"]
 
-    unwanted = []
+    cancelled = []
 
     def out_of_memory(scheduled):
-        unwanted.extend(status_files.read(name).unwanted for name in "ab")
+        cancelled.extend(status_files.read(name).cancelled for name in "ab")
         settings[0].generator = "used"
         raise torch.OutOfMemoryError
 
@@ -101,4 +101,4 @@ def test_failed_batch_runs_again_one_by_one_with_fresh_seeds(status_files):
     )
     new = [SimpleNamespace(req=SimpleNamespace(sampling_params=own)) for own in settings]
     assert _Execution(engine)(SimpleNamespace(scheduled_request_ids=["a", "b"], scheduled_new_reqs=new)) == [None, None]
-    assert (unwanted, list(status_files.statuses())) == ([False, True], [])
+    assert (cancelled, list(status_files.statuses())) == ([False, True], [])

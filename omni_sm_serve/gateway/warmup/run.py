@@ -60,7 +60,7 @@ class Warmup:
                 if can_apply and budget.remains:
                     await self._verifier.place(adapter)
             except BadRequestError as error:
-                await on_disk(self._registry.give_up, adapter.name, error)
+                await on_disk(self._registry.reject_at_startup, adapter.name, error)
             else:
                 sound.append(adapter)
         return sound

@@ -23,7 +23,7 @@ class IdleWatch:
         self._timer = self._loop.call_later(seconds, self._check) if seconds else None
         self._owed = 0
         # While this holds, silence is not the caller's.
-        self.screening = False
+        self.is_checking = False
 
     def note_question(self, fields: Fields) -> None:
         self._last_frame = self._loop.time()
@@ -40,7 +40,7 @@ class IdleWatch:
             self._timer.cancel()
 
     def _check(self) -> None:
-        allowed = self._seconds + (OWED_SECONDS if self._owed or self.screening else 0)
+        allowed = self._seconds + (OWED_SECONDS if self._owed or self.is_checking else 0)
         left = self._last_frame + allowed - self._loop.time()
         if left > 0:
             self._timer = self._loop.call_later(min(left, self._seconds), self._check)

@@ -157,8 +157,8 @@ class Session:
             if message["type"] == "websocket.disconnect":
                 caller.code = caller.code or message.get("code", 1005)
                 return self._stop_message() or message
-            if screened := await self._read_ahead.unless_left(self._screen_or_refuse(message)):
-                first, *self._ready = screened
+            if checked := await self._read_ahead.unless_left(self._check_or_refuse(message)):
+                first, *self._ready = checked
                 return first
         return self._stop_message() or {"type": "websocket.disconnect", "code": caller.code}
 
@@ -167,10 +167,10 @@ class Session:
         rendering, self._rendering = self._rendering, False
         return {"type": "websocket.receive", "text": '{"type":"session.stop"}'} if rendering else None
 
-    async def _screen_or_refuse(self, message: Message) -> list[Message] | None:
-        self._work.running = self._idle.screening = True
+    async def _check_or_refuse(self, message: Message) -> list[Message] | None:
+        self._work.running = self._idle.is_checking = True
         try:
-            return await self._screen(message)
+            return await self._check_message(message)
         except RequestError as error:
             # A reason holds few characters, so the whole message goes first, as the engine's own errors do.
             text = msgspec.json.encode({"type": "error", "message": str(error)[:1000]}).decode()
@@ -178,9 +178,9 @@ class Session:
             await self._caller.fail(error)
             return None
         finally:
-            self._idle.screening = False
+            self._idle.is_checking = False
 
-    async def _screen(self, message: Message) -> list[Message]:
+    async def _check_message(self, message: Message) -> list[Message]:
         text = message.get("text")
         data = message.get("bytes") or b"" if text is None else text.encode()
         self._entry.received_bytes += len(data)
@@ -192,13 +192,13 @@ class Session:
             return [message]
         with ByteReservation(self._core.budget) as reservation:
             reservation.add(len(data))
-            fields = await self._check(fields, reservation)
+            fields = await self._check_fields(fields, reservation)
         self._rendering |= self._call.route.renders and fields.get("type") == "session.start"
         self._idle.note_question(fields)
         passed = await self._voice.messages_for(fields) if self._voice else [fields]
         return [{"type": "websocket.receive", "text": b"".join(jsoncodec.encode(one)).decode()} for one in passed]
 
-    async def _check(self, fields: Fields, reservation: ByteReservation) -> Fields:
+    async def _check_fields(self, fields: Fields, reservation: ByteReservation) -> Fields:
         core, so_far = self._core, self._entry.selected
         checked = await core.pipeline.check_message(self._call, fields, reservation, so_far)
         fields, selected = checked.fields, checked.selected

@@ -20,35 +20,35 @@ _PROGRESS_SECONDS = 0.25
 
 
 def patch() -> None:
-    generate, check_health, patience = AsyncOmni.generate, AsyncOmni.check_health, stall_timeout()
+    generate, check_health, timeout = AsyncOmni.generate, AsyncOmni.check_health, stall_timeout()
 
     @functools.wraps(generate)
     def with_progress(*arguments: Any, **options: Any) -> Any:
         outputs, request_id = generate(*arguments, **options), options.get("request_id") or ""
-        return _followed(outputs, request_id) if request_id.startswith(_JOB_PREFIX) else outputs
+        return _with_progress(outputs, request_id) if request_id.startswith(_JOB_PREFIX) else outputs
 
     @functools.wraps(check_health)
-    async def noticing_a_hang(client: Any) -> None:
+    async def with_stall_check(client: Any) -> None:
         await check_health(client)
-        if patience and (seconds := status_files.longest_standstill()) > patience:
+        if timeout and (seconds := status_files.longest_stall()) > timeout:
             raise HTTPException(503, f"A render hangs: it has made no step for {seconds:.0f} s ({STALL_SETTING}).")
 
     AsyncOmni.generate = with_progress
-    AsyncOmni.check_health = noticing_a_hang
-    _mend_voice_refusals()
+    AsyncOmni.check_health = with_stall_check
+    _fix_voice_errors()
 
 
-async def _followed(outputs: AsyncGenerator[Any], job: str) -> AsyncGenerator[Any]:
-    following = asyncio.create_task(_follow(job))
+async def _with_progress(outputs: AsyncGenerator[Any], job: str) -> AsyncGenerator[Any]:
+    reporting = asyncio.create_task(_report_progress(job))
     try:
         async with contextlib.aclosing(outputs):
             async for output in outputs:
                 yield output
     finally:
-        following.cancel()
+        reporting.cancel()
 
 
-async def _follow(job: str) -> None:
+async def _report_progress(job: str) -> None:
     from vllm_omni.entrypoints.openai.stores import VIDEO_STORE
 
     shown = 0
@@ -58,7 +58,7 @@ async def _follow(job: str) -> None:
             await VIDEO_STORE.update_fields(job, {"progress": (shown := percent)})
 
 
-def _mend_voice_refusals() -> None:
+def _fix_voice_errors() -> None:
     """0.28 words them with an object that a diffusion model lacks, so that each becomes a 500."""
     server: Any = sys.modules.get("vllm_omni.entrypoints.openai.api_server")
     if base := getattr(server, "base", None):

@@ -18,26 +18,26 @@ def patch() -> None:
     initialise, abort = DiffusionEngine.__init__, DiffusionEngine.abort
 
     @functools.wraps(initialise)
-    def looked_after(engine: Any, *arguments: Any, **options: Any) -> None:
+    def initialise_and_wrap(engine: Any, *arguments: Any, **options: Any) -> None:
         initialise(engine, *arguments, **options)
         engine.execute_fn = _Execution(engine)
         if engine.pre_process_func:
-            engine.pre_process_func = _blaming_the_request(engine.pre_process_func)
+            engine.pre_process_func = _as_client_errors(engine.pre_process_func)
 
     @functools.wraps(abort)
-    def telling_workers(engine: Any, request_id: Any) -> None:
+    def abort_and_mark(engine: Any, request_id: Any) -> None:
         request_ids = [request_id] if isinstance(request_id, str) else list(request_id)
         abort(engine, request_ids)
-        for unwanted in request_ids:
-            status_files.mark_unwanted(unwanted)
+        for cancelled_id in request_ids:
+            status_files.mark_cancelled(cancelled_id)
 
-    DiffusionEngine.__init__ = looked_after
-    DiffusionEngine.abort = telling_workers
+    DiffusionEngine.__init__ = initialise_and_wrap
+    DiffusionEngine.abort = abort_and_mark
 
 
-def _blaming_the_request(prepare: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _as_client_errors(prepare: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @functools.wraps(prepare)
-    def blaming(request: Any) -> Any:
+    def wrapped(request: Any) -> Any:
         try:
             return prepare(request)
         except OmniClientError:
@@ -45,7 +45,7 @@ def _blaming_the_request(prepare: Callable[[Any], Any]) -> Callable[[Any], Any]:
         except ValueError as error:
             raise OmniClientError(" ".join(map(str, error.args))) from error
 
-    return blaming
+    return wrapped
 
 
 class _Execution:
@@ -56,17 +56,17 @@ class _Execution:
 
     def __call__(self, scheduled: Any) -> Any:
         request_ids = scheduled.scheduled_request_ids
-        status_files.post(request_ids, watched=self._reports_steps)
+        status_files.create(request_ids, watched=self._reports_steps)
         for queued in self._engine.abort_queue.queue.copy():  # those who left before there was a card
-            for unwanted in each(queued):
-                status_files.mark_unwanted(unwanted)
+            for cancelled_id in each(queued):
+                status_files.mark_cancelled(cancelled_id)
         try:
-            return self._together_or_alone(scheduled)
+            return self._execute_with_fallback(scheduled)
         finally:
             self._reports_steps = self._reports_steps or any(status.watched for status in status_files.statuses())
             status_files.remove(request_ids)
 
-    def _together_or_alone(self, scheduled: Any) -> Any:
+    def _execute_with_fallback(self, scheduled: Any) -> Any:
         """A request that is valid alone must not fail for its company, be that a bad request or a lack of memory."""
         engine, settings = self._engine, [new.req.sampling_params for new in scheduled.scheduled_new_reqs]
         if len(settings) < 2 or not engine.supports_request_batch or engine.dp_concurrent:

@@ -25,7 +25,7 @@ _ADVANCE = struct.Struct("=?Bd")
 
 
 class RenderStatus(NamedTuple):
-    unwanted: bool
+    cancelled: bool
     # The stage's process, which runs one batch at a time.
     pid: int
     # Whether this pipeline is known to report its steps.
@@ -46,7 +46,7 @@ def _path(request_id: str) -> Path:
     return Path(os.environ[_FOLDER], re.sub(r"\W", "-", request_id[:64], flags=re.ASCII) + digest)
 
 
-def post(request_ids: Iterable[str], *, watched: bool) -> None:
+def create(request_ids: Iterable[str], *, watched: bool) -> None:
     status = _LAYOUT.pack(*RenderStatus(False, os.getpid(), watched, 0, time.monotonic()))
     for request_id in request_ids:
         with contextlib.suppress(OSError):  # a full disk must not fail a render
@@ -58,7 +58,7 @@ def remove(request_ids: Iterable[str]) -> None:
         _path(request_id).unlink(missing_ok=True)
 
 
-def mark_unwanted(request_id: str) -> None:
+def mark_cancelled(request_id: str) -> None:
     _write(request_id, b"\1", 0)
 
 
@@ -86,16 +86,16 @@ def _status_at(path: Path) -> RenderStatus | None:
         return None
 
 
-def longest_standstill() -> float:
+def longest_stall() -> float:
     """In seconds, of any batch. Its requests may run one after another."""
     latest: dict[int, float] = {}
     for status in statuses():
-        if status.watched and _lives(status.pid):  # the engine carries on without a replica that has died
+        if status.watched and _is_alive(status.pid):  # the engine carries on without a replica that has died
             latest[status.pid] = max(status.advanced_at, latest.get(status.pid, 0))
     return time.monotonic() - min(latest.values()) if latest else 0.0
 
 
-def _lives(pid: int) -> bool:
+def _is_alive(pid: int) -> bool:
     try:
         return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
     except psutil.NoSuchProcess:

@@ -21,7 +21,7 @@ from omni_sm_serve.plugins.models import hook
 _SHORT_STEP_SECONDS = 0.2
 
 
-class _UnwantedError(Exception):
+class _RenderCancelledError(Exception):
     pass
 
 
@@ -29,21 +29,21 @@ def patch() -> None:
     initialise = DiffusionWorker.__init__
 
     @functools.wraps(initialise)
-    def looked_after(worker: Any, *arguments: Any, **options: Any) -> None:
+    def initialise_and_wrap(worker: Any, *arguments: Any, **options: Any) -> None:
         initialise(worker, *arguments, **options)
         if (pipeline := worker.model_runner.pipeline) is None:
-            _cannot_follow("the pipeline is a custom one")
+            _log_untracked("the pipeline is a custom one")
         else:
             can_stop = _Render(pipeline, worker).can_stop
             family, _ = models.of_pipeline(type(pipeline).__name__)
             found = family.read_pipeline(pipeline) | {"stops_renders": can_stop}
             setattr(worker, ABILITIES_METHOD, lambda: {"abilities": found})
 
-    DiffusionWorker.__init__ = looked_after
+    DiffusionWorker.__init__ = initialise_and_wrap
 
 
 @functools.cache
-def _cannot_follow(reason: str) -> None:
+def _log_untracked(reason: str) -> None:
     log.info("Renders are not stopped, report no progress and are not watched for a hang, because %s.", reason)
 
 
@@ -80,7 +80,7 @@ class _Render:
             log.info("A render runs to its end after its callers have left, because %s.", obstacle)
         self.can_stop = bool(denoisers) and obstacle is None
         if hasattr(pipeline, "progress_bar"):
-            pipeline.progress_bar = functools.partial(self._noting_bar, pipeline.progress_bar)
+            pipeline.progress_bar = functools.partial(self._capture_bar, pipeline.progress_bar)
         for denoiser in denoisers:
             denoiser.register_forward_pre_hook(torch.compiler.disable(self._before_step))
         pipeline.forward = functools.wraps(self._forward)(functools.partial(self._run))
@@ -91,22 +91,22 @@ class _Render:
             if self._prepare_request:
                 self._prepare_request(batch.requests[0], self._pipeline)
             outputs = self._forward(batch, *arguments, **options)
-        except _UnwantedError:
+        except _RenderCancelledError:
             log.info("A render was stopped at %s%%: its callers have left.", self._percent())
             return [DiffusionOutput(aborted=True) for _ in batch.requests]
         except ValueError as error:  # the engine's routes take it for the request's fault too, but not from here
             if len(batch.requests) > 1:
                 raise
             log.warning("The pipeline refused a request.", exc_info=True)
-            blamed = error if isinstance(error, OmniClientError) else OmniClientError(str(error))
-            return [DiffusionOutput.from_exception(blamed)]
+            client_error = error if isinstance(error, OmniClientError) else OmniClientError(str(error))
+            return [DiffusionOutput.from_exception(client_error)]
         finally:
             self._request_ids, self._bar, self._launched = [], None, None
         if not self._has_stepped:
-            _cannot_follow("the pipeline's denoiser is not known")
+            _log_untracked("the pipeline's denoiser is not known")
         return outputs
 
-    def _noting_bar(self, make: Any, *arguments: Any, **options: Any) -> Any:
+    def _capture_bar(self, make: Any, *arguments: Any, **options: Any) -> Any:
         self._bar = make(*arguments, **options)
         return self._bar
 
@@ -119,10 +119,10 @@ class _Render:
         percent = self._percent()
         for request_id in self._request_ids:
             status_files.advance(request_id, percent)
-        if self.can_stop and self._agreed(
-            all(status and status.unwanted for status in map(status_files.read, self._request_ids))
+        if self.can_stop and self._all_workers_agree(
+            all(status and status.cancelled for status in map(status_files.read, self._request_ids))
         ):
-            raise _UnwantedError
+            raise _RenderCancelledError
 
     def _keep_pace(self) -> None:
         """The host could launch all steps long before the GPU has run them. Of short steps, it stays one ahead."""
@@ -133,10 +133,10 @@ class _Render:
         now = time.monotonic()
         self._step_seconds, self._paced_at = (now - self._paced_at if earlier else 0), now
 
-    def _agreed(self, unwanted: bool) -> bool:
+    def _all_workers_agree(self, cancelled: bool) -> bool:
         if not self._has_peers:
-            return unwanted
-        vote = torch.tensor([int(unwanted)], device="cpu")
+            return cancelled
+        vote = torch.tensor([int(cancelled)], device="cpu")
         torch.distributed.all_reduce(vote, torch.distributed.ReduceOp.MIN, group=get_world_group().cpu_group)
         return bool(vote.item())
 

@@ -14,7 +14,7 @@ def install() -> None:
         return
     configure_logging()
     if obstacle := version_obstacle(engine_version()):
-        stand_aside(obstacle)
+        log_not_used(obstacle)
         return
     from omni_sm_serve.plugins.speedups import worker
 
@@ -24,5 +24,5 @@ def install() -> None:
             install_speedups()
 
 
-def stand_aside(reason: str) -> None:
+def log_not_used(reason: str) -> None:
     log.info("CUDA graphs are not used, because %s.", reason)

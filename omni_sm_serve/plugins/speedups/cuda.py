@@ -10,7 +10,7 @@ from torch import Tensor
 from omni_sm_serve.plugins.speedups.replayer import Recording
 
 # Of the GPU memory that the loaded model leaves. The rest is for the requests.
-_BUDGET_SHARE = 0.1
+_BUDGET_FRACTION = 0.1
 
 
 class CudaRecorder:
@@ -19,7 +19,7 @@ class CudaRecorder:
         self._stream = torch.cuda.Stream(device)
         free, _ = torch.cuda.mem_get_info(device)
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        self.budget = int((free + cached) * _BUDGET_SHARE)
+        self.budget = int((free + cached) * _BUDGET_FRACTION)
 
     def record(self, call: Callable[[], Tensor]) -> Recording:
         """Each graph has its own pool of memory, so that dropping it frees that."""

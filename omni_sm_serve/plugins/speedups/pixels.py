@@ -12,7 +12,7 @@ from omni_sm_serve.plugins.speedups import host_time, png
 
 def attach(pipeline: Any) -> None:
     """For a pipeline whose images go through a VaeImageProcessor of this process, with its defaults."""
-    _teach_processor()
+    _patch_processor()
     render = pipeline.forward
 
     @functools.wraps(render)
@@ -41,7 +41,7 @@ def _as_bytes(images: Tensor) -> Tensor:
 
 
 @functools.cache
-def _teach_processor() -> None:
+def _patch_processor() -> None:
     postprocess = VaeImageProcessor.postprocess
 
     @functools.wraps(postprocess)

@@ -92,13 +92,13 @@ class Replayer:
         self._recorder.release()
 
     def __call__(self, *arguments: Any, **inputs: Any) -> Any:
-        key = None if arguments or self._stopped else _shape_of(inputs)
+        key = None if arguments or self._stopped else _graph_key(inputs)
         if key in self._graphs:
             return (self._replay(self._graphs[key], inputs),)
         result = self._forward(*arguments, **inputs)
         # A capture costs about six calls, so a shape that comes only once never gets one.
         if key and self._due.setdefault(key, self._render + 1) <= self._render and self._has_room():
-            self._consider(key, inputs)
+            self._try_capture(key, inputs)
         return result
 
     def _predict(self, inputs: Inputs) -> Tensor:
@@ -120,7 +120,7 @@ class Replayer:
             self._stop("a replay differed from the plain result")
         return plain
 
-    def _consider(self, key: Hashable, inputs: Inputs) -> None:
+    def _try_capture(self, key: Hashable, inputs: Inputs) -> None:
         self._due[key] = float("inf")
         try:
             self._capture(key, inputs)
@@ -164,7 +164,7 @@ class Replayer:
         self._graphs.clear()
 
 
-def _shape_of(inputs: Inputs) -> Hashable | None:
+def _graph_key(inputs: Inputs) -> Hashable | None:
     """All that a graph holds fixed. None for a call with an argument that cannot be copied into a graph."""
     if inputs.get("return_dict", True):
         return None
