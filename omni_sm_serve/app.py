@@ -1,4 +1,4 @@
-"""`uvicorn omni_sm_serve.app:app`: the gateway in front of an engine that already runs at OMNI_SM_UPSTREAM."""
+"""Runs the gateway in front of an engine that is already up at OMNI_SM_UPSTREAM: `uvicorn omni_sm_serve.app:app`."""
 
 from omni_sm_serve.engine.relay import Relay
 from omni_sm_serve.gateway.middleware import Gateway

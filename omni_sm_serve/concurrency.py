@@ -1,4 +1,7 @@
-"""Keeping the work on large bodies, on files and on S3 off the event loop, so that /ping is answered meanwhile."""
+"""Runs blocking work in bounded thread pools, and lets one task interrupt another.
+
+Large bodies, files and S3 are kept off the event loop, so that /ping is answered meanwhile.
+"""
 
 import asyncio
 import copy
@@ -30,7 +33,7 @@ class _Threads:
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
 
     async def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """If this is cancelled, a call that has not begun never does."""
+        """Runs the function in a thread. If this is cancelled before the call has begun, it never runs."""
         outcome: Future[T] = Future()
         self._jobs.put((outcome, functools.partial(function, *args, **kwargs)))
         if self._unstarted.acquire(blocking=False):
@@ -57,7 +60,7 @@ def _run_call(outcome: Future[T], call: Callable[[], T]) -> None:
 
 # One thread: more would gain nothing under the GIL, and each would make the loop wait longer for it.
 _on_body = _Threads(1, "omni-sm-body").run
-# Each has its own, so that a stalled mount or bucket holds up only the requests that need it.
+# Each kind of work has its own pool, so that a stalled mount or bucket holds up only the requests that need it.
 on_disk = _Threads(4, "omni-sm-disk").run
 # Pillow and FFmpeg let go of the GIL. Two, as each may hold a decoded image of the largest size.
 on_media = _Threads(2, "omni-sm-media").run
@@ -67,13 +70,14 @@ on_store = _Threads(S3_TRANSFERS, "omni-sm-store").run
 
 
 async def offload(size: int, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Runs the function inline if `size` bytes are few, and otherwise in the thread for large bodies."""
     if size <= SMALL:
         return function(*args, **kwargs)
     return await _on_body(function, *args, **kwargs)
 
 
 class Interruptible:
-    """`with` block in which `interrupt(error)`, called from another task or a callback, raises that error."""
+    """A `with` block in which `interrupt(error)`, called from another task or a callback, raises that error."""
 
     _task: asyncio.Task[object] | None = None
     _error: Exception | None = None
@@ -84,7 +88,7 @@ class Interruptible:
             self._task.cancel()
 
     def watch(self, receive: Receive) -> asyncio.Task[None]:
-        """Until the task is cancelled, a caller who leaves ends the block. The body must have been read."""
+        """Starts a task that interrupts the block if the caller disconnects. The body must have been read."""
         return asyncio.create_task(self._wait_for_disconnect(receive))
 
     async def _wait_for_disconnect(self, receive: Receive) -> None:
@@ -92,7 +96,7 @@ class Interruptible:
         self.interrupt(CallerLeftError())
 
     def check(self) -> None:
-        """Raises now what is already on its way."""
+        """Raises the error of a pending interrupt now, without waiting for the next `await`."""
         if self._error:
             raise copy.copy(self._error)
 

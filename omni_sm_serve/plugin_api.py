@@ -1,10 +1,10 @@
-"""What the gateway, `doctor` and the LoRA plugin agree on: where it can work, and how it is asked."""
+"""Defines what the gateway, `doctor` and the plugins agree on: when a plugin can work, and how to call the workers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-# How a diffusion model gets its adapters. From the best to the plainest:
+# How a diffusion model gets its adapters. From the most capable to the least:
 #   fused    the plugin reads them, and adds them into the weights
 #   layers   the plugin reads them, and the engine's LoRA layers apply them
 #   engine   the engine does both
@@ -48,7 +48,7 @@ def version_obstacle(version: str | None) -> str | None:
 
 
 def weights_obstacle(option: Callable[[str], object]) -> str | None:
-    """Why the weights cannot be changed in place. `option` gives one of the engine's settings by its name."""
+    """Returns why the weights cannot be changed in place, if so. `option` reads an engine setting by name."""
     for state, names in _NOT_IN_PLACE.items():
         if any(map(option, names)):
             return f"the weights are {state}"
@@ -64,7 +64,10 @@ def describe(way: LoraWay, reason: str) -> str:
 
 
 async def ask_workers(state: Any, method: str, *arguments: object) -> list[Any]:
-    """In the engine's process: the answer of each replica of each diffusion stage. A failure is a dict with "error"."""
+    """Calls the method on every replica of every diffusion stage, and returns their answers.
+
+    It works only in the engine's process. A failure is a dict with "error".
+    """
     client = state.engine_client
     stages = [index for index, stage in enumerate(client.engine.stage_metadata) if stage.stage_type == "diffusion"]
     replies = await client.collective_rpc(method, args=arguments, stage_ids=stages)
@@ -73,6 +76,8 @@ async def ask_workers(state: Any, method: str, *arguments: object) -> list[Any]:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of loading an adapter in the workers. Both fields are None if it fits."""
+
     # What is wrong with the adapter.
     fault: str | None = None
     # What went wrong in the engine.
@@ -80,6 +85,7 @@ class Verdict:
 
 
 async def place_in_workers(state: Any, path: str, adapter_id: int) -> Verdict:
+    """Has every worker load the adapter without using it, and returns the first failure."""
     for answer in await ask_workers(state, PLACE_METHOD, path, adapter_id):
         if answer != {"fault": None}:
             return Verdict(answer.get("fault"), answer.get("error", "it gave no verdict"))
@@ -87,7 +93,7 @@ async def place_in_workers(state: Any, path: str, adapter_id: int) -> Verdict:
 
 
 async def way_of_workers(state: Any) -> tuple[LoraWay, str]:
-    """The plainest of their ways, and its reason."""
+    """Returns the least capable of the workers' ways to apply adapters, and its reason."""
     answers = await ask_workers(state, WAY_METHOD)
     if not answers or not all("way" in answer for answer in answers):
         return "engine", "a worker has not loaded the plugin (see VLLM_PLUGINS, and the settings of headless stages)"

@@ -1,4 +1,4 @@
-"""All settings, parsed once from the environment."""
+"""Parses all settings from the environment, once."""
 
 import difflib
 import json
@@ -125,7 +125,7 @@ class WarmupRequest(BaseModel):
 
 
 class Settings(BaseModel):
-    """Build with `from_env`. docs/settings.md describes each field under its variable's name."""
+    """All settings. Build it with `from_env`. docs/settings.md describes each field under its variable's name."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -188,7 +188,7 @@ class Settings(BaseModel):
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str] = os.environ) -> Self:
-        """An empty variable counts as unset."""
+        """Parses the variables, and raises SettingsError for a bad value. An empty variable counts as unset."""
         values = {name: value.strip() for name, value in environ.items() if value.strip()}
         _warn_of_empty(environ)
         _warn_of_unknown(values, [field.alias for field in cls.model_fields.values() if field.alias])
@@ -208,7 +208,10 @@ class Settings(BaseModel):
 
     @property
     def video_seconds(self) -> int | None:
-        """How long a job's video is kept. The engine's expiry would remove every old file of a user's own folder."""
+        """How long a job's video is kept, or None for no limit.
+
+        A user's own folder gets no default, as the engine's expiry would remove every old file in it.
+        """
         return self.video_ttl or (None if self.video_folder else 3600)
 
     @cached_property
@@ -232,14 +235,17 @@ class Settings(BaseModel):
 
     @cached_property
     def adapter_sources(self) -> dict[str, str]:
-        """Name and location of each adapter known at start-up. A configured name hides a folder, and that a file."""
+        """The location of each adapter known at start-up, by name.
+
+        Where names collide, SM_VLLM_LORA_MODULES wins over a folder, and a folder over a file.
+        """
         entries = [entry for root in self.model_dirs for entry in sorted(root.glob("adapters/[!.]*"))]
         files = {file.stem: str(file) for file in entries if file.suffix.lower() == ".safetensors" and file.is_file()}
         folders = {it.name: str(it) for it in entries if it.is_dir() and not it.name.startswith("__")}
         return files | folders | {name: self.locate(path) for name, path in self.lora_modules.items()}
 
     def is_loose_adapter(self, name: str) -> bool:
-        """A file that merely lies in adapters/. Unlike any other adapter, a broken one lets the server start."""
+        """Returns whether it is a bare file in adapters/. Unlike any other, a broken one lets the server start."""
         return name not in self.lora_modules and os.path.isfile(self.adapter_sources.get(name, ""))
 
     def locate(self, path: str) -> str:
@@ -251,7 +257,7 @@ class Settings(BaseModel):
 
 
 def inside(path: str, roots: tuple[Path, ...]) -> Path | None:
-    """The path with its links resolved, if that lies in one of the roots."""
+    """Returns the path with its links resolved if that lies in one of the roots, or else None."""
     if "\0" in path or len(path) > PATH_MAX:
         return None
     resolved = Path(os.path.realpath(path))
@@ -267,7 +273,7 @@ def stall_timeout() -> float:
 
 
 def switched_on(name: str) -> bool:
-    """One variable alone, for the engine's processes, which have no use for the other settings."""
+    """Reads one boolean variable, for the engine's processes, which have no use for the other settings."""
     try:
         return TypeAdapter(bool).validate_python(os.environ.get(name, "").strip())
     except ValidationError:
@@ -275,7 +281,7 @@ def switched_on(name: str) -> bool:
 
 
 def _warn_of_empty(environ: Mapping[str, str]) -> None:
-    """AWS's image takes an empty variable for a switch that is on."""
+    """Warns of empty SM_VLLM_* variables, as AWS's image takes one for a switch that is on."""
     for name, value in environ.items():
         if name.startswith(_ENGINE) and not value.strip():
             log.warning("%s is empty and is ignored. To switch a flag on, write %s=true.", name, name)

@@ -1,1 +1,1 @@
-"""Adapters on disk. No HTTP, and no torch."""
+"""Finds, reads and validates LoRA adapters on disk. It uses no HTTP and no torch."""

@@ -1,4 +1,4 @@
-"""What the tensors of a file add to a model, whichever tool has named them. It needs their shapes alone."""
+"""Works out what a file's tensors add to a model's parameters, from their shapes and whichever tool named them."""
 
 import math
 import re
@@ -43,12 +43,12 @@ class Delta:
 
 
 def size_of(shape: Sequence[int]) -> tuple[int, int]:
-    """Any parameter as a matrix. That is how a convolution is adapted."""
+    """Returns a parameter's size as a matrix. A convolution is flattened, which is how LoRA adapts it."""
     return (shape[0] if shape else 1), math.prod(shape[1:])
 
 
 def read_deltas(shapes: Shapes, strength_of: Strengths) -> list[Delta]:
-    """Accounts for every tensor, or raises."""
+    """Returns the deltas of a file. Raises ValueError unless every tensor belongs to one."""
     layers: dict[str, dict[str, str]] = {}
     for key in shapes:
         found = _KEY.fullmatch(key)
@@ -56,7 +56,7 @@ def read_deltas(shapes: Shapes, strength_of: Strengths) -> list[Delta]:
             raise ValueError(_not_lora(key))
         first = layers.setdefault(found["layer"], {}).setdefault(found.lastgroup, key)
         if first != key:
-            raise ValueError(f"{first} and {key} are the same matrix of two adapters")
+            raise ValueError(f"{first} and {key} are the same matrix, so the file holds two adapters")
     if not layers:
         raise ValueError("it holds no tensors")
     return [delta for layer, keys in layers.items() for delta in _deltas(layer, keys, shapes, strength_of(layer))]
@@ -66,7 +66,7 @@ def _not_lora(key: str) -> str:
     for method, sign in _OTHER_METHODS.items():
         if sign.search(key):
             return f"it is a {method} (it has the tensor {key}), which is not supported"
-    return f"the tensor {quoted(key, 200)} is no part of a LoRA"
+    return f"the tensor {quoted(key, 200)} is not part of a LoRA"
 
 
 def _deltas(layer: str, keys: dict[str, str], shapes: Shapes, configured: float | None) -> Iterator[Delta]:

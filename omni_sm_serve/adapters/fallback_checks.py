@@ -1,4 +1,4 @@
-"""What the engine's own loader can take. It is used wherever the plugin is not, and leaves much out without a word."""
+"""Validates an adapter for the engine's own loader, which is used where the plugin is not, and silently skips much."""
 
 import json
 import math
@@ -18,7 +18,7 @@ _MATRIX = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
 
 
 def check_for_engine(path: Path, model: ModelLayers) -> tuple[int, set[str]]:
-    """Returns the rank, and the layers that the engine would wrap or fill."""
+    """Returns the rank, and the layers that the engine would wrap or fill. Raises ValueError for a bad adapter."""
     weights = weights_files(path)[0]
     if not path.is_dir() or weights.path.name not in PEFT_WEIGHTS:
         raise ValueError(f"the engine's own loader takes only PEFT directories, with {CONFIG} and {PEFT_WEIGHTS[0]}")
@@ -64,7 +64,7 @@ def _layers(file: Path) -> dict[str, Size]:
 
 
 def _check_one_strength(config: Config, layers: Collection[str]) -> None:
-    """The engine scales every layer by lora_alpha over r, whatever the config says for single layers."""
+    """Raises if the config gives a layer its own strength, as the engine scales every layer by lora_alpha / r."""
     strength_of = by_config(config)
     common = by_config(config | {"alpha_pattern": None, "rank_pattern": None})("")
     for name in layers or [*(config.get("alpha_pattern") or ()), *(config.get("rank_pattern") or ())]:
@@ -76,7 +76,10 @@ def _check_one_strength(config: Config, layers: Collection[str]) -> None:
 
 
 def _check_short_names(layers: Collection[str], model: ModelLayers) -> None:
-    """The engine gives a top-level layer's tensors to every layer whose name ends alike, as FLUX's `proj_out` does."""
+    """Raises if a top-level layer's name also ends an inner layer's, as FLUX's `proj_out` does.
+
+    The engine would apply its tensors to both.
+    """
     for layer in layers:
         name = layer.removeprefix(PEFT_PREFIX)
         if "." not in name and name in model.sizes:

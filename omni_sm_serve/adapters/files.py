@@ -1,4 +1,4 @@
-"""Which files make up an adapter, and whether they are still the same. What is wrong with them is a ValueError."""
+"""Finds the files that make up an adapter, and detects changes to them. A bad file raises ValueError."""
 
 import contextlib
 import hashlib
@@ -42,7 +42,10 @@ class Header(NamedTuple):
 
 
 def resolved(path: str) -> str:
-    """Without links, but for a last one whose name or neighbours say something: caches keep a file under its hash."""
+    """Returns the path with its links resolved, except a last one that is a file or names an expert.
+
+    A cache keeps a file under its hash, so only the link's name and its neighbours say what it is.
+    """
     link = Path(path)
     if os.path.isfile(path) or _expert_for_noise(link.name):
         return os.path.join(os.path.realpath(link.parent), link.name)
@@ -50,7 +53,10 @@ def resolved(path: str) -> str:
 
 
 def weights_files(path: Path, label: str | None = None) -> list[WeightsFile]:
-    """One file, or one for each expert. `label` stands for a folder's name, where that is only a hash."""
+    """Returns the adapter's weights: one file, or one for each expert.
+
+    `label` stands in for the folder's name where that is only a hash.
+    """
     if path.is_file():
         return [_only_file(path, _own_folder(path))]
     if not path.is_dir():
@@ -71,7 +77,10 @@ def weights_files(path: Path, label: str | None = None) -> list[WeightsFile]:
 
 
 def _only_file(file: Path, folder_name: str | None) -> WeightsFile:
-    """`folder_name` is None if the folder is not the file's own. What a link does not say, its target may."""
+    """Finds the expert and the config of a single file, from its own path or else from its link's target.
+
+    `folder_name` is None if the folder is not the file's own.
+    """
     target = file.resolve()
     expert, config = None, None
     for path, folder in ((file, folder_name), (target, _own_folder(target))):
@@ -96,7 +105,7 @@ def _words(name: str) -> str:
 
 
 def _expert(pattern: str, text: str) -> Expert | None:
-    """By the pattern's last match."""
+    """Returns the expert that the pattern's last match names."""
     found = re.findall(pattern, text)
     if not found:
         return None
@@ -108,7 +117,10 @@ def _expert_for_noise(name: str) -> Expert | None:
 
 
 def _expert_in_name(name: str) -> Expert | None:
-    """`ink_low_noise`, `ink-low-v2` and `ink_LOW_fp16` name an expert. `low_poly` and `LOW_POLY` do not."""
+    """Returns the expert that a name such as `ink_low_noise`, `ink-low-v2` or `ink_LOW_fp16` states.
+
+    `low_poly` and `LOW_POLY` state none.
+    """
     at_the_end = _expert(r"\b(high|low)(?: v)?$", _words(name))
     in_capitals = _expert(r"(?<=[^A-Za-z])(HIGH|LOW)(?![A-Za-z])", name)
     return _expert_for_noise(name) or at_the_end or in_capitals
@@ -119,7 +131,7 @@ def _expert_in_pair(name: str) -> Expert | None:
 
 
 def used_files(path: str) -> list[Path]:
-    """Empty for a hub id, and for what is no adapter."""
+    """Returns the adapter's weights and configs, or [] for a hub id and for anything that is not an adapter."""
     try:
         files = weights_files(Path(path))
     except (OSError, ValueError):
@@ -128,7 +140,7 @@ def used_files(path: str) -> list[Path]:
 
 
 def unused_files(folder: Path, adapters: list[str]) -> Iterator[Path]:
-    """What lies in the folder, or in one of its adapters, and belongs to none of these."""
+    """Yields the entries of the folder, and of the adapters in it, that none of these adapters uses."""
     used = {file.resolve() for path in adapters for file in used_files(path)}
     for entry in sorted(folder.glob("*")):
         inside = sorted(entry.glob("*"))
@@ -137,6 +149,7 @@ def unused_files(folder: Path, adapters: list[str]) -> Iterator[Path]:
 
 
 def cache_id(path: str) -> int:
+    """Returns an id that changes whenever the adapter's files do."""
     identity: list[object] = [path]
     for file in used_files(path):
         with contextlib.suppress(OSError):
@@ -146,12 +159,12 @@ def cache_id(path: str) -> int:
 
 
 def id_of(text: str) -> int:
-    """A positive int64, as the engine needs."""
+    """Hashes the text to a positive int64, as the engine needs."""
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1 or 1
 
 
 def read_header(file: Path) -> Header:
-    """A safetensors file begins with eight bytes of length, then JSON."""
+    """Reads a safetensors header, which is eight bytes of length and then JSON, and verifies the file's size."""
     size = file.stat().st_size
     with file.open("rb") as stream:
         length = int.from_bytes(stream.read(8), "little")

@@ -1,4 +1,4 @@
-"""An adapter as the gateway knows it, and what can be checked of it without torch."""
+"""Defines `Adapter`, and validates an adapter's files as far as that is possible without torch."""
 
 import os
 import re
@@ -18,6 +18,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 @dataclass(frozen=True)
 class Adapter:
+    """An adapter, or a stack of them, with what its files showed when they were inspected."""
+
     name: str
     path: str
     # The engine's cache key. It changes with the files, so that new weights are loaded.
@@ -28,7 +30,7 @@ class Adapter:
     # Why the plugin, and why the engine's own loader, cannot take it.
     plugin_fault: str | None = None
     engine_fault: str | None = None
-    # Of a stack.
+    # The adapters of a stack. A single adapter has none.
     members: tuple["Adapter", ...] = ()
 
     @property
@@ -51,11 +53,11 @@ class Adapter:
             )
 
     def check(self, way: LoraWay, reason: str) -> None:
-        """Raises if it cannot be applied in this way, which is in use for this reason."""
+        """Raises if the adapter cannot be applied in this way. `reason` says why that way is in use."""
         if way != "engine" and self.plugin_fault:
             raise self.refusal(self.plugin_fault)
         if way == "engine" and self.engine_fault:
-            hint = reason and f". The plugin, which reads more, is not in use because {reason}"
+            hint = reason and f". The plugin, which reads more formats, is not in use because {reason}"
             raise self.refusal(self.engine_fault + hint)
 
     def refusal(self, fault: str) -> BadRequestError:
@@ -65,7 +67,10 @@ class Adapter:
 
 
 def inspect_adapter(name: str, path: str, model: ModelLayers) -> Adapter:
-    """Raises if nothing could load it. A hub id has no files to check, and is left to the engine."""
+    """Validates the files for the plugin and for the engine's own loader, and raises if neither could load them.
+
+    A hub id has no files to check, and is left to the engine.
+    """
     if _HUB_ID.fullmatch(path):
         return Adapter(name, path, cache_id(path), targets=frozenset([path]))
     path = resolved(path)

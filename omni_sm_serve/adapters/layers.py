@@ -1,4 +1,4 @@
-"""The layers of a local model, from safetensors headers alone, and whether an adapter can have been made for it."""
+"""Reads a local model's layers from its safetensors headers, and checks that an adapter was made for them."""
 
 import os
 import re
@@ -14,7 +14,8 @@ from omni_sm_serve.adapters.strength import PEFT_PREFIX
 
 _BLOCK = re.compile(r"(?:^|\.)(\w+\.\d+)\.")
 _DENOISERS = ("transformer", "unet", "dit")
-# Any other layer may be under the engine's own name for it, which the checkpoint does not show.
+# An unknown layer with one of these prefixes is an error. Any other may have the engine's own name for it, which the
+# checkpoint does not show.
 _OTHER_TOOLS = ("lora_unet_", "lora_transformer_", "diffusion_model.")
 
 # A layer's outputs and inputs.
@@ -23,12 +24,12 @@ Size = tuple[int, int]
 
 @dataclass
 class ModelLayers:
-    """Empty, and so fitting every adapter, where the denoiser's weights are not local safetensors."""
+    """A model's layers. If the denoiser's weights are not local safetensors, it is empty and every adapter fits."""
 
     # Names such as `transformer_blocks.3`. The engine renames some layers, but no blocks.
     blocks: set[str] = field(default_factory=set)
     sizes: dict[str, Size] = field(default_factory=dict)
-    # Of every parameter, under its component.
+    # The shape of every parameter, by its name with the component in front.
     shapes: dict[str, list[int]] = field(default_factory=dict)
 
     @classmethod
@@ -63,7 +64,7 @@ class ModelLayers:
         return Names(self.shapes)
 
     def check_deltas(self, deltas: list[Delta], expert: Expert | None) -> None:
-        """What is certain before the engine runs. The plugin has the last word."""
+        """Raises for a delta that certainly does not fit the model. The plugin makes the final check."""
         if not self._names.denoisers:
             return
         denoiser = self._names.denoiser_for(expert, deltas)
@@ -80,7 +81,7 @@ class ModelLayers:
             raise ValueError(f"it was made for another model: this one has no block {block[1]} for {name}")
 
     def check_fit(self, adapted: dict[str, Size]) -> None:
-        """For the engine's own loader, which takes only the model's own names."""
+        """Raises if a layer does not fit, for the engine's own loader, which takes only the model's own names."""
         for name, size in adapted.items():  # it would pad a narrower adapter with zeros
             self._check_block(name)
             own = self.sizes.get(name.removeprefix(PEFT_PREFIX), size)

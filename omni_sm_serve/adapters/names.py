@@ -1,4 +1,4 @@
-"""Which of a model's parameters a delta belongs to. Dots and underscores count alike, as kohya's names have no dots."""
+"""Maps a delta to the model's parameters. Dots and underscores count alike, as kohya's names have no dots."""
 
 import re
 from collections.abc import Iterator
@@ -44,10 +44,13 @@ class Portion:
 
 
 class Names:
-    """`shapes` has every parameter under its component, as in `transformer.blocks.0.attn1.to_q.weight`."""
+    """Looks up a model's parameters by the layer names of any tool.
+
+    `shapes` has every parameter under its component, as in `transformer.blocks.0.attn1.to_q.weight`.
+    """
 
     def __init__(self, shapes: Shapes, *, has_experts: bool = False) -> None:
-        """A model with two experts may have been loaded with only one."""
+        """`has_experts` is for a model with two experts, of which only one may have been loaded."""
         self._sizes = {name: size_of(shape) for name, shape in shapes.items()}
         self._by_flat = {_flat(name): name for name in shapes}
         components = {name.partition(".")[0] for name in shapes}
@@ -55,7 +58,7 @@ class Names:
         self.has_experts = has_experts or "transformer_2" in components
 
     def denoiser_for(self, expert: Expert | None, deltas: list[Delta]) -> str:
-        """The one that a file means by `transformer`, or by no prefix. Its tensors' names come first."""
+        """Returns the denoiser that a file means by `transformer` or by no prefix. Its tensors outrank `expert`."""
         if any("transformer_2." in delta.layer for delta in deltas):
             return "transformer"
         if self.has_experts and expert:
@@ -63,7 +66,7 @@ class Names:
         return self.denoisers[0]
 
     def portions(self, delta: Delta, denoiser: str) -> list[Portion]:
-        """Empty if the model has no such layer. Raises if it has one of another size."""
+        """Returns where the delta's rows go, or [] if the model has no such layer. Raises if the size differs."""
         name = _WRAPPERS.sub("", _flat(delta.layer), count=1)
         for layer in _native_candidates(name, denoiser):
             if parameter := self._parameter(layer, delta):
@@ -76,7 +79,7 @@ class Names:
         return []
 
     def _is_shift_and_scale(self, layer: str) -> bool:
-        """Other modulations have gates as well, and keep their order."""
+        """Returns whether a modulation has only a shift and a scale. Those with gates as well keep their order."""
         outputs, inputs = self._sizes[f"{layer}.weight"]
         return outputs == 2 * inputs
 
@@ -102,7 +105,7 @@ class Names:
 
 
 def _native_candidates(name: str, denoiser: str) -> Iterator[str]:
-    """The layers that the name could be, if it is the model's own. The likeliest comes first."""
+    """Yields the layers that the name could mean in the model's own naming, the likeliest first."""
     for prefix, components in _TEXT_ENCODERS.items():
         if found := prefix.match(name):
             yield from (f"{component}_{name[found.end() :]}" for component in components)
@@ -110,7 +113,7 @@ def _native_candidates(name: str, denoiser: str) -> Iterator[str]:
 
 
 def _original_candidates(name: str, denoiser: str) -> Iterator[list[str]]:
-    """Each is the layers whose rows it would stack."""
+    """Yields, for each original naming that has the name, the layers whose rows it stacks."""
     inner = _DENOISER_PREFIX.sub("", name)
     number = _BLOCK_NUMBER.search(inner)
     template = _BLOCK_NUMBER.sub("#", inner)

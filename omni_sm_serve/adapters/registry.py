@@ -1,4 +1,4 @@
-"""The adapters that callers can choose from."""
+"""Keeps the adapters that callers can select, by name and by path."""
 
 import contextlib
 import os
@@ -42,7 +42,7 @@ class Registry:
                 log.info("%s is not used. An adapter is a folder or a safetensors file, and has one name.", file)
 
     def reject_at_startup(self, name: str, error: BadRequestError) -> None:
-        """For an adapter that is known at start-up, and cannot be used."""
+        """Raises StartupError for an adapter that cannot be used. A bare file in adapters/ is only set aside."""
         is_default = self.default is not None and self.default.name == name
         if is_default or not self._settings.is_loose_adapter(name):
             raise StartupError(str(error)) from None
@@ -62,7 +62,7 @@ class Registry:
         return list(dict.fromkeys([*self.named.values(), *([self.default] if self.default else [])]))
 
     def all_current(self) -> list[Adapter]:
-        """As their files are now. One whose files have broken since is left out; a request for it is told why."""
+        """Returns all adapters as their files are now, except any that has broken. A request for that is told why."""
         adapters = []
         for adapter in self.all():
             with contextlib.suppress(BadRequestError):
@@ -70,7 +70,7 @@ class Registry:
         return adapters
 
     def knows(self, name: str) -> bool:
-        """True also while LoRA is off, so that a request for an adapter is recognised and refused."""
+        """Returns whether the name is an adapter's, also while LoRA is off, so that such a request is refused."""
         if self.default and name == self.default.name:
             return True
         if not self._settings.enable_lora:
@@ -89,7 +89,7 @@ class Registry:
         raise NotFoundError(f"Unknown adapter {quoted(name)}. Known adapters: {known}", param="lora")
 
     def by_path(self, name: str, path: str) -> Adapter:
-        """A caller's path: one that is configured, or one inside an adapter root."""
+        """Returns the adapter at a caller's path, which must be configured or lie inside an adapter root."""
         configured = {adapter.path for adapter in self.all()}
         if path not in configured:
             path = "" if "\0" in path else resolved(self._settings.locate(path))
@@ -101,12 +101,12 @@ class Registry:
                     "model mounts or OMNI_SM_LORA_DIRS.",
                     param="lora",
                 )
-            if not inside(os.path.dirname(path), self._roots):  # nothing is read from beside a link that leads in
+            if not inside(os.path.dirname(path), self._roots):  # the link is outside the roots: read nothing beside it
                 path = os.path.realpath(path)
         return self._load(name, path)
 
     def current(self, adapter: Adapter) -> Adapter:
-        """The adapter as its files are now."""
+        """Returns the adapter, inspected again if its files have changed."""
         return self._load(adapter.name, adapter.path)
 
     def check_enabled(self) -> None:

@@ -1,4 +1,4 @@
-"""Several adapters as one. The engine carries one id and one path, so a stack's path lists its members."""
+"""Combines several adapters into one. The engine carries one id and one path, so a stack's path lists its members."""
 
 import json
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ class Member(NamedTuple):
 
 
 def stack_of(scaled: Sequence[tuple[Adapter, float]]) -> Adapter:
-    """A sum has no order, so the same members in any order get one id, and share a batch."""
+    """Returns the adapters as one stack. The same members in any order get one id, and so share a batch."""
     path = json.dumps(sorted(Member(adapter.path, adapter.id, scale) for adapter, scale in scaled))
     members = tuple(adapter for adapter, _ in scaled)
     name = "+".join(adapter.name for adapter in members)
@@ -23,7 +23,7 @@ def stack_of(scaled: Sequence[tuple[Adapter, float]]) -> Adapter:
 
 
 def members_in(path: str, adapter_id: int) -> list[Member]:
-    """What the engine was asked for, be it a stack or one adapter."""
+    """Returns the members that a path stands for: those of a stack, or the one adapter."""
     if path.startswith("[["):
         return [Member(*member) for member in json.loads(path)]
     return [Member(path, adapter_id, 1.0)]

@@ -1,4 +1,4 @@
-"""PEFT's configuration, and the strength that it gives each layer."""
+"""Reads PEFT's configuration, and computes the strength that it gives each layer."""
 
 import json
 import math
@@ -43,7 +43,7 @@ def _checked(config: Any, source: str) -> Config:
 
 
 def file_strengths(config: Path | None, metadata: Mapping[str, str]) -> Strengths:
-    """By a layer's name in the file. None for a layer that no configuration speaks of."""
+    """Returns a function from a layer's name in the file to its strength, or to None if nothing configures it."""
     if config:
         return by_config(read_config(config))
     try:
@@ -88,7 +88,7 @@ def by_config(config: Config) -> Callable[[str], float]:
 
 
 def _by_pattern(values: dict[str, float], default: float) -> Callable[[str], float]:
-    """PEFT gives a layer the value of the first pattern that matches the end of its name."""
+    """Returns a function that gives a layer the value of the first pattern to match its name's end, as PEFT does."""
     if not values:
         return lambda _: default
     order = {key: index for index, key in enumerate(values.keys())}

@@ -1,1 +1,1 @@
-"""Getting to the engine: its arguments, its process, and the relay. It knows nothing of SageMaker's contract."""
+"""Starts the engine's process and relays requests to it. It knows nothing of SageMaker's contract."""

@@ -1,4 +1,4 @@
-"""Why the engine failed, from its log. What it tells its callers is only that a stage has died."""
+"""Finds out from the engine's log why it failed, as it tells its callers only that a stage has died."""
 
 import re
 import time
@@ -10,7 +10,7 @@ _EXCEPTION = re.compile(r"(?:\w+\.)*(\w*(?:Error|Exception)(?::.*)?)|[\w .-]{1,4
 _FATAL = re.compile(r"Stage\w+Proc (encountered a fatal error|failed to start)")
 _DEAD = re.compile(r"Stage-(\d+) replica-\d+ is dead")
 _STAGE_OF_PROCESS = re.compile(r"_stage(\d+)")
-# An exception from longer before the exit was some request's own.
+# An older exception belonged to some request, and did not cause the exit.
 _RECENT_SECONDS = 60.0
 _LONGEST = 600
 
@@ -38,10 +38,11 @@ class Causes:
                 self._of_stage = [*self._of_stage[:1], exception]
 
     def _note_stage(self, found: re.Match[str] | None) -> None:
-        if found and self._stage is None:  # the others follow the first
+        if found and self._stage is None:  # the first stage to die takes the others with it
             self._stage = found[1]
 
     def of_stage(self) -> str | None:
+        """Returns which stage died and why, or None if the log shows no such death."""
         stage = "A stage" if self._stage is None else f"Stage {self._stage}"
         if self._of_stage:
             return f"{stage} failed with {_chain(self._of_stage)}"
@@ -53,6 +54,7 @@ class Causes:
         return f"{stage} ended without an exception, as it does when it is killed for lack of memory."
 
     def of_exit(self) -> str | None:
+        """Returns the recent exceptions that may explain the engine's exit, if there are any."""
         recent = self._recent()
         return f"From its log: {_chain(recent)}" if recent else None
 
@@ -62,5 +64,5 @@ class Causes:
 
 
 def _chain(exceptions: list[str]) -> str:
-    """The first and the last: the cause, and what it led to."""
+    """Joins the first exception and the last, which are the cause and what it led to."""
     return " ... ".join(dict.fromkeys([exceptions[0], exceptions[-1]]))

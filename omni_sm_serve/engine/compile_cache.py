@@ -1,4 +1,4 @@
-"""The engine's compiled code, kept in the store for the next instance. Whatever goes wrong here costs only time."""
+"""Keeps the engine's compiled code in the store for the next instance. A failure here only slows start-up."""
 
 import contextlib
 import fcntl
@@ -41,7 +41,7 @@ class CompileCache:
         self._key = ""
         # Each server on this machine that uses the folder holds one.
         self._lock: int | None = None
-        # The version in the store, and whether that is sound.
+        # The version in the store, and whether that is intact.
         self._version: str | None = None
         self._is_stored = False
         # Whether the engine begins with files, be they from the store or left on this disk.
@@ -51,7 +51,7 @@ class CompileCache:
         self._is_discarded = False
 
     def restore(self, settings: Settings, version: str) -> dict[str, str]:
-        """Returns the variables that lead the engine to it. A cache for which the user has set one stays theirs."""
+        """Unpacks the stored cache, and returns the variables that point the engine at it, except any already set."""
         with _best_effort("used"):
             home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-sm-serve")
             home.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -67,7 +67,10 @@ class CompileCache:
         return {variable: str(folder / name) for variable, name in CACHES.items() if variable not in os.environ}
 
     def note_failed_warm_up(self) -> None:
-        """Such a start would go on to serve, and a kernel that is damaged would fail every request."""
+        """Fails the start if the cache may be the cause, and otherwise keeps the cache out of the store.
+
+        The server would go on to serve, and a damaged kernel would fail every request.
+        """
         if self.may_be_at_fault:
             raise StartupError("The engine failed in the warm-up.")
         log.warning("The compile cache is not stored, as the engine failed in the warm-up. See OMNI_SM_WARMUP.")
@@ -80,11 +83,11 @@ class CompileCache:
 
     @property
     def may_be_at_fault(self) -> bool:
-        """For a start that has failed. A checksum does not show that the files were sound when they were packed."""
+        """Whether the cache may have caused a failed start. A checksum does not show that it was packed intact."""
         return self._is_inherited and not self._has_served and self._lock is not None and _is_alone(self._lock)
 
     def discard(self) -> None:
-        """From the store too, or it would cost every instance a start."""
+        """Removes the cache from the disk and from the store, where it would cost every instance a failed start."""
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
         if self._is_stored:
@@ -106,7 +109,7 @@ class CompileCache:
         record, archive = records.unpack(self._key, item.data, records.Archive)
         if hashlib.sha256(archive).hexdigest() != record.sha256:
             raise records.UnreadableError("It is damaged, and will be replaced.")
-        if not folder.exists():  # or another server on this machine may be using it
+        if not folder.exists():  # if it exists, another server on this machine may be using it
             with tempfile.TemporaryDirectory(dir=folder.parent) as drafts:
                 with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
                     tar.extractall(draft := Path(drafts, "cache"), filter="data")
@@ -132,7 +135,7 @@ class CompileCache:
 
 
 def _shared_lock(path: Path) -> int:
-    """It lasts as long as this process."""
+    """Takes a shared lock that is held for as long as this process lives."""
     path.mkdir(exist_ok=True)
     fcntl.flock(lock := os.open(path, os.O_RDONLY), fcntl.LOCK_SH)
     return lock

@@ -1,4 +1,4 @@
-"""What nvidia-smi says of the GPUs."""
+"""Lists the GPUs by asking nvidia-smi."""
 
 import csv
 import subprocess
@@ -16,7 +16,7 @@ class Gpu(NamedTuple):
 
 
 def visible_gpus() -> list[Gpu]:
-    """Raises what `subprocess.run` does, or ValueError for an answer that cannot be read."""
+    """Returns the GPUs. Raises what `subprocess.run` does, or ValueError for output that cannot be parsed."""
     reply = subprocess.run(_QUERY, capture_output=True, text=True, timeout=30, check=True).stdout
     rows = csv.reader(reply.strip().splitlines(), skipinitialspace=True)
     return [Gpu(number, name, memory, float(capability), driver) for number, name, memory, capability, driver in rows]

@@ -1,4 +1,4 @@
-"""What the HTTP and WebSocket relays pass on from a scope."""
+"""Extracts the headers and the target that the HTTP and WebSocket relays forward."""
 
 from collections.abc import Iterable
 from urllib.parse import quote

@@ -8,7 +8,7 @@ from omni_sm_serve.errors import BadGatewayError
 
 
 class HeadlessStage(Relay):
-    """Healthy for as long as the process lives, which `serve` watches."""
+    """Answers /health with 200 always, as `serve` itself watches the stage's process."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

@@ -1,4 +1,4 @@
-"""The engine's process group: started, logged, watched and always removed."""
+"""Starts the engine in a process group, relays its log, and makes sure that the group is killed when we exit."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from omni_sm_serve.engine.command import Command
 from omni_sm_serve.logs import output
 
 _COLOUR = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
-# Waits for its input to close, which happens however we end, SIGKILL included.
+# This script kills the group once its input closes, which happens however we exit, SIGKILL included.
 _KEEPER = 'trap "" TERM INT HUP; read -r _; kill -9 "-$1" 2>/dev/null; rm -rf -- "$2"'
 _POLL_SECONDS = 0.1
 _BUSY_FRACTION = 0.1  # of one core
@@ -63,14 +63,14 @@ class EngineProcess:
         return self._process.pid
 
     async def wait(self) -> str:
-        """Returns, once the engine has exited, how it did."""
+        """Waits for the engine to exit, and returns a sentence that says how it did."""
         while (code := self._process.poll()) is None:
             self._reap_orphans()
             await asyncio.sleep(_POLL_SECONDS)
         return f"The engine exited with status {code}." if code >= 0 else f"The engine was killed by signal {-code}."
 
     def busy(self) -> bool:
-        """Whether the API process has worked since the last call. A frozen or deadlocked one has not."""
+        """Returns whether the API process has used the CPU since the last call. A frozen or deadlocked one has not."""
         try:
             ticks = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
         except OSError:
@@ -80,7 +80,7 @@ class EngineProcess:
         return used - before > _BUSY_FRACTION * (now - then)
 
     def stop(self, seconds: float) -> None:
-        """Asks first, and then kills the whole group. Blocks."""
+        """Sends SIGTERM, waits up to `seconds`, and then kills the whole group. It blocks."""
         if self._keeper.returncode is not None:
             return
         with contextlib.suppress(ProcessLookupError):
@@ -95,7 +95,7 @@ class EngineProcess:
             self._process.wait(0.3)
 
     def _reap_orphans(self) -> None:
-        """As a container's PID 1 we inherit the engine's orphans, and SageMaker allows no init process."""
+        """Reaps the engine's orphans, which we inherit as a container's PID 1. SageMaker allows no init process."""
         while os.getpid() == 1 and (child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
             if child.si_pid == self.pid:
                 return

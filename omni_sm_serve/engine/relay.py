@@ -1,4 +1,4 @@
-"""An ASGI app that is the engine at a URL. Both directions stream, each at the pace of its reader."""
+"""Relays ASGI calls to an engine at a URL. Both directions stream, each at the pace of its reader."""
 
 import asyncio
 from collections.abc import AsyncIterator

@@ -1,4 +1,7 @@
-"""Runs inside the engine, for a gateway in another process: reports the model, places adapters, heeds disconnects."""
+"""Runs inside the engine on behalf of a gateway in another process.
+
+It reports the model's profile, has the workers load adapters, and cancels a render whose caller has left.
+"""
 
 import asyncio
 import contextlib
@@ -19,7 +22,10 @@ _PATHS_IGNORING_DISCONNECT = frozenset(route.path for route in ROUTES if not rou
 
 
 class ProfileReporter:
-    """vllm serve MODEL --omni --middleware omni_sm_serve.engine.reporter.ProfileReporter"""
+    """The middleware that gives a separate gateway what the engine's own API does not.
+
+    vllm serve MODEL --omni --middleware omni_sm_serve.engine.reporter.ProfileReporter
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -1,4 +1,4 @@
-"""The relay's WebSocket half. Frames, close codes and reasons pass both ways as they are."""
+"""Relays a WebSocket to the engine. Frames, close codes and reasons pass both ways unchanged."""
 
 import asyncio
 import contextlib
@@ -59,7 +59,7 @@ async def _to_engine(engine: ClientConnection, receive: Receive) -> None:
 
 
 async def _to_caller(engine: ClientConnection, send: Send) -> None:
-    """An engine that leaves without a close frame is mirrored: this returns without one."""
+    """Forwards the engine's frames. If the engine leaves without a close frame, this sends none either."""
     try:
         while True:
             data = await engine.recv()
@@ -70,5 +70,5 @@ async def _to_caller(engine: ClientConnection, send: Send) -> None:
 
 
 def _sendable(code: int) -> int:
-    """Some codes only report that there was none, and cannot be put in a frame."""
+    """Returns a close code that a frame may carry. Some codes only report that there was none."""
     return code if code in EXTERNAL_CLOSE_CODES or 3000 <= code < 5000 else 1000 if code == 1005 else 1001

@@ -1,1 +1,1 @@
-"""SageMaker's contract as pure ASGI. It knows no process and no engine socket."""
+"""Implements SageMaker's container contract as pure ASGI. It knows nothing of the engine's process or address."""

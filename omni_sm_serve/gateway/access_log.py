@@ -1,4 +1,4 @@
-"""The one log line of a request or a socket. It holds no prompt, media or secret."""
+"""Writes the one log line of each request or socket. The line holds no prompt, media or secret."""
 
 import logging
 import random
@@ -15,9 +15,9 @@ _ID_HEADERS = (b"x-amzn-sagemaker-inference-id", b"x-amzn-sagemaker-request-id",
 
 @dataclass(slots=True)
 class LogEntry:
-    """Filled in as the request goes its way."""
+    """Collects the fields of a request's log line while the request is handled."""
 
-    # As far as it has been understood.
+    # Replaced at each step of routing, so that a refusal is logged with what was known.
     call: Call
     started: float = field(default_factory=time.monotonic)
     selected: SelectedAdapter | None = None

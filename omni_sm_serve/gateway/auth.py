@@ -1,4 +1,7 @@
-"""SM_VLLM_API_KEY. The engine's own check leaves /invocations open, and knows only one key from its environment."""
+"""Checks SM_VLLM_API_KEY.
+
+The engine's own check leaves /invocations open, and reads only one key from the environment.
+"""
 
 import hmac
 from collections.abc import Iterable

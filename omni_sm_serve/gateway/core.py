@@ -1,4 +1,4 @@
-"""The parts that the HTTP and WebSocket doors share, wired together."""
+"""Builds and connects the components that the HTTP and WebSocket apps share."""
 
 from collections.abc import Callable
 
@@ -34,6 +34,8 @@ from omni_sm_serve.store.async_store import AsyncStore
 
 
 class Core:
+    """Holds the gateway's shared components, and prepares them each time the engine comes up."""
+
     def __init__(self, app: ASGIApp, settings: Settings, busy: Callable[[], bool] | None) -> None:
         self.settings = settings
         self.table = route_table(settings)
@@ -65,18 +67,20 @@ class Core:
         self._reset_engine_state()
 
     async def check_ready(self) -> None:
+        """Raises the error for the current phase unless the server is ready."""
         if self.health.phase != "ready":
             await self.health.wait_for_first_probe(1.0)
         if self.health.phase != "ready":
             raise self.health.refusal()
 
     def _reset_engine_state(self) -> None:
-        """What was proved and compiled is lost when the engine restarts."""
+        """Forgets which adapters were verified and compiled, as a restarted engine has lost that work."""
         self.runner = WarmupRunner(self.settings, self.table, self.facts, self.pipeline, self.engine)
         self.verifier = AdapterVerifier(self.selector, self.runner, self.engine, self.in_flight, self.backlog)
         self.precompiler = Precompiler(self.facts, self.runner, self.verifier)
 
     async def _prepare_engine(self) -> None:
+        """Reads the engine's facts, sets up the queue and the store, and runs the warm-up."""
         await self.fact_loader.load()
         profile, registry = self.facts.profile, self.registry
         if profile.lora_path and profile.lora_backend == "peft" and not registry.default:

@@ -1,4 +1,4 @@
-"""One admitted HTTP request, as its handler gets it."""
+"""Defines what a handler gets for one HTTP request, and reads and replays request bodies."""
 
 import io
 import time
@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class Exchange:
+    """One HTTP request in progress, with all that its handler needs to read and answer it."""
+
     call: Call
     scope: Scope
     receive: Receive
@@ -37,13 +39,17 @@ class Exchange:
         return body
 
     def unless_left(self, result: Awaitable[T]) -> Awaitable[T]:
-        """After `read_body`: gives up if the caller leaves. That cancels `result`, so shield what has to go on."""
+        """Awaits `result`, and cancels it if the caller disconnects.
+
+        Call it only after `read_body`, and shield any work that has to continue.
+        """
         return self.work.wait_for(result, self.receive)
 
 
 async def receive_body(
     receive: Receive, declared: bytes, limit: int, work: Work, reservation: ByteReservation
 ) -> bytes:
+    """Reads a request's body within the limits on its size and its pace, and counts it in the reservation."""
     if declared.isdigit():
         _check_size(int(declared), limit)
         reservation.check_room(int(declared))
@@ -71,7 +77,7 @@ def _check_size(size: int, limit: int) -> None:
 
 
 def playback(chunks: Iterable[Chunk], size: int) -> Iterator[dict[str, object]]:
-    """The `http.request` messages for a body of `size` bytes."""
+    """Yields the `http.request` messages for a body of `size` bytes."""
     if size <= SLICE:
         yield {"type": "http.request", "body": b"".join(chunks)}
         return

@@ -1,4 +1,4 @@
-"""The HTTP door: /ping and /metrics, and the way from any other request to its handler."""
+"""Serves HTTP: it answers /ping and /metrics, and routes every other request to its handler."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ class HttpApp:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._handlers = handler_table(core, self._answer)
-        # Answered in any phase.
+        # These are answered in every phase.
         self._monitors = {routes.PING: self._ping, routes.METRICS: self._metrics}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -51,7 +51,10 @@ class HttpApp:
             self._finish(entry, responder)
 
     def _route(self, entry: LogEntry) -> Call:
-        """The entry follows each step, so that a refusal is logged under the route that was reached."""
+        """Returns the routed call, and checks the API key.
+
+        It updates the log entry at each step, so that a refusal is logged under the route that was reached.
+        """
         core, call = self._core, entry.call
         try:
             entry.call = call = call.with_route(core.table.find(call.path))

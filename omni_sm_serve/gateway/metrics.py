@@ -1,4 +1,4 @@
-"""Our Prometheus series. Every label comes from the route table or is a status, so their number is bounded."""
+"""Defines the gateway's Prometheus series. Every label is a known route or a status, so their number is bounded."""
 
 import itertools
 from bisect import bisect_left
@@ -37,7 +37,7 @@ class _Histogram:
 
 
 class Metrics(Collector):
-    """Plain counters. In the engine's process, the library's own would land in its multiprocess files as well."""
+    """Keeps plain counters, as in the engine's process the library's own would also land in its multiprocess files."""
 
     def __init__(self) -> None:
         self.requests: defaultdict[tuple[str, int], _Histogram] = defaultdict(_Histogram)
@@ -55,7 +55,7 @@ class Metrics(Collector):
         self._last_adapter = adapter_id
 
     def render(self, readings: Mapping[str, float]) -> bytes:
-        """`readings` are the values that other parts keep."""
+        """Returns all series in Prometheus's text format. `readings` are the values that other components keep."""
         self._readings = readings
         return generate_latest(self._registry)
 

@@ -1,4 +1,4 @@
-"""The gateway as an ASGI app around another."""
+"""Wraps the engine's ASGI app in the gateway. These classes are the gateway's entry points."""
 
 import asyncio
 from collections.abc import Callable
@@ -13,8 +13,10 @@ from omni_sm_serve.settings import Settings
 
 
 class Gateway:
+    """An ASGI app that serves SageMaker's contract in front of `app`, which is the engine or a relay to it."""
+
     def __init__(self, app: ASGIApp, settings: Settings, busy: Callable[[], bool] | None = None) -> None:
-        """`busy` tells a hard-working engine from a frozen one, where the caller of this can see its process."""
+        """`busy` reports whether the engine's process is working, which tells a slow engine from a frozen one."""
         self._app = app
         self._core = Core(app, settings, busy)
         self._apps: dict[str, ASGIApp] = {"http": HttpApp(self._core), "websocket": WebSocketApp(self._core)}
@@ -54,7 +56,7 @@ class Gateway:
 
 
 class SupervisedGateway(Gateway):
-    """With the controls that the owner of the engine's process needs."""
+    """A gateway with the callbacks and controls that the supervisor of the engine's process needs."""
 
     def on_failure(self, callback: Callable[[str], None]) -> None:
         self._health.on_failure = callback
@@ -63,11 +65,11 @@ class SupervisedGateway(Gateway):
         self._health.on_ready = callback
 
     def on_failed_warm_up(self, callback: Callable[[], None]) -> None:
-        """For a failure that does not stop start-up, unless the callback raises StartupError."""
+        """Sets the callback for a warm-up failure that does not stop start-up. It may raise StartupError to stop it."""
         self._core.on_failed_warm_up = callback
 
     def skip_store_check(self) -> None:
-        """It was checked before the model loaded, and a brief outage now should not cost that time."""
+        """Marks the store as checked, so that a brief outage does not waste the time that the model took to load."""
         if self._core.store:
             self._core.store.is_checked = True
 
@@ -80,13 +82,13 @@ class SupervisedGateway(Gateway):
         await self._core.in_flight.drain(seconds, self._health.refusal())
 
     async def wait_for_jobs(self, seconds: float) -> None:
-        """After `drain` or `fail`: what they have ended gets this long to say so in the store."""
+        """Gives the jobs that `drain` or `fail` has ended this long to record that in the store."""
         if runner := self._core.job_runner:
             await runner.wait_for_jobs(seconds)
 
 
 class SageMakerMiddleware(Gateway):
-    """SageMaker's contract around the engine's own app, configured from the environment.
+    """Serves SageMaker's contract around the engine's own app, configured from the environment.
 
     vllm serve MODEL --omni --middleware omni_sm_serve.SageMakerMiddleware
     """

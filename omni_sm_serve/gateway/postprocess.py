@@ -1,4 +1,8 @@
-"""Making a whole reply true: its real size, never empty, small enough for SageMaker, and as events where asked."""
+"""Corrects a complete reply of the engine before the caller gets it.
+
+It states an image's real size, turns an empty result into an error, compresses a PNG that is too large for SageMaker,
+and builds a stream of events where the caller asked for one.
+"""
 
 import io
 import time
@@ -21,7 +25,7 @@ _NO_IMAGE = "Image generation completed but no images were produced."
 
 
 def min_bytes_to_process(request: EngineRequest, profile: EngineProfile) -> int | None:
-    """From how many bytes a whole reply has to be looked at. None if it never has."""
+    """Returns the size from which a complete reply needs `process_reply`, or None if it never does."""
     route = request.call.route
     if request.call.method != "POST":
         return None
@@ -33,6 +37,7 @@ def min_bytes_to_process(request: EngineRequest, profile: EngineProfile) -> int 
 
 
 def process_reply(request: EngineRequest, content_type: str, body: bytes, profile: EngineProfile) -> tuple[str, bytes]:
+    """Returns the content type and the body that the caller gets."""
     route, events = request.call.route, request.events
     too_large = len(body) > limits.SAGEMAKER_REPLY_BYTES
     if events and events.audio_format:
@@ -54,7 +59,7 @@ def process_reply(request: EngineRequest, content_type: str, body: bytes, profil
 
 
 def _object_in(content_type: str, body: bytes) -> Fields:
-    """Empty for a reply that is not as we know it, which then goes on as it is."""
+    """Returns the reply's JSON object, or {} if it is anything else, so that it is passed on unchanged."""
     try:
         reply = jsoncodec.decode(body) if content_type.startswith("application/json") else None
     except BadRequestError:
@@ -81,7 +86,7 @@ def _check_chat(reply: Fields, profile: EngineProfile) -> None:
 
 
 def _fix_images(reply: Fields, profile: EngineProfile, *, deflate: bool) -> bool:
-    """Returns whether anything has changed."""
+    """Sets the reply's real size, compresses its PNGs if `deflate` is set, and returns whether it changed."""
     if not reply["data"]:
         raise _no_image(profile)
     images = [item for item in reply["data"] if isinstance(item, dict) and item.get("b64_json")]
@@ -104,7 +109,7 @@ def _size_of(encoded: str | Blob) -> str | None:
 
 @lru_cache(maxsize=256)
 def _header(start: str) -> tuple[str | None, str]:
-    """The type, and the size if it is a PNG."""
+    """Returns an image's type from the start of its base64, and a size that is valid only for a PNG."""
     data = _decoded(start)
     return media.sniff_type(data), f"{int.from_bytes(data[16:20])}x{int.from_bytes(data[20:24])}"
 
@@ -148,7 +153,7 @@ def _speech_events(sound: bytes, audio_format: str, rate: int | None) -> Iterato
 
 
 def _encode_events(events: Iterator[Any]) -> bytes:
-    """None is chat's last word."""
+    """Returns the events as a server-sent stream. None stands for chat's final `[DONE]`."""
     chunks: list[Chunk] = []
     for event in events:
         if event and "type" in event:

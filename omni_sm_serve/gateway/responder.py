@@ -1,4 +1,4 @@
-"""What the caller gets: the engine's reply as it comes, or an error in the one shape."""
+"""Sends the reply to the caller: the engine's as it comes, or an error in the gateway's one shape."""
 
 import itertools
 import re
@@ -27,7 +27,7 @@ def _fit(headers: Iterable[tuple[bytes, bytes]], room: int = limits.RESPONSE_HEA
 
 
 class Responder:
-    """The `send` that the engine gets. Errors are held back to be reshaped; so is a success, after `hold`."""
+    """The ASGI `send` that the engine gets. It buffers errors to reshape them, and after `hold` a success too."""
 
     def __init__(self, send: Send) -> None:
         self._send = send
@@ -55,7 +55,7 @@ class Responder:
         return dict(self.headers).get(b"content-type", b"").decode("latin-1")
 
     def hold(self, limit: int, *, whole_from: int | None = None) -> None:
-        """With `whole_from`, only a reply that declares at least so many bytes."""
+        """Buffers up to `limit` bytes of the reply. With `whole_from`, only if it declares at least that length."""
         self._hold_limit, self._whole_from = limit, whole_from
 
     async def __call__(self, message: Message) -> None:
@@ -99,7 +99,7 @@ class Responder:
         await self._start()
 
     def _screen_events(self, chunk: bytes) -> None:
-        """An error as the first event becomes the reply. A later one goes on, and is logged with its status."""
+        """Turns an error in the first event into an HTTP error. A later one is passed on, and its status is logged."""
         found = error_in(chunk)
         if found is None:
             return
@@ -122,7 +122,10 @@ class Responder:
         self._held_bytes += len(body)
 
     def take_held(self) -> bytes | None:
-        """Call when the engine is done. None if the caller has been answered, or has left."""
+        """Returns the buffered reply once the engine is done, or None if the caller has been answered or has left.
+
+        It raises if the reply is an error, is incomplete, or is over the limit.
+        """
         if self.finished:
             return None
         body = b"".join(self._held or [])
@@ -136,6 +139,7 @@ class Responder:
         return body
 
     async def whole(self, status: int, body: bytes, content_type: bytes = b"application/json") -> None:
+        """Sends a complete reply, with those of the engine's headers that still apply."""
         kept = [header for header in self.headers if not _ABOUT_BODY.match(header[0])]
         if status < 400 and content_type.decode("latin-1") == self.content_type:
             kept += [header for header in self.headers if header[0] == b"content-disposition"]
@@ -149,7 +153,7 @@ class Responder:
         await self.whole(200, msgspec.json.encode(value))
 
     async def fail(self, error: RequestError) -> None:
-        """A stream that has begun is left without its last chunk, which tells the caller that it broke."""
+        """Sends the error. A stream that has begun is left without its last chunk, which tells the caller it broke."""
         if self.finished:
             return
         if self.started or isinstance(error, CallerLeftError):
@@ -161,6 +165,7 @@ class Responder:
             await self.whole(error.status, error_body(error.status, str(error), param=error.param))
 
     def abandon(self, error: RequestError) -> None:
+        """Records the error for the log, and sends nothing more."""
         if not self.finished:
             self.status, self.error, self.finished = error.status, str(error), True
 
@@ -185,12 +190,12 @@ class _Event(msgspec.Struct):
 
 
 def error_in(chunk: bytes) -> tuple[int, bytes, bool] | None:
-    """The error's status and JSON, and whether it is the chunk's first event."""
+    """Returns the status and JSON of an error event in the chunk, if any, and whether it is the first event."""
     if b'"error"' not in chunk or not (found := _ERROR_EVENT.search(chunk)):
         return None
     try:
         code = msgspec.json.decode(found[1], type=_Event).error.code
-    except msgspec.DecodeError:  # it goes on in the next chunk
+    except msgspec.DecodeError:  # the event continues in the next chunk
         code = None
     status = code if isinstance(code, int) and 400 <= code < 600 else 502
     return status, found[1], b"data:" not in chunk[: found.start()]

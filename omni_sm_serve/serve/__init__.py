@@ -1,1 +1,1 @@
-"""The `serve` command: it runs the engine as a child process, with the gateway in front of it."""
+"""Implements the `serve` command, which runs the engine as a child process with the gateway in front of it."""

@@ -1,4 +1,4 @@
-"""`serve` as a child process on loopback, for the demo, suites and tests."""
+"""Runs `serve` as a child process on loopback, for the demo, suites and tests."""
 
 import contextlib
 import json
@@ -19,7 +19,10 @@ _SERVE = (sys.executable, "-m", "omni_sm_serve", "serve")
 
 
 class LaunchedServer:
-    """Starts at once; leaving the `with` block stops it. `settings` are added to this process's environment."""
+    """A server that starts at once, and stops at the end of the `with` block.
+
+    `settings` are added to this process's environment.
+    """
 
     def __init__(
         self, settings: Mapping[str, str], log: Path, *, port: int | None = None, command: Sequence[str] = _SERVE

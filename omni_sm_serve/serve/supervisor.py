@@ -1,4 +1,4 @@
-"""`omni-sm-serve serve`: the gateway in this process, the engine in a child, and the life of both."""
+"""Runs the gateway in this process and the engine in a child, and supervises both until a signal or a failure."""
 
 import asyncio
 import contextlib
@@ -41,7 +41,7 @@ class _Server(uvicorn.Server):
 
 
 def serve(settings: Settings) -> None:
-    """Returns after a signal. Raises StartupError with the cause if the engine fails."""
+    """Serves until a signal arrives. Raises StartupError with the cause if the engine fails."""
     # A headless stage cannot tell when it has compiled.
     cache = CompileCache(store.open_store(settings.store)) if settings.store and not settings.headless else None
     signals: list[int] = []
@@ -58,7 +58,10 @@ def serve(settings: Settings) -> None:
 
 
 def _run(settings: Settings, cache: CompileCache | None, signals: list[int], *, checks_store: bool) -> str | None:
-    """One life of the engine. Returns why it ended, or None for a signal. `signals` keeps those that come too late."""
+    """Runs the engine once, and returns why it ended, or None for a signal.
+
+    `signals` collects the signals received, so that one that arrives between two runs is not lost.
+    """
     version, port = engine_version(), free_port()
     with _scratch_directory() as scratch:
         command = engine_command(settings, port=port, version=version or "", scratch=scratch)

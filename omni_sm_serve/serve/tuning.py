@@ -1,4 +1,4 @@
-"""For the processes that are ours alone. The engine's own process is left as it is."""
+"""Tunes the garbage collector, the file limit and malloc in our own processes. The engine's is left as it is."""
 
 import contextlib
 import ctypes
@@ -25,7 +25,7 @@ def tune_process() -> None:
 
 
 def _return_free_memory() -> None:
-    """glibc would keep what a flood of uploads has freed, and the engine beside us may need it."""
+    """Returns freed memory to the system. glibc would keep it after a flood of uploads, and the engine may need it."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     while trim:
         time.sleep(_TRIM_SECONDS)

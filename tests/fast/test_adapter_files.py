@@ -96,7 +96,7 @@ def test_rarer_names(key, layer):
         ({"a.lora_A.weight": [2, 8], "a.lora_B.weight": [8, 3]}, "same rank"),
         ({"a.lora_A.weight": [2, 8], "a.lora_B.weight": [8, 2], "a.alpha": [2]}, "one number"),
         ({"a.lora_A.one.weight": [2, 8], "a.lora_A.two.weight": [2, 8]}, "two adapters"),
-        ({"a.weight": [8, 8]}, "'a.weight' is no part of a LoRA"),
+        ({"a.weight": [8, 8]}, "'a.weight' is not part of a LoRA"),
         ({"a.hada_w1_a": [8, 2]}, "LyCORIS"),
     ],
 )

@@ -1,1 +1,1 @@
-"""Video jobs, kept in the store so that any instance can answer for them."""
+"""Runs video jobs and keeps them in the store, so that any instance can answer for them."""

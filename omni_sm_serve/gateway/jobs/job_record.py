@@ -1,4 +1,7 @@
-"""The record of a job that this instance runs. Each write shows that the instance lives, and that the job is wanted."""
+"""Maintains the stored record of a job that this instance runs.
+
+Each write is a heartbeat: it shows that the instance is alive, and detects that the job was cancelled.
+"""
 
 import asyncio
 import contextlib
@@ -19,7 +22,7 @@ HEARTBEAT_SECONDS = 1.0
 
 
 class JobCancelledError(ConflictError):
-    def __init__(self, message: str = "The job was deleted, or another instance took it for lost.") -> None:
+    def __init__(self, message: str = "The job was deleted, or another instance marked it as lost.") -> None:
         super().__init__(message)
 
 
@@ -36,6 +39,7 @@ class JobRecord:
         return self._version is not None
 
     async def save(self) -> None:
+        """Writes the record. Raises JobCancelledError if it was deleted, or another instance has marked it as lost."""
         while True:
             job = Job(updated_at=time.time(), video=dict(self.video))
             try:
@@ -51,14 +55,14 @@ class JobRecord:
         self._saved_at = job.updated_at
 
     async def check_not_cancelled(self) -> None:
-        """While the store fails, it is taken to be."""
+        """Raises if the job was deleted or marked as lost. A store outage counts as neither."""
         with contextlib.suppress(StoreError, DeadlineError):
             found = await self._store.read_record(self._key, Job)
             if not (found and is_open(found[0].video)):
                 raise JobCancelledError
 
     async def keep_alive(self, work: Work) -> None:
-        """Ends the work when the job is no longer wanted. A store that fails does not."""
+        """Writes heartbeats, and interrupts the work if the job is cancelled. A store outage does not interrupt it."""
         has_warned = False
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)

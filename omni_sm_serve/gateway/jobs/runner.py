@@ -1,4 +1,4 @@
-"""The jobs that this instance has accepted: from the queue, through the engine, into the store."""
+"""Runs the video jobs that this instance has accepted: through the queue and the engine, and into the store."""
 
 import asyncio
 import contextlib
@@ -43,7 +43,7 @@ class RunningJob:
     # Done once the job waits for its turn or is in the engine. Until then, a refusal is the caller's answer.
     accepted: asyncio.Future[None] = field(default_factory=asyncio.Future)
     queue_seconds: float = 0.0
-    # Then it can be downloaded, whatever becomes of its `output=`.
+    # Once it is stored, the video can be downloaded even if writing it to `output=` fails.
     is_video_stored: bool = False
 
     def accept(self) -> None:
@@ -67,7 +67,7 @@ class JobRunner:
     async def accept(
         self, video: Fields, request: EngineRequest, reservation: ByteReservation, admission: Admission | None
     ) -> None:
-        """Returns once the job is in the store and under way. It takes the share over."""
+        """Starts the job, and returns once it is stored and under way. The job takes over the reservation."""
         if len(self._tasks) >= self._cap:
             raise QueueFullError(f"{self._cap} video jobs are open (OMNI_SM_MAX_QUEUE). Retry when some are done.")
         job = RunningJob(JobRecord(self.jobs.store, video), request, reservation.handed_over(), admission)
@@ -84,7 +84,7 @@ class JobRunner:
             work.interrupt(JobCancelledError())
 
     async def wait_for_jobs(self, seconds: float) -> None:
-        """Gives the jobs that a shutdown has ended time to say so in the store."""
+        """Gives the jobs that a shutdown has ended time to record that in the store."""
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=seconds)
 
@@ -164,7 +164,7 @@ class JobRunner:
         await self._engine.delete(await sending)
 
     async def _withdraw(self, job: RunningJob, error: RequestError) -> None:
-        """Of a job that was never accepted."""
+        """Removes a job that was never accepted, and gives its caller the error."""
         if job.record.is_stored:
             with contextlib.suppress(RequestError):
                 await self.jobs.delete(job.record.video["id"])
@@ -194,7 +194,7 @@ class JobRunner:
         log.info("video job", extra={"fields": fields})
 
     async def _remove_leftovers(self, job: RunningJob) -> None:
-        """The video may have been written after its job was deleted."""
+        """Removes what a cancelled job left in the store, as its video may have been written after the deletion."""
         with contextlib.suppress(RequestError):
             if job.accepted.cancelled():
                 await self.jobs.delete(job.record.video["id"])

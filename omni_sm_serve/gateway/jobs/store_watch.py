@@ -1,4 +1,7 @@
-"""Whether the store takes writes. While it does not, a living job cannot show itself, and its silence means nothing."""
+"""Checks that the store accepts writes.
+
+During an outage a live job cannot write heartbeats, so it must not count as lost.
+"""
 
 import asyncio
 import time
@@ -10,7 +13,7 @@ from omni_sm_serve.store import async_store, records
 
 # Short enough that no outage which silences a job for JOB_LOST_SECONDS goes unseen.
 WATCH_SECONDS = 15.0
-# After an outage, a living instance may have to wait out a write that hangs before it can show itself.
+# After an outage, a live instance may have to wait for a hung write to time out before its next heartbeat.
 RECOVERY_SECONDS = limits.STORE_SECONDS + 4
 
 
@@ -22,6 +25,7 @@ class StoreWatch:
 
     @property
     def is_stable(self) -> bool:
+        """Whether the store has accepted writes for long enough that a job without a heartbeat is really lost."""
         return self._writable_since is not None and time.monotonic() - self._writable_since >= RECOVERY_SECONDS
 
     async def run(self) -> None:

@@ -1,4 +1,4 @@
-"""Video jobs in the store, as any instance sees them."""
+"""Reads, lists, deletes and expires the video jobs in the store, whichever instance runs them."""
 
 import asyncio
 import contextlib
@@ -18,12 +18,12 @@ from omni_sm_serve.store.base import ChangedError, StoredKey
 from omni_sm_serve.store.records import Job, job_key, video_key
 
 _ID = re.compile(r"video_gen_[0-9a-f]{32}")
-_LOST = "The instance that ran this job was stopped, or lost the store, before the job was done. Send it again."
+_LOST = "The instance that ran this job was stopped, or could not reach the store, before it was done. Send it again."
 SWEEP_SECONDS = 300.0
 
 
 def new_id() -> str:
-    """In the engine's form, and sorted by time."""
+    """Returns a job id in the engine's format. Ids sort by their time of creation."""
     return f"video_gen_{time.time_ns() // 1000:014x}{secrets.token_hex(9)}"
 
 
@@ -38,7 +38,7 @@ class Jobs:
         self._keep_seconds = keep_seconds
 
     def ended(self, error: RequestError | None = None) -> Fields:
-        """What changes when a job ends."""
+        """Returns the fields to set on a job that has completed, or has failed with `error`."""
         now = int(time.time())
         times = {"completed_at": now, "expires_at": self._keep_seconds and now + self._keep_seconds}
         if error:
@@ -52,7 +52,7 @@ class Jobs:
         return video
 
     async def content(self, video: Fields) -> bytes:
-        """A job that failed only at its `output=` has one too."""
+        """Returns the job's video. A job that failed only in writing to `output=` has one too."""
         if item := await self.store.read(video_key(video["id"])):
             return item.data
         if video["status"] == "failed":
@@ -71,7 +71,7 @@ class Jobs:
         return videos[:size], len(videos) > size
 
     async def delete(self, job_id: str) -> None:
-        """The instance that runs it stops when its next write finds the record gone."""
+        """Deletes the job and its video. The instance that runs it stops when its next write finds the record gone."""
         if not _ID.fullmatch(job_id):
             raise _unknown(job_id)
         was_there = await self.store.remove(job_key(job_id))
@@ -80,6 +80,7 @@ class Jobs:
             raise _unknown(job_id)
 
     async def run_upkeep(self) -> None:
+        """Removes expired jobs and watches the store, until it is cancelled."""
         await asyncio.gather(self._keep_sweeping(), self._watch.run())
 
     async def _keep_sweeping(self) -> None:
@@ -105,7 +106,7 @@ class Jobs:
         return [entry for entry in await self.store.entries(records.JOBS) if entry.key != records.WATCH]
 
     async def _read(self, key: str) -> Fields | None:
-        """Whoever finds a job expired removes it, and whoever finds it lost says so in its record."""
+        """Returns the job. It also deletes one that has expired, and marks one without a heartbeat as failed."""
         while found := await self.store.read_record(key, Job):
             job, version = found
             if (job.video.get("expires_at") or float("inf")) <= time.time():

@@ -1,4 +1,4 @@
-"""Keys that look like a choice of adapter, and that nothing reads. They pass if they say what happens anyway."""
+"""Refuses keys that look like they select an adapter, but that nothing reads, unless they agree with the selection."""
 
 import contextlib
 import re
@@ -13,7 +13,7 @@ EXAMPLE = '"lora": "ink", or "lora": {"name": "ink", "scale": 0.7}'
 _NAMES = ("adapter", "adapter_name", "lora", "loras", "lora_name", "lora_path")
 _SCALES = ("adapter_scale", "lora_scale", "lora_weight")
 KEYS = (*_NAMES, *_SCALES)
-# Inside a `lora` object.
+# These are looked for inside a `lora` object.
 INNER_KEYS = ("weight", "strength", "multiplier", "adapter_scale", "lora_weight", "adapter_name", "loras")
 _KEY_IN_TEXT = re.compile(rf'"({"|".join(KEYS)})"\s*:')
 
@@ -33,7 +33,7 @@ def in_json_text(text: str, *, lora_is_on: bool) -> set[str]:
 
 
 def check(keys: Iterable[IgnoredKey], names: Sequence[str], scale: float, *, lora_is_on: bool) -> None:
-    """`names` are those of the adapter that the request gets, and empty for the base model."""
+    """Raises if a key contradicts the selected adapter. `names` are its names, and empty for the base model."""
     for key, value in keys:
         if key in _NAMES:
             chooses = value and _could_mean_lora(key, lora_is_on)

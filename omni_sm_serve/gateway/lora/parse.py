@@ -1,4 +1,4 @@
-"""Reading what a request says about adapters, in any of its spellings. Nothing here looks at the disk."""
+"""Parses what a request says about adapters, in any of its spellings. Nothing here reads the disk."""
 
 import math
 import re
@@ -15,7 +15,7 @@ from omni_sm_serve.protocol.values import Fields, Repeated
 _NAME_KEYS = ("name", "lora_name", "adapter")
 _PATH_KEYS = ("local_path", "path", "lora_path", "lora_local_path")
 _SCALE_KEYS = ("scale", "lora_scale")
-# The engine reads `lora` in some of the nested objects and ignores it in the rest. A caller means the same by all.
+# The engine reads `lora` in some of the nested objects and ignores it in the rest. The gateway reads it in all.
 KEYS = frozenset({"lora", "model", *NESTS, *ignored_keys.KEYS})
 _LARGEST_SCALE = 1_000_000  # far beyond any use, and short of overflowing the weights
 _JSON_START = re.compile(r'\s*(\{|\[\s*[]{"])')  # a name may begin with a bracket
@@ -23,7 +23,7 @@ _JSON_START = re.compile(r'\s*(\{|\[\s*[]{"])')  # a name may begin with a brack
 
 @dataclass(frozen=True)
 class LoraReference:
-    """One `lora` object, or a bare name. It may say each thing in several spellings."""
+    """One `lora` object, or a bare name. It holds lists, as each value may be given in several spellings."""
 
     names: list[str]
     paths: list[str]
@@ -32,7 +32,7 @@ class LoraReference:
 
 
 def read_references(values: list[Any]) -> tuple[list[LoraReference], list[list[LoraReference]]]:
-    """Returns the mentions of one adapter, and the stacks. A list of one is no stack."""
+    """Returns the references to single adapters, and the stacks. A list of one counts as a single adapter."""
     singles, stacks = [], []
     for value in values:
         if isinstance(value, str) and _JSON_START.match(value):

@@ -1,4 +1,4 @@
-"""From what a request says about adapters to one choice, and writing that the way the engine needs."""
+"""Resolves what a request says about adapters to one adapter or stack, and writes that as the engine needs it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ _MAY_NAME_MODEL = names_where(lambda row: row.nest in (Nest.UNPACKED, Nest.REQUE
 class SelectedAdapter:
     adapter: Adapter
     scale: float = 1.0
-    # Told to the engine by name in `model`, and not as a `lora` object.
+    # Whether the engine gets its name in `model`, rather than a `lora` object.
     by_name: bool = False
 
     def written_into(self, fields: Fields) -> Fields:
@@ -41,12 +41,12 @@ class SelectedAdapter:
 
 @dataclass(frozen=True)
 class AdapterRequest:
-    """All that one request says about adapters, before any file is looked at."""
+    """All that one request says about adapters, before any file is read."""
 
     singles: list[LoraReference]
     stacks: list[list[LoraReference]]
     scale: float | None
-    # Keys that nothing reads, to be held against the choice.
+    # Keys that nothing reads. They must agree with the adapter that is selected.
     unread: list[ignored_keys.IgnoredKey]
 
     @property
@@ -56,6 +56,8 @@ class AdapterRequest:
 
 @dataclass
 class Selector:
+    """Decides which adapter a request gets, and refuses one that the engine would ignore."""
+
     registry: Registry
     settings: Settings
     facts: EngineFacts
@@ -63,10 +65,10 @@ class Selector:
     def take_adapter_request(
         self, route: Route, fields: Fields, attributes: Attributes, header: str | None
     ) -> AdapterRequest | None:
-        """Takes every mention of an adapter out of the fields. None if there is nothing to resolve."""
+        """Removes every reference to an adapter from the fields. Returns None if there is nothing to resolve."""
         values: list[Any] = list(filter(None, (attributes.adapter, header)))
         unread = ignored_keys.among(attributes.others) if attributes.others else []
-        checks_keys = route.lora is not Lora.NEVER or not route.any_body  # an added route may well read stray keys
+        checks_keys = route.lora is not Lora.NEVER or not route.any_body  # an extra route may read such keys
         if not parse.KEYS.isdisjoint(fields):
             for holder in holders(fields):
                 self._check_json_text(holder, refused=ignored_keys.KEYS if checks_keys else ("lora",))
@@ -89,7 +91,7 @@ class Selector:
     async def resolve(
         self, route: Route, requested: AdapterRequest, so_far: SelectedAdapter | None
     ) -> SelectedAdapter | None:
-        """`so_far` is what a socket's earlier messages chose."""
+        """Returns the adapter to use, or None for the base model. `so_far` is what a socket has already selected."""
         selected = None
         if requested.stacks:
             selected = SelectedAdapter(await on_disk(self._one_stack, requested))
@@ -145,7 +147,7 @@ class Selector:
                 raise BadRequestError(f"{name} must be an object, not JSON text.", param=name)
 
     def _one_adapter(self, references: list[LoraReference], scale: float | None) -> tuple[Adapter, float]:
-        """The adapter and the scale that all these mentions agree on."""
+        """Returns the adapter and the scale that all the references agree on. Raises if they disagree."""
         default = self.registry.default
         scales = {given for reference in references for given in reference.scales}
         if scale is not None:
@@ -191,8 +193,8 @@ class Selector:
         known = self.registry.named.get(adapter.name)
         if adapter.name not in self.facts.loaded_adapters or (known and known.id != adapter.id):
             raise BadRequestError(
-                f"The engine has not loaded the adapter {quoted(adapter.name)} as it is now. An autoregressive model "
-                "takes only adapters registered by name, and only on vLLM-Omni 0.28.",
+                f"The engine has not loaded the adapter {quoted(adapter.name)} with its current files. An "
+                "autoregressive model takes only adapters registered by name, and only on vLLM-Omni 0.28.",
                 param="lora",
             )
         if scale != 1:
@@ -200,13 +202,13 @@ class Selector:
         return SelectedAdapter(adapter, by_name=True)
 
     def obstacle(self, route: Route) -> str | None:
-        """Why the engine would ignore an adapter on this route, if it would."""
+        """Returns why the engine would ignore an adapter on this route, or None if it would use it."""
         kind = self.facts.profile.kind
         if "distill" in (self.facts.profile.lora_backend, self.settings.lora_backend):
             return "With the distill backend the engine fuses its LoRA at start-up and ignores all others."
         if kind == "unknown" and route.lora in (Lora.MODEL, Lora.EITHER):
             return (
-                f"An adapter on {route.path} needs to know the kind of model. Start the engine with "
+                f"To use an adapter on {route.path}, the gateway must know the kind of model. Start the engine with "
                 "--middleware omni_sm_serve.engine.reporter.ProfileReporter."
             )
         if kind == "autoregressive" and not self.facts.profile.takes_named_adapters:
@@ -221,6 +223,7 @@ class Selector:
         return None if route.lora in takes else f"The engine would ignore an adapter on {route.path} with this model."
 
     def _take_model(self, route: Route, fields: Fields) -> Iterator[str]:
+        """Removes and yields each `model` that names an adapter. Raises for a name that is certainly unknown."""
         for holder in (fields, *map(fields.get, _MAY_NAME_MODEL)):
             if not isinstance(holder, dict) or "model" not in holder:
                 continue
@@ -240,7 +243,10 @@ class Selector:
                     )
 
     def _could_mean_adapter(self, route: Route, name: str) -> bool:
-        """Diffusion chat takes any `model`, so a misspelled adapter would get the base model."""
+        """Returns whether an unknown `model` may be a misspelled adapter.
+
+        Diffusion chat accepts any `model`, so the request would silently get the base model.
+        """
         selectable = self.settings.enable_lora and route.lora is not Lora.NEVER
         return selectable and bool(self.facts.base_names) and name not in self.facts.loaded_adapters
 

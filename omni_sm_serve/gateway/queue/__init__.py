@@ -1,1 +1,1 @@
-"""Who waits, who runs, and how work is ended from outside."""
+"""Decides which requests wait and which run, bounds their number and size, and interrupts work in flight."""

@@ -1,4 +1,4 @@
-"""The bound on the number of requests that wait in the gateway, for their turn or for an adapter's proof."""
+"""Bounds the number of requests that wait in the gateway, for their turn or for an adapter to be verified."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ class Backlog:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """For the wait for a proof. A lone caller is never refused, as an idle server must take a request."""
+        """Counts a request that waits for a verification. A lone one is never refused: an idle server must take it."""
         self.count += 1
         try:
             if self.count > 1:

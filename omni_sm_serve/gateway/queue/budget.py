@@ -1,4 +1,4 @@
-"""The bound on the bytes of all bodies in the gateway, each counted from its arrival until the engine has it."""
+"""Bounds the total bytes of the bodies in the gateway. Each counts from its arrival until the engine has it."""
 
 import threading
 from typing import Self
@@ -15,7 +15,7 @@ class BodyBudget:
 
 
 class ByteReservation:
-    """One request's bytes, until `release` or the end of its `with` block."""
+    """Counts one request's bytes against the budget, until `release` or the end of its `with` block."""
 
     __slots__ = ("_budget", "_released", "size")
 
@@ -25,7 +25,7 @@ class ByteReservation:
         self.size = 0
 
     def check_room(self, more: int) -> None:
-        """A small request always has room, and so has a lone one."""
+        """Raises if `more` bytes would exceed the budget. A small request always fits, and so does a lone one."""
         budget = self._budget
         if self.size + more <= limits.SMALL_BODY_BYTES or budget.used == self.size:
             return
@@ -44,7 +44,7 @@ class ByteReservation:
             self._budget.used += size
 
     def handed_over(self) -> "ByteReservation":
-        """For work that outlives its request."""
+        """Moves the bytes to a new reservation, for work that outlives its request."""
         other = ByteReservation(self._budget)
         other.size, self._released = self.size, True
         return other

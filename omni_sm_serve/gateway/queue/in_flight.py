@@ -1,4 +1,4 @@
-"""The requests and sockets in progress, and how each is ended from outside: deadline, shutdown, a lost engine."""
+"""Tracks the requests, jobs and sockets in progress, and interrupts them at a deadline, a shutdown or a lost engine."""
 
 import asyncio
 import time
@@ -15,19 +15,21 @@ T = TypeVar("T")
 
 
 class Work(Interruptible):
+    """One request, job or socket in progress. Use it in a `with` block, which `interrupt` ends with an error."""
+
     def __init__(self, active: set["Work"], deadline: float | None) -> None:
         self._active = active
         self._deadline = deadline
         self._timer = asyncio.get_running_loop().call_later(deadline, self._expire) if deadline else None
         self._watcher: asyncio.Task[None] | None = None
-        # In the engine, and so allowed to finish during a shutdown.
+        # Whether it has reached the engine or the store, and so may finish during a shutdown.
         self.running = False
         # While the body arrives: when its next piece is due, by `time.monotonic`.
         self.upload_due: float | None = None
         self.at_end: list[Callable[[], None]] = []
 
     async def wait_for(self, result: Awaitable[T], receive: Receive) -> T:
-        """Gives up if the caller leaves. That cancels `result`, so shield what has to go on."""
+        """Awaits `result`, and cancels it if the caller disconnects. Shield any work that has to continue."""
         # Most results are there without a wait, and a task for the watch would cost more than they do.
         soon = asyncio.get_running_loop().call_soon(self._begin_watch, receive)
         try:
@@ -66,6 +68,8 @@ class Work(Interruptible):
 
 
 class InFlight:
+    """Holds all work in progress, and the tasks that outlive their requests."""
+
     def __init__(self) -> None:
         self._active: set[Work] = set()
         self._detached: set[asyncio.Task[Any]] = set()
@@ -76,7 +80,7 @@ class InFlight:
         return Work(self._active, deadline)
 
     def _sweep_soon(self) -> None:
-        """One timer watches all uploads. A timer for each would cost more than most uploads do."""
+        """Schedules the check for slow uploads. One timer serves all, as one each would cost more than most uploads."""
         if self._sweep is None:
             self._sweep = asyncio.get_running_loop().call_later(
                 limits.UPLOAD_PAUSE_SECONDS / 15, self._end_slow_uploads
@@ -95,7 +99,7 @@ class InFlight:
             self._sweep_soon()
 
     def detach(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Runs something that goes on when the request that began it has been answered."""
+        """Starts a task that continues after the request that began it has been answered."""
         task = asyncio.create_task(coroutine)
         self._detached.add(task)
         task.add_done_callback(self._forget)
@@ -104,7 +108,7 @@ class InFlight:
     def _forget(self, task: asyncio.Task[Any]) -> None:
         self._detached.discard(task)
         if not task.cancelled():
-            task.exception()  # whoever still waits for it gets it too
+            task.exception()  # marks it as retrieved; anyone who awaits the task still gets it
 
     @property
     def busy(self) -> bool:
@@ -117,6 +121,7 @@ class InFlight:
             task.cancel()
 
     async def drain(self, seconds: float, error: RequestError) -> None:
+        """Interrupts waiting work at once, and running work once it has had `seconds` to finish."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + seconds
         while self._active and loop.time() < deadline:

@@ -1,4 +1,4 @@
-"""Which waiting request goes to the engine next. Pure: no clock, no event loop.
+"""Decides which waiting request goes to the engine next. It uses no clock and no event loop.
 
 The engine's queue is first in, first out, and it ends a batch at the first request that differs. So requests are
 let in as groups with one key. A group that the engine has started is closed. The last group is still queued in the
@@ -24,6 +24,8 @@ class _Group:
 
 @dataclass(eq=False, slots=True)
 class Ticket:
+    """One request in the queue, with its batch key. It has a group once it is admitted."""
+
     key: Hashable
     arrived: float
     group: _Group | None = None

@@ -1,1 +1,1 @@
-"""Uploaded voices, kept in the store so that every instance has them."""
+"""Keeps uploaded voices in the store, so that every instance can use them."""

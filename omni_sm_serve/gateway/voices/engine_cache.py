@@ -1,7 +1,7 @@
-"""The engine's copies of stored voices.
+"""Caches stored voices in the engine, by uploading each when it is needed.
 
-Each has a name that is never used again. So none of the engine's caches can hold an older voice under it, and a
-request that has begun keeps its voice while that is replaced.
+Each upload gets a name that is never used again. So none of the engine's own caches can hold an older voice under it,
+and a request that has begun keeps its voice while that is replaced.
 """
 
 import secrets
@@ -31,7 +31,7 @@ Releases = list[Callable[[], None]]
 class CachedVoice:
     name: str
     revision: str
-    # By `time.monotonic`: a moment at which it was the stored voice.
+    # When it was last known to match the store, by `time.monotonic`.
     verified_at: float = 0.0
     users: int = 0
     retired: bool = False
@@ -41,14 +41,17 @@ class EngineVoiceCache:
     def __init__(self, engine: EngineClient, in_flight: InFlight) -> None:
         self._engine = engine
         self._in_flight = in_flight
-        # By key. The one that has gone unused for longest is first.
+        # By store key, with the least recently used first.
         self._current: dict[str, CachedVoice] = {}
 
     def get(self, key: str) -> CachedVoice | None:
         return self._current.get(key)
 
     async def upload(self, voice: Voice, sample: bytes) -> tuple[CachedVoice, Fields]:
-        """With the engine's reply. Either `adopt` or `retire` must follow."""
+        """Uploads the voice under a new name, and returns it with the engine's description.
+
+        The caller must then call `adopt` or `retire`.
+        """
         cached = CachedVoice(f"{voice.name[:64]}~{secrets.token_hex(12)}", voice.revision)
         content_type, body = write_multipart(_form(cached.name, voice, sample))
         try:
@@ -59,6 +62,7 @@ class EngineVoiceCache:
         return cached, msgspec.json.decode(body_or_raise(reply)).get("voice", {})
 
     def adopt(self, key: str, cached: CachedVoice) -> None:
+        """Makes this the current voice for the key, and evicts the least recently used if the cache is full."""
         self.drop(key)
         self._current[key] = cached
         if len(self._current) > MAX_CACHED_VOICES:
@@ -69,7 +73,7 @@ class EngineVoiceCache:
             self.retire(cached)
 
     def hold(self, key: str, releases: Releases) -> str:
-        """The name of the current copy. That stays in the engine until what is added to `releases` is called."""
+        """Returns the voice's name in the engine, and keeps it there until the callback added to `releases` runs."""
         cached = self._current[key] = self._current.pop(key)
         cached.users += 1
 
@@ -82,12 +86,13 @@ class EngineVoiceCache:
         return cached.name
 
     def retire(self, cached: CachedVoice) -> None:
+        """Deletes the voice from the engine as soon as no request holds it."""
         cached.retired = True
         if not cached.users:
             self._in_flight.detach(self._engine.delete(f"{VOICES.path}/{cached.name}"))
 
     def reset(self, in_engine: list[str]) -> None:
-        """An engine that has restarted may have lost its copies, or kept those of an earlier gateway."""
+        """Empties the cache, as a restarted engine may have lost its voices or kept those of an earlier gateway."""
         self._current.clear()
         for name in filter(CACHED_VOICE_SUFFIX.search, in_engine):
             self.retire(CachedVoice(name, ""))

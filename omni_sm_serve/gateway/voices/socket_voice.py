@@ -1,4 +1,4 @@
-"""A speech socket's stored voice. It is looked up again as text comes, as it may have been replaced or deleted."""
+"""Tracks a speech socket's stored voice. It is looked up again as text comes, as it may be replaced or deleted."""
 
 import re
 
@@ -8,7 +8,7 @@ from omni_sm_serve.gateway.voices.engine_cache import Releases
 from omni_sm_serve.gateway.voices.stored_voices import Voices
 from omni_sm_serve.protocol.values import Blob, Fields
 
-# A caller may send ahead of what the engine has spoken, so the voices of its last utterances stay there.
+# A caller may send ahead of what the engine has spoken, so the voices of this many utterances stay cached.
 _HELD_VOICES = 32
 _REFUSED_CONFIGURATION = re.compile(r"session[. ]config|The model .* does not exist|WebSocket message too large")
 
@@ -18,14 +18,14 @@ class SocketVoice:
         self._voices = voices
         self._releases: Releases = []
         self._config: Fields = {}
-        # The voice that the configuration names. If it is a stored one, the copy that the engine knows it by.
+        # The voice that the configuration names and, if it is a stored one, its name in the engine.
         self._name: str | None = None
         self._cached_name: str | None = None
         self._in_utterance = False
         at_end.append(lambda: self._release(keep=0))
 
     async def messages_for(self, fields: Fields) -> list[Fields]:
-        """What the engine gets for one of the caller's messages."""
+        """Returns the messages that the engine gets for one of the caller's, with a new configuration if needed."""
         kind, begun = fields.get("type"), self._in_utterance
         if kind == "session.config":  # the engine either has no utterance open, or refuses this
             self._config, self._name = fields, next((slot.value for slot in voice_slots(fields)), None)
@@ -43,9 +43,12 @@ class SocketVoice:
         return [fields] if self._cached_name == before else [self._configuration(), fields]
 
     def is_uncertain_after(self, engine_error: str) -> bool:
-        """An engine that refuses a message goes on as before it, and does not say which of those under way it was."""
+        """Returns whether this error of the engine's leaves it unknown which stored voice the socket uses.
+
+        An engine that refuses a message keeps its earlier state, and does not say which message it refused.
+        """
         if refused_configuration := _REFUSED_CONFIGURATION.search(engine_error):
-            self._name = None  # or an upload could bring it back
+            self._name = None  # otherwise a later upload of that voice would resend the refused configuration
         return bool(self._releases and (refused_configuration or engine_error.startswith("input.text ")))
 
     async def _look_up(self) -> None:

@@ -1,4 +1,4 @@
-"""Voices in the store, and how a request that names one gets the engine's copy of it."""
+"""Adds, lists and deletes the voices in the store, and caches one in the engine when a request names it."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ _MOST_KEYS_AT_ONCE = 1001
 
 
 class Listing(msgspec.Struct):
-    """As the engine answers GET /v1/audio/voices."""
+    """The body of the engine's reply to GET /v1/audio/voices."""
 
     voices: list[str] = []
     uploaded_voices: list[Fields] = []
@@ -35,7 +35,7 @@ class Listing(msgspec.Struct):
 
 class _Lookup(NamedTuple):
     began: float
-    # Whether the voice was absent.
+    # Its result is whether the voice was absent.
     task: asyncio.Task[bool]
 
 
@@ -46,11 +46,12 @@ class Voices:
         self._in_flight = in_flight
         self._cache = EngineVoiceCache(engine, in_flight)
         self._lookups: dict[str, _Lookup] = {}
-        # The model's own voices cost no look, and work while the store is down.
+        # The model's own voices need no lookup, and work while the store is down.
         self._own_keys: set[str] = set()
         self.own = Listing()
 
     async def sync_with_engine(self) -> None:
+        """Resets the cache and reads the model's own voices. It runs each time the engine comes up."""
         response = await self._engine.get(VOICES.path)
         listed = msgspec.json.decode(response.content, type=Listing) if response.is_success else Listing()
         self._lookups.clear()
@@ -65,7 +66,7 @@ class Voices:
         self._own_keys = keys - {voice_key(voice.name) for voice in stored}
 
     async def use_cached(self, fields: Fields, releases: Releases) -> None:
-        """Replaces each stored voice's name by that of its copy in the engine. Other names are left to the engine."""
+        """Replaces each stored voice's name by its cached name in the engine. Other names are left to the engine."""
         slots = list(voice_slots(fields))
         names = list({slot.value for slot in slots})
         cached_names = dict(
@@ -75,7 +76,7 @@ class Voices:
             slot.replace(cached_names.get(slot.value) or slot.value)
 
     async def cached_name(self, name: str, releases: Releases) -> str | None:
-        """None for a name that is not in the store."""
+        """Returns the voice's name in the engine, caching it first if needed, or None if it is not in the store."""
         key, asked = voice_key(name), time.monotonic()
         if CACHED_VOICE_SUFFIX.search(name.lower()):
             raise BadRequestError(f"Unknown voice {quoted(name)}.", param="voice")
@@ -98,7 +99,7 @@ class Voices:
         return cached is not None
 
     async def add(self, voice: Voice, sample: bytes) -> Voice:
-        """The engine has its say first, so that a refused upload replaces nothing."""
+        """Stores the voice. The engine validates it first, so that a refused upload replaces nothing."""
         key = self._key_to_change(voice.name)
         cached, described = await self._cache.upload(voice, sample)
         try:
@@ -123,7 +124,7 @@ class Voices:
             raise NotFoundError(f"Voice {quoted(name)} not found.")
 
     async def page(self, after: str | None, size: int) -> tuple[list[Voice], bool]:
-        """In the order of their keys, and whether more follow."""
+        """Returns up to `size` voices in the order of their keys, and whether more follow."""
         voices: list[Voice] = []
         last, at_once = voice_key(after) if after else "", size + 1
         while True:
@@ -135,22 +136,26 @@ class Voices:
 
     def _key_to_change(self, name: str) -> str:
         if (key := voice_key(name)) in self._own_keys:
-            raise BadRequestError(f"{quoted(name)} is one of the model's own voices, and stays as it is.", param="name")
+            raise BadRequestError(
+                f"{quoted(name)} is one of the model's own voices, and cannot be changed.", param="name"
+            )
         return key
 
     def _forget(self, key: str) -> None:
-        """A look that is under way may have seen what has just been replaced."""
+        """Drops the cached voice and any lookup under way, which may have read what has just been replaced."""
         self._cache.drop(key)
         self._lookups.pop(key, None)
 
     def _start_lookup(self, key: str) -> _Lookup:
-        """Requests for one voice share a look at the store."""
+        """Returns the lookup of this key in the store. Concurrent requests for one voice share it."""
         if key not in self._lookups:
             began = time.monotonic()
             self._lookups[key] = _Lookup(began, self._in_flight.detach(self._refresh(key, began)))
         return self._lookups[key]
 
     async def _refresh(self, key: str, began: float) -> bool:
+        """Brings the cached voice in line with the store, and returns whether the store lacks it."""
+
         def is_current() -> bool:
             return key in self._lookups and self._lookups[key].began == began
 

@@ -1,1 +1,1 @@
-"""WebSocket connections: the allowlist, and the checks on each message."""
+"""Serves WebSocket connections on the allowed paths, and checks each of their messages."""

@@ -1,4 +1,4 @@
-"""The WebSocket door. SageMaker passes a close reason on to the caller, so every refusal is a close with a reason."""
+"""Accepts or refuses WebSockets. Every refusal is a close with a reason, as SageMaker passes that on to the caller."""
 
 import time
 

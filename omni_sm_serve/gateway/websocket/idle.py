@@ -1,4 +1,4 @@
-"""Ending a socket on which nothing happens, since it would hold the engine for good."""
+"""Closes an idle socket, which would otherwise hold the engine indefinitely."""
 
 import asyncio
 
@@ -7,7 +7,7 @@ from omni_sm_serve.gateway.queue.in_flight import Work
 from omni_sm_serve.protocol.routes import Dialogue
 from omni_sm_serve.protocol.values import Fields
 
-# So long the engine may be silent about a piece of work, before the idle time begins. Not all work has a last word.
+# The extra time that a socket gets while the engine owes an answer. It is bounded, as some work has no final message.
 OWED_SECONDS = 3600.0
 
 
@@ -22,7 +22,7 @@ class IdleWatch:
         self._last_frame = self._loop.time()
         self._timer = self._loop.call_later(seconds, self._check) if seconds else None
         self._owed = 0
-        # While this holds, silence is not the caller's.
+        # While the gateway checks a message, the socket gets the same extra time.
         self.is_checking = False
 
     def note_question(self, fields: Fields) -> None:

@@ -1,4 +1,4 @@
-"""A socket's messages, read ahead while one is screened, so that a caller who leaves meanwhile is noticed."""
+"""Reads a socket's messages ahead while one is being checked, so that a disconnect is noticed meanwhile."""
 
 import asyncio
 from collections import deque
@@ -31,7 +31,10 @@ class ReadAhead:
         return await (arriving or self._receive())
 
     async def unless_left(self, work: Coroutine[Any, Any, T]) -> T | None:
-        """If the caller leaves first, the work is cancelled, and only the disconnect is left to read."""
+        """Returns the work's result. If the caller leaves first, cancels it and returns None.
+
+        The disconnect is then the only message left to read.
+        """
         task = asyncio.create_task(work)
         try:
             await asyncio.sleep(0)  # most messages need no more
@@ -53,7 +56,7 @@ class ReadAhead:
         return len(self._waiting) < _AHEAD_MESSAGES and self._bytes < _AHEAD_BYTES
 
     def _keep(self, message: Message) -> bool:
-        """Returns whether the caller has left."""
+        """Buffers the message, and returns whether it is the caller's disconnect."""
         self._arriving = None
         has_left: bool = message["type"] == "websocket.disconnect"
         if has_left:

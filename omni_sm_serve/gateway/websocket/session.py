@@ -1,4 +1,4 @@
-"""One open socket: each of the caller's messages is screened on its way to the engine."""
+"""Relays one open socket, and checks each of the caller's messages on its way to the engine."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ from omni_sm_serve.protocol.values import Fields
 
 _REASON_BYTES = 123  # the protocol's limit
 _CLOSE_CODES = {413: 1009, 429: 1013, 503: 1013}
-# The engine's last word on a piece of work.
+# The types of the engine's final message on a piece of work.
 _FINAL_TYPES = ("session.done", "response.done", "error")
 _ENDINGS = {*_FINAL_TYPES, *(answer for route in SOCKETS for answer in route.dialogue.answers if answer)}
 _MAY_BE_ENDING = re.compile(rf'"type"\s*:\s*"({"|".join(map(re.escape, _ENDINGS))})"')
@@ -33,14 +33,14 @@ _ERROR = re.compile(r'\{\s*"type"\s*:\s*"error"')
 
 
 class CallerSocket:
-    """The caller's end. It is closed once, and takes nothing afterwards."""
+    """The caller's end of a socket. It is closed once, and drops whatever is sent afterwards."""
 
     def __init__(self, receive: Receive, send: Send, health: Health) -> None:
         self.receive = receive
         self._send = send
         self._health = health
         self._accepted = False
-        # The engine's last frame, if that ended something.
+        # The engine's last frame, if that may have ended a piece of work.
         self.ending: Fields = {}
         self.code: int | None = None
         self.error: str | None = None
@@ -64,7 +64,7 @@ class CallerSocket:
         return 1011 if error.status >= 500 else 1008
 
     async def finish(self) -> None:
-        """The engine often leaves without a close frame, after success too."""
+        """Closes the socket by the engine's last message, as the engine often leaves without a close frame."""
         if self.ending.get("type") == "session.done":
             await self.close(1000, "")
         else:
@@ -82,7 +82,7 @@ class CallerSocket:
 
 
 class Session:
-    """The `receive` and `send` that the engine gets."""
+    """Provides the ASGI `receive` and `send` that the engine gets for one socket."""
 
     def __init__(self, core: Core, entry: LogEntry, caller: CallerSocket, work: Work) -> None:
         self._core = core
@@ -96,7 +96,7 @@ class Session:
         self._reading: asyncio.Task[Message] | None = None
         self._read_ahead = ReadAhead(caller.receive)
         self._voice = SocketVoice(core.voices, work.at_end) if core.voices and entry.call.route.speaks else None
-        # Screened, and not yet with the engine.
+        # Messages that are checked, and that the engine has yet to read.
         self._ready: list[Message] = []
 
     def __enter__(self) -> Self:
@@ -163,7 +163,7 @@ class Session:
         return self._stop_message() or {"type": "websocket.disconnect", "code": caller.code}
 
     def _stop_message(self) -> Message | None:
-        """The engine's video socket renders on when it is closed, but not when it is told to stop."""
+        """Returns `session.stop` if a video is being rendered, as the engine does not stop for a closed socket."""
         rendering, self._rendering = self._rendering, False
         return {"type": "websocket.receive", "text": '{"type":"session.stop"}'} if rendering else None
 
@@ -214,7 +214,7 @@ class Session:
 
 
 async def _fields_in(data: bytes, *, is_text: bool) -> Fields | None:
-    """None is a message that passes unread."""
+    """Returns the message's fields, or None if it goes to the engine unread."""
     if not (jsoncodec.looks_like_object(data) or data[:4096].isspace()):
         return None
     try:
@@ -227,7 +227,10 @@ async def _fields_in(data: bytes, *, is_text: bool) -> Fields | None:
 
 
 def _ending_in(text: str | None) -> Fields:
-    """A long frame is media, unless it is an error that quotes its request."""
+    """Returns the frame's fields if it may end a piece of work, or else {}.
+
+    A long frame is media and is not parsed, unless it is an error that quotes its request.
+    """
     if not text or not (_MAY_BE_ENDING.search(text) if len(text) <= 64 * limits.KIB else _ERROR.match(text)):
         return {}
     try:

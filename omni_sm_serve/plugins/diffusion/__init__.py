@@ -1,4 +1,7 @@
-"""Looks after diffusion stages. `plugins.autoregressive` installs it, under the same setting."""
+"""Adds cancellation, progress and stall detection to diffusion stages.
+
+`plugins.autoregressive` installs it, under the same setting.
+"""
 
 
 def patch() -> None:

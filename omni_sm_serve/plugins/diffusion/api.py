@@ -1,4 +1,4 @@
-"""In the API's process: a video job's progress, a stage that hangs, and the refusals of the voice routes."""
+"""Patches the API process to report a video job's progress, detect a stalled stage, and fix the voice errors."""
 
 import asyncio
 import contextlib
@@ -59,7 +59,7 @@ async def _report_progress(job: str) -> None:
 
 
 def _fix_voice_errors() -> None:
-    """0.28 words them with an object that a diffusion model lacks, so that each becomes a 500."""
+    """Keeps the voice routes' refusals from becoming 500s. 0.28 builds them with an object that diffusion lacks."""
     server: Any = sys.modules.get("vllm_omni.entrypoints.openai.api_server")
     if base := getattr(server, "base", None):
         stand_in = SimpleNamespace(create_error_response=server.create_error_response)

@@ -1,4 +1,4 @@
-"""In a diffusion stage's scheduler: what it gives its workers, and what it hears of callers who have left."""
+"""Patches a diffusion stage's scheduler to tell its workers of cancelled requests, and to retry a failed batch."""
 
 import functools
 from collections.abc import Callable
@@ -36,6 +36,8 @@ def patch() -> None:
 
 
 def _as_client_errors(prepare: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wraps the pre-processing so that its ValueErrors count as the request's fault, and not the engine's."""
+
     @functools.wraps(prepare)
     def wrapped(request: Any) -> Any:
         try:
@@ -49,6 +51,8 @@ def _as_client_errors(prepare: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 class _Execution:
+    """Wraps the stage's `execute_fn`, and keeps a status file for each request while it runs."""
+
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         self._execute = engine.execute_fn
@@ -57,7 +61,7 @@ class _Execution:
     def __call__(self, scheduled: Any) -> Any:
         request_ids = scheduled.scheduled_request_ids
         status_files.create(request_ids, watched=self._reports_steps)
-        for queued in self._engine.abort_queue.queue.copy():  # those who left before there was a card
+        for queued in self._engine.abort_queue.queue.copy():  # cancelled before their status files existed
             for cancelled_id in each(queued):
                 status_files.mark_cancelled(cancelled_id)
         try:
@@ -67,7 +71,11 @@ class _Execution:
             status_files.remove(request_ids)
 
     def _execute_with_fallback(self, scheduled: Any) -> Any:
-        """A request that is valid alone must not fail for its company, be that a bad request or a lack of memory."""
+        """Runs the batch, and if that fails, its requests one by one.
+
+        A request that is valid alone must not fail because of a bad one in its batch, or because the batch needs too
+        much memory.
+        """
         engine, settings = self._engine, [new.req.sampling_params for new in scheduled.scheduled_new_reqs]
         if len(settings) < 2 or not engine.supports_request_batch or engine.dp_concurrent:
             return self._execute(scheduled)

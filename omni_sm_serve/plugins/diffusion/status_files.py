@@ -1,4 +1,4 @@
-"""A small file for each request that is being rendered, shared by the API, the stage and its workers.
+"""Keeps a small status file for each request being rendered, which the API, the stage and its workers share.
 
 They may be three processes, and the engine's own messages wait until a render is over.
 """
@@ -35,7 +35,7 @@ class RenderStatus(NamedTuple):
 
 
 def set_up() -> None:
-    """In the first process, before it starts the others."""
+    """Creates the folder. It must run in the first process, before that starts the others."""
     if not os.path.isdir(os.environ.get(_FOLDER, "")):
         os.environ[_FOLDER] = folder = tempfile.mkdtemp(prefix="renders-", dir=os.environ.get("VLLM_RPC_BASE_PATH"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
@@ -87,7 +87,10 @@ def _status_at(path: Path) -> RenderStatus | None:
 
 
 def longest_stall() -> float:
-    """In seconds, of any batch. Its requests may run one after another."""
+    """Returns the most seconds that any batch has gone without a step.
+
+    A batch counts by its latest request, as its requests may run one after another.
+    """
     latest: dict[int, float] = {}
     for status in statuses():
         if status.watched and _is_alive(status.pid):  # the engine carries on without a replica that has died

@@ -1,4 +1,4 @@
-"""In a diffusion worker: a render reports each step, and ends there when nobody waits for it any more."""
+"""Patches a diffusion worker so that a render reports each step, and stops at the next once its callers have left."""
 
 import contextlib
 import functools
@@ -63,6 +63,8 @@ def _stop_obstacle(parallel: Any) -> str | None:
 
 
 class _Render:
+    """Wraps a pipeline's `forward`, and hooks its denoisers to run before each step."""
+
     def __init__(self, pipeline: Any, worker: Any) -> None:
         self._pipeline = pipeline
         self._forward = pipeline.forward
@@ -94,7 +96,7 @@ class _Render:
         except _RenderCancelledError:
             log.info("A render was stopped at %s%%: its callers have left.", self._percent())
             return [DiffusionOutput(aborted=True) for _ in batch.requests]
-        except ValueError as error:  # the engine's routes take it for the request's fault too, but not from here
+        except ValueError as error:  # the engine blames the request for these too, but not from a worker
             if len(batch.requests) > 1:
                 raise
             log.warning("The pipeline refused a request.", exc_info=True)
@@ -125,7 +127,10 @@ class _Render:
             raise _RenderCancelledError
 
     def _keep_pace(self) -> None:
-        """The host could launch all steps long before the GPU has run them. Of short steps, it stays one ahead."""
+        """Waits for the GPU, as the host could otherwise launch all steps long before they have run.
+
+        With short steps the host stays one step ahead.
+        """
         earlier, self._launched = self._launched, torch.cuda.Event()
         self._launched.record()
         if earlier is not None:

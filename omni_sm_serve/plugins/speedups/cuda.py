@@ -1,4 +1,4 @@
-"""Capturing one call as a CUDA graph, and leaving PyTorch usable if that fails."""
+"""Captures one call as a CUDA graph, and leaves PyTorch usable if that fails."""
 
 import contextlib
 import time
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omni_sm_serve.plugins.speedups.replayer import Recording
 
-# Of the GPU memory that the loaded model leaves. The rest is for the requests.
+# The part of the GPU memory left by the loaded model that graphs may use. The rest is for the requests.
 _BUDGET_FRACTION = 0.1
 
 
@@ -22,7 +22,7 @@ class CudaRecorder:
         self.budget = int((free + cached) * _BUDGET_FRACTION)
 
     def record(self, call: Callable[[], Tensor]) -> Recording:
-        """Each graph has its own pool of memory, so that dropping it frees that."""
+        """Captures the call in a memory pool of its own, so that dropping the graph frees its memory."""
         graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
         torch.cuda.current_stream(self._device).synchronize()
         self.release()  # a pool cannot use what the allocator has cached, and a capture cannot free it

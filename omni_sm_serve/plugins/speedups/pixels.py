@@ -1,4 +1,4 @@
-"""Turning a decoded image into bytes on the GPU. On the engine's event loop, that slows the next render."""
+"""Converts a decoded image to bytes on the GPU. Done on the engine's event loop, that would slow the next render."""
 
 import functools
 from typing import Any
@@ -11,7 +11,7 @@ from omni_sm_serve.plugins.speedups import host_time, png
 
 
 def attach(pipeline: Any) -> None:
-    """For a pipeline whose images go through a VaeImageProcessor of this process, with its defaults."""
+    """Makes the pipeline return bytes. Its images must go through a default VaeImageProcessor in this process."""
     _patch_processor()
     render = pipeline.forward
 
@@ -35,7 +35,7 @@ def _is_rgb(output: object) -> bool:
 
 
 def _as_bytes(images: Tensor) -> Tensor:
-    """Each step is in the precision that diffusers uses for it, so that the pixels are the same."""
+    """Converts images to 8-bit RGB, with each step in diffusers' precision so that the pixels are the same."""
     unit = VaeImageProcessor.denormalize(images).float()
     return (unit * 255).round().to(torch.uint8).permute(0, 2, 3, 1).contiguous()
 

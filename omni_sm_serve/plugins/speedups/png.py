@@ -1,4 +1,4 @@
-"""An image that writes an uncompressed PNG as a copy. Pillow tries five filters on every row, even to store it."""
+"""Writes an uncompressed PNG by copying its rows. Pillow tries five filters on every row, even without compression."""
 
 import struct
 import zlib
@@ -9,7 +9,7 @@ from PIL import Image
 
 
 def image_of(pixels: Any) -> Image.Image:
-    """`pixels` are rows of RGB bytes."""
+    """Returns an image of these rows of RGB bytes that saves quickly as an uncompressed PNG."""
     image = Image.fromarray(pixels)
     image.__class__ = _QuickImage
     return image

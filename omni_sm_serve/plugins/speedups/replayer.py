@@ -1,4 +1,4 @@
-"""Which calls of a denoiser get a graph, and when that graph is trusted."""
+"""Decides which calls of a denoiser get a CUDA graph, and verifies each graph against the plain call."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _REMEMBERED_SHAPES = 1024
 
 @dataclass(frozen=True)
 class Recording:
-    """`replay` reads the tensors that the recorded call read, and writes `output`."""
+    """A captured call. `replay` reads the tensors that the call read, and writes `output`."""
 
     replay: Callable[[], object]
     output: Tensor
@@ -77,7 +77,7 @@ class Replayer:
             self._drop(idle)
 
     def give_back_memory(self) -> None:
-        """For when a request has run out of it."""
+        """Drops all graphs, after a request has run out of GPU memory."""
         if self._graphs:
             log.warning("All CUDA graphs are dropped, because a request ran out of GPU memory.")
             self._due.update(dict.fromkeys(self._graphs, self._render + IDLE_RENDERS))
@@ -105,7 +105,7 @@ class Replayer:
         return self._forward(**inputs)[0]
 
     def _has_room(self) -> bool:
-        """For one more graph like the largest."""
+        """Returns whether the budget has room for one more graph as large as the largest."""
         sizes = [graph.recording.size for graph in self._graphs.values()]
         return len(sizes) < MOST_GRAPHS and sum(sizes) + max(sizes, default=0) <= self._recorder.budget
 
@@ -165,7 +165,7 @@ class Replayer:
 
 
 def _graph_key(inputs: Inputs) -> Hashable | None:
-    """All that a graph holds fixed. None for a call with an argument that cannot be copied into a graph."""
+    """Returns all that a graph holds fixed, or None if an argument cannot be copied into a graph."""
     if inputs.get("return_dict", True):
         return None
     parts: list[Hashable] = []
@@ -184,7 +184,7 @@ def _tensors(inputs: Inputs) -> dict[str, Tensor]:
 
 
 def _altered(tensor: Tensor) -> Tensor:
-    """Other values that the model still takes, be they latents, a timestep or positions."""
+    """Returns other values that the model still accepts, be they latents, a timestep or positions."""
     return tensor * 0.75 + 0.125 if tensor.is_floating_point() else tensor // 2
 
 

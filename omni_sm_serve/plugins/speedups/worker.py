@@ -1,4 +1,4 @@
-"""The plugin's hook in the engine, and the models for which a graph is safe."""
+"""Hooks the speed-ups into a diffusion worker, if a CUDA graph is safe for its model and settings."""
 
 import functools
 from typing import Any
@@ -52,6 +52,7 @@ def patch() -> None:
 
 
 def obstacle(worker: Any) -> str | None:
+    """Returns why a CUDA graph is not safe for this worker, or None if it is."""
     pipeline, config = worker.model_runner.pipeline, worker.od_config
     for option in _CONFLICTING_OPTIONS:
         if getattr(config, option) not in (None, False, "none", "auto"):
