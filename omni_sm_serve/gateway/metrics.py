@@ -51,7 +51,8 @@ class Metrics(Collector):
         self._registry.register(self)
 
     def use_adapter(self, adapter_id: int | None) -> None:
-        self._adapter_switches += adapter_id != self._last_adapter
+        if adapter_id != self._last_adapter:
+            self._adapter_switches += 1
         self._last_adapter = adapter_id
 
     def render(self, readings: Mapping[str, float]) -> bytes:

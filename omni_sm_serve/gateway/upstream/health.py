@@ -96,7 +96,8 @@ class Health:
             while await self._probe():
                 self._probed.set()
                 await asyncio.sleep(PROBE_SECONDS / 4)
-            self.restarts += self.phase == "unhealthy"
+            if self.phase == "unhealthy":
+                self.restarts += 1
             self._trouble = None
             self._enter("warming")
             preparing = asyncio.create_task(self._get_ready())
