@@ -201,15 +201,15 @@ def test_base_speaks_with_the_embedding_that_it_is_given(served):
 @pytest.mark.newest
 @pytest.mark.tier("ci")
 def test_base_takes_a_precomputed_voice_only_in_its_own_mode(profile):
-    from omni_sm_serve.plugins.models.qwen3_tts import checked
+    from omni_sm_serve.plugins.models.qwen3_tts import check_prompt
 
     def prompt(x_vector_only):
         given = {"text": ["Hi."], "task_type": ["Base"], "speaker": ["ana"], "x_vector_only_mode": [x_vector_only]}
         return {"additional_information": given | profile}
 
-    assert checked(prompt(not profile), None) == prompt(not profile)
+    assert check_prompt(prompt(not profile), [], None) == prompt(not profile)
     with pytest.raises(ValueError, match="other mode"):
-        checked(prompt(bool(profile)), None)
+        check_prompt(prompt(bool(profile)), [], None)
 
 
 @pytest.mark.model("tts-base")
@@ -288,9 +288,9 @@ def test_base_with_fewer_tokens_than_its_least_keeps_its_stage(served):
 )
 @pytest.mark.tier("ci")
 def test_cosyvoice3_takes_only_what_its_talker_can_embed(changes, said):
-    from omni_sm_serve.plugins.models.cosyvoice3 import check
+    from omni_sm_serve.plugins.models.cosyvoice3 import check_prompt
 
     prompt = {"prompt": "Hello.", "multi_modal_data": {"audio": (np.zeros(9), 24000)}}
-    check(prompt := prompt | {"mm_processor_kwargs": {"prompt_text": "Hi."}})
+    check_prompt(prompt := prompt | {"mm_processor_kwargs": {"prompt_text": "Hi."}}, [], None)
     with pytest.raises(ValueError, match=said):
-        check(prompt | changes)
+        check_prompt(prompt | changes, [], None)
