@@ -8,10 +8,10 @@ import yaml
 from tests.support.surface import breaks, collect, describe
 
 RELEASES = {file.stem: yaml.safe_load(file.read_text()) for file in Path(__file__).parents[1].glob("releases/*.yml")}
-# Deliberate breaks, each with its upgrade step in the changelog. The new command must take all that the old one took.
-RENAMED_COMMANDS = {"python -m omni_sm_serve.local.tiny": "python -m omni_sm_serve.tiny"}
-for release in RELEASES.values():
-    release["commands"] = {RENAMED_COMMANDS.get(name, name): it for name, it in release["commands"].items()}
+# Deliberate breaks, each with its upgrade step in the changelog.
+DROPPED_LOG_FIELDS = ("engine.needs_image", "engine.abilities.takes_chat")
+for field in DROPPED_LOG_FIELDS:
+    del RELEASES["f8bf6f9"]["log fields"]["other lines"][field]
 
 
 @pytest.fixture(scope="module")

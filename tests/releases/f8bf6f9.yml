@@ -1,4 +1,4 @@
-# Written by `scripts/snapshot 11010c7`. Do not edit.
+# Written by `scripts/snapshot f8bf6f9`. Do not edit.
 exports:
   omni_sm_serve.FORM_DATA_ROUTES:
     kind: frozenset
@@ -24,12 +24,13 @@ exports:
   omni_sm_serve.aws.Client:
     kind: class
     by position: [target]
-    by name: [target, region, timeout, api_key]
+    by name: [target, region, timeout, api_key, component]
     required: [target]
     defaults:
       region: null
       timeout: 3600
       api_key: null
+      component: null
     attributes: []
     methods:
       connect:
@@ -78,6 +79,12 @@ exports:
         by name: [request]
         required: [request]
         defaults: {}
+      resume:
+        kind: function
+        by position: [token]
+        by name: [token]
+        required: [token]
+        defaults: {}
       send:
         kind: function
         by position: [request]
@@ -92,11 +99,21 @@ exports:
         defaults:
           s3_input: null
           on_progress: null
+      submit:
+        kind: function
+        by position: [route, body]
+        by name: [route, body, attributes, s3_input]
+        required: [route]
+        defaults:
+          body: null
+          attributes: ''
+          s3_input: null
   omni_sm_serve.aws.Deployment:
     kind: class
     by position: []
     by name: [name, image, role, instance_types, model, model_data, async_output, concurrency, instance_count,
-      startup_timeout, environment]
+      startup_timeout, environment, subnets, security_groups, tags, kms_key, network_isolation, sns_topic,
+      min_instances, max_instances]
     required: [name, image, role, instance_types]
     defaults:
       model: null
@@ -106,8 +123,17 @@ exports:
       instance_count: 1
       startup_timeout: 3600
       environment: '{}'
+      subnets: ()
+      security_groups: ()
+      tags: '{}'
+      kms_key: null
+      network_isolation: false
+      sns_topic: null
+      min_instances: null
+      max_instances: null
     attributes: [name, image, role, instance_types, model, model_data, async_output, concurrency, instance_count,
-      startup_timeout, environment]
+      startup_timeout, environment, subnets, security_groups, tags, kms_key, network_isolation, sns_topic,
+      min_instances, max_instances]
     methods:
       requests:
         kind: function
@@ -131,11 +157,12 @@ exports:
     methods: {}
   omni_sm_serve.aws.Reply:
     kind: class
-    by position: [content_type, body]
-    by name: [content_type, body]
+    by position: [content_type, body, custom_attributes]
+    by name: [content_type, body, custom_attributes]
     required: [content_type, body]
-    defaults: {}
-    attributes: [content_type, body]
+    defaults:
+      custom_attributes: ''
+    attributes: [content_type, body, custom_attributes]
     methods: {}
   omni_sm_serve.aws.Request:
     kind: class
@@ -150,15 +177,16 @@ exports:
     methods: {}
   omni_sm_serve.aws.Result:
     kind: class
-    by position: [media, text, documents, failures]
-    by name: [media, text, documents, failures]
+    by position: [media, text, documents, failures, ignored]
+    by name: [media, text, documents, failures, ignored]
     required: []
     defaults:
       media: ()
       text: ''
       documents: ()
       failures: ()
-    attributes: [media, text, documents, failures]
+      ignored: ()
+    attributes: [media, text, documents, failures, ignored]
     methods:
       save:
         kind: function
@@ -188,13 +216,35 @@ exports:
         defaults: {}
   omni_sm_serve.aws.Stream:
     kind: class
-    by position: [content_type, chunks]
-    by name: [content_type, chunks]
+    by position: [content_type, chunks, custom_attributes]
+    by name: [content_type, chunks, custom_attributes]
     required: [content_type, chunks]
-    defaults: {}
-    attributes: [content_type, chunks]
+    defaults:
+      custom_attributes: ''
+    attributes: [content_type, chunks, custom_attributes]
     methods:
       __iter__:
+        kind: function
+        by position: []
+        by name: []
+        required: []
+        defaults: {}
+  omni_sm_serve.aws.Submission:
+    kind: class
+    by position: [receipt, timeout]
+    by name: [receipt, timeout]
+    required: [receipt, timeout]
+    defaults: {}
+    attributes: [id, location, token]
+    methods:
+      result:
+        kind: function
+        by position: []
+        by name: [on_progress]
+        required: []
+        defaults:
+          on_progress: null
+      status:
         kind: function
         by position: []
         by name: []
@@ -214,6 +264,15 @@ exports:
     by name: [deployment, region, on_progress]
     required: [deployment]
     defaults:
+      region: null
+      on_progress: null
+  omni_sm_serve.aws.update:
+    kind: function
+    by position: [deployment]
+    by name: [deployment, keep_instance_count, region, on_progress]
+    required: [deployment]
+    defaults:
+      keep_instance_count: true
       region: null
       on_progress: null
   omni_sm_serve.engine.reporter.ProfileReporter:
@@ -247,7 +306,7 @@ commands:
     by position: [modality]
     required: []
     takes:
-      modality: [image, video, speech, audio]
+      modality: [image, video, speech, audio, tts]
       --model: a value
       --out: a value
       --port: a value
@@ -300,6 +359,7 @@ commands:
       --timeout: a value
       --region: a value
       --api-key: a value
+      --component: a value
     defaults:
       fields: null
       --mode: null
@@ -311,6 +371,52 @@ commands:
       --timeout: 3600
       --region: null
       --api-key: null
+      --component: null
+  omni-sm-serve batch:
+    by position: [target, route, file]
+    required: [target, route, file, --out]
+    takes:
+      target: a value
+      route: a value
+      file: a value
+      --out: a value
+      --concurrency: a value
+      --mode: [realtime, async]
+      --attributes: a value
+      --s3-input: a value
+      --timeout: a value
+      --region: a value
+      --api-key: a value
+      --component: a value
+    defaults:
+      --concurrency: 4
+      --mode: realtime
+      --attributes: ''
+      --s3-input: null
+      --timeout: 3600
+      --region: null
+      --api-key: null
+      --component: null
+  omni-sm-serve proxy:
+    by position: [target]
+    required: [target]
+    takes:
+      target: a value
+      --port: a value
+      --mode: [realtime, async]
+      --s3-input: a value
+      --timeout: a value
+      --region: a value
+      --api-key: a value
+      --component: a value
+    defaults:
+      --port: 8000
+      --mode: realtime
+      --s3-input: null
+      --timeout: 3600
+      --region: null
+      --api-key: null
+      --component: null
   omni-sm-serve deploy:
     by position: [name]
     required: [name, --image, --role, --instance-type]
@@ -324,6 +430,15 @@ commands:
       --async-output: a value
       --concurrency: a value
       --instance-count: a value
+      --min-instances: a value
+      --max-instances: a value
+      --subnet: values
+      --security-group: values
+      --network-isolation: nothing
+      --kms-key: a value
+      --tag: values
+      --sns-topic: a value
+      --update: nothing
       --startup-timeout: a value
       --env: values
       --region: a value
@@ -334,10 +449,40 @@ commands:
       --async-output: null
       --concurrency: null
       --instance-count: 1
+      --min-instances: null
+      --max-instances: null
+      --subnet: null
+      --security-group: null
+      --network-isolation: false
+      --kms-key: null
+      --tag: null
+      --sns-topic: null
+      --update: false
       --startup-timeout: 3600
       --env: null
       --region: null
       --dry-run: false
+  omni-sm-serve status:
+    by position: [name]
+    required: [name]
+    takes:
+      name: a value
+      --region: a value
+    defaults:
+      --region: null
+  omni-sm-serve logs:
+    by position: [name]
+    required: [name]
+    takes:
+      name: a value
+      --follow: nothing
+      -f: nothing
+      --minutes: a value
+      --region: a value
+    defaults:
+      --follow: false
+      --minutes: 60
+      --region: null
   omni-sm-serve delete:
     by position: [name]
     required: [name]
@@ -390,26 +535,38 @@ commands:
       --json: false
       --region: null
       --timeout: 900.0
-  python -m omni_sm_serve.local.tiny:
+  python -m omni_sm_serve.tiny:
     by position: [dir, name]
     required: [dir]
-    models: [image, edit, video, image-to-video, speech, audio]
+    models: [image, klein, edit, video, image-to-video, speech, audio, tts, tts-base, omni, text]
 settings:
   HF_MODEL_ID: null
   OMNI_SM_CPU: false
+  OMNI_SM_CUDA_GRAPHS: auto
   OMNI_SM_DEFAULT_ROUTE: null
   OMNI_SM_EXTRA_ROUTES: []
+  OMNI_SM_FUSE_LORA: true
+  OMNI_SM_GUARD_STAGES: true
   OMNI_SM_LORA_DIRS: []
   OMNI_SM_MAX_BODY_MB: 100
   OMNI_SM_MAX_CONCURRENCY: null
+  OMNI_SM_MAX_FRAMES: 2000
+  OMNI_SM_MAX_OUTPUTS: 64
   OMNI_SM_MAX_QUEUE: 256
+  OMNI_SM_MAX_STEPS: 1000
   OMNI_SM_MODEL_DIR: /opt/ml/model
   OMNI_SM_REQUEST_TIMEOUT: null
   OMNI_SM_S3_PREFIXES: []
+  OMNI_SM_SOCKET_IDLE_TIMEOUT: 300
+  OMNI_SM_STALL_TIMEOUT: 900
+  OMNI_SM_STORE: null
   OMNI_SM_UPSTREAM: http://127.0.0.1:8091
   OMNI_SM_WARMUP: null
   OMNI_SM_WS_ALLOWED_PATHS: null
+  SAGEMAKER_BATCH: false
   SAGEMAKER_BIND_TO_PORT: 8080
+  SAGEMAKER_MAX_CONCURRENT_TRANSFORMS: null
+  SAGEMAKER_MAX_PAYLOAD_IN_MB: null
   SM_VLLM_ALLOWED_LOCAL_MEDIA_PATH: null
   SM_VLLM_ALLOWED_MEDIA_DOMAINS: []
   SM_VLLM_API_KEY: []
@@ -424,6 +581,10 @@ settings:
   SM_VLLM_MODEL: null
   SM_VLLM_PORT: 8080
   VLLM_API_KEY: []
+  VLLM_MEDIA_URL_ALLOW_REDIRECTS: null
+  VLLM_OMNI_SERVER_STORAGE__FILE_TTL: null
+  VLLM_OMNI_SERVER_STORAGE__PATH: null
+  VLLM_OMNI_STORAGE_PATH: null
 routes:
   /adapters: [POST]
   /adapters/{name}: [DELETE]
@@ -491,11 +652,21 @@ log fields:
     engine.version: string
     engine.kind: string
     engine.main_route: string
+    engine.needs_image: boolean
     engine.mixed_references: boolean
     engine.batch_size: number
     engine.replicas: number
     engine.lora_backend: string
     engine.lora_scale: number
+    engine.lora_way: string
+    engine.lora_way_reason: string
+    engine.stages: number
+    engine.takes_named_adapters: boolean
+    engine.abilities.rounds_size: boolean
+    engine.abilities.chooses_length: boolean
+    engine.abilities.takes_chat: boolean
+    engine.abilities.stops_renders: boolean
+    engine.abilities.chat_fields: list
     adapters: list
     warmup_seconds: number
 metrics:
@@ -527,6 +698,9 @@ metrics:
     type: counter
     labels: []
   omni_sm_engine_restarts_total:
+    type: counter
+    labels: []
+  omni_sm_log_lines_dropped_total:
     type: counter
     labels: []
   omni_sm_open_sockets:
