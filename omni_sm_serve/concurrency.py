@@ -25,7 +25,7 @@ SMALL = 32 * KIB
 
 
 class _Threads:
-    """A bounded pool. The standard library's would keep the process from exiting while one of its calls is stalled."""
+    """Runs calls in a bounded pool. The standard library's would block the exit while one of its calls is stalled."""
 
     def __init__(self, most: int, name: str) -> None:
         self._name = name
@@ -77,7 +77,7 @@ async def offload(size: int, function: Callable[P, T], *args: P.args, **kwargs: 
 
 
 class Interruptible:
-    """A `with` block in which `interrupt(error)`, called from another task or a callback, raises that error."""
+    """Lets another task or a callback raise an error inside a `with` block, by calling `interrupt(error)`."""
 
     _task: asyncio.Task[object] | None = None
     _error: Exception | None = None

@@ -24,7 +24,7 @@ PROFILE_PATH = "/omni-sm-serve/profile"
 
 @dataclass(frozen=True)
 class Abilities:
-    """What the loaded model can do. None means that it is not known, and then no request is refused for it."""
+    """Describes what the loaded model can do. None means unknown, and then no request is refused for it."""
 
     # Some of "image", "video", "audio" and "text".
     outputs: tuple[str, ...] | None = None
@@ -53,7 +53,7 @@ class Abilities:
 
 @dataclass(frozen=True)
 class EngineProfile:
-    """How the engine is set up. The defaults are the cautious ones, for an engine that reports nothing."""
+    """Describes how the engine is set up. The defaults are the cautious ones, for an engine that reports nothing."""
 
     version: str | None = None
     # "diffusion" is exactly one stage, a diffusion one; "mixed" has stages of both kinds.
@@ -76,7 +76,7 @@ class EngineProfile:
 
 @dataclass
 class EngineFacts:
-    """All that the gateway has learned from the engine. Only `FactLoader` writes it."""
+    """Holds all that the gateway has learned from the engine. Only `FactLoader` writes it."""
 
     profile: EngineProfile = field(default_factory=EngineProfile)
     # The base model's names in the engine's /v1/models.
@@ -142,7 +142,7 @@ async def read_profile(state: Any) -> EngineProfile | None:
 async def _abilities(
     state: Any, setting: Callable[..., Any], outputs: set[str], config: Any, *, is_diffusion: bool
 ) -> Abilities:
-    """Gathers them from the model's family, the engine's settings and the workers. `config` is the first stage's."""
+    """Gathers the abilities from the model's family, the settings and the workers. `config` is the first stage's."""
     pipeline = setting("model_class_name", "")
     found: dict[str, Any] = {"max_pixels": setting("max_generated_image_size")}
     found |= models.of_model_type(getattr(config, "model_type", None)).read_config(config)

@@ -83,6 +83,16 @@ class QueueFullError(RequestError):
     status = 429
 
 
+class TooManyJobsError(QueueFullError):
+    def __init__(self, cap: int) -> None:
+        super().__init__(f"{cap} video jobs are open (OMNI_SM_MAX_QUEUE). Retry when some are done.")
+
+
+class UnexpectedError(RequestError):
+    def __init__(self) -> None:
+        super().__init__("The gateway failed unexpectedly. Its log has the traceback.")
+
+
 class CallerLeftError(RequestError):
     """The caller disconnected, so this error is only logged. 499 is nginx's convention."""
 
@@ -94,6 +104,11 @@ class CallerLeftError(RequestError):
 
 class BadGatewayError(RequestError):
     status = 502
+
+
+class IncompleteReplyError(BadGatewayError):
+    def __init__(self) -> None:
+        super().__init__("The engine stopped before its reply was complete. Its log may say why.")
 
 
 class StoreError(BadGatewayError):

@@ -76,7 +76,7 @@ async def ask_workers(state: Any, method: str, *arguments: object) -> list[Any]:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The result of loading an adapter in the workers. Both fields are None if it fits."""
+    """Holds the result of loading an adapter in the workers. Both fields are None if it fits."""
 
     # What is wrong with the adapter.
     fault: str | None = None

@@ -125,7 +125,7 @@ class WarmupRequest(BaseModel):
 
 
 class Settings(BaseModel):
-    """All settings. Build it with `from_env`. docs/settings.md describes each field under its variable's name."""
+    """Holds all settings. Build it with `from_env`. docs/settings.md describes each under its variable's name."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -208,7 +208,7 @@ class Settings(BaseModel):
 
     @property
     def video_seconds(self) -> int | None:
-        """How long a job's video is kept, or None for no limit.
+        """Returns how long a job's video is kept, or None for no limit.
 
         A user's own folder gets no default, as the engine's expiry would remove every old file in it.
         """
@@ -225,7 +225,7 @@ class Settings(BaseModel):
 
     @property
     def model_dirs(self) -> tuple[Path, ...]:
-        """The model directory, and the model itself where that is another local directory."""
+        """Returns the model directory, and the model itself where that is another local directory."""
         named = [Path(self.explicit_model)] if self.explicit_model and os.path.isdir(self.explicit_model) else []
         return tuple(dict.fromkeys(path.resolve() for path in (self.model_dir, *named)))
 
@@ -235,7 +235,7 @@ class Settings(BaseModel):
 
     @cached_property
     def adapter_sources(self) -> dict[str, str]:
-        """The location of each adapter known at start-up, by name.
+        """Returns the location of each adapter known at start-up, by name.
 
         Where names collide, SM_VLLM_LORA_MODULES wins over a folder, and a folder over a file.
         """

@@ -29,7 +29,7 @@ _OTHER_METHODS = {
 
 @dataclass(frozen=True)
 class Delta:
-    """One term for one parameter: strength * key, or strength * key @ down. Keys are those of the file."""
+    """Describes one term for one parameter: strength * key, or strength * key @ down. Keys are those of the file."""
 
     layer: str
     parameter: Literal["weight", "bias"]

@@ -18,7 +18,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 @dataclass(frozen=True)
 class Adapter:
-    """An adapter, or a stack of them, with what its files showed when they were inspected."""
+    """Describes an adapter, or a stack of them, with what its files showed when they were inspected."""
 
     name: str
     path: str

@@ -24,7 +24,7 @@ Size = tuple[int, int]
 
 @dataclass
 class ModelLayers:
-    """A model's layers. If the denoiser's weights are not local safetensors, it is empty and every adapter fits."""
+    """Lists a model's layers. Unless the denoiser is in local safetensors, it is empty and every adapter fits."""
 
     # Names such as `transformer_blocks.3`. The engine renames some layers, but no blocks.
     blocks: set[str] = field(default_factory=set)

@@ -35,7 +35,7 @@ _ORIGINAL = [
 
 @dataclass(frozen=True)
 class Portion:
-    """The rows of a delta that go to one parameter."""
+    """Names the rows of a delta that go to one parameter."""
 
     parameter: str
     rows: slice

@@ -1,5 +1,6 @@
 """Builds a request's body from the command line: --body, NAME=TEXT, NAME:=JSON and NAME=@FILE."""
 
+import io
 import json
 import re
 import sys
@@ -42,7 +43,7 @@ def _field(text: str) -> tuple[str, Any]:
         return name, attach_files(value, name)
     data = read_file(file_named(value))
     try:
-        return name, data.decode(json.detect_encoding(data)).removesuffix("\n")
+        return name, io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().removesuffix("\n")
     except UnicodeDecodeError:
         raise InvocationError(f"{name} is not a media field, so {value[1:]} must be text. It {_UNDECODABLE}") from None
 

@@ -1,4 +1,4 @@
-"""From the settings to the engine's command line and environment."""
+"""Turns the settings into the engine's command line and environment."""
 
 import json
 import os
@@ -36,7 +36,7 @@ KEEP_ALIVE_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Command:
-    """`arguments` follow `vllm`, and hold no secret. `secrets` are in the environment, and masked in the log."""
+    """Says how to start `vllm`. The `secrets` travel only in the environment, and the log masks them."""
 
     arguments: list[str]
     environment: dict[str, str]
@@ -72,7 +72,7 @@ def engine_command(
 
 
 def translate(flag: str, value: str) -> list[str]:
-    """One SM_VLLM_* variable as arguments."""
+    """Returns the engine's arguments for one SM_VLLM_* variable."""
     name = flag.upper().replace("-", "_")
     if value.lower() == "true":
         return [f"--{flag}"]
@@ -100,7 +100,7 @@ def translate(flag: str, value: str) -> list[str]:
 
 
 def _takes_lora_flags(version: str) -> bool:
-    """0.28 needs them for autoregressive stages and ignores them for diffusion. Later versions refuse to start."""
+    """Says whether the engine takes --enable-lora. 0.28 needs it for autoregressive stages; later ones refuse it."""
     return [int(number) for number in re.findall(r"\d+", version)[:2]] < [0, 29]
 
 
@@ -117,7 +117,7 @@ def _lora_arguments(settings: Settings, version: str) -> Iterator[str]:
 
 
 def _environment(settings: Settings, version: str, scratch: str, environ: Mapping[str, str]) -> dict[str, str]:
-    """The user's own variables win over the defaults here."""
+    """Returns the engine's environment, in which the user's own variables win over our defaults."""
     defaults = {
         "PYTHONUNBUFFERED": "1",
         "VLLM_LOGGING_COLOR": "0",

@@ -83,7 +83,7 @@ class CompileCache:
 
     @property
     def may_be_at_fault(self) -> bool:
-        """Whether the cache may have caused a failed start. A checksum does not show that it was packed intact."""
+        """Says whether the cache may have caused a failed start. A checksum does not show that it was packed intact."""
         return self._is_inherited and not self._has_served and self._lock is not None and _is_alone(self._lock)
 
     def discard(self) -> None:

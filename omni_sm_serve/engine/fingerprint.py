@@ -1,4 +1,4 @@
-"""All that the engine's compiled code depends on, as one hash."""
+"""Hashes everything that the engine's compiled code depends on, to name its entry in the compile cache."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ _SMALL_TEXTS = (".json", ".yaml", ".yml", ".py")
 
 
 def fingerprint(settings: Settings, version: str, folder: Path) -> str:
-    """`folder` is where the code lies. Some of its files name others by their whole path."""
+    """Returns the hash. The `folder` of the compiled code counts too, as its files name each other by whole paths."""
     command = engine_command(settings, port=0, version=version, scratch="")
     packages = [(found.name, found.version) for found in metadata.distributions() if _PACKAGES.match(found.name or "")]
     facts = {
@@ -38,7 +38,7 @@ def fingerprint(settings: Settings, version: str, folder: Path) -> str:
 
 
 def _model_files(model: Path) -> dict[str, str | int]:
-    """Code depends on the shapes of weights, and not on their values. A model on the hub counts by its id alone."""
+    """Returns a hash or a size for each of the model's files. Compiled code does not depend on the weights' values."""
     files = {str(file.relative_to(model)): file for file in model.rglob("*") if file.is_file()}
     return {
         name: hashlib.sha256(file.read_bytes()).hexdigest() if file.suffix in _SMALL_TEXTS else file.stat().st_size

@@ -22,7 +22,7 @@ _PATHS_IGNORING_DISCONNECT = frozenset(route.path for route in ROUTES if not rou
 
 
 class ProfileReporter:
-    """The middleware that gives a separate gateway what the engine's own API does not.
+    """Runs as the engine's middleware, and gives a separate gateway what the engine's own API does not.
 
     vllm serve MODEL --omni --middleware omni_sm_serve.engine.reporter.ProfileReporter
     """

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class Exchange:
-    """One HTTP request in progress, with all that its handler needs to read and answer it."""
+    """Holds one HTTP request in progress, with all that its handler needs to read and answer it."""
 
     call: Call
     scope: Scope

@@ -8,7 +8,7 @@ import msgspec
 from starlette.types import Receive, Scope, Send
 
 from omni_sm_serve import logs
-from omni_sm_serve.errors import BadGatewayError, CallerLeftError, RequestError
+from omni_sm_serve.errors import BadGatewayError, CallerLeftError, RequestError, UnexpectedError
 from omni_sm_serve.gateway import metrics
 from omni_sm_serve.gateway.access_log import LogEntry
 from omni_sm_serve.gateway.core import Core
@@ -46,7 +46,7 @@ class HttpApp:
             await responder.fail(error)
         except Exception:
             logs.log.exception("Unexpected error on %s.", entry.call.route.path)
-            await responder.fail(RequestError("The gateway failed unexpectedly. Its log has the traceback."))
+            await responder.fail(UnexpectedError())
         finally:
             self._finish(entry, responder)
 

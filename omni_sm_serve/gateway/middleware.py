@@ -13,7 +13,7 @@ from omni_sm_serve.settings import Settings
 
 
 class Gateway:
-    """An ASGI app that serves SageMaker's contract in front of `app`, which is the engine or a relay to it."""
+    """Serves SageMaker's contract in front of `app`, which is the engine or a relay to it."""
 
     def __init__(self, app: ASGIApp, settings: Settings, busy: Callable[[], bool] | None = None) -> None:
         """`busy` reports whether the engine's process is working, which tells a slow engine from a frozen one."""
@@ -56,7 +56,7 @@ class Gateway:
 
 
 class SupervisedGateway(Gateway):
-    """A gateway with the callbacks and controls that the supervisor of the engine's process needs."""
+    """Adds to the gateway the callbacks and controls that the supervisor of the engine's process needs."""
 
     def on_failure(self, callback: Callable[[str], None]) -> None:
         self._health.on_failure = callback

@@ -7,7 +7,13 @@ from collections.abc import Callable, Iterable
 import msgspec
 from starlette.types import Message, Send
 
-from omni_sm_serve.errors import BadGatewayError, CallerLeftError, EngineError, RequestError, TooLargeError
+from omni_sm_serve.errors import (
+    CallerLeftError,
+    EngineError,
+    IncompleteReplyError,
+    RequestError,
+    TooLargeError,
+)
 from omni_sm_serve.protocol import attributes, limits
 from omni_sm_serve.protocol.error_shape import engine_error, error_body
 
@@ -27,7 +33,7 @@ def _fit(headers: Iterable[tuple[bytes, bytes]], room: int = limits.RESPONSE_HEA
 
 
 class Responder:
-    """The ASGI `send` that the engine gets. It buffers errors to reshape them, and after `hold` a success too."""
+    """Acts as the engine's ASGI `send`. It buffers errors to reshape them, and after `hold` a success too."""
 
     def __init__(self, send: Send) -> None:
         self._send = send
@@ -112,7 +118,7 @@ class Responder:
 
     @property
     def outcome(self) -> int:
-        """The status for the log and the metrics."""
+        """Returns the status for the log and the metrics."""
         return self._late_status or self.status
 
     def _keep(self, held: list[bytes], body: bytes) -> None:
@@ -133,7 +139,7 @@ class Responder:
         if self.status >= 400:
             raise engine_error(self.status, body)
         if not self._complete:
-            raise BadGatewayError("The engine stopped before its reply was complete. Its log may say why.")
+            raise IncompleteReplyError
         if self._held_bytes > self._hold_limit:
             raise TooLargeError(f"The result has {self._held_bytes:,} bytes, over the limit of OMNI_SM_MAX_BODY_MB.")
         return body

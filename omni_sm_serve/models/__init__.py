@@ -1,4 +1,4 @@
-"""What is known of each model family, one module for each. No module outside tests a model's name.
+"""Holds what is known of each model family, one module for each. No module outside tests a model's name.
 
 Any module here that defines `FAMILY` is found without being listed. A model that no family claims is served with the
 defaults of `Traits`. Nothing here imports torch: code that needs it is in `plugins/models`, under the same name.

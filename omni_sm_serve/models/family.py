@@ -1,4 +1,4 @@
-"""The types with which a module in `models` describes its family."""
+"""Defines the types with which a module in `models` describes its family."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ ADDED_QKV = "attn.add_q_proj attn.add_k_proj attn.add_v_proj"
 
 @dataclass(frozen=True)
 class Traits:
-    """What one diffusion pipeline does and does not declare. tests/plugin/test_abilities.py checks its source."""
+    """Describes one diffusion pipeline. tests/plugin/test_abilities.py checks this against the pipeline's source."""
 
     # None if an input image is optional, or if that is not known.
     image_input: Literal["never", "needed"] | None = None
@@ -36,7 +36,7 @@ class Traits:
 
 @dataclass(frozen=True)
 class Streaming:
-    """Better settings for the connector between two stages than those of the deploy file that the engine ships."""
+    """Holds settings for the connector between two stages, which are added to the deploy file that the engine ships."""
 
     # The name of that file.
     deploy_file: str
@@ -47,7 +47,7 @@ class Streaming:
 
 @dataclass(frozen=True)
 class Family:
-    """Everything that is known of a group of related models. Only `name` is required."""
+    """Holds everything that is known of a group of related models. Only `name` is required."""
 
     # The name of its module here, and in `plugins/models` if it has one there.
     name: str

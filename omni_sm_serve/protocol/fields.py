@@ -32,7 +32,7 @@ Counted = Literal["steps", "frames", "outputs"]
 
 
 class Type(Enum):
-    """What a value must be before a diffusion stage gets it. The values are the words of the error message."""
+    """Says what a value must be before a diffusion stage gets it. The values are the words of the error message."""
 
     WHOLE = "a whole number from 1 up"
     POSITIVE = "a number above 0"
@@ -44,7 +44,7 @@ class Type(Enum):
 
 
 class Role(Enum):
-    """What a field's media is used as."""
+    """Says what a field's media is used as."""
 
     IMAGE = auto()
     MASK = auto()
@@ -54,7 +54,7 @@ class Role(Enum):
 
 
 class Nest(Enum):
-    """What a field holds if it is an object of more fields. Bounds and adapters are looked for in all of them."""
+    """Says what a field holds if it is an object of more fields. Bounds and adapters are looked for in all of them."""
 
     UNPACKED = auto()  # the request's own fields, which the gateway moves to the top level
     REQUEST = auto()  # fields such as the request has, `model` among them
@@ -62,7 +62,7 @@ class Nest(Enum):
 
 
 class Kind(Enum):
-    """What a string may make the engine read, which decides how it is guarded."""
+    """Says what a string may make the engine read, which decides how it is guarded."""
 
     MODEL = auto()  # loaded as code or weights; the engine takes anything but a directory for a hub id
     PATH = auto()
@@ -72,7 +72,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Field:
-    """The rules for one field name, on every route that takes it."""
+    """Holds the rules for one field name, on every route that takes it."""
 
     # The bodies that take it, over all supported engines. It is needed for forms and for media.
     bodies: tuple[Body, ...] = ()

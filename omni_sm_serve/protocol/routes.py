@@ -14,7 +14,7 @@ from omni_sm_serve.settings import Settings
 
 
 class Lora(Enum):
-    """How the engine can be told to use an adapter on a route."""
+    """Says how the engine can be told to use an adapter on a route."""
 
     NEVER = auto()
     FIELD = auto()  # a `lora` object, for a diffusion stage
@@ -24,7 +24,7 @@ class Lora(Enum):
 
 @dataclass(frozen=True)
 class Form:
-    """The names of a form route's fields, by how each travels."""
+    """Lists the names of a form route's fields, by how each travels."""
 
     text: frozenset[str]
     files: frozenset[str]
@@ -45,7 +45,7 @@ class Form:
 
 @dataclass(frozen=True)
 class Formats:
-    """The file formats of a route's result."""
+    """Lists the file formats of a route's result."""
 
     # The request field that chooses one, and its value for each file suffix.
     field: str | None
@@ -54,7 +54,7 @@ class Formats:
 
 @dataclass(frozen=True)
 class Dialogue:
-    """The message types of a socket after which the engine owes an answer, and those that complete an answer."""
+    """Lists the message types of a socket after which the engine owes an answer, and those that complete an answer."""
 
     questions: tuple[str, ...] = ()
     answers: tuple[str, ...] = ()
@@ -64,7 +64,7 @@ class Dialogue:
 
 @dataclass(frozen=True, eq=False)
 class Route:
-    """A path of the engine or of the gateway, with all that the gateway needs to know of it."""
+    """Describes a path of the engine or of the gateway, with all that the gateway needs to know of it."""
 
     path: str
     methods: tuple[str, ...] = ("POST",)
@@ -91,7 +91,7 @@ class Route:
 
     @cached_property
     def form(self) -> Form | None:
-        """The fields of a route on which the engine takes a multipart form."""
+        """Returns the fields of a route on which the engine takes a multipart form."""
         return Form.of(self.body) if self.body in ("edits", "video", "voices") else None
 
     @property
@@ -100,12 +100,12 @@ class Route:
 
     @property
     def speaks(self) -> bool:
-        """Whether its fields may name a voice and hold a clip to clone."""
+        """Says whether its fields may name a voice and hold a clip to clone."""
         return self.body in ("speech", "speech batch")
 
     @property
     def always_draws(self) -> bool:
-        """Whether its size and steps go to a diffusion stage on every model that serves it."""
+        """Says whether its size and steps go to a diffusion stage on every model that serves it."""
         return self.body in ("images", "edits", "video", "video socket")
 
 

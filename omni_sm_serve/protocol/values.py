@@ -14,7 +14,7 @@ SLICE = 256 * KIB
 
 
 class Blob:
-    """A large JSON string of base64, with or without a data URL's prefix, left where it lies in the body."""
+    """Points to a large JSON string of base64, with or without a data URL's prefix, where it lies in the body."""
 
     def __init__(self, text: memoryview) -> None:  # not a dataclass, which the JSON encoder would write by itself
         self.text = text
@@ -35,7 +35,7 @@ class Blob:
 
 @dataclass(frozen=True, eq=False)
 class Upload:
-    """A file part."""
+    """Holds a file part of a form."""
 
     filename: str
     content_type: str | None
@@ -46,7 +46,7 @@ class Upload:
 
 
 class Repeated(list[Any]):
-    """The values of a form field that came, or must go, as several parts."""
+    """Holds the values of a form field that came, or must go, as several parts."""
 
 
 def each(value: Any) -> list[Any]:

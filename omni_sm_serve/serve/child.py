@@ -19,7 +19,7 @@ _SERVE = (sys.executable, "-m", "omni_sm_serve", "serve")
 
 
 class LaunchedServer:
-    """A server that starts at once, and stops at the end of the `with` block.
+    """Starts a server at once, and stops it at the end of the `with` block.
 
     `settings` are added to this process's environment.
     """

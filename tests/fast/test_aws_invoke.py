@@ -177,15 +177,15 @@ def test_command_attaches_inside_json_and_prints_streamed_text(engine, endpoint,
 def test_command_reads_files_as_windows_saves_them_or_names_the_cause(
     engine, client, invoke, tmp_path, source, encoding
 ):
-    body = '{"input": "grün"}\r\n'.encode(encoding)
+    body = '{"input": "grün\\nblau"}\r\n'.encode(encoding)
     (tmp_path / "body").write_bytes(body)
-    (tmp_path / "text").write_bytes("grün".encode(encoding))
+    (tmp_path / "text").write_bytes("grün\r\nblau\r\n".encode(encoding))
     done = invoke(client.url, SPEECH, source, input=body)
     if encoding == "cp1252":
         assert "cannot be decoded as UTF-8 or UTF-16" in str(done.exception)
         assert not engine.seen
     else:
-        assert engine.last.fields["input"] == "grün"
+        assert engine.last.fields["input"] == "grün\nblau"
 
 
 def test_command_saves_what_a_batch_made_and_fails_for_the_rest(engine, client, invoke, tmp_path):

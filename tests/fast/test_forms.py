@@ -179,7 +179,7 @@ values = st.recursive(
 @given(st.dictionaries(st.sampled_from(sorted(VIDEO.form.text)), values), st.lists(st.binary(min_size=1), max_size=3))
 def test_json_survives_the_trip_to_the_engines_form_parser(body, files):
     fields = jsoncodec.decode(json.dumps(body | {"input_references": [b64(data) for data in files]}).encode())
-    forms.normalise(fields, VIDEO.form)
+    forms.normalize(fields, VIDEO.form)
     kind, chunks = multipart.write_multipart(forms.to_parts(fields, VIDEO.form, mixed_references=False))
 
     async def parse():

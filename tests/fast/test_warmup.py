@@ -86,7 +86,7 @@ def test_retries_of_an_adapter_that_cannot_load_do_not_warm_the_others_again(sta
 
 
 @pytest.mark.parametrize("max_queue", ["0", "1"])
-def test_callers_waiting_for_a_proof_count_against_the_queue(start, engine, model_dir, max_queue):
+def test_callers_waiting_for_verification_count_against_the_queue(start, engine, model_dir, max_queue):
     client = start(**WITH_LORA, OMNI_SM_MAX_QUEUE=max_queue)
     body = {"lora": {"name": "new", "path": str(write_adapter(model_dir / "new"))}}
     engine.gate.clear()
@@ -125,7 +125,7 @@ def test_adapter_without_effect_cannot_be_registered_or_used_by_path(start, engi
     error_of(client.invoke(IMAGES, {"lora": "dud"}), 404)
 
 
-def test_adapters_beyond_the_time_bound_are_proved_at_their_first_request(start, engine, monkeypatch):
+def test_adapters_beyond_the_time_bound_are_verified_at_their_first_request(start, engine, monkeypatch):
     monkeypatch.setattr(precompile, "ADAPTER_SECONDS", 0)
     engine.ignored_adapters.add("oil")
     client = start(**WITH_LORA)
@@ -220,7 +220,7 @@ def test_adapter_that_breaks_the_base_model_stops_start_up(start, engine):
     assert "out of memory" in failure_of(start(ready=False, **WITH_LORA))
 
 
-def test_retries_of_a_broken_adapter_share_one_proof(start, engine, model_dir):
+def test_retries_of_a_broken_adapter_share_one_verification(start, engine, model_dir):
     async def refuse_adapters(request, seen):
         return JSONResponse({"detail": "cannot load"}, 500 if adapters_run(engine)[-1] else 200)
 
@@ -239,7 +239,7 @@ def test_model_that_does_not_repeat_itself_gets_a_warning(start, engine, logged)
 
     engine.handlers[IMAGES] = never_the_same
     start(**WITH_LORA)
-    assert "no adapter can be proved" in logged.text
+    assert "no adapter can be checked" in logged.text
 
 
 @pytest.mark.parametrize(("given", "sent"), [(42, 42), (None, 1)])

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from omni_sm_serve.errors import QueueFullError
+from omni_sm_serve.errors import TooManyJobsError
 from omni_sm_serve.gateway import forward
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
@@ -39,7 +39,7 @@ class VideoJobs:
         while len(self._maybe_open) + self._starting >= self._cap:
             oldest = next(iter(self._maybe_open), None)
             if oldest is None or await self._is_open(oldest):
-                raise QueueFullError(f"{self._cap} video jobs are open (OMNI_SM_MAX_QUEUE). Retry when some are done.")
+                raise TooManyJobsError(self._cap)
             self._maybe_open.pop(oldest, None)
         self._starting += 1
         try:

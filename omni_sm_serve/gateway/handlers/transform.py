@@ -9,7 +9,7 @@ from typing import IO
 from starlette.types import Message, Receive, Scope, Send
 
 from omni_sm_serve.concurrency import offload, on_disk, on_results
-from omni_sm_serve.errors import BadGatewayError, QueueFullError, RequestError
+from omni_sm_serve.errors import IncompleteReplyError, QueueFullError, RequestError
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange, playback
 from omni_sm_serve.gateway.handlers.transform_records import Line, LineRecord, LineReply
@@ -113,7 +113,7 @@ async def _reply_to(dispatch: Dispatch, record: LineRecord, scope: Scope) -> Lin
 
     await dispatch(record.call, scope, receive, reply.take)
     if not reply.is_complete:
-        return LineReply.of(BadGatewayError("The engine stopped before its reply was complete. Its log may say why."))
+        return LineReply.of(IncompleteReplyError())
     return reply
 
 

@@ -51,7 +51,7 @@ class LineReply:
 
 
 class LineRecord:
-    """One record: `read` makes its `call` and `body`, and `result` writes its line of the output."""
+    """Holds one record: `read` makes its `call` and `body`, and `result` writes its line of the output."""
 
     def __init__(self, call: Call, *, is_alone: bool) -> None:
         """`call` is the request that brought the whole body. Its custom attributes apply to each record."""

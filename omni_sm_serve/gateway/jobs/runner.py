@@ -10,9 +10,10 @@ import msgspec
 from omni_sm_serve.concurrency import on_disk
 from omni_sm_serve.errors import (
     EngineError,
-    QueueFullError,
     RequestError,
+    TooManyJobsError,
     UnavailableError,
+    UnexpectedError,
 )
 from omni_sm_serve.gateway.jobs.job_record import JobCancelledError, JobRecord
 from omni_sm_serve.gateway.jobs.stored_jobs import Jobs
@@ -69,7 +70,7 @@ class JobRunner:
     ) -> None:
         """Starts the job, and returns once it is stored and under way. The job takes over the reservation."""
         if len(self._tasks) >= self._cap:
-            raise QueueFullError(f"{self._cap} video jobs are open (OMNI_SM_MAX_QUEUE). Retry when some are done.")
+            raise TooManyJobsError(self._cap)
         job = RunningJob(JobRecord(self.jobs.store, video), request, reservation.handed_over(), admission)
         self._tasks.add(task := asyncio.create_task(self._run(job)))
         task.add_done_callback(self._tasks.discard)
@@ -97,7 +98,7 @@ class JobRunner:
             error = UnavailableError(_SHUT_DOWN) if _is_shutdown(failure, job) else failure
         except Exception:
             log.exception("Unexpected error in %s.", video["id"])
-            error = RequestError("The gateway failed unexpectedly. Its log has the traceback.")
+            error = UnexpectedError()
         finally:
             self._open.pop(video["id"], None)
         if error and not job.accepted.done():

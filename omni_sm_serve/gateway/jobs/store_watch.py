@@ -25,7 +25,7 @@ class StoreWatch:
 
     @property
     def is_stable(self) -> bool:
-        """Whether the store has accepted writes for long enough that a job without a heartbeat is really lost."""
+        """Says whether the store has accepted writes for long enough that a job without a heartbeat is really lost."""
         return self._writable_since is not None and time.monotonic() - self._writable_since >= RECOVERY_SECONDS
 
     async def run(self) -> None:

@@ -23,7 +23,7 @@ _JSON_START = re.compile(r'\s*(\{|\[\s*[]{"])')  # a name may begin with a brack
 
 @dataclass(frozen=True)
 class LoraReference:
-    """One `lora` object, or a bare name. It holds lists, as each value may be given in several spellings."""
+    """Holds one `lora` object, or a bare name. Its values are lists, as each may be given in several spellings."""
 
     names: list[str]
     paths: list[str]

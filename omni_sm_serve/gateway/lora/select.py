@@ -41,7 +41,7 @@ class SelectedAdapter:
 
 @dataclass(frozen=True)
 class AdapterRequest:
-    """All that one request says about adapters, before any file is read."""
+    """Holds all that one request says about adapters, before any file is read."""
 
     singles: list[LoraReference]
     stacks: list[list[LoraReference]]

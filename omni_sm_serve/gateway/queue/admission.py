@@ -71,7 +71,7 @@ class Admission:
 
 
 class Turn:
-    """One request's place in the queue, and then its slot in the engine, until the end of the `with` block."""
+    """Holds one request's place in the queue, and then its slot in the engine, until the end of the `with` block."""
 
     def __init__(self, ticket: Ticket, admitted: asyncio.Future[None] | None, leave: Callable[[Ticket], None]) -> None:
         self._ticket = ticket
@@ -82,7 +82,7 @@ class Turn:
 
     @property
     def waited(self) -> float:
-        """The seconds since it arrived."""
+        """Returns the seconds since it arrived."""
         return time.monotonic() - self._ticket.arrived
 
     async def wait(self) -> None:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Work(Interruptible):
-    """One request, job or socket in progress. Use it in a `with` block, which `interrupt` ends with an error."""
+    """Tracks one request, job or socket in progress. Use it in a `with` block, which `interrupt` ends with an error."""
 
     def __init__(self, active: set["Work"], deadline: float | None) -> None:
         self._active = active

@@ -24,7 +24,7 @@ class _Group:
 
 @dataclass(eq=False, slots=True)
 class Ticket:
-    """One request in the queue, with its batch key. It has a group once it is admitted."""
+    """Stands for one request in the queue, with its batch key. It has a group once it is admitted."""
 
     key: Hashable
     arrived: float

@@ -28,7 +28,7 @@ def _split_target(target: str) -> tuple[str, bytes]:
 
 
 class Call(msgspec.Struct, frozen=True):
-    """A request's method, path and headers, without its body. It is immutable: each step returns a new one."""
+    """Holds a request's method, path and headers, without its body. It is immutable: each step returns a new one."""
 
     path: str
     method: str = "POST"
@@ -96,7 +96,7 @@ class Call(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Events:
-    """The options for a stream that the caller wants and the engine lacks, so the gateway builds it from the reply."""
+    """Describes a stream that the caller wants and the engine lacks, so the gateway builds it from the reply."""
 
     audio_format: str | None = None
     with_usage: bool = False
@@ -104,7 +104,7 @@ class Events:
 
 @dataclass(slots=True)
 class CheckedRequest:
-    """A request that has passed every check, and has yet to be written for the engine."""
+    """Holds a request that has passed every check, and has yet to be written for the engine."""
 
     call: Call
     fields: Fields
@@ -116,7 +116,7 @@ class CheckedRequest:
 
 @dataclass(slots=True)
 class EngineRequest:
-    """A request that is encoded and ready to be sent to the engine."""
+    """Holds a request that is encoded and ready to be sent to the engine."""
 
     call: Call
     body: list[Chunk]

@@ -81,7 +81,7 @@ def _nest(target: Any, keys: list[str], value: Any, name: str) -> None:
         _nest(inner, rest, value, name)
 
 
-def normalise(fields: Fields, form: Form) -> None:
+def normalize(fields: Fields, form: Form) -> None:
     """Gives every value the engine's name and its real structure, so that each later rule needs one spelling."""
     for name in [name for name, value in fields.items() if value is None or (value == "" and name in form.files)]:
         del fields[name]

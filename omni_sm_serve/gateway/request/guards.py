@@ -31,7 +31,7 @@ _FILE_URL_START = re.compile(r"^\s*file:(//(localhost)?)?", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Slot:
-    """The position of a value in the fields, by which it can be replaced."""
+    """Points to a value in the fields, so that it can be replaced."""
 
     holder: Any
     index: str | int
@@ -47,7 +47,7 @@ class Slot:
 
 @dataclass(slots=True)
 class Sources:
-    """The values of a request that name a local file or an object in S3."""
+    """Lists the values of a request that name a local file or an object in S3."""
 
     # Each slot comes with the resolved path that must replace its value.
     local: list[tuple[Slot, str]]

@@ -85,7 +85,7 @@ class Pipeline:
         if not call.route.any_body:
             normalize.translate(call.route, fields, self._facts.profile)
         if call.route.form:
-            forms.normalise(fields, call.route.form)
+            forms.normalize(fields, call.route.form)
         return call, fields
 
     async def _check_fields(

@@ -27,7 +27,7 @@ _MOST_KEYS_AT_ONCE = 1001
 
 
 class Listing(msgspec.Struct):
-    """The body of the engine's reply to GET /v1/audio/voices."""
+    """Describes the engine's reply to GET /v1/audio/voices."""
 
     voices: list[str] = []
     uploaded_voices: list[Fields] = []

@@ -1,1 +1,1 @@
-"""The requests that the gateway sends itself before it reports ready, and before an adapter is first used."""
+"""Sends the engine small requests before the gateway reports ready, and before an adapter is first used."""

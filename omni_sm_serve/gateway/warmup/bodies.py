@@ -1,4 +1,4 @@
-"""The small requests of the automatic warm-up."""
+"""Builds the small requests of the automatic warm-up."""
 
 import io
 import math
@@ -23,7 +23,7 @@ _RENDER = {**_STEPS, "seed": 1}
 
 
 def samples_for(route: Route, profile: EngineProfile, voices: list[str], *, cpu: bool) -> list[Fields]:
-    """Bodies to try in turn, as the engine does not say for certain what its model needs."""
+    """Returns bodies to try in turn, as the engine does not say for certain what its model needs."""
     render = {"size": _CPU_SIZE if cpu else f"{_WIDTH}x{_HEIGHT}", **_RENDER}
     text = {"prompt": _PROMPT, **render}
     if route is IMAGES:
@@ -66,7 +66,7 @@ def _chat(profile: EngineProfile) -> Fields:
 
 
 def seeded(fields: Fields) -> Fields:
-    """A configured body that gives the same result each time."""
+    """Returns the body with a seed, so that it gives the same result each time."""
     return {"seed": 1} | fields
 
 
@@ -76,7 +76,7 @@ def streamed(fields: Fields) -> Fields:
 
 
 def shortened(fields: Fields) -> Fields:
-    """A configured body with few steps. Its sizes stay, as they are what the engine compiles for."""
+    """Returns the body with few steps. Its sizes stay, as they are what the engine compiles for."""
     return fields | _STEPS
 
 
@@ -86,7 +86,7 @@ def _gradient() -> bytes:
 
 
 def _hum() -> bytes:
-    """Three seconds of a voice-like tone, as a WAV."""
+    """Returns three seconds of a voice-like tone, as a WAV."""
     rate, buffer = 24_000, io.BytesIO()
     angles = (2 * math.pi * 150 * index / rate for index in range(3 * rate))
     samples = [round(5000 * math.sin(angle) + 2500 * math.sin(3 * angle)) for angle in angles]

@@ -1,4 +1,4 @@
-"""Having the engine compile for a batch, and for each kind of adapter, before a caller has to wait for that."""
+"""Makes the engine compile for a batch, and for each kind of adapter, so that no caller has to wait for that."""
 
 import time
 
@@ -10,7 +10,7 @@ from omni_sm_serve.gateway.warmup.runner import SampleRequest, WarmupRunner
 from omni_sm_serve.gateway.warmup.verify_adapters import AdapterVerifier
 from omni_sm_serve.logs import log
 
-# No further adapter is begun after this long. Those left are proved when they are first asked for.
+# No further adapter is begun after this long. Those left are verified when they are first asked for.
 ADAPTER_SECONDS = 240.0
 # Of this many requests at once, one runs alone and the rest as a batch.
 _BATCH_REQUESTS = 4
@@ -20,7 +20,7 @@ _Kinds = dict[frozenset[str], Adapter]
 
 
 class TimeBudget:
-    """The time for one round of adapters."""
+    """Limits the time that one pass over the adapters may take."""
 
     def __init__(self) -> None:
         self._end = time.monotonic() + ADAPTER_SECONDS
@@ -38,7 +38,7 @@ class Precompiler:
         self._compiled_for: _Kinds = {}
 
     async def add(self, adapter: Adapter) -> None:
-        """For an adapter that is registered while the server runs."""
+        """Verifies an adapter that is registered while the server runs, and compiles for it."""
         await self._verifier.place(adapter)
         if not self._verifier.need_trials:
             return
@@ -52,7 +52,7 @@ class Precompiler:
             raise
 
     async def warm(self, adapters: list[Adapter]) -> None:
-        """Highest rank first: the engine's buffers then grow only once."""
+        """Tries each adapter out, the highest rank first, so that the engine's buffers grow only once."""
         budget = TimeBudget()
         adapters = sorted(adapters, key=lambda adapter: -adapter.rank)
         if adapters and self._runner.main_route:
@@ -60,14 +60,14 @@ class Precompiler:
         sample = self._runner.sample
         if sample is None:
             return
-        pioneers = _first_of_their_kinds(adapters, self._compiled_for)
-        await self._try_out(pioneers, sample, budget)
-        if pioneers or not adapters:
-            self._compiled_for |= {adapter.targets: adapter for adapter in pioneers}
+        firsts = _first_of_their_kinds(adapters, self._compiled_for)
+        await self._try_out(firsts, sample, budget)
+        if firsts or not adapters:
+            self._compiled_for |= {adapter.targets: adapter for adapter in firsts}
             await self._compile_all(sample, budget)
         await self._try_out(adapters, sample, budget)
         if left := [adapter.name for adapter in adapters if adapter.id not in self._verifier.has_effect]:
-            log.warning("No time was left to warm up %s. Each is proved at its first request.", ", ".join(left))
+            log.warning("No time was left to warm up %s. Each is verified at its first request.", ", ".join(left))
 
     async def _try_out(self, adapters: list[Adapter], sample: SampleRequest, budget: TimeBudget) -> None:
         for adapter in adapters:
@@ -75,7 +75,7 @@ class Precompiler:
                 await self._verifier.try_out(adapter, sample.route)
 
     async def _compile_all(self, sample: SampleRequest, budget: TimeBudget) -> None:
-        """New target layers change the model, which voids what was compiled for the base and for other adapters."""
+        """Runs the base model and each kind of adapter again, as new target layers void the compiled code."""
         count = self._runs_for_each_kind()
         for selected in [*map(SelectedAdapter, self._compiled_for.values()), None]:
             if budget.remains:
@@ -93,12 +93,12 @@ class Precompiler:
 
 
 def _first_of_their_kinds(adapters: list[Adapter], known: _Kinds) -> list[Adapter]:
-    """`adapters` are in falling order of rank."""
-    pioneers: _Kinds = {}
+    """Returns the first adapter of each new kind. `adapters` must be in falling order of rank."""
+    firsts: _Kinds = {}
     for adapter in adapters:
         if _is_new_kind(adapter, known):
-            pioneers.setdefault(adapter.targets, adapter)
-    return list(pioneers.values())
+            firsts.setdefault(adapter.targets, adapter)
+    return list(firsts.values())
 
 
 def _is_new_kind(adapter: Adapter, kinds: _Kinds) -> bool:

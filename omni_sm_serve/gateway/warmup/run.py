@@ -1,4 +1,4 @@
-"""The steps between an engine that answers and a /ping that says 200."""
+"""Runs the warm-up, which comes between the engine's first answer and the first 200 from /ping."""
 
 import time
 
@@ -48,10 +48,10 @@ class Warmup:
         log.info("Warm-up took %s s.", seconds, extra={"fields": {"warmup_seconds": seconds}})
 
     async def _place_adapters(self) -> list[Adapter]:
-        """Returns the sound ones. Those for which no time is left are placed at their first request."""
+        """Returns the adapters that pass their checks. Any for which no time is left is placed at its first request."""
         budget, route = TimeBudget(), self._runner.main_route
         can_apply = route is None or self._selector.obstacle(route) is None
-        sound = []
+        usable = []
         for adapter in await on_disk(self._registry.all_current):
             try:
                 self._selector.check_files(adapter)
@@ -62,8 +62,8 @@ class Warmup:
             except BadRequestError as error:
                 await on_disk(self._registry.reject_at_startup, adapter.name, error)
             else:
-                sound.append(adapter)
-        return sound
+                usable.append(adapter)
+        return usable
 
     async def _run_requests(self) -> None:
         runner = self._runner
@@ -79,11 +79,11 @@ class Warmup:
                 await runner.repeat_briefly(sample)
 
     def _may_get_a_graph(self, route: Route) -> bool:
-        """A CUDA graph is captured in the second render of its size."""
+        """Returns whether a second render pays off, as a CUDA graph is captured in the second render of its size."""
         return route in (IMAGES, EDITS) and self._selector.facts.profile.lora_way == "fused"
 
     def _obstacle(self) -> str | None:
-        """Why this model takes no adapter, if that is known."""
+        """Returns why this model takes no adapter, if that is known."""
         route = self._runner.main_route
         if self._runner.sample:
             route = self._runner.sample.route

@@ -1,4 +1,4 @@
-"""Finding a small request that the model takes, and running it."""
+"""Finds a small request that the model accepts, and runs it."""
 
 import asyncio
 import re
@@ -81,8 +81,8 @@ class WarmupRunner:
         self.has_failed |= has_failed
         self._tried_routes.add(route)
         log.warning(
-            "The automatic warm-up on %s failed (%s). The first requests may be slow, and adapters are not proved to "
-            "have an effect. OMNI_SM_WARMUP takes a request that suits the model.",
+            "The automatic warm-up on %s failed (%s). The first requests may be slow, and adapters are not checked "
+            "for an effect. OMNI_SM_WARMUP takes a request that suits the model.",
             route.path,
             first_failure or "it has no request for that route",
         )

@@ -1,4 +1,4 @@
-"""Proving that an adapter works, before a caller's request runs with it."""
+"""Verifies that an adapter works, before a caller's request runs with it."""
 
 import asyncio
 import functools
@@ -23,7 +23,7 @@ _BASE64_RUN = re.compile(rb"[A-Za-z0-9+/]{64,}")
 
 
 class AdapterVerifier:
-    """The plugin places each of an adapter's tensors. Where the engine's layers apply them, a trial follows."""
+    """Has the plugin find a layer for each of an adapter's tensors. An adapter that is not fused is also tried out."""
 
     def __init__(
         self, selector: Selector, runner: WarmupRunner, engine: EngineClient, in_flight: InFlight, backlog: Backlog
@@ -43,17 +43,17 @@ class AdapterVerifier:
 
     @property
     def need_trials(self) -> bool:
-        """A fused adapter compiles nothing, and its placement is its proof."""
+        """Says whether adapters are tried out. A fused one compiles nothing, and works once its tensors are placed."""
         return self._facts.profile.lora_way != "fused" and self._selector.settings.warmup != ()
 
     async def wait_for(self, adapter: Adapter, route: Route) -> None:
-        """A caller's wait, by any door. The proofs go on if it is cancelled."""
-        verifier = [self._shared_proof(part, route) for part in adapter.parts if self._is_unproved(part)]
-        if not verifier:
+        """Waits until each part of the adapter is verified. The verification goes on if the caller leaves."""
+        tasks = [self._verification(part, route) for part in adapter.parts if self._is_unverified(part)]
+        if not tasks:
             return
         with self._backlog.waiting():
-            for proof in verifier:
-                await asyncio.shield(proof)
+            for task in tasks:
+                await asyncio.shield(task)
 
     async def place(self, adapter: Adapter) -> None:
         if not self._is_unplaced(adapter):
@@ -84,32 +84,32 @@ class AdapterVerifier:
     def _is_unplaced(self, adapter: Adapter) -> bool:
         return self._facts.profile.lora_way != "engine" and adapter.id not in self._placed
 
-    def _is_unproved(self, adapter: Adapter) -> bool:
+    def _is_unverified(self, adapter: Adapter) -> bool:
         if self._is_unplaced(adapter):
             return True
         return self.need_trials and not self.has_effect.get(adapter.id)
 
-    def _shared_proof(self, adapter: Adapter, route: Route) -> asyncio.Task[None]:
-        # Callers share one proof, and for a while its failure, so that their retries cost the GPU nothing.
+    def _verification(self, adapter: Adapter, route: Route) -> asyncio.Task[None]:
+        # Callers share one verification, and for a while its failure, so that their retries cost the GPU nothing.
         if adapter.id not in self._under_way:
-            proof = self._in_flight.detach(self._prove(adapter, route))
-            proof.add_done_callback(functools.partial(self._forget, adapter.id))
-            self._under_way[adapter.id] = proof
+            task = self._in_flight.detach(self._verify(adapter, route))
+            task.add_done_callback(functools.partial(self._forget, adapter.id))
+            self._under_way[adapter.id] = task
         return self._under_way[adapter.id]
 
-    def _forget(self, adapter_id: int, proof: asyncio.Task[None]) -> None:
-        files_changed = not proof.cancelled() and isinstance(proof.exception(), ConflictError)
+    def _forget(self, adapter_id: int, task: asyncio.Task[None]) -> None:
+        files_changed = not task.cancelled() and isinstance(task.exception(), ConflictError)
         delay = 0 if files_changed else _RETRY_SECONDS
-        proof.get_loop().call_later(delay, self._under_way.pop, adapter_id)
+        task.get_loop().call_later(delay, self._under_way.pop, adapter_id)
 
-    async def _prove(self, adapter: Adapter, route: Route) -> None:
+    async def _verify(self, adapter: Adapter, route: Route) -> None:
         await self.place(adapter)
         if self.need_trials:
             await self.try_out(adapter, route)
 
     async def _changes(self, sample: SampleRequest, adapter: Adapter) -> bool:
         # The low bits of a result change once an adapter has been loaded, and in a batch. So the base model runs
-        # second, and as this adapter at scale 0: until the proof is over, no caller can share a batch with that.
+        # second, and as this adapter at scale 0: until it is verified, no caller can share a batch with that.
         on = self._selector.select(adapter)
         off = None if on.by_name else SelectedAdapter(adapter, scale=0)
         self.tried.add(adapter.id)
@@ -127,7 +127,7 @@ class AdapterVerifier:
         self._control_has_run = True
         again = await self._runner.run(sample, off)
         if _media_digest(again) != _media_digest(base):
-            log.warning("One seed gives this model different results, so no adapter can be proved to have an effect.")
+            log.warning("One seed gives this model different results, so no adapter can be checked for an effect.")
 
 
 def _check_both_ran(adapter: Adapter, adapted: httpx.Response, base: httpx.Response) -> None:
@@ -140,7 +140,7 @@ def _check_both_ran(adapter: Adapter, adapted: httpx.Response, base: httpx.Respo
 
 
 def _media_digest(response: httpx.Response) -> bytes | None:
-    """JSON replies differ anyway, in their times. Only their media counts."""
+    """Returns a hash of a reply's media alone, as JSON replies always differ in their times."""
     media = response.content
     if "json" in response.headers.get("content-type", ""):
         media = b"".join(_BASE64_RUN.findall(media))

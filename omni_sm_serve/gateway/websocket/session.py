@@ -33,7 +33,7 @@ _ERROR = re.compile(r'\{\s*"type"\s*:\s*"error"')
 
 
 class CallerSocket:
-    """The caller's end of a socket. It is closed once, and drops whatever is sent afterwards."""
+    """Wraps the caller's end of a socket. It is closed once, and drops whatever is sent afterwards."""
 
     def __init__(self, receive: Receive, send: Send, health: Health) -> None:
         self.receive = receive

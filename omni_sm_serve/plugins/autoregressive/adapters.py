@@ -1,4 +1,4 @@
-"""Adapters of autoregressive stages: only where the model takes them, and whole or not at all."""
+"""Enables LoRA only in the stages whose model supports it, and refuses an adapter that would load only in part."""
 
 import functools
 import itertools
@@ -20,7 +20,7 @@ def patch() -> None:
 
     @functools.wraps(create_engine_config)
     def only_where_supported(arguments: Any, *more: Any, **options: Any) -> Any:
-        """The engine gives --enable-lora to every stage, and one whose model takes no adapter does not start."""
+        """Switches LoRA off in a stage that cannot start with it. The engine gives --enable-lora to every stage."""
         config = create_engine_config(arguments, *more, **options)
         if config.lora_config and not supports_lora(model := get_model_cls(config.model_config)):
             log.info("Stage %s runs without LoRA: %s takes no adapters.", arguments.stage_id, model.__name__)
@@ -40,7 +40,7 @@ def patch() -> None:
 
 
 async def _add_or_raise(client: Any, request: Any) -> bool:
-    """The engine reports success whatever the stage says, which then dies at the adapter's first request."""
+    """Raises if the stage refuses the adapter. The engine would report success, and the stage die at its first use."""
     for answer in await client.collective_rpc("add_lora", args=(request,), stage_ids=[0]):
         if isinstance(answer, dict):
             raise ValueError(str(answer.get("error")).removeprefix("Call to collective_rpc method failed: "))
@@ -48,7 +48,7 @@ async def _add_or_raise(client: Any, request: Any) -> bool:
 
 
 def _check_layers(manager: Any, request: Any) -> None:
-    """vLLM checks the rank and each name's last word. It passes over a layer that the model does not have."""
+    """Raises if the adapter names a layer that the model lacks. vLLM would skip that layer in silence."""
     adapter, model = manager._load_adapter(request), manager._adapter_manager
     layers = {*model.modules, *itertools.chain(*model.packed_modules.values())}
     if unknown := sorted(adapter.loras.keys() - layers):

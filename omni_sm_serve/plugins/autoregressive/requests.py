@@ -1,4 +1,4 @@
-"""The way of every request into the stages, and out of them when its caller leaves.
+"""Validates every request as it enters the stages, and aborts it there when its caller leaves.
 
 An exception in an autoregressive worker ends its stage for all callers. One that is raised here ends one request, with
 a 400, and before its stream has begun.
@@ -31,7 +31,7 @@ def patch() -> None:
 
     @functools.wraps(abort_async)
     async def shielded(*arguments: Any, **options: Any) -> Any:
-        """It is called from a cancelled stream, where it would be cancelled in turn before it has told the stage."""
+        """Aborts a request even from a cancelled stream, where the abort would be cancelled before it is sent."""
         return await asyncio.shield(abort_async(*arguments, **options))
 
     AsyncOmni.generate = checked
@@ -51,7 +51,7 @@ def _checked(client: Any, prompt: Any, sampling: Any) -> Any:
 
 
 def check_sampling(settings: Any) -> None:
-    """The speech routes write `extra_params` into these unchecked, and the stage is the first to read them."""
+    """Raises if the stage could not decode the sampling parameters. Speech routes copy `extra_params` unchecked."""
     try:
         msgspec.msgpack.decode(msgspec.msgpack.encode(_callers_part(settings)), type=SamplingParams)
     except Exception as error:  # vLLM's own checks raise several kinds

@@ -1,4 +1,4 @@
-"""The code for one model family that runs inside the engine. Each module has the name of its family in `models`.
+"""Holds each model family's code that runs inside the engine, in a module of the same name as in `models`.
 
 A module may define any of these functions, and the plugins call those that it has:
 

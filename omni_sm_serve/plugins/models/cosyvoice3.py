@@ -1,6 +1,7 @@
 """Refuses the requests that would end CosyVoice3's talker.
 
-It takes every token for speech unless the clip is in the same step, and a text token lies outside that table.
+Unless the clip is in the same step, the talker looks every token up in its table of speech tokens, which is too short
+for a text token.
 """
 
 from collections.abc import Mapping, Sequence

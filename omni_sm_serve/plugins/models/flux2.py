@@ -51,7 +51,7 @@ def speed_up(pipeline: Any, adapters: Any) -> None:
 
 
 def _encode_beside_the_last_render(pipeline: Any, adapters: Any) -> None:
-    """Encoding a prompt is bound by the host. On the one stream, it would first wait for the last image's decoding."""
+    """Encodes prompts on a CUDA stream of their own, where they need not wait for the last image's decoding."""
     encode, side = pipeline.encode_prompt, torch.cuda.Stream()
     torch.cuda.synchronize()  # the weights are in place
 
@@ -73,7 +73,7 @@ def _encode_beside_the_last_render(pipeline: Any, adapters: Any) -> None:
 
 
 def _wait_without_the_gil(pipeline: Any) -> None:
-    """It takes a size from a tensor, which waits for the last steps with the GIL held. No reply goes out meanwhile."""
+    """Releases the GIL while the last steps run. The pipeline would wait with it held, and no reply could go out."""
     unpack = pipeline._unpack_latents_with_ids
 
     def when_denoised(*arguments: Any) -> Any:

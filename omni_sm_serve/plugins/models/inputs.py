@@ -1,4 +1,4 @@
-"""Numbers from a caller that go into a model as they are."""
+"""Validates numbers from a caller that go into a model as they are."""
 
 from typing import Any
 

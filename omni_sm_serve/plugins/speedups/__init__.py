@@ -1,4 +1,4 @@
-"""Replays the denoiser as a CUDA graph. Every engine process loads this, so without its setting it does nothing."""
+"""Installs CUDA graphs and other speed-ups. Every engine process loads this, so without its setting it does nothing."""
 
 import os
 
@@ -14,7 +14,7 @@ def install() -> None:
         return
     configure_logging()
     if obstacle := version_obstacle(engine_version()):
-        log_not_used(obstacle)
+        log.warning("The speed-ups are off, because %s.", obstacle)
         return
     from omni_sm_serve.plugins.speedups import worker
 
@@ -22,7 +22,3 @@ def install() -> None:
     for family in models.families():
         if install_speedups := hook(family.name, "install_speedups"):
             install_speedups()
-
-
-def log_not_used(reason: str) -> None:
-    log.info("CUDA graphs are not used, because %s.", reason)

@@ -25,7 +25,7 @@ _REMEMBERED_SHAPES = 1024
 
 @dataclass(frozen=True)
 class Recording:
-    """A captured call. `replay` reads the tensors that the call read, and writes `output`."""
+    """Holds a captured call. `replay` reads the tensors that the call read, and writes `output`."""
 
     replay: Callable[[], object]
     output: Tensor

@@ -8,9 +8,10 @@ from vllm_omni.diffusion.attention.layer import Attention
 from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
 
 from omni_sm_serve import models
+from omni_sm_serve.logs import log
 from omni_sm_serve.plugin_api import WAY_METHOD
 from omni_sm_serve.plugins.models import hook
-from omni_sm_serve.plugins.speedups import log_not_used, pixels
+from omni_sm_serve.plugins.speedups import pixels
 from omni_sm_serve.plugins.speedups.cuda import CudaRecorder
 from omni_sm_serve.plugins.speedups.replayer import Recorder, Replayer
 
@@ -34,14 +35,14 @@ def patch() -> None:
     def with_graphs(worker: Any, *arguments: Any, **options: Any) -> None:
         initialise(worker, *arguments, **options)
         if reason := obstacle(worker):
-            log_not_used(reason)
+            _log_not_used(reason)
             return
         pipeline = worker.model_runner.pipeline
         engine_is_here = worker.od_config.distributed_executor_backend in (None, "uni")
         if engine_is_here and worker.od_config.output_type == "pil":
             pixels.attach(pipeline)
         if worker.device.type != "cuda" or torch.version.hip:
-            log_not_used("the model is not on an NVIDIA GPU")
+            _log_not_used("the model is not on an NVIDIA GPU")
         else:
             attach(pipeline, CudaRecorder(worker.device))
             family, _ = models.of_pipeline(type(pipeline).__name__)
@@ -49,6 +50,10 @@ def patch() -> None:
                 speed_up(pipeline, worker.lora_manager)
 
     DiffusionWorker.__init__ = with_graphs
+
+
+def _log_not_used(reason: str) -> None:
+    log.info("CUDA graphs are not used, because %s.", reason)
 
 
 def obstacle(worker: Any) -> str | None:

@@ -13,7 +13,7 @@ from omni_sm_serve.protocol.values import Blob, Fields, Upload, each
 
 @dataclass(frozen=True)
 class MediaInput:
-    """One input file of a request."""
+    """Describes one input file of a request."""
 
     slot: Slot
     role: Role

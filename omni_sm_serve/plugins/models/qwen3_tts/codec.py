@@ -29,7 +29,7 @@ Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 
 @dataclass
 class Stream:
-    """What the codec remembers of one request."""
+    """Holds what the codec remembers of one request."""
 
     memory: Tensor
     frames_done: int = 0

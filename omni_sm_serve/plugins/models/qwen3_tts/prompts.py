@@ -38,7 +38,7 @@ def _first(given: Mapping[str, Any], name: str) -> Any:
 
 
 def _check_speaker(speaker: str, config: Any) -> None:
-    """Without a voice, 0.28 asks for Vivian, whom neither Base nor a fine-tuned model has."""
+    """Raises unless the model has the voice. Without one, 0.28 asks for Vivian, whom only the stock model has."""
     speakers = sorted(name.lower() for name in config.talker_config.spk_id or ())
     if speaker.lower().strip() in speakers:
         return
@@ -66,7 +66,7 @@ def _checked_clone(given: Mapping[str, Any], config: Any) -> Mapping[str, Any]:
 
 
 def _check_precomputed(given: Mapping[str, Any]) -> None:
-    """The talker has such a voice only in the mode of its profile. Only the in-context mode has codes."""
+    """Raises if a precomputed voice is asked for in another mode than its own. Only the in-context mode has codes."""
     if bool(_first(given, "x_vector_only_mode")) == ("ref_code_length" in given):
         raise ValueError("This voice was precomputed for the other mode. Leave x_vector_only_mode out.")
 
@@ -79,9 +79,10 @@ def _check_clip(samples: list[float], rate: int) -> None:
 
 @functools.cache
 def _always_send_clips() -> None:
-    """The engine leaves out a clip that it believes the talker to have cached. If it is wrong, the stage dies.
+    """Makes the engine send the clip with every request, as the stage dies if one that it lacks is left out.
 
-    It is wrong with several replicas, and after a refused request has kept a clip fresh in its own cache alone.
+    The engine leaves out a clip that it believes the talker to have cached. That belief is wrong with several replicas,
+    and after a refused request has kept a clip fresh in the API's cache alone.
     """
     from vllm_omni.entrypoints.openai.serving_speech import OmniOpenAIServingSpeech as Speech
 
