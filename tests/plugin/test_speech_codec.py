@@ -67,7 +67,7 @@ def test_requests_at_any_point_and_in_any_chunks_get_the_sound_of_their_whole_re
 
 
 def test_codec_that_would_sound_wrong_is_not_used(streaming, decoder):
-    with pytest.raises(ValueError, match="its sound differs"):
+    with pytest.raises(ValueError, match="its result differs"):
         streaming.attach(decoder, lambda call: lambda: call().flip(-1))
     assert "batched_chunked_decode" not in vars(decoder)
 

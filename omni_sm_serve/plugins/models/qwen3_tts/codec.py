@@ -6,7 +6,6 @@ keeps what its layers need of the past: the last inputs of each convolution, and
 window. The result is that of decoding the whole reply at once.
 """
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -36,22 +35,25 @@ class Stream:
 
 
 class StreamingCodec:
-    """Runs the layers of the engine's own decoder, with the past of each request put in front of their inputs."""
+    """Runs a decoder's layers with the past of each request put in front of their inputs. It changes that decoder."""
 
     def __init__(self, decoder: Any, capture: Capture) -> None:
         self._decoder = decoder
         self._samples_a_frame = int(decoder.total_upsample)
         self._window = decoder.config.sliding_window - 1
-        self._convolutions = {layer: size for layer in decoder.modules() if (size := _past_inputs_of(layer))}
+        convolutions = {layer: size for layer in decoder.modules() if (size := _past_inputs_of(layer))}
+        for causal in decoder.modules():  # each convolution is inside a module that pads with zeros
+            if isinstance(layer := getattr(causal, "conv", None), nn.Conv1d | nn.ConvTranspose1d):
+                causal.forward = functools.partial(self._convolve, layer) if layer in convolutions else layer
         attention = [layer.self_attn for layer in decoder.pre_transformer.layers]
         heads = decoder.config.num_key_value_heads
         shapes: dict[object, tuple[int, ...]] = {
-            layer: (layer.in_channels, size) for layer, size in self._convolutions.items()
+            layer: (layer.in_channels, size) for layer, size in convolutions.items()
         }
         shapes |= {(own.layer_idx, kind): (heads, self._window, own.head_dim) for own in attention for kind in "kv"}
         sizes = [math.prod(shape) for shape in shapes.values()]
         # The inputs of every call: each row's memory, codes, number of earlier frames and number of real frames.
-        self._memory = next(decoder.parameters()).new_zeros(max(_BATCHES), sum(sizes))
+        self._memory = decoder.pre_conv.conv.weight.new_zeros(max(_BATCHES), sum(sizes))
         parts = zip(shapes.items(), self._memory.split(sizes, dim=1), strict=True)
         self._past = {key: part.unflatten(1, shape) for (key, shape), part in parts}
         self._codes = self._memory.new_zeros(max(_BATCHES), decoder.config.num_quantizers, max(_FRAMES)).long()
@@ -83,7 +85,7 @@ class StreamingCodec:
         count, lengths = len(chunks), [chunk.shape[1] for chunk in chunks]
         progress = [(stream.frames_done, length) for stream, length in zip(streams, lengths, strict=True)]
         # Rows past `count` keep older values. Their results are dropped, and their lengths must only be in range.
-        self._progress.copy_(torch.tensor(progress + [(0, 0)] * (max(_BATCHES) - count)))
+        self._progress.copy_(torch.tensor(progress + [(0, 0)] * (max(_BATCHES) - count)), non_blocking=True)
         torch.stack([stream.memory for stream in streams], out=self._memory[:count])
         for row, chunk in enumerate(chunks):
             self._codes[row, :, : lengths[row]] = chunk
@@ -95,11 +97,10 @@ class StreamingCodec:
 
     def _forward(self, batch: int, frames: int) -> Tensor:
         decoder, self._frames, self._offsets = self._decoder, frames, {}
-        with self._convolutions_remembering():
-            hidden = decoder.pre_conv(decoder.quantizer.decode(self._codes[:batch, :, :frames]))
-            hidden = self._transform(hidden.transpose(1, 2)).transpose(1, 2)
-            for block in (*(block for blocks in decoder.upsample for block in blocks), *decoder.decoder):
-                hidden = block(hidden)
+        hidden = decoder.pre_conv(decoder.quantizer.decode(self._codes[:batch, :, :frames]).to(self._memory.dtype))
+        hidden = self._transform(hidden.transpose(1, 2)).transpose(1, 2)
+        for block in (*(block for blocks in decoder.upsample for block in blocks), *decoder.decoder):
+            hidden = block(hidden)
         return hidden.clamp(min=-1, max=1)
 
     def _transform(self, hidden: Tensor) -> Tensor:
@@ -123,21 +124,12 @@ class StreamingCodec:
         """Returns a layer's keys and values with the earlier ones. Attention calls this, as on any of its caches."""
         return self._after_past((layer, "k"), keys), self._after_past((layer, "v"), values)
 
-    @contextlib.contextmanager
-    def _convolutions_remembering(self) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
-            for layer in self._convolutions:
-                hooks.enter_context(layer.register_forward_pre_hook(self._before_convolution))
-                if isinstance(layer, nn.ConvTranspose1d):
-                    hooks.enter_context(layer.register_forward_hook(self._without_past_output))
-            yield
-
-    def _before_convolution(self, layer: Any, inputs: tuple[Tensor]) -> Tensor:
-        padding = self._convolutions[layer] if isinstance(layer, nn.Conv1d) else 0  # the engine has put zeros there
-        return self._after_past(layer, inputs[0][:, :, padding:])
-
-    def _without_past_output(self, layer: Any, _: object, output: Tensor) -> Tensor:
-        return output[:, :, self._convolutions[layer] * layer.stride[0] :]
+    def _convolve(self, layer: Any, new: Tensor) -> Tensor:
+        output: Tensor = layer(self._after_past(layer, new))
+        if isinstance(layer, nn.Conv1d):
+            return output
+        overlap = layer.kernel_size[0] - layer.stride[0]  # with the last chunk at the start, and the next at the end
+        return output[:, :, overlap:-overlap]
 
     def _after_past(self, key: object, new: Tensor) -> Tensor:
         """Returns the remembered steps and the new ones, on axis 2, and remembers the last that are no padding."""

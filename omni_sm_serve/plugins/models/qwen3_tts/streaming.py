@@ -1,5 +1,6 @@
 """Puts `StreamingCodec` in the place of the engine's CUDA graphs for the codec, and sizes chunks for each request."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +14,8 @@ from vllm_omni.model_executor.stage_input_processors.chunk_size_utils import par
 
 from omni_sm_serve.logs import log
 from omni_sm_serve.plugins.models.qwen3_tts.codec import Capture, StreamingCodec
+from omni_sm_serve.plugins.models.qwen3_tts.verify import check_close
 
-# The error that the start-up check allows, as a share of the signal. Rounding in bfloat16 stays below it.
-_MOST_ERROR = 0.05
 _STREAM = "omni_sm_stream"
 
 
@@ -57,7 +57,7 @@ def attach(decoder: Any, capture: Capture) -> None:
     """Makes the decoder use a `StreamingCodec`. Raises unless that gives the sound of decoding all at once."""
     decode_as_before = decoder.batched_chunked_decode
     with torch.inference_mode():
-        _verify(codec := StreamingCodec(decoder, capture), decoder)
+        _verify(codec := StreamingCodec(_own_copy(decoder), capture), decoder)
 
     def decode(codes: Tensor, lengths: list[int], caches: list[dict[str, Any]], **options: Any) -> Any:
         if any(cache.get("_is_dummy_run") for cache in caches):
@@ -73,15 +73,21 @@ def attach(decoder: Any, capture: Capture) -> None:
     decoder.batched_chunked_decode = torch.inference_mode()(decode)
 
 
+def _own_copy(decoder: Any) -> Any:
+    """Returns a copy, in float16 instead of float32 on a GPU. cuDNN rounds float32 to as many digits anyway."""
+    own = copy.deepcopy(decoder)
+    if decoder.dtype == torch.float32 and decoder.device.type == "cuda":
+        own.half().quantizer = decoder.quantizer  # its tables are sums and counts, which need the wider range
+    return own
+
+
 def _verify(codec: StreamingCodec, decoder: Any) -> None:
     config, stream = decoder.config, codec.new_stream()
     sizes = [2, 3, 8, 16, config.sliding_window]
     shape = (config.num_quantizers, sum(sizes))
     codes = torch.randint(config.codebook_size, shape, generator=torch.Generator().manual_seed(0)).to(decoder.device)
-    expected = decoder(codes[None])[0, 0].float()
-    made = torch.cat([codec.decode([chunk], [stream])[0] for chunk in codes.split(sizes, dim=1)]).float()
-    if not (error := float((made - expected).norm() / expected.norm())) <= _MOST_ERROR:
-        raise ValueError(f"its sound differs from the model's by {error:.1%}")
+    made = torch.cat([codec.decode([chunk], [stream])[0] for chunk in codes.split(sizes, dim=1)])
+    check_close(made, decoder(codes[None])[0, 0])
 
 
 def _as_cuda_graph(pool: Any, call: Callable[[], Tensor]) -> Callable[[], Tensor]:
