@@ -44,7 +44,7 @@ def replace_predictor(runner: Any) -> None:
         log.warning("The engine's own code predictor is used, so seeds do not repeat. Ours failed: %r", error)
         return
 
-    class DrawingNoise(CUDAGraphWrapper):
+    class DrawingNoise(CUDAGraphWrapper):  # type: ignore[misc]
         def __call__(
             self, ids: Tensor, *more: Tensor, generator: Any = None, generators: Any = None, **options: Any
         ) -> Any:
@@ -78,7 +78,7 @@ class CachedPredictor:
             if generator is not None:
                 self._noise[row].uniform_(_EPSILON, 1, generator=generator)
 
-    @torch.inference_mode()
+    @torch.inference_mode()  # type: ignore[untyped-decorator]
     def predict(
         self,
         layer0_code: Tensor,
@@ -133,7 +133,7 @@ class CachedPredictor:
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
         return self._model.norm(hidden), torch.stack(new, dim=1)
 
-    @torch.inference_mode()
+    @torch.inference_mode()  # type: ignore[untyped-decorator]
     def _verify(self, rows: int) -> None:
         shape = (rows, len(self._positions), self._weight.shape[1])
         inputs = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(self._weight)
