@@ -1,5 +1,6 @@
 """Finds out what the running engine and its model can do. The engine registers every route for every model."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
@@ -9,12 +10,14 @@ from omni_sm_serve import models
 from omni_sm_serve.models.family import Traits
 from omni_sm_serve.plugin_api import (
     ABILITIES_METHOD,
+    AUTOREGRESSIVE,
     STAGES_SWITCH,
     SWITCH,
+    WITH_NAMED_ADAPTERS,
     LoraWay,
     ask_workers,
-    plugin_obstacle,
-    version_obstacle,
+    fusing_obstacle,
+    missing_guards,
     way_of_workers,
 )
 from omni_sm_serve.settings import switched_on
@@ -72,6 +75,8 @@ class EngineProfile:
     # Whether the first stage, if it is autoregressive, runs with LoRA.
     takes_named_adapters: bool = True
     abilities: Abilities = field(default_factory=Abilities)
+    # A sentence for each guard that the model needs, but that does not fit the engine.
+    missing_guards: tuple[str, ...] = ()
 
 
 @dataclass
@@ -121,6 +126,10 @@ async def read_profile(state: Any) -> EngineProfile | None:
     first_stage = None if diffusion[0] else client.vllm_config
     config = first_stage and first_stage.model_config.hf_config
     abilities = await _abilities(state, setting, outputs, config, is_diffusion=diffusion == [True])
+    takes_named_adapters = getattr(first_stage, "lora_config", None) is not None
+    kinds = {models.of_pipeline(pipeline)[0].name, models.of_model_type(getattr(config, "model_type", None)).name}
+    kinds |= {AUTOREGRESSIVE} if first_stage else set()
+    kinds |= {WITH_NAMED_ADAPTERS} if takes_named_adapters else set()
     return EngineProfile(
         version=engine_version(),
         kind="diffusion" if diffusion == [True] else "mixed" if any(diffusion) else "autoregressive",
@@ -134,8 +143,9 @@ async def read_profile(state: Any) -> EngineProfile | None:
         lora_way=way,
         lora_way_reason=reason,
         stages=len(stages),
-        takes_named_adapters=getattr(first_stage, "lora_config", None) is not None,
+        takes_named_adapters=takes_named_adapters,
         abilities=abilities,
+        missing_guards=missing_guards(kinds) if switched_on(STAGES_SWITCH) else (),
     )
 
 
@@ -151,9 +161,8 @@ async def _abilities(
     kinds = {kind.removesuffix("s") for kind in outputs}
     if kinds and kinds <= {"image", "video", "audio", "text"}:
         found["outputs"] = tuple(sorted(kinds))
-    if version_obstacle(engine_version()):
-        return Abilities(**found)
-    if chat := getattr(state, "openai_serving_chat", None):
+    chat: Any = getattr(state, "openai_serving_chat", None)
+    with contextlib.suppress(AttributeError):  # these names are private, and without them no field is called ignored
         own = (chat._diffusion_serving_root_fields, chat._diffusion_root_field_aliases)
         found["chat_fields"] = tuple(sorted(chat._get_diffusion_extra_body_params().union(*own)))
     if not is_diffusion:
@@ -179,7 +188,7 @@ def _declared(traits: Traits) -> dict[str, Any]:
 async def _lora_way(state: Any, *, has_diffusion: bool) -> tuple[LoraWay, str]:
     if not has_diffusion:
         return "engine", "the plugin is for diffusion models"
-    if obstacle := plugin_obstacle(switched_on=switched_on(SWITCH), version=engine_version()):
+    if obstacle := fusing_obstacle(switched_on=switched_on(SWITCH)):
         return "engine", obstacle
     return await way_of_workers(state)
 

@@ -1,6 +1,6 @@
 """Defines what the gateway, `doctor` and the plugins agree on: when a plugin can work, and how to call the workers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,7 +15,20 @@ SWITCH = "OMNI_SM_FUSE_LORA"
 GRAPHS_SWITCH = "OMNI_SM_CUDA_GRAPHS"
 STAGES_SWITCH = "OMNI_SM_GUARD_STAGES"
 STALL_SETTING = "OMNI_SM_STALL_TIMEOUT"
-TESTED_VERSIONS = ("0.28.0", "0.30.0")
+CPU_SWITCH = "OMNI_SM_CPU"
+MISSING_GUARDS_SETTING = "OMNI_SM_ALLOW_MISSING_GUARDS"
+# The name of our entry points, which VLLM_PLUGINS must list if it is set.
+PLUGIN_NAME = "omni_sm_serve"
+# The features that other code refers to. `plugins/patching.py` lists all.
+FUSING = "fused adapters"
+CANCELLATION = "cancellation"
+REQUEST_CHECKS = "request checks"
+# The kinds of model that a guard can be for, besides a family.
+AUTOREGRESSIVE = "autoregressive models"
+WITH_NAMED_ADAPTERS = "autoregressive models with adapters"
+# This path stands for an adapter that the workers make up, with which the warm-up proves that fusing works.
+PROBE_ADAPTER = "/omni-sm-serve/probe"
+FUSING_FAILED = f"Fused adapters failed their proof, so this engine needs {SWITCH}=false."
 # The methods that the plugin gives each diffusion worker.
 WAY_METHOD = "omni_sm_lora_way"
 PLACE_METHOD = "omni_sm_place_adapter"
@@ -35,16 +48,39 @@ _NOT_IN_PLACE = {
 }
 
 
-def plugin_obstacle(*, switched_on: bool, version: str | None) -> str | None:
+@dataclass(frozen=True)
+class FeatureStatus:
+    """Says whether one feature of the plugins fits the engine."""
+
+    name: str
+    switch: str
+    # Set for a guard: the family or the kind of model that must not start without it.
+    guards: str | None = None
+    # Why it cannot be applied, if so.
+    obstacle: str | None = None
+    # False where the engine has mended the fault itself.
+    is_needed: bool = True
+
+
+# The features that are switched on in this process, by name. `plugins.patching` fills it.
+statuses: dict[str, FeatureStatus] = {}
+_NOT_LOADED = f"the engine has not loaded the plugin (VLLM_PLUGINS must list {PLUGIN_NAME}, if it is set)"
+
+
+def fusing_obstacle(*, switched_on: bool, found: Mapping[str, FeatureStatus] = statuses) -> str | None:
     if not switched_on:
         return f"{SWITCH} is not true for the engine"
-    return version_obstacle(version)
+    return found[FUSING].obstacle if FUSING in found else _NOT_LOADED
 
 
-def version_obstacle(version: str | None) -> str | None:
-    if (version or "").partition("+")[0] not in TESTED_VERSIONS:
-        return f"the plugin has been tested with vLLM-Omni {' and '.join(TESTED_VERSIONS)}, and this is {version}"
-    return None
+def missing_guards(kinds: Container[str]) -> tuple[str, ...]:
+    """Returns a sentence for each guard that is not in place, although a model of one of these kinds needs it."""
+    found = {REQUEST_CHECKS: FeatureStatus(REQUEST_CHECKS, STAGES_SWITCH, AUTOREGRESSIVE, _NOT_LOADED)} | statuses
+    return tuple(
+        f"The guard {status.name!r} is off, because {status.obstacle}."
+        for status in found.values()
+        if status.obstacle and status.guards in kinds
+    )
 
 
 def weights_obstacle(option: Callable[[str], object]) -> str | None:

@@ -24,7 +24,7 @@ from pydantic import (
 from omni_sm_serve import s3
 from omni_sm_serve.errors import SettingsError
 from omni_sm_serve.logs import log
-from omni_sm_serve.plugin_api import STALL_SETTING
+from omni_sm_serve.plugin_api import CPU_SWITCH, STALL_SETTING
 
 _OURS = "OMNI_SM_"
 _ENGINE = "SM_VLLM_"
@@ -153,6 +153,7 @@ class Settings(BaseModel):
     cpu: bool = Field(False, alias="OMNI_SM_CPU")
     fuse_lora: bool = Field(True, alias="OMNI_SM_FUSE_LORA")
     guard_stages: bool = Field(True, alias="OMNI_SM_GUARD_STAGES")
+    allow_missing_guards: bool = Field(False, alias="OMNI_SM_ALLOW_MISSING_GUARDS")
     cuda_graphs: Annotated[Literal["auto", "off"], BeforeValidator(str.lower)] = Field(
         "auto", alias="OMNI_SM_CUDA_GRAPHS"
     )
@@ -265,7 +266,7 @@ def inside(path: str, roots: tuple[Path, ...]) -> Path | None:
 
 
 def cpu_requested() -> bool:
-    return switched_on("OMNI_SM_CPU")
+    return switched_on(CPU_SWITCH)
 
 
 def stall_timeout() -> float:

@@ -85,4 +85,4 @@ def _check_short_names(layers: Collection[str], model: ModelLayers) -> None:
         if "." not in name and name in model.sizes:
             twins = (other for other in model.sizes if other.endswith(f".{name}") and other.count(".") > 1)
             if twin := next(twins, None):
-                raise ValueError(f"the engine would take {name} for {twin}")
+                raise ValueError(f"the engine would also apply the weights of {name} to {twin}")

@@ -58,7 +58,10 @@ class Names:
         self.has_experts = has_experts or "transformer_2" in components
 
     def denoiser_for(self, expert: Expert | None, deltas: list[Delta]) -> str:
-        """Returns the denoiser that a file means by `transformer` or by no prefix. Its tensors outrank `expert`."""
+        """Returns the denoiser that a file means by `transformer` or by no prefix.
+
+        A file that names `transformer_2` itself covers both experts, so `expert` does not apply to it.
+        """
         if any("transformer_2." in delta.layer for delta in deltas):
             return "transformer"
         if self.has_experts and expert:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from omni_sm_serve.adapters.inspection import inspect_adapter
 from omni_sm_serve.adapters.layers import ModelLayers
 from omni_sm_serve.doctor.finding import Finding
 from omni_sm_serve.errors import BadRequestError
-from omni_sm_serve.plugin_api import LoraWay
+from omni_sm_serve.plugin_api import FeatureStatus, LoraWay
 from omni_sm_serve.settings import Settings
 
 _DEFAULT = "default adapter"
@@ -25,8 +25,8 @@ class _Candidate:
     path: str
 
 
-def check_adapters(settings: Settings, engine_version: str) -> Iterator[Finding]:
-    way, reason = _expected_way(settings, engine_version)
+def check_adapters(settings: Settings, statuses: Mapping[str, FeatureStatus]) -> Iterator[Finding]:
+    way, reason = _expected_way(settings, statuses)
     candidates = [_Candidate(f"adapter {name}", name, path) for name, path in settings.adapter_sources.items()]
     if candidates and not settings.enable_lora:
         names = ", ".join(settings.adapter_sources)
@@ -71,12 +71,12 @@ def _unused(settings: Settings, used: list[str]) -> Iterator[Finding]:
             yield Finding("ok", "not used", ", ".join(unused))
 
 
-def _expected_way(settings: Settings, version: str) -> tuple[LoraWay, str]:
+def _expected_way(settings: Settings, statuses: Mapping[str, FeatureStatus]) -> tuple[LoraWay, str]:
     """Predicts how adapters are applied, and why, from the variables and the model's files.
 
     A deploy config, or the pipeline itself, may decide otherwise.
     """
-    if obstacle := plugin_api.plugin_obstacle(switched_on=settings.fuse_lora, version=version):
+    if obstacle := plugin_api.fusing_obstacle(switched_on=settings.fuse_lora, found=statuses):
         return "engine", obstacle
     if settings.lora_backend != "peft":
         return "engine", "the engine fuses its LoRA permanently"

@@ -9,15 +9,18 @@ from omni_sm_serve.doctor.adapters import check_adapters
 from omni_sm_serve.doctor.finding import Finding
 from omni_sm_serve.engine.command import engine_command
 from omni_sm_serve.errors import SettingsError
+from omni_sm_serve.plugin_api import FeatureStatus
 from omni_sm_serve.protocol.routes import route_table
 from omni_sm_serve.settings import Settings
 
 
-def check_configuration(environ: Mapping[str, str], engine_version: str) -> Iterator[Finding]:
+def check_configuration(
+    environ: Mapping[str, str], engine_version: str, statuses: Mapping[str, FeatureStatus]
+) -> Iterator[Finding]:
     try:
         settings = Settings.from_env(environ)
         yield from _command(settings, environ, engine_version)
-        yield from check_adapters(settings, engine_version)
+        yield from check_adapters(settings, statuses)
         route_table(settings)
         s3.check_installed(settings.s3_prefixes, settings.store)
     except (SettingsError, OSError) as error:

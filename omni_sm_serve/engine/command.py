@@ -25,6 +25,10 @@ _NOT_PASSED = TLS_FLAGS | {
     "lora-modules",
     "allowed-media-domains",
 }
+# Only an engine that takes --enable-lora takes these. Later ones refuse to start with them.
+_LORA_FLAGS = frozenset(
+    {"max-lora-rank", "max-loras", "lora-dtype", "fully-sharded-loras", "lora-target-modules", "default-mm-loras"}
+)
 # These take a JSON list as one value, or text that may begin with a bracket.
 _TAKES_AS_WRITTEN = frozenset({"allowed-origins", "allowed-methods", "allowed-headers", "chat-template"})
 # The gateway, be it AWS's or ours, is already in front of the engine.
@@ -61,7 +65,9 @@ def engine_command(
     arguments = ["serve", model, "--omni", "--host", "127.0.0.1", "--port", str(port)]
     # The gateway logs each request, and the engine's lines would be mostly health probes.
     for flag, value in {"disable-uvicorn-access-log": "true", **options}.items():
-        if flag not in _NOT_PASSED:
+        if flag in _LORA_FLAGS and not _takes_lora_flags(version):
+            log.info("--%s is not passed on, as this engine has no use for it.", flag)
+        elif flag not in _NOT_PASSED:
             arguments += translate(flag, value)
     if settings.media_domains:
         arguments += ["--allowed-media-domains", *settings.media_domains]
@@ -109,7 +115,7 @@ def _lora_arguments(settings: Settings, version: str) -> Iterator[str]:
         return
     if _takes_lora_flags(version):  # not --lora-modules: the gateway has each adapter loaded once it has checked it
         yield "--enable-lora"
-    # From 0.30, a flag that no stage owns stops start-up, so there the model must be known to be a diffusion one.
+    # From 0.29, a flag that no stage owns stops start-up, so there the model must be known to be a diffusion one.
     owned = _takes_lora_flags(version) or os.path.isfile(f"{settings.model}/model_index.json")
     if owned and "max-cpu-loras" not in settings.engine_options:
         yield "--max-cpu-loras"
@@ -140,6 +146,8 @@ def _environment(settings: Settings, version: str, scratch: str, environ: Mappin
     environment[plugin_api.SWITCH] = str(settings.fuse_lora).lower()
     environment[plugin_api.STAGES_SWITCH] = str(settings.guard_stages).lower()
     environment[plugin_api.GRAPHS_SWITCH] = settings.cuda_graphs
+    if (plugins := environ.get("VLLM_PLUGINS")) is not None:  # the engine then loads only those listed
+        environment["VLLM_PLUGINS"] = f"{plugins},{plugin_api.PLUGIN_NAME}"
     for name in ("SM_VLLM_API_KEY", "SM_VLLM_HF_TOKEN"):
         environment.pop(name, None)
     if settings.api_keys:

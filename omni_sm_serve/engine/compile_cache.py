@@ -51,7 +51,10 @@ class CompileCache:
         self._is_discarded = False
 
     def restore(self, settings: Settings, version: str) -> dict[str, str]:
-        """Unpacks the stored cache, and returns the variables that point the engine at it, except any already set."""
+        """Unpacks the stored cache, and returns the variables that point the engine at it.
+
+        They replace any that are set already, as a base image's own folders would leave the store without the code.
+        """
         with _best_effort("used"):
             home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-sm-serve")
             home.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -64,7 +67,7 @@ class CompileCache:
             with _best_effort("restored"):
                 self._unpack_into(folder)
             self._is_inherited = os.path.exists(folder)
-        return {variable: str(folder / name) for variable, name in CACHES.items() if variable not in os.environ}
+        return {variable: str(folder / name) for variable, name in CACHES.items()}
 
     def note_failed_warm_up(self) -> None:
         """Fails the start if the cache may be the cause, and otherwise keeps the cache out of the store.

@@ -7,6 +7,7 @@ from starlette.types import ASGIApp
 from omni_sm_serve import plugin_api
 from omni_sm_serve.adapters.registry import Registry
 from omni_sm_serve.concurrency import on_disk
+from omni_sm_serve.errors import StartupError
 from omni_sm_serve.gateway.auth import ApiKeys
 from omni_sm_serve.gateway.jobs.runner import JobRunner
 from omni_sm_serve.gateway.jobs.store_watch import StoreWatch
@@ -79,10 +80,18 @@ class Core:
         self.verifier = AdapterVerifier(self.selector, self.runner, self.engine, self.in_flight, self.backlog)
         self.precompiler = Precompiler(self.facts, self.runner, self.verifier)
 
+    def _check_guards(self, missing: tuple[str, ...]) -> None:
+        setting = plugin_api.MISSING_GUARDS_SETTING
+        if missing and not self.settings.allow_missing_guards:
+            raise StartupError(f"This model needs a guard. {' '.join(missing)} {setting}=true accepts the risk.")
+        for sentence in missing:
+            log.warning("%s The server starts all the same, as %s is true.", sentence, setting)
+
     async def _prepare_engine(self) -> None:
         """Reads the engine's facts, sets up the queue and the store, and runs the warm-up."""
         await self.fact_loader.load()
         profile, registry = self.facts.profile, self.registry
+        self._check_guards(profile.missing_guards)
         if profile.lora_path and profile.lora_backend == "peft" and not registry.default:
             plugin_reads = profile.lora_way != "engine"
             await on_disk(registry.set_default, profile.lora_path, profile.lora_scale, plugin_reads=plugin_reads)

@@ -1,1 +1,1 @@
-"""Holds the plugins, which the engine loads through entry points. Each does nothing without its setting."""
+"""Holds the code that runs inside the engine. `patching` lists each feature, and installs it if its setting is on."""

@@ -32,7 +32,7 @@ Counted = Literal["steps", "frames", "outputs"]
 
 
 class Type(Enum):
-    """Says what a value must be before a diffusion stage gets it. The values are the words of the error message."""
+    """Says what a value must be. The values are the words of the error message."""
 
     WHOLE = "a whole number from 1 up"
     POSITIVE = "a number above 0"
@@ -74,7 +74,8 @@ class Kind(Enum):
 class Field:
     """Holds the rules for one field name, on every route that takes it."""
 
-    # The bodies that take it, over all supported engines. It is needed for forms and for media.
+    # The bodies that take it, over all supported engines. It is needed for forms and media, and for `type` and
+    # `at_most` to hold where no diffusion stage gets the field.
     bodies: tuple[Body, ...] = ()
     # The bodies in which it is read although the engine's schema lacks it, so that it is not reported as ignored.
     unlisted_in: tuple[Body, ...] = ()
@@ -160,6 +161,8 @@ FIELDS: dict[str, Field] = {
     "audio_reference": Field(_VIDEO_TOO_ON_SOCKETS, part="json", media=Role.AUDIO, url_key="audio_url"),
     "source_video": Field(_VIDEO, part="file", media=Role.VIDEO),
     "source_audio": Field(_VIDEO, part="file", media=Role.AUDIO),
+    "timeline_guides": Field(_VIDEO, part="json"),
+    "guide_files": Field(_VIDEO, part="file", repeated=True),
     **_rows("video_noise_mask audio_noise_mask", Field(_VIDEO, part="file")),
     **_rows("seconds aspect_ratio short_edge start_time_seconds quality boundary_ratio control_type", Field(_VIDEO)),
     **_rows("generate_sound sound_duration enable_frame_interpolation frame_interpolation_exp", Field(_VIDEO)),
@@ -168,7 +171,7 @@ FIELDS: dict[str, Field] = {
     "ref_audio": Field(_SPEECH, unlisted_in=_OMNI_CHAT, media=Role.AUDIO, for_cloning=True),
     "ref_audio_2": Field(_SPEECH, media=Role.AUDIO),
     **_rows("ref_text speaker_embedding", Field(_VOICES, for_cloning=True)),
-    "x_vector_only_mode": Field(for_cloning=True),
+    **_rows("x_vector_only_mode ref_audio_codes", Field(for_cloning=True)),
     "speaker": Field(unlisted_in=("speech", "speech batch", "omni chat")),
     "references": Field(unlisted_in=("speech",)),
     "audio_sample": Field(_VOICES, part="file", media=Role.AUDIO),

@@ -29,7 +29,12 @@ def check_part_count(count: int) -> None:
 def read_urlencoded(body: bytes, charset: str | None) -> list[Part]:
     check_part_count(body.count(b"&") + 1)
     pairs = (pair.partition(b"=") for pair in body.rstrip(b"\r\n").split(b"&") if pair)
-    return [(_unquote(name, charset), _unquote(value, charset)) for name, _, value in pairs]
+    return [(_unquote(name, _for_names(charset)), _unquote(value, charset)) for name, _, value in pairs]
+
+
+def _for_names(charset: str | None) -> str | None:
+    """Returns the charset of a form's field names. Clients write them as plain bytes even beside UTF-16 values."""
+    return None if charset and charset.startswith("utf") else charset
 
 
 def _unquote(data: bytes, charset: str | None) -> str:
@@ -96,7 +101,7 @@ class _Reader:
         _, options = parse_options_header(self._headers.get(b"content-disposition"))
         if b"name" not in options:
             raise BadRequestError("A form part has no name in its Content-Disposition header.")
-        name = _text(options[b"name"], "A form part's name", self._charset)
+        name = _text(options[b"name"], "A form part's name", _for_names(self._charset))
         content_type = self._headers.get(b"content-type", b"")
         value: str | Upload
         if b"filename" in options:

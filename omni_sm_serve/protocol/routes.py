@@ -227,7 +227,8 @@ WS_ALLOWED_PATHS: frozenset[str] = frozenset(route.path for route in SOCKETS)
 # Unlisted paths are refused anyway. These get a 403 rather than a 404, because they exist.
 _ADMIN = re.compile(
     r"/(v1/omni/.*|v1/(un)?load_lora_adapter|(start|stop)_profile|collective_rpc|sleep|wake_up|is_sleeping|pause|resume"
-    r"|is_paused|abort_requests|reset_\w+_cache|\w*weight\w*|server_info|\w+_elastic_ep|fault_tolerance/.*)"
+    r"|is_paused|(inference/v1/)?abort_requests|reset_\w+_cache|\w*weight\w*|server_info|\w+_elastic_ep"
+    r"|fault_tolerance/.*|kv_event_sources)"
 )
 
 

@@ -22,6 +22,7 @@ from omni_sm_serve.engine_info import engine_version
 from omni_sm_serve.errors import SettingsError, StartupError, install_hint
 from omni_sm_serve.gateway.middleware import SupervisedGateway
 from omni_sm_serve.logs import log
+from omni_sm_serve.plugin_api import FUSING_FAILED
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.serve.tuning import tune_process
 from omni_sm_serve.settings import Settings
@@ -50,6 +51,10 @@ def serve(settings: Settings) -> None:
         log.warning("The compile cache is removed, and the engine starts again without it. %s", cause)
         cache.discard()
         cause = None if signals else _run(settings, cache, signals, checks_store=False)
+    if cause and FUSING_FAILED in cause and settings.fuse_lora:
+        log.warning("The engine starts again, and applies adapters itself. %s", cause)
+        unfused = settings.model_copy(update={"fuse_lora": False})
+        cause = None if signals else _run(unfused, None, signals, checks_store=False)
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if cause:

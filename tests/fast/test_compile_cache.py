@@ -216,6 +216,7 @@ def test_signal_between_the_two_starts_is_not_lost(new_instance):
         assert process.wait(30) == 0
 
 
-def test_users_own_cache_folder_stays_theirs(machine, tmp_path):
-    cache, _ = machine(str(tmp_path / "store"), TORCHINDUCTOR_CACHE_DIR="/mine")
-    assert cache.variables.keys() == {"TRITON_CACHE_DIR", "VLLM_CACHE_ROOT", "CUDA_CACHE_PATH"}
+def test_folders_that_the_base_image_sets_do_not_keep_the_code_out_of_the_store(machine, tmp_path):
+    cache, _ = machine(str(tmp_path / "store"), TORCHINDUCTOR_CACHE_DIR="/base/a", VLLM_CACHE_ROOT="/base/b")
+    for name in ("TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT"):
+        assert cache.variables[name].startswith(str(tmp_path / "home"))

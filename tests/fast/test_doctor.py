@@ -5,7 +5,9 @@ from importlib import metadata
 import pytest
 
 from omni_sm_serve import cli
+from omni_sm_serve.doctor import features
 from omni_sm_serve.doctor.report import examine
+from omni_sm_serve.plugin_api import FUSING, STAGES_SWITCH, SWITCH, FeatureStatus
 from tests.support.adapters import write_adapter, write_kohya
 
 REQUIRES = {
@@ -33,7 +35,9 @@ CUDA12_MOONCAKE = {"mooncake-transfer-engine": "0.3.11", "mooncake-transfer-engi
 def machine(tmp_path, model_dir, monkeypatch):
     """`machine(...)` makes these packages the only installed ones, and returns the findings by subject."""
 
-    def machine(packages=None, *, smi=H100, torch="cuda = '13.0'", **variables):
+    def machine(packages=None, *, smi=H100, torch="cuda = '13.0'", statuses=(), **variables):
+        found = {status.name: status for status in (FeatureStatus(FUSING, SWITCH), *statuses)}
+        monkeypatch.setattr(features, "read_statuses", lambda: found)
         site = tmp_path / "site"
         (site / "torch").mkdir(parents=True)
         (site / "torch" / "version.py").write_text(torch)
@@ -228,3 +232,17 @@ def test_engine_without_bytecode_is_a_warning(machine, tmp_path, monkeypatch):
     assert (finding.level, "none for vllm" in finding.text) == ("warn", True)
     py_compile.compile(tmp_path / "vllm.py")
     assert {finding.subject: finding.level for finding in examine()}["bytecode"] == "ok"
+
+
+@pytest.mark.parametrize(("allowed", "level"), [("", "fail"), ("true", "warn")])
+def test_missing_guard_fails_and_missing_speed_up_warns(machine, allowed, level):
+    statuses = [
+        FeatureStatus("checks", STAGES_SWITCH, guards="speech models", obstacle="its patch of a:b does not fit"),
+        FeatureStatus(FUSING, SWITCH, obstacle="its patch of c:d does not fit"),
+        FeatureStatus("aborts", STAGES_SWITCH, is_needed=False),
+    ]
+    findings = machine(statuses=statuses, OMNI_SM_ALLOW_MISSING_GUARDS=allowed)
+    assert troubles(findings) == {"checks": level, FUSING: "warn"}
+    assert "a:b" in findings["checks"].text
+    assert "engine's own loader and LoRA layers, because its patch of c:d" in findings["LoRA"].text
+    assert findings["aborts"].text.startswith("not needed")

@@ -218,17 +218,20 @@ ONE_MORE_ROW = """
 from omni_sm_serve.protocol.fields import FIELDS, Field, Role, Type
 FIELDS["passes"] = Field(("video",), aliases={"video": ("rounds",)}, type=Type.WHOLE, at_most=9, varies_in_batch=True)
 FIELDS["sketch"] = Field(("video",), part="file", media=Role.IMAGE)
+FIELDS["pitch"] = Field(("speech",), at_most=4)
 
 import pytest
-from omni_sm_serve.engine_info import Abilities, EngineProfile
+from omni_sm_serve.engine_info import EngineProfile
 from omni_sm_serve.gateway.request import batch_key, bounds, normalize
 from omni_sm_serve.gateway.request.media.locate import find_media
 from omni_sm_serve.protocol.fields import Kind, kind_of
-from omni_sm_serve.protocol.routes import VIDEO
+from omni_sm_serve.protocol.routes import SPEECH, VIDEO
 
 normalize.translate(VIDEO, fields := {"rounds": 10, "sketch": "AAAA"}, EngineProfile())
 with pytest.raises(Exception, match="passes must be at most 9"):
-    bounds.validate_render(VIDEO, fields, (), Abilities())
+    bounds.validate_values(VIDEO, fields, (), draws=True)
+with pytest.raises(Exception, match="pitch must be at most 4"):
+    bounds.validate_values(SPEECH, {"pitch": 5}, (), draws=False)
 assert batch_key.settings_key(fields) == batch_key.settings_key({})
 assert [found.role for found in find_media(VIDEO, fields, users_alone=False)] == [Role.IMAGE]
 assert ("passes" in VIDEO.form.text, "sketch" in VIDEO.form.files, kind_of("sketch")) == (True, True, Kind.MEDIA)

@@ -252,7 +252,7 @@ def test_top_level_layer_that_the_engine_would_take_for_others_is_refused(start,
     tensors = {"base_model.model.proj_out.lora_A.weight": [4, 8], "base_model.model.proj_out.lora_B.weight": [8, 4]}
     write_safetensors(folder / "adapter_model.safetensors", tensors)
     response = start(SM_VLLM_ENABLE_LORA="true").invoke(IMAGES, {"lora": {"path": str(folder)}})
-    assert "take proj_out for single_transformer_blocks.0.proj_out" in error_of(response, 400)
+    assert "weights of proj_out to single_transformer_blocks.0.proj_out" in error_of(response, 400)
 
 
 @pytest.mark.parametrize("spoil", [shutil.rmtree, write_adapter])

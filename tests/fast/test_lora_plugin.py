@@ -29,8 +29,9 @@ def members(lora):
     return [(path.rpartition("/")[2], scale) for path, _, scale in json.loads(lora["path"])]
 
 
-def test_placing_is_the_only_proof_and_is_done_once(client, engine, model_dir):
-    assert (engine.placed, [seen.lora for seen in engine.seen]) == (["ink", "oil"], [None])
+def test_placing_is_an_adapters_only_check_and_is_done_once(client, engine, model_dir):
+    assert (engine.placed, [seen.lora["name"] for seen in engine.seen if seen.lora]) == (["ink", "oil"], ["probe"])
+    del engine.seen[1:]
     client.post("/adapters", json={"name": "pen", "src": str(write_kohya(model_dir / "pen.safetensors", rank=1024))})
     for lora in ["pen", *[{"path": str(write_adapter(model_dir / "new"))}] * 2]:
         assert client.invoke(IMAGES, {"lora": lora}).status_code == 200

@@ -143,7 +143,7 @@ def test_json_is_recognised_however_it_is_labelled_and_encoded(client, engine):
             assert (engine.seen.pop().fields, engine.seen) == (BODY, [])
 
 
-@pytest.mark.parametrize(("charset", "word"), [("latin-1", "café"), ("Windows-1251", "кот"), ("Shift_JIS", "猫")])
+@pytest.mark.parametrize(("charset", "word"), [("iso_8859-1", "café"), ("Windows-1251", "кот"), ("Shift_JIS", "猫")])
 @pytest.mark.parametrize(
     ("kind", "body"),
     [
@@ -162,10 +162,39 @@ def test_other_charsets_are_read_if_declared_and_never_guessed(client, engine, k
         )
 
     assert "cannot be decoded as UTF-8" in error_of(send(""), 400)
-    assert "cannot be decoded as US-ASCII" in error_of(send("; charset=us-ascii"), 400)
+    assert "cannot be decoded as ASCII" in error_of(send("; charset=us-ascii"), 400)
     assert engine.seen == []
     send(f"; charset={charset}")
     assert engine.last.fields["prompt"] == word
+
+
+@pytest.mark.parametrize(
+    ("of_form", "of_part", "word"),
+    [
+        ("utf-8", "utf-16le", "一只猫"),
+        ("utf-8", "utf-16be", "最后"),
+        ("utf-8", "iso-2022-jp", "猫"),
+        ("ISO-8859-1", "UTF-8", "café"),
+        ("utf-16le", None, "一只猫"),
+    ],
+)
+def test_the_nearest_declared_charset_is_used_whatever_the_text_looks_like(client, engine, of_form, of_part, word):
+    header = f"Content-Type: text/plain; charset={of_part}\r\n" if of_part else ""
+    content = f"{PART}{header}\r\n".encode() + word.encode(of_part or of_form) + b"\r\n--b--"
+    kind = f"multipart/form-data; boundary=b; charset={of_form}"
+    client.invoke("/v1/videos/sync", content=content, headers={"Content-Type": kind})
+    assert engine.last.fields == {"prompt": word}
+
+
+def test_names_stay_plain_in_a_url_encoded_form_of_utf_16(client, engine):
+    kind = "application/x-www-form-urlencoded; charset=utf-16le"
+    client.invoke("/v1/videos/sync", content="prompt=c%00a%00t%00", headers={"Content-Type": kind})
+    assert engine.last.fields == {"prompt": "cat"}
+
+
+def test_charset_without_a_codec_does_not_matter_to_ascii(client, engine):
+    client.invoke(SPEECH, content='{"input": "hi"}', headers={"Content-Type": "application/json; charset=windows-874"})
+    assert engine.last.fields == {"input": "hi"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

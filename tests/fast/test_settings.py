@@ -103,6 +103,17 @@ def test_later_engines_get_only_the_lora_flags_that_they_take(tmp_path):
     assert added("0.30.0", **lora, SM_VLLM_MODEL=str(tmp_path), SM_VLLM_MAX_CPU_LORAS="2") == ["--max-cpu-loras", "2"]
 
 
+def test_lora_settings_of_aws_earlier_images_are_taken_on_every_engine():
+    lora = {"SM_VLLM_ENABLE_LORA": "true", "SM_VLLM_MAX_LORA_RANK": "64", "SM_VLLM_MAX_LORAS": "2"}
+    assert added("0.32.0", **lora) == []
+    assert added("0.28.0", **lora)[:5] == ["--max-loras", "2", "--max-lora-rank", "64", "--enable-lora"]
+
+
+def test_our_plugin_is_added_to_a_users_list():
+    assert command(VLLM_PLUGINS="mine").environment["VLLM_PLUGINS"] == "mine,omni_sm_serve"
+    assert "VLLM_PLUGINS" not in command().environment
+
+
 def test_secrets_go_by_environment():
     result = command(SM_VLLM_API_KEY="key1", SM_VLLM_HF_TOKEN="token1")
     assert (result.environment["VLLM_API_KEY"], result.environment["HF_TOKEN"]) == result.secrets == ("key1", "token1")
@@ -125,7 +136,7 @@ def test_engine_defaults_yield_to_the_users_variables():
 def test_cpu_plugin_is_inert_without_its_setting(monkeypatch):
     for value in ("", "false", "0"):
         monkeypatch.setenv("OMNI_SM_CPU", value)
-        assert (cpu.vllm_platform(), cpu.omni_platform(), cpu.use_cpu_kernels()) == (None,) * 3
+        assert (cpu.vllm_platform(), cpu.omni_platform()) == (None, None)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from starlette.responses import JSONResponse, Response
 
+from omni_sm_serve.engine_info import PROFILE_PATH
 from omni_sm_serve.gateway.warmup import precompile
 from tests.support.adapters import write_adapter
 from tests.support.fake_engine import AUTOREGRESSIVE, DIFFUSION, FUSED
@@ -248,3 +249,53 @@ def test_configured_seed_and_steps_are_not_given_twice(start, engine, given, sen
     request = {"route": "/v1/chat/completions", "body": {"messages": [], "extra_body": extra}}
     start(**WITH_LORA | {"OMNI_SM_WARMUP": json.dumps([request])})
     assert engine.last.fields | {"lora": 0} == {"messages": [], "seed": sent, "num_inference_steps": 2, "lora": 0}
+
+
+@pytest.mark.parametrize("path", [PROFILE_PATH, "/openapi.json", "/v1/models"])
+@pytest.mark.parametrize("bad", [Response(status_code=500), Response("<html>"), JSONResponse([])])
+def test_facts_that_cannot_be_read_are_retried_and_then_stop_start_up(start, engine, monkeypatch, path, bad):
+    monkeypatch.setattr("omni_sm_serve.gateway.upstream.client.READ_PAUSE_SECONDS", 0)
+    engine.reply(path, bad)
+    assert f"{path} could not be read in 5 attempts" in failure_of(start(ready=False))
+
+
+def test_one_failed_read_of_the_profile_costs_neither_the_queue_nor_the_warm_up(start, engine, monkeypatch):
+    monkeypatch.setattr("omni_sm_serve.gateway.upstream.client.READ_PAUSE_SECONDS", 0)
+
+    async def fail_once(request, seen):
+        del engine.handlers[PROFILE_PATH]
+        return Response(status_code=500)
+
+    engine.handlers[PROFILE_PATH] = fail_once
+    start(**AUTOMATIC)
+    assert [seen.path for seen in engine.seen] == [PROFILE_PATH, IMAGES]
+
+
+def test_missing_guard_stops_start_up_unless_the_risk_is_accepted(start, engine, logged):
+    engine.profile = replace(AUTOREGRESSIVE, missing_guards=("The guard 'x' is off, because its patch of a:b is.",))
+    said = failure_of(start(ready=False))
+    assert ("a:b" in said, "OMNI_SM_ALLOW_MISSING_GUARDS=true" in said) == (True, True)
+    start(OMNI_SM_ALLOW_MISSING_GUARDS="true")
+    assert "starts all the same" in logged.text
+
+
+@pytest.mark.parametrize(
+    ("images", "said"),
+    [
+        ("aaaba", "Fusing is proved"),
+        ("aabbcb", "Fusing is proved"),
+        ("aabcd", "cannot be proved"),
+        ("aaaaa", "had no effect"),
+        ("aaabb", "did not return exactly"),
+    ],
+)
+def test_fusing_must_change_the_image_and_give_the_base_back(start, engine, logged, images, said):
+    """Each letter is the image of one render. The first is the warm-up's own."""
+    engine.profile, letters = FUSED, iter(images)
+
+    async def render(request, seen):
+        return JSONResponse({"data": [{"b64_json": next(letters) * 64}]})
+
+    engine.handlers[IMAGES] = render
+    client = start(ready="proved" in said, **WITH_LORA)
+    assert said in (logged.text if "proved" in said else failure_of(client))

@@ -2,9 +2,6 @@
 
 import base64
 import io
-import os
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -151,7 +148,7 @@ def test_the_engines_lora_layers_rule_graphs_out(worker, monkeypatch):
 
     engine = worker("image").engine
     monkeypatch.setattr(engine.od_config, "enforce_eager", False)
-    monkeypatch.setitem(engine.omni_sm_way, "way", "layers")
+    monkeypatch.setattr(engine, "omni_sm_lora_way", lambda: {"way": "layers"})
     assert "not fused" in obstacle(engine)
 
 
@@ -242,21 +239,3 @@ def test_a_render_that_runs_out_of_memory_frees_the_graphs():
     replays = tracer.replays
     pipeline.forward()
     assert tracer.replays == replays > 0
-
-
-INSTALL = """
-import sys
-from omni_sm_serve import logs
-from omni_sm_serve.plugins import speedups
-speedups.engine_version = lambda: "0.99.0"
-speedups.install()
-logs.output.flush()
-print("torch" in sys.modules)
-"""
-
-
-@pytest.mark.parametrize(("switch", "said"), [("", ["False"]), ("off", ["False"]), ("auto", ["0.99.0", "False"])])
-def test_graphs_are_inert_unless_switched_on_and_on_a_tested_version(switch, said):
-    environment = os.environ | {"OMNI_SM_CUDA_GRAPHS": switch}
-    lines = subprocess.check_output([sys.executable, "-c", INSTALL], env=environment, text=True).splitlines()
-    assert all(text in line for text, line in zip(said, lines, strict=True))

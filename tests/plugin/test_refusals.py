@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -176,27 +174,3 @@ def test_model_that_changes_weights_as_it_loads_them_is_left_to_the_engine(model
     doubling = lambda model, weights: load(model, ((name, value * 2) for name, value in weights))  # noqa: E731
     monkeypatch.setattr(SD3Transformer2DModel, "load_weights", doubling)
     assert_left_to_the_engine(Worker(models / "image"), "cannot follow")
-
-
-IS_PATCHED = """
-import sys
-from omni_sm_serve import logs
-from omni_sm_serve.plugins import lora
-lora.engine_version = lambda: sys.argv[1]
-lora.install()
-logs.output.flush()
-print("vllm_omni" in sys.modules, "torch" in sys.modules and sys.modules["torch"]._dynamo.config.recompile_limit)
-"""
-
-
-@pytest.mark.parametrize(
-    ("switch", "version", "said"),
-    [("", "0.28.0", ["False False"]), ("false", "0.28.0", ["False False"]), ("true", "0.99.0", ["0.99.0", "False 64"])],
-)
-@pytest.mark.tier("ci")
-def test_plugin_is_inert_unless_switched_on_and_on_a_tested_version(switch, version, said):
-    environment = os.environ | {"OMNI_SM_FUSE_LORA": switch}
-    lines = subprocess.check_output(
-        [sys.executable, "-c", IS_PATCHED, version], env=environment, text=True
-    ).splitlines()
-    assert all(text in line for text, line in zip(said, lines, strict=True))

@@ -19,12 +19,14 @@ def streaming():
 
 @pytest.fixture
 def decoder(streaming):
+    from vllm_omni.model_executor.models.qwen3_tts.tokenizer_12hz import modeling_qwen3_tts_tokenizer_v2 as modeling
+
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8, "latent_dim": 16, "decoder_dim": 16}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 2, "num_quantizers": 4}
     sizes |= {"upsample_rates": (3, 2), "upsampling_ratios": (2,)}
-    config = streaming.modeling.Qwen3TTSTokenizerV2DecoderConfig(codebook_dim=16, sliding_window=WINDOW, **sizes)
-    decoder = streaming.modeling.Qwen3TTSTokenizerV2Decoder._from_config(config).eval().requires_grad_(False)
+    config = modeling.Qwen3TTSTokenizerV2DecoderConfig(codebook_dim=16, sliding_window=WINDOW, **sizes)
+    decoder = modeling.Qwen3TTSTokenizerV2Decoder._from_config(config).eval().requires_grad_(False)
     for name, weight in decoder.named_parameters():  # so that every layer, and every bias, shows in the sound
         if name.endswith(("scale", "gamma")):
             weight.fill_(1)
@@ -66,6 +68,19 @@ def test_requests_at_any_point_and_in_any_chunks_get_the_sound_of_their_whole_re
         torch.testing.assert_close(torch.cat(pieces), expected, atol=1e-5, rtol=1e-4)
 
 
+def test_first_frame_is_left_out_if_the_talker_has_sent_it(streaming, decoder):
+    """The second model runner does so on a GPU. Only engines that have it know the flag."""
+    codes = torch.randint(2048, (4, 6))
+    expected = decoder(codes[None])[0, 0, SAMPLES:]
+    if hasattr(decoder, "capture_first_audio_state_only"):
+        (own,) = decoded(decoder, [codes], [{"prefix_frames": 0, "skip_first_audio": True}])
+        torch.testing.assert_close(own.flatten(), expected, atol=1e-5, rtol=1e-4)
+    streaming.attach(decoder, without_graphs)
+    cache = {"prefix_frames": 0, "skip_first_audio": True}
+    ours = torch.cat([decoded(decoder, [chunk], [cache])[0] for chunk in codes.split([1, 2, 3], dim=1)])
+    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
+
+
 def test_codec_that_would_sound_wrong_is_not_used(streaming, decoder):
     with pytest.raises(ValueError, match="its result differs"):
         streaming.attach(decoder, lambda call: lambda: call().flip(-1))
@@ -88,13 +103,9 @@ def test_engines_dummy_run_keeps_no_stream(streaming, decoder):
         ("FINAL_ONLY", None, None, [1, 25, 25, 9]),
     ],
 )
-def test_only_streams_get_small_chunks(streaming, monkeypatch, kind, own_first_chunk, ramp, expected):
-    for owner, name in (
-        (streaming.talker_output, "talker2code2wav_async_chunk"),
-        (streaming.modeling.Qwen3TTSTokenizerV2Decoder, "enable_cudagraph"),
-    ):
-        monkeypatch.setattr(owner, name, getattr(owner, name))
-    streaming.patch()
+def test_only_streams_get_small_chunks(streaming, kind, own_first_chunk, ramp, expected):
+    from vllm_omni.model_executor.stage_input_processors.qwen3_tts import talker2code2wav_async_chunk
+
     settings = {"codec_chunk_frames": 25, "initial_codec_chunk_frames": 1, "codec_chunk_ramp": ramp}
     sent, sizes = Counter(), []
     manager = SimpleNamespace(connector=SimpleNamespace(config=settings), code_prompt_token_ids=defaultdict(list))
@@ -107,7 +118,8 @@ def test_only_streams_get_small_chunks(streaming, monkeypatch, kind, own_first_c
         sampling_params=SimpleNamespace(output_kind=streaming.RequestOutputKind[kind]),
     )
     for frame in range(60):
-        chunk = streaming.talker_output.talker2code2wav_async_chunk(
+        chunk = streaming.send_in_fitting_chunks(
+            talker2code2wav_async_chunk,
             transfer_manager=manager,
             multimodal_output={"codes": {"audio": torch.ones(1, 4)}},
             request=request,

@@ -15,11 +15,15 @@ pytestmark = pytest.mark.newest
 LEFT_OUT = {
     *("/openapi.json", "/docs", "/docs/oauth2-redirect", "/redoc", "/generative_scoring", "/inference/v1/generate"),
     *(f"/v1/{route}/{step}" for route in ("completions", "chat/completions") for step in ("render", "derender")),
+    *("/v1/messages/render", "/v1/responses/render", "/v1/systemone"),
 }
-SINCE_0_30 = {
+_SINCE_0_32 = {"timeline_guides", "guide_files"}
+_SINCE_0_30 = {
     *(route.path for route in ROUTES if route.path.startswith("/v1/realtime/sessions")),
     *("control_reference", "control_type", "source_video", "source_audio", "video_noise_mask", "audio_noise_mask"),
 }
+# What our tables have and each engine lacks.
+ABSENT = {"0.28": _SINCE_0_30 | _SINCE_0_32, "0.30": _SINCE_0_32, "0.32": {"/tokenize", "/detokenize"}}
 
 
 @pytest.fixture(scope="module")
@@ -27,8 +31,8 @@ def engine(served):
     return json.loads((served("image").server.log.parent / "routes.json").read_text())
 
 
-def not_yet():
-    return SINCE_0_30 if engine_version().startswith("0.28") else set()
+def absent():
+    return ABSENT.get(engine_version()[:4], set())
 
 
 def test_table_has_the_engines_routes_and_methods(engine):
@@ -40,7 +44,7 @@ def test_table_has_the_engines_routes_and_methods(engine):
             except ForbiddenError:
                 continue
             theirs.setdefault(path, set()).update(methods or ["GET"])
-    ours = {route.path: set(route.methods) for route in ROUTES if route.path not in not_yet()}
+    ours = {route.path: set(route.methods) for route in ROUTES if route.path not in absent()}
     for routes in (ours, theirs):  # the gateway's own; the engine has them only with some settings
         for path in [path for path in routes if path.startswith(("/adapters", "/openapi.json", "/execution-"))]:
             del routes[path]
@@ -64,8 +68,10 @@ def test_forms_have_the_engines_fields(engine):
     assert schemas.keys() == FORM_DATA_ROUTES
     for path, fields in schemas.items():
         form = RouteTable().find(path).form
-        later = not_yet() | ({"return_stage_metrics"} if not_yet() and "videos" in path else set())
+        later = absent() | (
+            {"return_stage_metrics"} if engine_version().startswith("0.28") and "videos" in path else set()
+        )
         text = {name: json.dumps(schema) for name, schema in fields.items()}
         assert (form.text | form.files | form.json) - later == fields.keys()
         assert form.files - later == {name for name in text if "octet-stream" in text[name] or "binary" in text[name]}
-        assert form.repeated == {name for name in text if '"array"' in text[name]}
+        assert form.repeated - later == {name for name in text if '"array"' in text[name]}

@@ -208,7 +208,7 @@ def test_base_takes_a_precomputed_voice_only_in_its_own_mode(profile):
         return {"additional_information": given | profile}
 
     assert check_prompt(prompt(not profile), [], None) == prompt(not profile)
-    with pytest.raises(ValueError, match="other mode"):
+    with pytest.raises(ValueError, match="another x_vector_only_mode"):
         check_prompt(prompt(bool(profile)), [], None)
 
 

@@ -55,24 +55,29 @@ class Bounds:
             )
 
 
-def validate_render(route: Route, fields: Fields, ignored: Container[str], abilities: Abilities) -> None:
-    """Validates the values for a diffusion stage, and completes a video's size and length.
+def validate_values(route: Route, fields: Fields, ignored: Container[str], *, draws: bool) -> None:
+    """Validates each field whose row has a type or a bound, if the row names this body or a diffusion stage gets it.
 
     The stage would find a bad value only while it holds the GPU, and would fail the whole batch.
     """
     for name, value in fields.items():
         rules = rules_of(name)
-        if rules.type is None or name in ignored or value in ("", None):
+        wanted = rules.type or (None if rules.at_most is None else Type.NUMBER)
+        if wanted is None or name in ignored or value in ("", None) or not (draws or route.body in rules.bodies):
             continue
-        if rules.type in _IS_VALID:
-            if value and not _IS_VALID[rules.type](value):
-                raise BadRequestError(f"{name} must be {rules.type.value}.", param=name)
+        if wanted in _IS_VALID:
+            if value and not _IS_VALID[wanted](value):
+                raise BadRequestError(f"{name} must be {wanted.value}.", param=name)
             continue
-        number = _validated_number(name, rules.type, value)
+        number = _validated_number(name, wanted, value)
         if rules.at_most is not None and _largest(value) > rules.at_most:
             raise BadRequestError(f"{name} must be at most {rules.at_most:,}.", param=name)
         if route.is_chat:  # the other routes have schemas that convert it
             fields[name] = number
+
+
+def complete_render(route: Route, fields: Fields, abilities: Abilities) -> None:
+    """Validates a render's size, and completes a video's size and length."""
     is_video = route in (VIDEO, VIDEO_JOBS)
     if fields.get("size"):
         fields["size"] = _size_to_request(fields["size"], abilities, is_video=is_video)

@@ -136,8 +136,10 @@ class Pipeline:
 
     def _check_bounds(self, call: Call, fields: Fields, unread: Container[str]) -> None:
         route, profile = call.route, self._facts.profile
-        if normalize.draws(route, profile) or route is AUDIO:
-            bounds.validate_render(route, fields, unread, profile.abilities)
+        draws = normalize.draws(route, profile) or route is AUDIO
+        bounds.validate_values(route, fields, unread, draws=draws)
+        if draws:
+            bounds.complete_render(route, fields, profile.abilities)
         if route.renders or route.decodes or route.always_draws:
             self._bounds.check(fields, unread, profile.abilities)
 

@@ -1,6 +1,7 @@
 """Wraps the engine's ASGI app, be it the engine's own or a relay to it, and makes the gateway's own requests to it."""
 
-from typing import Any
+import asyncio
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -10,14 +11,19 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from omni_sm_serve.adapters.inspection import Adapter
 from omni_sm_serve.engine_info import PROFILE_PATH, EngineFacts, EngineProfile, read_profile
-from omni_sm_serve.errors import BadGatewayError
+from omni_sm_serve.errors import BadGatewayError, StartupError
 from omni_sm_serve.gateway.auth import ApiKeys
 from omni_sm_serve.gateway.request.call import Call, EngineRequest
 from omni_sm_serve.logs import log
 from omni_sm_serve.plugin_api import PLACE_PATH, Verdict, place_in_workers
 from omni_sm_serve.protocol.error_shape import engine_error, read_engine_error
-from omni_sm_serve.protocol.routes import OPENAPI, VOICES
+from omni_sm_serve.protocol.routes import MODELS, OPENAPI, VOICES
 from omni_sm_serve.protocol.schema import field_names
+
+_T = TypeVar("_T")
+_READ_ATTEMPTS = 5
+# Each pause is longer than the last by this much.
+READ_PAUSE_SECONDS = 1.0
 
 
 class EngineClient:
@@ -95,13 +101,7 @@ class EngineClient:
         return await self.send(EngineRequest(Call(path), [msgspec.json.encode(body)], headers))
 
     async def profile(self) -> EngineProfile:
-        if profile := await read_profile(self._state):
-            return profile
-        response = await self.get(PROFILE_PATH)
-        try:
-            return msgspec.json.decode(response.content, type=EngineProfile)
-        except msgspec.DecodeError:
-            return EngineProfile()
+        return await read_profile(self._state) or await self._read(PROFILE_PATH, EngineProfile) or EngineProfile()
 
     async def check_placement(self, path: str, adapter_id: int) -> Verdict:
         """Has the plugin load the adapter in each worker without using it, and returns whether it fits."""
@@ -113,14 +113,33 @@ class EngineClient:
         return msgspec.json.decode(response.content, type=Verdict)
 
     async def schema(self) -> dict[str, Any]:
-        response = await self.get(OPENAPI.path)
-        try:
-            return msgspec.json.decode(response.content, type=dict) if response.is_success else {}
-        except msgspec.DecodeError:
-            return {}
+        return await self._read(OPENAPI.path, dict[str, Any]) or {}
 
     async def models(self) -> list[dict[str, Any]]:
-        return model_cards((await self.get("/v1/models")).content)
+        listed = await self._read(MODELS.path, _Models)
+        return [card for card in listed.data if isinstance(card.get("id"), str)] if listed else []
+
+    async def _read(self, path: str, kind: type[_T]) -> _T | None:
+        """Returns a document that the engine serves, or None if it has no such route.
+
+        Any other failure is retried, and then raises StartupError: a default in the document's place would give a
+        healthy server without a queue or a warm-up.
+        """
+        for attempt in range(_READ_ATTEMPTS):
+            await asyncio.sleep(attempt * READ_PAUSE_SECONDS)
+            try:
+                response = await self.get(path)
+                if response.status_code == 404:
+                    return None
+                if (failure := failure_of(response)) is None:
+                    return msgspec.json.decode(response.content, type=kind)
+            except msgspec.DecodeError as error:
+                failure = str(error)
+            except BadGatewayError as error:
+                await self.get("/health")  # which raises if the engine itself is gone
+                failure = str(error)
+            log.warning("The engine's %s could not be read (%s).", path, failure)
+        raise StartupError(f"The engine's {path} could not be read in {_READ_ATTEMPTS} attempts ({failure}).")
 
     async def voices(self) -> list[str]:
         """Returns the engine's voices, except "default", which stands for one that the model may not have."""
@@ -129,6 +148,10 @@ class EngineClient:
         except msgspec.DecodeError:
             return []
         return [name for name in listed.voices if name != "default"]
+
+
+class _Models(msgspec.Struct):
+    data: list[dict[str, Any]]
 
 
 class _Voices(msgspec.Struct):

@@ -44,6 +44,8 @@ class Warmup:
             await self._precompiler.warm(adapters)
         except BadRequestError as error:
             raise StartupError(str(error)) from None
+        if (self._selector.settings.enable_lora or self._registry.default) and not self._obstacle():
+            await self._verifier.prove_fusing()
         seconds = round(time.monotonic() - started, 1)
         log.info("Warm-up took %s s.", seconds, extra={"fields": {"warmup_seconds": seconds}})
 

@@ -7,18 +7,21 @@ import re
 
 import httpx
 
+from omni_sm_serve.adapters.files import id_of
 from omni_sm_serve.adapters.inspection import Adapter
 from omni_sm_serve.concurrency import on_disk
-from omni_sm_serve.errors import BadRequestError, ConflictError, RequestError, quoted
+from omni_sm_serve.errors import BadRequestError, ConflictError, RequestError, StartupError, quoted
 from omni_sm_serve.gateway.lora.select import SelectedAdapter, Selector
 from omni_sm_serve.gateway.queue.backlog import Backlog
 from omni_sm_serve.gateway.queue.in_flight import InFlight
 from omni_sm_serve.gateway.upstream.client import EngineClient, failure_of
 from omni_sm_serve.gateway.warmup.runner import SampleRequest, WarmupRunner
 from omni_sm_serve.logs import log
+from omni_sm_serve.plugin_api import FUSING_FAILED, PROBE_ADAPTER
 from omni_sm_serve.protocol.routes import CHAT, Lora, Route
 
 _RETRY_SECONDS = 30.0
+_PROBE = SelectedAdapter(Adapter("probe", PROBE_ADAPTER, id_of(PROBE_ADAPTER)))
 _BASE64_RUN = re.compile(rb"[A-Za-z0-9+/]{64,}")
 
 
@@ -80,6 +83,31 @@ class AdapterVerifier:
                 "result without it. It was made for another model, or names layers that the engine does not adapt.",
                 param="lora",
             )
+
+    async def prove_fusing(self) -> None:
+        """Raises unless a made-up adapter changes the sample's result, and the base model then returns exactly.
+
+        The plugin's targets may match on an engine that we have never seen, and yet be used in another way there.
+        """
+        if (sample := self._runner.sample) is None or self._facts.profile.lora_way != "fused":
+            return
+
+        async def render(selected: SelectedAdapter | None = None) -> bytes | None:
+            response = await self._runner.run(sample, selected)
+            if failure := failure_of(response):
+                raise StartupError(f"{FUSING_FAILED} The engine answered {failure}")
+            return _media_digest(response)
+
+        # The first of these may still differ, as a CUDA graph is captured in it.
+        first, base = await render(), await render()
+        if first != base and base != await render():
+            log.warning("One seed gives this model different results, so fusing cannot be proved at start-up.")
+            return
+        adapted, base_again = await render(_PROBE), await render()
+        if adapted == base or base_again != base:
+            fault = "An adapter had no effect." if adapted == base else "The base model did not return exactly."
+            raise StartupError(f"{FUSING_FAILED} {fault}")
+        log.info("Fusing is proved: an adapter changes the result, and the base model returns exactly.")
 
     def _is_unplaced(self, adapter: Adapter) -> bool:
         return self._facts.profile.lora_way != "engine" and adapter.id not in self._placed

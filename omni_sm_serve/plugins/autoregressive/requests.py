@@ -5,14 +5,11 @@ a 400, and before its stream has begun.
 """
 
 import asyncio
-import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 from vllm.sampling_params import SamplingParams
-from vllm_omni.engine.async_omni_engine import AsyncOmniEngine
-from vllm_omni.entrypoints.async_omni import AsyncOmni
 
 from omni_sm_serve import models
 from omni_sm_serve.plugins.models import hook
@@ -20,22 +17,14 @@ from omni_sm_serve.plugins.models import hook
 _SEEDS = range(-(2**63), 2**63)
 
 
-def patch() -> None:
-    generate, abort_async = AsyncOmni.generate, AsyncOmniEngine.abort_async
+def check_request(generate: Callable[..., Any], client: Any, prompt: Any, *arguments: Any, **options: Any) -> Any:
+    if client.engine.stage_metadata[0].stage_type != "diffusion":
+        prompt = _checked(client, prompt, options.get("sampling_params_list") or ())
+    return generate(client, prompt, *arguments, **options)
 
-    @functools.wraps(generate)
-    def checked(client: Any, prompt: Any, *arguments: Any, **options: Any) -> Any:
-        if client.engine.stage_metadata[0].stage_type != "diffusion":
-            prompt = _checked(client, prompt, options.get("sampling_params_list") or ())
-        return generate(client, prompt, *arguments, **options)
 
-    @functools.wraps(abort_async)
-    async def shielded(*arguments: Any, **options: Any) -> Any:
-        """Aborts a request even from a cancelled stream, where the abort would be cancelled before it is sent."""
-        return await asyncio.shield(abort_async(*arguments, **options))
-
-    AsyncOmni.generate = checked
-    AsyncOmniEngine.abort_async = shielded
+async def shield_abort(abort: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    return await asyncio.shield(abort(*arguments, **options))
 
 
 def _checked(client: Any, prompt: Any, sampling: Any) -> Any:

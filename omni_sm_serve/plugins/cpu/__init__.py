@@ -18,17 +18,3 @@ def vllm_platform() -> str | None:
 
 def omni_platform() -> str | None:
     return "omni_sm_serve.plugins.cpu.platform.CpuOmniPlatform" if vllm_platform() else None
-
-
-def use_cpu_kernels() -> None:
-    if not cpu_requested():
-        return
-    from vllm_omni.diffusion.attention.backends.sdpa import SDPAImpl
-    from vllm_omni.model_executor.models.omnivoice import omnivoice_generator
-
-    from omni_sm_serve.plugins.cpu import diffusion_output
-
-    diffusion_output.patch()
-    # The CUDA path is plain PyTorch. It is patched in, because the float32 fallback would bypass a subclass.
-    SDPAImpl.forward = SDPAImpl.forward_cuda
-    omnivoice_generator._TRITON_AVAILABLE = False  # Triton imports, but finds no driver

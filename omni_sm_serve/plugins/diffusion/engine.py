@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from vllm_omni.diffusion.diffusion_engine import DiffusionEngine
 from vllm_omni.errors import OmniClientError
 
 from omni_sm_serve import models
@@ -13,26 +12,18 @@ from omni_sm_serve.plugins.diffusion import status_files
 from omni_sm_serve.protocol.values import each
 
 
-def patch() -> None:
-    status_files.set_up()
-    initialise, abort = DiffusionEngine.__init__, DiffusionEngine.abort
+def wrap_execution(initialise: Callable[..., None], engine: Any, *arguments: Any, **options: Any) -> None:
+    initialise(engine, *arguments, **options)
+    engine.execute_fn = _Execution(engine)
+    if engine.pre_process_func:
+        engine.pre_process_func = _as_client_errors(engine.pre_process_func)
 
-    @functools.wraps(initialise)
-    def initialise_and_wrap(engine: Any, *arguments: Any, **options: Any) -> None:
-        initialise(engine, *arguments, **options)
-        engine.execute_fn = _Execution(engine)
-        if engine.pre_process_func:
-            engine.pre_process_func = _as_client_errors(engine.pre_process_func)
 
-    @functools.wraps(abort)
-    def abort_and_mark(engine: Any, request_id: Any) -> None:
-        request_ids = [request_id] if isinstance(request_id, str) else list(request_id)
-        abort(engine, request_ids)
-        for cancelled_id in request_ids:
-            status_files.mark_cancelled(cancelled_id)
-
-    DiffusionEngine.__init__ = initialise_and_wrap
-    DiffusionEngine.abort = abort_and_mark
+def abort_and_mark(abort: Callable[..., None], engine: Any, request_id: Any) -> None:
+    request_ids = [request_id] if isinstance(request_id, str) else list(request_id)
+    abort(engine, request_ids)
+    for cancelled_id in request_ids:
+        status_files.mark_cancelled(cancelled_id)
 
 
 def _as_client_errors(prepare: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from vllm_omni.diffusion.data import DiffusionOutput
 from vllm_omni.diffusion.distributed.parallel_state import get_world_group
-from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
 from vllm_omni.errors import OmniClientError
 
 from omni_sm_serve import models
@@ -25,21 +25,15 @@ class _RenderCancelledError(Exception):
     pass
 
 
-def patch() -> None:
-    initialise = DiffusionWorker.__init__
-
-    @functools.wraps(initialise)
-    def initialise_and_wrap(worker: Any, *arguments: Any, **options: Any) -> None:
-        initialise(worker, *arguments, **options)
-        if (pipeline := worker.model_runner.pipeline) is None:
-            _log_untracked("the pipeline is a custom one")
-        else:
-            can_stop = _Render(pipeline, worker).can_stop
-            family, _ = models.of_pipeline(type(pipeline).__name__)
-            found = family.read_pipeline(pipeline) | {"stops_renders": can_stop}
-            setattr(worker, ABILITIES_METHOD, lambda: {"abilities": found})
-
-    DiffusionWorker.__init__ = initialise_and_wrap
+def watch_renders(initialise: Callable[..., None], worker: Any, *arguments: Any, **options: Any) -> None:
+    initialise(worker, *arguments, **options)
+    if (pipeline := worker.model_runner.pipeline) is None:
+        _log_untracked("the pipeline is a custom one")
+    else:
+        can_stop = _Render(pipeline, worker).can_stop
+        family, _ = models.of_pipeline(type(pipeline).__name__)
+        found = family.read_pipeline(pipeline) | {"stops_renders": can_stop}
+        setattr(worker, ABILITIES_METHOD, lambda: {"abilities": found})
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from omni_sm_serve.adapters.files import used_files
 from omni_sm_serve.adapters.stack import Member, members_in
+from omni_sm_serve.plugin_api import PROBE_ADAPTER
 from omni_sm_serve.plugins.lora import memory
 from omni_sm_serve.plugins.lora.arithmetic import Adder, factor_dtype
 from omni_sm_serve.plugins.lora.checkpoint_map import CheckpointMap
@@ -18,6 +19,7 @@ from omni_sm_serve.plugins.lora.reader import Reader, Term
 from omni_sm_serve.plugins.lora.weight_slices import SliceFinder, WeightSlice
 
 _MOST_CACHED = 256
+_PROBED_LAYERS = 4
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class FusedManager:
     ) -> None:
         """Takes in `prompts` the engine's cache of prompt embeddings, if it has one."""
         self.reader = reader
+        self.pipeline = model.pipeline
+        self._model = model
         self._slices = SliceFinder(model)
         self._device = device
         self._dtype = factor_dtype(dtype)
@@ -62,6 +66,8 @@ class FusedManager:
             self._write({})
             raise
         self._active = wanted
+
+    set_request_adapter = set_active_adapter  # later engines call it by this name
 
     def _terms(self, request: Any, scale: float) -> dict[WeightSlice, list[Term]]:
         terms: dict[WeightSlice, list[Term]] = {}
@@ -95,8 +101,12 @@ class FusedManager:
         # The tensors are briefly held twice: as they were read, and in the kernel's layout.
         size = 2 * sum(Path(file).stat().st_size for file in used_files(member.path))
         device = self._device if memory.has_room(self._device, size) else memory.HOST
+        if member.path == PROBE_ADAPTER:
+            named = _probe_terms(self._model, device, self._dtype)
+        else:
+            named = self.reader.read(member.path, member.id, device, self._dtype)
         terms = []
-        for name, term in self.reader.read(member.path, member.id, device, self._dtype):
+        for name, term in named:
             cuts = self._slices.cuts(name)
             if not cuts:
                 raise ValueError(f"the engine reshapes or quantises the weights that the tensor {term.key} is for")
@@ -126,6 +136,23 @@ class FusedManager:
     def pin_adapter(self, adapter_id: int) -> bool:
         """Returns False, as nothing is pinned. An adapter that was evicted from the cache is read again."""
         return False
+
+    def close(self) -> None:
+        """Frees the adapters and the original weights, as the worker shuts down."""
+        self._cache.clear()
+        self._originals.clear()
+
+
+def _probe_terms(model: CheckpointMap, device: torch.device, dtype: torch.dtype) -> list[tuple[str, Term]]:
+    """Makes the adapter of the start-up proof: a random change of rank one to each denoiser's first layers."""
+    random = torch.Generator().manual_seed(0)
+    terms = []
+    for denoiser in model.names.denoisers:
+        for layer in [name for name in model.linears if name.startswith(f"{denoiser}.")][:_PROBED_LAYERS]:
+            rows, columns = model.shapes[name := f"{layer}.weight"]
+            up, down = (torch.randn(size, generator=random).to(device, dtype) for size in ((rows, 1), (1, columns)))
+            terms.append((name, Term(name, up, down, columns**-0.5)))
+    return terms
 
 
 def _in_kernel_layout(term: Term) -> Term:

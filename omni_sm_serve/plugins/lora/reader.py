@@ -47,7 +47,7 @@ class Reader:
         self._pinned: dict[int, int] = {}
 
     def pin(self, path: str, adapter_id: int) -> bool:
-        """Binds the id to the files as they are now. Returns whether it was bound to other files before."""
+        """Notes the files' current state for this id, so that a later change is refused. Returns whether it differs."""
         before, self._pinned[adapter_id] = self._pinned.get(adapter_id), cache_id(path)
         return before not in (None, self._pinned[adapter_id])
 

@@ -1,12 +1,13 @@
-"""Installs the plugin's hooks in the engine, and chooses how each worker applies adapters to its model."""
+"""Chooses how each diffusion worker applies adapters to its model, and gives it the manager for that."""
 
 import functools
-from collections.abc import Iterator
+import inspect
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from vllm.lora.request import LoRARequest
-from vllm_omni.diffusion.model_loader.diffusers_loader import DiffusersPipelineLoader
 from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
 from vllm_omni.lora.utils import stable_lora_int_id
 
@@ -18,36 +19,45 @@ from omni_sm_serve.plugins.lora.layered import LayeredManager
 from omni_sm_serve.plugins.lora.reader import Reader
 from omni_sm_serve.plugins.lora.recompile_limit import raise_recompile_limit
 
+# A pipeline with one of these works with the engine's manager in ways that ours do not know.
+_OWN_ADAPTER_CODE = (
+    "_load_diffusion_lora_adapter",
+    "_bind_diffusion_lora_manager",
+    "_create_diffusion_merged_lora",
+    "diffusion_lora_fixed_adapter",
+)
 # Maps each pipeline to its checkpoint's names and shapes, of which the engine keeps no record.
 _checkpoint_shapes: WeakKeyDictionary[Any, dict[str, tuple[int, ...]]] = WeakKeyDictionary()
 
 
-def patch() -> None:
-    get_all_weights = DiffusersPipelineLoader.get_all_weights
-    init_lora_manager = DiffusionWorker.init_lora_manager
+def check_manager() -> None:
+    """Raises if the engine's worker calls a method of its adapter manager that ours lacks."""
+    called = re.findall(r"lora_manager\.(\w+)\(", inspect.getsource(DiffusionWorker))
+    if missing := sorted({name for name in called if not hasattr(FusedManager, name)}):
+        raise AttributeError(f"its worker calls lora_manager.{missing[0]}, which the plugin does not have")
 
-    @functools.wraps(get_all_weights)
-    def noting_shapes(loader: Any, model: Any, *arguments: Any, **options: Any) -> Iterator[tuple[str, Any]]:
-        shapes = _checkpoint_shapes.setdefault(model, {})
-        for name, tensor in get_all_weights(loader, model, *arguments, **options):
-            shapes[name] = tuple(tensor.shape)
-            yield name, tensor
 
-    @functools.wraps(init_lora_manager)
-    def choosing_a_way(worker: Any) -> None:
-        way, reason = _take_over(worker)
-        worker.omni_sm_way = {"way": way, "reason": reason}
-        if way != "fused":
-            raise_recompile_limit()
-        if way == "engine":
-            init_lora_manager(worker)
-        else:
-            _preload(worker)
+def note_shapes(
+    get_all_weights: Callable[..., Any], loader: Any, model: Any, *arguments: Any, **options: Any
+) -> Iterator[tuple[str, Any]]:
+    shapes = _checkpoint_shapes.setdefault(model, {})
+    for name, tensor in get_all_weights(loader, model, *arguments, **options):
+        shapes[name] = tuple(tensor.shape)
+        yield name, tensor
 
-    DiffusersPipelineLoader.get_all_weights = noting_shapes
-    DiffusionWorker.init_lora_manager = choosing_a_way
-    setattr(DiffusionWorker, WAY_METHOD, lambda worker: worker.omni_sm_way)
-    setattr(DiffusionWorker, PLACE_METHOD, _place)
+
+def choose_manager(init_lora_manager: Callable[..., None], worker: Any) -> None:
+    if worker.lora_manager and worker.lora_manager.pipeline is worker.model_runner.pipeline:
+        return  # the engine may ask again for a pipeline that has its manager
+    way, reason = _take_over(worker)
+    setattr(worker, WAY_METHOD, lambda: {"way": way, "reason": reason})
+    setattr(worker, PLACE_METHOD, functools.partial(_place, worker))
+    if way != "fused":
+        raise_recompile_limit()
+    if way == "engine":
+        init_lora_manager(worker)
+    else:
+        _preload(worker)
 
 
 def _take_over(worker: Any) -> tuple[LoraWay, str]:
@@ -75,7 +85,7 @@ def _why_engine_must_apply(pipeline: Any, config: Any) -> str | None:
     if pipeline is None or config.lora_backend != "peft" or getattr(pipeline, "lora_is_fused", False):
         return "the engine has fused a LoRA permanently, or takes no adapters"
     adapted = {*(getattr(pipeline, "_dit_modules", None) or ()), *(getattr(pipeline, "_lora_components", None) or ())}
-    if hasattr(pipeline, "_load_diffusion_lora_adapter") or not adapted.issubset(DENOISERS):
+    if any(getattr(pipeline, name, None) for name in _OWN_ADAPTER_CODE) or not adapted.issubset(DENOISERS):
         return f"{type(pipeline).__name__} loads adapters in its own way"
     if config.parallel_config.pipeline_parallel_size > 1:
         return "with pipeline parallelism no worker has all layers"

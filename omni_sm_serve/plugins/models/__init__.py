@@ -1,25 +1,36 @@
 """Holds each model family's code that runs inside the engine, in a module of the same name as in `models`.
 
-A module may define any of these functions, and the plugins call those that it has:
+A module may define any of these, and the plugins use those that it has:
 
+    FEATURES                                its own patches and guards, declared as in `plugins/patching.py`
     prepare_request(request, pipeline)      in a diffusion worker, before each render
     speed_up(pipeline, adapters)            in a diffusion worker, once, if it uses CUDA graphs
-    install_speedups()                      in every process of the engine, once, unless CUDA graphs are off
     check_prompt(prompt, sampling, config)  in the API's process, before an autoregressive stage gets a prompt.
                                             It returns the prompt to use, or raises ValueError for a 400
+
+The module itself must not import the engine, so that it loads on any engine. Its wrappers' modules may.
 """
 
 import functools
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any, Literal
+
+from omni_sm_serve.plugins.feature import Feature
+
+
+def hook(family: str, name: Literal["prepare_request", "speed_up", "check_prompt"]) -> Callable[..., Any] | None:
+    """Returns that function of the family's module, if there is one."""
+    return getattr(_module_of(family), name, None)
+
+
+def features_of(family: str) -> tuple[Feature, ...]:
+    return getattr(_module_of(family), "FEATURES", ())
 
 
 @functools.cache
-def hook(
-    family: str, name: Literal["prepare_request", "speed_up", "install_speedups", "check_prompt"]
-) -> Callable[..., Any] | None:
-    """Returns that function of the family's module, if there is one."""
-    module = f"{__name__}.{family}"
-    return getattr(import_module(module), name, None) if find_spec(module) else None
+def _module_of(family: str) -> ModuleType | None:
+    name = f"{__name__}.{family}"
+    return import_module(name) if find_spec(name) else None

@@ -22,5 +22,5 @@ def check_prompt(prompt: Any, sampling: Sequence[Any], config: Any) -> Any:
         raise ValueError("This model only turns text into speech, in a cloned voice. Use /v1/audio/speech.")
     check_values(clip[0], "ref_audio")
     if (size := len((given["prompt"] + transcript).encode())) > _TEXT_BYTES:
-        raise ValueError(f"The prompt, with input and ref_text, has {size:,} bytes of at most {_TEXT_BYTES:,}.")
+        raise ValueError(f"input and ref_text have {size:,} bytes together. The limit is {_TEXT_BYTES:,}.")
     return prompt

@@ -9,8 +9,12 @@ import torch
 from PIL import Image, ImageOps
 
 from omni_sm_serve import models
+from omni_sm_serve.plugin_api import CANCELLATION, STAGES_SWITCH
+from omni_sm_serve.plugins.feature import Feature
 from omni_sm_serve.plugins.speedups import host_time
 
+# `prepare_request` is called by the hooks of cancellation. Without it, an OpenAI mask would edit the wrong pixels.
+FEATURES = (Feature("FLUX.2 masks", STAGES_SWITCH, needs=(CANCELLATION,), guards="flux2"),)
 _WHITE = 250
 
 
@@ -46,7 +50,8 @@ def _white_where_edited(mask: Any) -> Any:
 def speed_up(pipeline: Any, adapters: Any) -> None:
     """Closes the gaps in which the GPU would be idle between two renders."""
     _encode_beside_the_last_render(pipeline, adapters)
-    _wait_without_the_gil(pipeline)
+    if hasattr(pipeline, "_unpack_latents_with_ids"):
+        _wait_without_the_gil(pipeline)
     host_time.claim_until_first_step(pipeline)
 
 

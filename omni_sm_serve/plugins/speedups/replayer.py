@@ -116,8 +116,9 @@ class Replayer:
         if graph.replays not in _CHECKED_REPLAYS:
             return output
         plain = self._predict(inputs)
-        if not _agree(output, plain):
-            self._stop("a replay differed from the plain result")
+        if _agree(output, plain):
+            return output  # so that a seed gives the same image whether or not a replay is checked
+        self._stop("a replay differed from the plain result")
         return plain
 
     def _try_capture(self, key: Hashable, inputs: Inputs) -> None:

@@ -1,11 +1,11 @@
 """Hooks the speed-ups into a diffusion worker, if a CUDA graph is safe for its model and settings."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from vllm_omni.diffusion.attention.layer import Attention
-from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
 
 from omni_sm_serve import models
 from omni_sm_serve.logs import log
@@ -28,28 +28,22 @@ _CONFLICTING_OPTIONS = (
 )
 
 
-def patch() -> None:
-    initialise = DiffusionWorker.__init__
-
-    @functools.wraps(initialise)
-    def with_graphs(worker: Any, *arguments: Any, **options: Any) -> None:
-        initialise(worker, *arguments, **options)
-        if reason := obstacle(worker):
-            _log_not_used(reason)
-            return
-        pipeline = worker.model_runner.pipeline
-        engine_is_here = worker.od_config.distributed_executor_backend in (None, "uni")
-        if engine_is_here and worker.od_config.output_type == "pil":
-            pixels.attach(pipeline)
-        if worker.device.type != "cuda" or torch.version.hip:
-            _log_not_used("the model is not on an NVIDIA GPU")
-        else:
-            attach(pipeline, CudaRecorder(worker.device))
-            family, _ = models.of_pipeline(type(pipeline).__name__)
-            if speed_up := hook(family.name, "speed_up"):
-                speed_up(pipeline, worker.lora_manager)
-
-    DiffusionWorker.__init__ = with_graphs
+def add_graphs(initialise: Callable[..., None], worker: Any, *arguments: Any, **options: Any) -> None:
+    initialise(worker, *arguments, **options)
+    if reason := obstacle(worker):
+        _log_not_used(reason)
+        return
+    pipeline = worker.model_runner.pipeline
+    engine_is_here = worker.od_config.distributed_executor_backend in (None, "uni")
+    if engine_is_here and worker.od_config.output_type == "pil":
+        pixels.attach(pipeline)
+    if worker.device.type != "cuda" or torch.version.hip:
+        _log_not_used("the model is not on an NVIDIA GPU")
+    else:
+        attach(pipeline, CudaRecorder(worker.device))
+        family, _ = models.of_pipeline(type(pipeline).__name__)
+        if speed_up := hook(family.name, "speed_up"):
+            speed_up(pipeline, worker.lora_manager)
 
 
 def _log_not_used(reason: str) -> None:
@@ -60,7 +54,7 @@ def obstacle(worker: Any) -> str | None:
     """Returns why a CUDA graph is not safe for this worker, or None if it is."""
     pipeline, config = worker.model_runner.pipeline, worker.od_config
     for option in _CONFLICTING_OPTIONS:
-        if getattr(config, option) not in (None, False, "none", "auto"):
+        if getattr(config, option, None) not in (None, False, "none", "auto"):
             return f"--{option.replace('_', '-')} is set"
     if config.diffusion_compile_granularity != "regional":  # torch.compile would trace the replayer itself
         return "--diffusion-compile-granularity is not regional"

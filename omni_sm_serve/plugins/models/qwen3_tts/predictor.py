@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from vllm.compilation.cuda_graph import CUDAGraphWrapper
 from vllm_omni.model_executor.models.qwen3_tts.qwen3_tts_talker import Qwen3TTSTalkerForConditionalGeneration
-from vllm_omni.worker.gpu_model_runner import OmniGPUModelRunner
 
 from omni_sm_serve.logs import log
 from omni_sm_serve.plugins.models.qwen3_tts.verify import check_close
@@ -21,19 +20,9 @@ Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 _EPSILON = 1e-10
 
 
-def patch() -> None:
-    set_up = OmniGPUModelRunner._init_talker_mtp
-
-    @functools.wraps(set_up)
-    def with_our_predictor(runner: Any) -> None:
-        set_up(runner)
-        replace_predictor(runner)
-
-    OmniGPUModelRunner._init_talker_mtp = with_our_predictor
-
-
-def replace_predictor(runner: Any) -> None:
+def use_our_predictor(set_up: Callable[..., None], runner: Any) -> None:
     """Gives a runner's talker the `CachedPredictor`, if the talker runs as a CUDA graph."""
+    set_up(runner)
     talker, graphs = runner.get_model(), getattr(runner, "talker_mtp", None)
     if not isinstance(talker, Qwen3TTSTalkerForConditionalGeneration) or not isinstance(graphs, CUDAGraphWrapper):
         return

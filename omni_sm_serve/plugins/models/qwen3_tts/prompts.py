@@ -1,18 +1,19 @@
 """Refuses the requests for which Qwen3-TTS's talker would raise an error, as that ends its stage for all callers."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from omni_sm_serve.plugins.models.inputs import check_values
 
+PROMPT_KEYS = ("text", "speaker", "ref_audio", "voice_clone_prompt", "x_vector_only_mode")
 # A hash of the clip. The talker caches its features by that.
 _CLIP = "_qwen3_tts_ref_audio_cache_key"
 _RATES = range(1024, 200_001)  # the talker needs 1,024 samples, and the engine takes clips from one second
 
 
 def check_prompt(prompt: Any, sampling: Sequence[Any], config: Any) -> Any:
-    _always_send_clips()
     given = prompt.get("additional_information") if isinstance(prompt, Mapping) else None
     if not given or not _first(given, "text"):
         raise ValueError("This model only turns text into speech. Use /v1/audio/speech.")
@@ -68,22 +69,17 @@ def _checked_clone(given: Mapping[str, Any], config: Any) -> Mapping[str, Any]:
 def _check_precomputed(given: Mapping[str, Any]) -> None:
     """Raises if a precomputed voice is asked for in another mode than its own. Only the in-context mode has codes."""
     if bool(_first(given, "x_vector_only_mode")) == ("ref_code_length" in given):
-        raise ValueError("This voice was precomputed for the other mode. Leave x_vector_only_mode out.")
+        raise ValueError("This voice was precomputed with another x_vector_only_mode. Leave that field out.")
 
 
-def _check_clip(samples: list[float], rate: int) -> None:
+def _check_clip(samples: Any, rate: int) -> None:
+    if isinstance(samples, Mapping):  # later engines pack the array
+        samples = np.frombuffer(samples["data"], samples["dtype"]).reshape(samples["shape"])
     check_values(samples, "ref_audio")
     if rate not in _RATES:
         raise ValueError(f"ref_audio has {rate:,} samples a second. The model takes {_RATES[0]:,} to {_RATES[-1]:,}.")
 
 
-@functools.cache
-def _always_send_clips() -> None:
-    """Makes the engine send the clip with every request, as the stage dies if one that it lacks is left out.
-
-    The engine leaves out a clip that it believes the talker to have cached. That belief is wrong with several replicas,
-    and after a refused request has kept a clip fresh in the API's cache alone.
-    """
-    from vllm_omni.entrypoints.openai.serving_speech import OmniOpenAIServingSpeech as Speech
-
-    Speech._mark_ref_audio_artifact_ready_for_request = Speech._discard_ref_audio_artifact_warmup
+def forget_clip(_: Callable[..., None], speech: Any, request_id: str) -> None:
+    """Keeps the engine from noting a clip as cached, so that it sends the clip with every request."""
+    speech._discard_ref_audio_artifact_warmup(request_id)

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.sampling_params import RequestOutputKind
-from vllm_omni.model_executor.models.qwen3_tts.tokenizer_12hz import modeling_qwen3_tts_tokenizer_v2 as modeling
-from vllm_omni.model_executor.stage_input_processors import qwen3_tts as talker_output
 from vllm_omni.model_executor.stage_input_processors.chunk_size_utils import parse_chunk_ramp
 
 from omni_sm_serve.logs import log
@@ -19,29 +17,23 @@ from omni_sm_serve.plugins.models.qwen3_tts.verify import check_close
 _STREAM = "omni_sm_stream"
 
 
-def patch() -> None:
-    decoder_class = modeling.Qwen3TTSTokenizerV2Decoder
-    enable_cudagraph, send_chunk = decoder_class.enable_cudagraph, talker_output.talker2code2wav_async_chunk
+def use_our_codec(enable_cudagraph: Callable[..., None], decoder: Any, **options: Any) -> None:
+    if options["async_chunk"]:
+        try:
+            attach(decoder, functools.partial(_as_cuda_graph, torch.cuda.graph_pool_handle()))
+            log.info("The codec decodes each frame once, in CUDA graphs.")
+            return
+        except Exception as error:
+            log.warning("The engine's own codec is used, which is slower, because ours failed: %r", error)
+    enable_cudagraph(decoder, **options)
 
-    @functools.wraps(enable_cudagraph)
-    def enable_ours(decoder: Any, **options: Any) -> None:
-        if options["async_chunk"]:
-            try:
-                attach(decoder, functools.partial(_as_cuda_graph, torch.cuda.graph_pool_handle()))
-                log.info("The codec decodes each frame once, in CUDA graphs.")
-                return
-            except Exception as error:
-                log.warning("The engine's own codec is used, which is slower, because ours failed: %r", error)
-        enable_cudagraph(decoder, **options)
 
-    @functools.wraps(send_chunk)
-    def send_in_fitting_chunks(transfer_manager: Any, multimodal_output: Any, request: Any, **options: Any) -> Any:
-        settings = transfer_manager.connector.config
-        transfer_manager._ramp_parsed = ramp_for(request, settings.get("extra", settings))
-        return send_chunk(transfer_manager, multimodal_output, request, **options)
-
-    decoder_class.enable_cudagraph = enable_ours
-    talker_output.talker2code2wav_async_chunk = send_in_fitting_chunks
+def send_in_fitting_chunks(
+    send: Callable[..., Any], transfer_manager: Any, multimodal_output: Any, request: Any, **options: Any
+) -> Any:
+    settings = transfer_manager.connector.config
+    transfer_manager._ramp_parsed = ramp_for(request, settings.get("extra", settings))
+    return send(transfer_manager, multimodal_output, request, **options)
 
 
 def ramp_for(request: Any, settings: dict[str, Any]) -> list[int] | None:
@@ -62,8 +54,7 @@ def attach(decoder: Any, capture: Capture) -> None:
     def decode(codes: Tensor, lengths: list[int], caches: list[dict[str, Any]], **options: Any) -> Any:
         if any(cache.get("_is_dummy_run") for cache in caches):
             return decode_as_before(codes, lengths, caches=caches, **options)
-        # A cloned voice's first chunk begins with the codes of its clip, which are only context.
-        context = [0 if _STREAM in cache else cache["prefix_frames"] for cache in caches]
+        context = [0 if _STREAM in cache else _unheard_frames(cache) for cache in caches]
         for cache in caches:  # the engine drops a request's cache when the request ends
             cache[_STREAM] = cache.get(_STREAM) or codec.new_stream()
         chunks = [codes[row, :, :length] for row, length in enumerate(lengths)]
@@ -71,6 +62,15 @@ def attach(decoder: Any, capture: Capture) -> None:
         return [sound[frames * decoder.total_upsample :] for sound, frames in zip(sounds, context, strict=True)]
 
     decoder.batched_chunked_decode = torch.inference_mode()(decode)
+
+
+def _unheard_frames(cache: dict[str, Any]) -> int:
+    """Returns how many frames at the start of a request's first chunk are only context.
+
+    They are the codes of a cloned voice's clip. Without a clip, the engine's second model runner has the talker itself
+    send the sound of the first frame.
+    """
+    return int(cache["prefix_frames"] or cache.get("skip_first_audio", False))
 
 
 def _own_copy(decoder: Any) -> Any:
