@@ -33,7 +33,12 @@ _SECRETS = ("SM_VLLM_API_KEY", "VLLM_API_KEY")
 _MODEL_MOUNTS = (Path("/opt/ml/models"), Path("/opt/ml/additional-model-data-sources"))
 PATH_MAX = 4096
 # What OMNI_SM_CPU=true means to the engine. Not VLLM_TARGET_DEVICE=cpu: with that, vLLM passes over our platform.
-CPU_ENVIRONMENT = {"TORCH_COMPILE_DISABLE": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+CPU_ENVIRONMENT = {
+    "TORCH_COMPILE_DISABLE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # each stage would start two processes that compile CUDA code
+}
 
 
 def _one_or_json_list(text: str) -> Any:

@@ -60,6 +60,8 @@ class _CancelOnDisconnect(Interruptible):
             self._stop_watching()
 
     async def _receiving(self) -> Message:
+        # A handler that reads on after the body watches for itself, in a task that our cancelling would leave behind.
+        self._stop_watching()
         message = await self._receive()
         if message["type"] == "http.request" and not message.get("more_body"):
             self._watcher = self.watch(self._receive)

@@ -46,6 +46,12 @@ _CPU = Feature(
             f"{_OURS}.cpu.diffusion:return_results_without_a_stream",
             "A worker in its own process, as under tensor parallelism, copies its results on a second CUDA stream.",
         ),
+        Patch(
+            "vllm.v1.worker.block_table:BlockTable.compute_slot_mapping",
+            "(self, num_reqs, query_start_loc, positions)",
+            f"{_OURS}.cpu.attention:map_slots",
+            "vLLM's stand-in for this kernel on a CPU is compiled code that its CUDA wheel lacks.",
+        ),
     ),
 )
 _FUSING = Feature(

@@ -44,7 +44,7 @@ def stopping_a_render(client):
     [
         on("image", IMAGES, {}, marks=pytest.mark.newest),
         on("image", CHAT, {"messages": chat_about(), "prompt": None}, marks=pytest.mark.newest),
-        on("edit", EDITS, {"image": b64(png())}),
+        on("edit", EDITS, {"image": b64(png())}, marks=pytest.mark.newest),
         on("video", SYNC, CLIP, marks=pytest.mark.newest),
         on("audio", "/v1/audio/generate", {"input": "rain", "audio_length": 2}),
     ],

@@ -8,6 +8,13 @@ from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, AttentionType
 
 
+def map_slots(_: object, table: Any, num_reqs: int, query_start_loc: Tensor, positions: Tensor) -> None:
+    """Writes into the block table's `slot_mapping` the row of the key-value cache for each scheduled token."""
+    request = torch.repeat_interleave(query_start_loc[: num_reqs + 1].diff().long())
+    at, size = positions[: len(request)], table.block_size
+    table.slot_mapping.gpu[: len(request)] = table.block_table.gpu[request, at // size] * size + at % size
+
+
 class PagedBackend(AttentionBackend):  # type: ignore[misc]
     supported_dtypes = (torch.bfloat16, torch.float16, torch.float32)
 
