@@ -62,11 +62,13 @@ def _run_call(outcome: Future[T], call: Callable[[], T]) -> None:
 _on_body = _Threads(1, "omni-sm-body").run
 # Each kind of work has its own pool, so that a stalled mount or bucket holds up only the requests that need it.
 on_disk = _Threads(4, "omni-sm-disk").run
-# Pillow and FFmpeg let go of the GIL. Two, as each may hold a decoded image of the largest size.
+# Pillow and FFmpeg let go of the GIL. Large files have their own threads, so that small ones pass them.
 on_media = _Threads(2, "omni-sm-media").run
+on_large_media = _Threads(2, "omni-sm-large").run  # each may hold a decoded image of the largest size
 on_results = _Threads(4, "omni-sm-results").run
 on_s3 = _Threads(S3_TRANSFERS, "omni-sm-s3").run
 on_store = _Threads(S3_TRANSFERS, "omni-sm-store").run
+on_heartbeat = _Threads(4, "omni-sm-beat").run
 
 
 async def offload(size: int, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

@@ -1,7 +1,7 @@
 """Finds out what the running engine and its model can do. The engine registers every route for every model."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal
@@ -10,13 +10,16 @@ from omni_sm_serve import models
 from omni_sm_serve.models.family import Traits
 from omni_sm_serve.plugin_api import (
     ABILITIES_METHOD,
+    ALL_MODELS,
     AUTOREGRESSIVE,
+    LARGE_PARTS,
     STAGES_SWITCH,
     SWITCH,
     WITH_NAMED_ADAPTERS,
     LoraWay,
     ask_workers,
     fusing_obstacle,
+    is_applied,
     missing_guards,
     way_of_workers,
 )
@@ -63,6 +66,8 @@ class EngineProfile:
     kind: Literal["diffusion", "autoregressive", "mixed", "unknown"] = "unknown"
     main_route: str | None = None
     mixed_references: bool = False
+    # Whether the plugin has lifted the limit on a form's text parts.
+    takes_large_parts: bool = False
     batch_size: int = 1
     replicas: int = 1
     lora_backend: str | None = None
@@ -91,6 +96,15 @@ class EngineFacts:
     # The engine's OpenAPI document, and from it the fields of each path's body.
     schema: dict[str, Any] = field(default_factory=dict)
     field_names: dict[str, frozenset[str]] = field(default_factory=dict)
+    # The rate in the header of the warm-up's WAV.
+    heard_sample_rate: int | None = None
+
+    def sample_rate_for(self, fields: Mapping[str, Any]) -> int | None:
+        """Returns the rate of the speech that a request with these fields gets, if that is known."""
+        asked = fields.get("sample_rate")
+        if isinstance(asked, int) and "sample_rate" in self.field_names.get("/v1/audio/speech", ()):
+            return asked
+        return self.profile.abilities.sample_rate or self.heard_sample_rate
 
 
 def engine_version() -> str | None:
@@ -128,13 +142,14 @@ async def read_profile(state: Any) -> EngineProfile | None:
     abilities = await _abilities(state, setting, outputs, config, is_diffusion=diffusion == [True])
     takes_named_adapters = getattr(first_stage, "lora_config", None) is not None
     kinds = {models.of_pipeline(pipeline)[0].name, models.of_model_type(getattr(config, "model_type", None)).name}
-    kinds |= {AUTOREGRESSIVE} if first_stage else set()
+    kinds |= {ALL_MODELS, AUTOREGRESSIVE} if first_stage else {ALL_MODELS}
     kinds |= {WITH_NAMED_ADAPTERS} if takes_named_adapters else set()
     return EngineProfile(
         version=engine_version(),
         kind="diffusion" if diffusion == [True] else "mixed" if any(diffusion) else "autoregressive",
         main_route=_main_route(outputs, pipeline, abilities),
         mixed_references=bool(setting("supports_mixed_reference_inputs")),
+        takes_large_parts=is_applied(LARGE_PARTS),
         batch_size=int(setting("max_num_seqs", 1)),
         replicas=max((pool.num_replicas for pool in getattr(engine, "stage_pools", ())), default=1),
         lora_backend=setting("lora_backend", "peft"),

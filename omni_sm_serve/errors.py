@@ -116,7 +116,11 @@ class StoreError(BadGatewayError):
 
 
 class BucketRefusalError(BadGatewayError):
-    """S3 refuses a location that the caller named, and a retry will not help."""
+    """S3 refuses a call, and a retry will not help."""
+
+
+class StoreRefusalError(StoreError, BucketRefusalError):
+    pass
 
 
 class UnavailableError(RequestError):

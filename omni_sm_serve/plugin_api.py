@@ -15,6 +15,7 @@ SWITCH = "OMNI_SM_FUSE_LORA"
 GRAPHS_SWITCH = "OMNI_SM_CUDA_GRAPHS"
 STAGES_SWITCH = "OMNI_SM_GUARD_STAGES"
 STALL_SETTING = "OMNI_SM_STALL_TIMEOUT"
+JOB_SETTING = "OMNI_SM_JOB_TIMEOUT"
 CPU_SWITCH = "OMNI_SM_CPU"
 MISSING_GUARDS_SETTING = "OMNI_SM_ALLOW_MISSING_GUARDS"
 # The name of our entry points, which VLLM_PLUGINS must list if it is set.
@@ -23,7 +24,9 @@ PLUGIN_NAME = "omni_sm_serve"
 FUSING = "fused adapters"
 CANCELLATION = "cancellation"
 REQUEST_CHECKS = "request checks"
+LARGE_PARTS = "large form parts"
 # The kinds of model that a guard can be for, besides a family.
+ALL_MODELS = "all models"
 AUTOREGRESSIVE = "autoregressive models"
 WITH_NAMED_ADAPTERS = "autoregressive models with adapters"
 # This path stands for an adapter that the workers make up, with which the warm-up proves that fusing works.
@@ -65,6 +68,10 @@ class FeatureStatus:
 # The features that are switched on in this process, by name. `plugins.patching` fills it.
 statuses: dict[str, FeatureStatus] = {}
 _NOT_LOADED = f"the engine has not loaded the plugin (VLLM_PLUGINS must list {PLUGIN_NAME}, if it is set)"
+
+
+def is_applied(feature: str) -> bool:
+    return feature in statuses and not statuses[feature].obstacle
 
 
 def fusing_obstacle(*, switched_on: bool, found: Mapping[str, FeatureStatus] = statuses) -> str | None:

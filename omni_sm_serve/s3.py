@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 SCHEME = "s3://"
+# A conditional write or delete gets one of these codes if the object is not as it expected.
+CHANGED = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 Verb = Literal["read", "write", "delete", "list"]
 
 _URI = re.compile(rf"{SCHEME}([^/\s]+)(?:/(.*))?")

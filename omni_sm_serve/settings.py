@@ -24,7 +24,7 @@ from pydantic import (
 from omni_sm_serve import s3
 from omni_sm_serve.errors import SettingsError
 from omni_sm_serve.logs import log
-from omni_sm_serve.plugin_api import CPU_SWITCH, STALL_SETTING
+from omni_sm_serve.plugin_api import CPU_SWITCH, JOB_SETTING, STALL_SETTING
 
 _OURS = "OMNI_SM_"
 _ENGINE = "SM_VLLM_"
@@ -32,11 +32,11 @@ _SECRETS = ("SM_VLLM_API_KEY", "VLLM_API_KEY")
 # Where SageMaker mounts inference components and extra data channels.
 _MODEL_MOUNTS = (Path("/opt/ml/models"), Path("/opt/ml/additional-model-data-sources"))
 PATH_MAX = 4096
+# With these, the engine's processes talk to each other on loopback.
+ONE_HOST_ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 # What OMNI_SM_CPU=true means to the engine. Not VLLM_TARGET_DEVICE=cpu: with that, vLLM passes over our platform.
-CPU_ENVIRONMENT = {
+CPU_ENVIRONMENT = ONE_HOST_ENVIRONMENT | {
     "TORCH_COMPILE_DISABLE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
     "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # each stage would start two processes that compile CUDA code
 }
 
@@ -148,6 +148,10 @@ class Settings(BaseModel):
     max_steps: int = Field(1000, ge=1, alias="OMNI_SM_MAX_STEPS")
     max_frames: int = Field(2000, ge=1, alias="OMNI_SM_MAX_FRAMES")
     max_outputs: int = Field(64, ge=1, alias="OMNI_SM_MAX_OUTPUTS")
+    max_work: float = Field(200, gt=0, alias="OMNI_SM_MAX_WORK")
+    job_timeout: float = Field(7200, gt=0, alias="OMNI_SM_JOB_TIMEOUT")
+    realtime: bool = Field(False, alias="OMNI_SM_REALTIME")
+    many_instances: bool = Field(False, alias="OMNI_SM_MANY_INSTANCES")
     request_timeout: float | None = Field(None, gt=0, alias="OMNI_SM_REQUEST_TIMEOUT")
     socket_idle_timeout: float = Field(300, ge=0, alias="OMNI_SM_SOCKET_IDLE_TIMEOUT")
     stall_timeout: float = Field(900, ge=0, alias="OMNI_SM_STALL_TIMEOUT")
@@ -274,8 +278,10 @@ def cpu_requested() -> bool:
     return switched_on(CPU_SWITCH)
 
 
-def stall_timeout() -> float:
-    return Settings.from_env({STALL_SETTING: os.environ.get(STALL_SETTING, "")}).stall_timeout
+def render_timeouts() -> tuple[float, float]:
+    """Returns the seconds for which a render may stall and a job may run, for the engine's process."""
+    settings = Settings.from_env({name: os.environ.get(name, "") for name in (STALL_SETTING, JOB_SETTING)})
+    return settings.stall_timeout, settings.job_timeout
 
 
 def switched_on(name: str) -> bool:

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from omni_sm_serve.aws.runtime.bodies import attach_files, to_json
+from omni_sm_serve.aws.runtime.bodies import attach_files, file_named, to_json
 from omni_sm_serve.aws.runtime.transport import Request
 from omni_sm_serve.errors import BadRequestError, InvocationError, quoted
 from omni_sm_serve.protocol.attributes import parse_attributes
 from omni_sm_serve.protocol.routes import canonical
+from omni_sm_serve.settings import inside
 
 _UNDECODED = re.compile(r"[\x00\udc80-\udcff]")
 _NAME_CHARS = 60
@@ -40,7 +41,7 @@ class Line:
 
 def read_lines(file: Path, route: str, attributes: str, component: str | None) -> list[Line]:
     texts = _read_text(file).split("\n")
-    reader = _LineReader(route, attributes, component)
+    reader = _LineReader(route, attributes, component, (Path.cwd().resolve(), file.parent.resolve()))
     lines = [reader.read(number, text) for number, text in enumerate(texts, 1) if text.strip(" \t\0\x1a")]
     if not lines:
         raise InvocationError(f"{file} holds no request.")
@@ -59,7 +60,8 @@ def _read_text(file: Path) -> str:
 
 
 class _LineReader:
-    def __init__(self, route: str, attributes: str, component: str | None) -> None:
+    def __init__(self, route: str, attributes: str, component: str | None, folders: tuple[Path, ...]) -> None:
+        self._folders = folders
         self._component = [component] if component else []
         self._route = route
         self._attributes = attributes
@@ -86,13 +88,22 @@ class _LineReader:
             raise InvocationError("output cannot hold a double quote.")
         line.attributes = ",".join(filter(None, (self._attributes, output and f'output="{output}"')))
         self._claim_output(line)
-        line.body = attach_files(fields)
+        line.body = attach_files(fields, locate=self._allowed_file)
         header = Request(line.route, attributes=line.attributes).custom_attributes
         request = json.dumps([line.id, header, json.loads(to_json(line.body)), *self._component], sort_keys=True)
         digest = _digest(request)
         self._repeats[digest] += 1  # without a seed, a repeated line asks for another result
         line.key = _digest(f"{digest}{self._repeats[digest]}")
         line.name = f"{line.number:05}~{line.key[:8]}" if line.id is None else _file_name(str(line.id))
+
+    def _allowed_file(self, value: str) -> Path:
+        """Returns the file that "@FILE" names. A batch file may come from anyone, so it cannot send just any file."""
+        if inside(str(path := file_named(value)), self._folders) is None:
+            raise InvocationError(
+                f"{quoted(value)} is outside the current folder and the batch file's. Copy it into one of them, or "
+                "run the command from a folder above it."
+            )
+        return path
 
     def _claim_output(self, line: Line) -> None:
         output = parse_attributes(line.attributes).output

@@ -54,7 +54,8 @@ class Manifest:
 
     def is_done(self, line: Line) -> bool:
         entry = self._entries.get(line.key, {})
-        return entry.get("status") == "done" and all((self._folder / name).is_file() for name in entry["files"])
+        files = (self._folder / name for name in entry.get("files", ()))
+        return entry.get("status") == "done" and all(file.is_file() and file.stat().st_size for file in files)
 
     def save(self, line: Line, media: Sequence[Media], *, is_whole: bool) -> list[str]:
         """Writes the media and returns the file names.

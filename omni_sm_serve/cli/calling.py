@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import json
 import os
+import re
+import shlex
 import sys
 import tempfile
 import threading
@@ -211,6 +213,9 @@ def batch(
 def proxy(
     target: Target,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port on 127.0.0.1. 0 takes a free one.")] = 8000,
+    key: Annotated[
+        str | None, typer.Option(help="The key that callers must send, or 'none'. By default it is random.")
+    ] = None,
     mode: KindOption = EndpointKind.realtime,
     s3_input: S3Input = None,
     timeout: Timeout = 3600,
@@ -220,13 +225,18 @@ def proxy(
 ) -> None:
     """Serve OpenAI's API and a playground on this machine, in front of an endpoint or a container."""
     from omni_sm_serve.aws import Client
-    from omni_sm_serve.proxy.app import Proxy, Upstream
+    from omni_sm_serve.proxy.app import Proxy, Upstream, new_key
     from omni_sm_serve.proxy.server import serving
 
     _check_s3_input(s3_input, mode)
     client = Client(target, region=region, timeout=timeout, api_key=api_key, component=component)
     upstream = Upstream(target, mode is EndpointKind.asynchronous, s3_input, region, component)
-    with contextlib.suppress(KeyboardInterrupt), signals_as_ctrl_c(), serving(Proxy(client, upstream), port) as url:
-        print(f"Playground: {url}/")
-        print(f"For OpenAI's clients: export OPENAI_BASE_URL={url}/v1 OPENAI_API_KEY=unused", flush=True)
+    if key is not None and not re.fullmatch(r"[!-~]+", key):
+        raise typer.BadParameter("It takes printable ASCII without spaces, or 'none'.", param_hint="--key")
+    key = None if key == "none" else key or new_key()
+    app = Proxy(client, upstream, key)
+    with contextlib.suppress(KeyboardInterrupt), signals_as_ctrl_c(), serving(app, port) as url:
+        print(f"Playground: {app.playground_at(url)}")
+        variables = f"OPENAI_BASE_URL={url}/v1 OPENAI_API_KEY={shlex.quote(key or 'unused')}"
+        print(f"For OpenAI's clients: export {variables}", flush=True)
         threading.Event().wait()

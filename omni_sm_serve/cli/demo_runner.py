@@ -20,7 +20,7 @@ from omni_sm_serve.aws import Client
 from omni_sm_serve.engine_info import engine_version
 from omni_sm_serve.errors import OmniError, install_hint
 from omni_sm_serve.progress import ProgressReporter, reporting
-from omni_sm_serve.proxy.app import Proxy, Upstream
+from omni_sm_serve.proxy.app import Proxy, Upstream, new_key
 from omni_sm_serve.proxy.server import serving
 from omni_sm_serve.serve.child import LaunchedServer
 
@@ -87,8 +87,9 @@ def run_demo(modality: str, *, model: str | None, out: Path, port: int | None, s
 
 
 def _stay(server: LaunchedServer) -> None:
-    with serving(Proxy(Client(server.url), Upstream(server.url)), 0) as url, contextlib.suppress(KeyboardInterrupt):
-        _console.print(f"Playground: {url}/")
+    proxy = Proxy(Client(server.url), Upstream(server.url), new_key())
+    with serving(proxy, 0) as url, contextlib.suppress(KeyboardInterrupt):
+        _console.print(f"Playground: {proxy.playground_at(url)}")
         _console.print(f"Still serving at {server.url}. Ctrl-C stops it.")
         server.process.wait()
         raise OmniError(f"The server stopped. {server.last_message()}")

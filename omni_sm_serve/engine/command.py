@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from omni_sm_serve import models, plugin_api
 from omni_sm_serve.errors import SettingsError
 from omni_sm_serve.logs import log
-from omni_sm_serve.settings import CPU_ENVIRONMENT, Settings
+from omni_sm_serve.settings import CPU_ENVIRONMENT, ONE_HOST_ENVIRONMENT, Settings
 
 _REPORTER = "omni_sm_serve.engine.reporter.ProfileReporter"
 # Read by `serve` itself, or handed over in another way.
@@ -33,6 +33,7 @@ _LORA_FLAGS = frozenset(
 _TAKES_AS_WRITTEN = frozenset({"allowed-origins", "allowed-methods", "allowed-headers", "chat-template"})
 # The gateway, be it AWS's or ours, is already in front of the engine.
 _GATEWAYS = ("omni_sagemaker_serve.", "omni_sm_serve.SageMakerMiddleware")
+_OF_SEVERAL_HOSTS = frozenset({"omni-master-address", "master-addr", "nnodes", "data-parallel-address", "ray-address"})
 _SPARE_ADAPTERS = 4  # room for POST /adapters
 _MAX_CACHED_ADAPTERS = 64
 KEEP_ALIVE_SECONDS = 3600
@@ -122,12 +123,18 @@ def _lora_arguments(settings: Settings, version: str) -> Iterator[str]:
         yield str(max(settings.max_loras, min(len(settings.adapter_sources) + _SPARE_ADAPTERS, _MAX_CACHED_ADAPTERS)))
 
 
+def _spans_hosts(settings: Settings) -> bool:
+    options = settings.engine_options
+    return settings.headless or "ray" in options.values() or not _OF_SEVERAL_HOSTS.isdisjoint(options)
+
+
 def _environment(settings: Settings, version: str, scratch: str, environ: Mapping[str, str]) -> dict[str, str]:
     """Returns the engine's environment, in which the user's own variables win over our defaults."""
     defaults = {
         "PYTHONUNBUFFERED": "1",
         "VLLM_LOGGING_COLOR": "0",
         "VLLM_RPC_BASE_PATH": scratch,  # its socket files go when the scratch directory does
+        **({} if _spans_hosts(settings) else ONE_HOST_ENVIRONMENT),
         **(CPU_ENVIRONMENT if settings.cpu else {}),
     }
     if not environ.keys() & {"DO_NOT_TRACK", "VLLM_DO_NOT_TRACK"}:

@@ -15,7 +15,6 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from omni_sm_serve.engine.fingerprint import fingerprint
-from omni_sm_serve.errors import StartupError
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol.limits import MIB
 from omni_sm_serve.settings import Settings
@@ -47,7 +46,6 @@ class CompileCache:
         # Whether the engine begins with files, be they from the store or left on this disk.
         self._is_inherited = False
         self._has_served = False
-        self._has_failed = False
         self._is_discarded = False
 
     def restore(self, settings: Settings, version: str) -> dict[str, str]:
@@ -69,19 +67,9 @@ class CompileCache:
             self._is_inherited = os.path.exists(folder)
         return {variable: str(folder / name) for variable, name in CACHES.items()}
 
-    def note_failed_warm_up(self) -> None:
-        """Fails the start if the cache may be the cause, and otherwise keeps the cache out of the store.
-
-        The server would go on to serve, and a damaged kernel would fail every request.
-        """
-        if self.may_be_at_fault:
-            raise StartupError("The engine failed in the warm-up.")
-        log.warning("The compile cache is not stored, as the engine failed in the warm-up. See OMNI_SM_WARMUP.")
-        self._has_failed = True
-
     def note_ready(self) -> None:
         self._has_served = True
-        if self._folder and not (self._is_stored or self._has_failed):
+        if self._folder and not self._is_stored:
             _in_background(self._save, self._folder)
 
     @property

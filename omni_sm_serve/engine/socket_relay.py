@@ -53,6 +53,7 @@ async def _to_engine(engine: ClientConnection, receive: Receive) -> None:
         with contextlib.suppress(ConnectionClosed):
             while (message := await receive())["type"] == "websocket.receive":
                 await engine.send(message["text"] if message.get("text") is not None else message["bytes"])
+                del message  # or an idle socket would hold its last one
             code, reason = _sendable(message.get("code", 1005)), message.get("reason") or ""
     finally:
         await engine.close(code, reason)

@@ -1,16 +1,18 @@
 """Builds and connects the components that the HTTP and WebSocket apps share."""
 
+import asyncio
 from collections.abc import Callable
+from weakref import WeakValueDictionary
 
 from starlette.types import ASGIApp
 
 from omni_sm_serve import plugin_api
 from omni_sm_serve.adapters.registry import Registry
-from omni_sm_serve.concurrency import on_disk
+from omni_sm_serve.concurrency import on_disk, on_heartbeat
 from omni_sm_serve.errors import StartupError
 from omni_sm_serve.gateway.auth import ApiKeys
+from omni_sm_serve.gateway.jobs.heartbeats import Heartbeats
 from omni_sm_serve.gateway.jobs.runner import JobRunner
-from omni_sm_serve.gateway.jobs.store_watch import StoreWatch
 from omni_sm_serve.gateway.jobs.stored_jobs import Jobs
 from omni_sm_serve.gateway.lora.select import Selector
 from omni_sm_serve.gateway.metrics import Metrics
@@ -52,16 +54,21 @@ class Core:
         self.metrics = Metrics()
         self.backlog = Backlog(settings.max_queue)
         self.budget = BodyBudget(settings.max_body_bytes)
+        # Records have their own, as they would otherwise wait for the bytes that their bodies hold until they are done.
+        self.record_budget = BodyBudget(settings.max_body_bytes, bodies=2)
+        self.adapter_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.admission: Admission | None = None
-        self.on_failed_warm_up: Callable[[], None] = lambda: None
         self.store: AsyncStore | None = None
         self.voices: Voices | None = None
         self.job_runner: JobRunner | None = None
         if settings.store:
             self.store = AsyncStore(settings.store, settings.max_body_bytes)
             self.voices = Voices(self.store, self.engine, self.in_flight)
-            watch = StoreWatch(self.store, lambda: not model_support.route_obstacle(VIDEO_JOBS, self.facts.profile))
-            jobs = Jobs(self.store, watch, settings.video_seconds)
+            heartbeats = Heartbeats(
+                self.store.in_threads(on_heartbeat),
+                lambda: not model_support.route_obstacle(VIDEO_JOBS, self.facts.profile),
+            )
+            jobs = Jobs(self.store, heartbeats, settings.video_seconds)
             self.job_runner = JobRunner(
                 jobs, self.engine, self.in_flight, self.s3_media, self.metrics, settings.max_queue
             )
@@ -105,5 +112,3 @@ class Core:
             await self.voices.sync_with_engine()
         self._reset_engine_state()
         await Warmup(self.selector, self.fact_loader, self.runner, self.verifier, self.precompiler).run()
-        if self.runner.has_failed:
-            self.on_failed_warm_up()

@@ -12,9 +12,11 @@ from omni_sm_serve.errors import CallerLeftError, ConflictError
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange, playback
 from omni_sm_serve.gateway.queue.admission import Admission
-from omni_sm_serve.gateway.request import ignored_fields, model_support
+from omni_sm_serve.gateway.queue.in_flight import Work
+from omni_sm_serve.gateway.request import model_support
 from omni_sm_serve.gateway.request.call import CheckedRequest, EngineRequest
 from omni_sm_serve.gateway.responder import Responder
+from omni_sm_serve.protocol import limits
 
 # These headers describe the caller's body, and not the one that the engine gets.
 _STALE_HEADERS = (b"content-length", b"transfer-encoding", b"expect", b"accept-encoding")
@@ -41,8 +43,21 @@ async def read_and_check(core: Core, exchange: Exchange) -> CheckedRequest:
     body = await exchange.read_body(core.settings.max_body_bytes)
     checked = await exchange.unless_left(core.pipeline.check(exchange.call, body, exchange.reservation, exchange.entry))
     if exchange.entry.ignored_fields:
-        exchange.responder.custom_attributes = ignored_fields.attribute(exchange.entry.ignored_fields)
+        exchange.responder.ignored_fields = exchange.entry.ignored_fields
+    if checked.is_stream:
+        set_deadline(core, exchange.work, is_stream=True)
     return checked
+
+
+def set_deadline(core: Core, work: Work, *, is_stream: bool) -> None:
+    """Bounds the wait for a reply to begin. Only the caller can say that a call is for a stream."""
+    if seconds := core.settings.request_timeout:
+        work.set_deadline(seconds, "OMNI_SM_REQUEST_TIMEOUT")
+    elif core.settings.realtime and is_stream:
+        work.set_deadline(limits.REALTIME_STREAM_SECONDS, "SageMaker's limit for a response stream")
+    elif core.settings.realtime:
+        origin = "SageMaker's limit; a response stream has 8 minutes with the custom attribute stream=true"
+        work.set_deadline(limits.REALTIME_SECONDS, origin)
 
 
 async def stream(core: Core, exchange: Exchange, request: EngineRequest) -> None:
@@ -125,6 +140,7 @@ async def _send(core: Core, exchange: Exchange, request: EngineRequest, receive:
 
     if call.route.renders or selected:
         core.metrics.use_adapter(selected.adapter.id if selected else None)
+    exchange.responder.sample_rate = request.sample_rate
     exchange.work.running = True
     exchange.entry.sent_at = time.monotonic()
     scope = core.engine.scope_for(call, exchange.scope, _headers(request, size))

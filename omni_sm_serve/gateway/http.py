@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from omni_sm_serve import logs
 from omni_sm_serve.errors import BadGatewayError, CallerLeftError, RequestError, UnexpectedError
-from omni_sm_serve.gateway import metrics
+from omni_sm_serve.gateway import forward, metrics
 from omni_sm_serve.gateway.access_log import LogEntry
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
@@ -34,7 +34,8 @@ class HttpApp:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._answer(Call.from_scope(scope), scope, receive, send)
 
-    async def _answer(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, call: Call, scope: Scope, receive: Receive, send: Send) -> str | None:
+        """Answers a request or a record. Returns the gateway's own error, if it gave one."""
         entry, responder = LogEntry(call), Responder(send)
         try:
             call = self._route(entry)
@@ -49,6 +50,7 @@ class HttpApp:
             await responder.fail(UnexpectedError())
         finally:
             self._finish(entry, responder)
+        return responder.error
 
     def _route(self, entry: LogEntry) -> Call:
         """Returns the routed call, and checks the API key.
@@ -80,7 +82,9 @@ class HttpApp:
             core.s3_media.check_output(call.attributes.output, call.route, call.method)
             output_format.format_of_output(call.route, call.attributes.output)
         handler = self._handlers.get((call.route, call.method), default.pass_on)
-        with core.in_flight.begin(core.settings.request_timeout) as work, ByteReservation(core.budget) as reservation:
+        budget = core.record_budget if call.is_record else core.budget
+        with core.in_flight.begin() as work, ByteReservation(budget) as reservation:
+            forward.set_deadline(core, work, is_stream=call.attributes.stream)
             responder.on_stream.append(work.lift_deadline)  # a stream that has begun may run on
             await handler(core, Exchange(call, scope, receive, responder, work, reservation, entry))
 

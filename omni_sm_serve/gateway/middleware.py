@@ -64,10 +64,6 @@ class SupervisedGateway(Gateway):
     def on_ready(self, callback: Callable[[], None]) -> None:
         self._health.on_ready = callback
 
-    def on_failed_warm_up(self, callback: Callable[[], None]) -> None:
-        """Sets the callback for a warm-up failure that does not stop start-up. It may raise StartupError to stop it."""
-        self._core.on_failed_warm_up = callback
-
     def skip_store_check(self) -> None:
         """Marks the store as checked, so that a brief outage does not waste the time that the model took to load."""
         if self._core.store:

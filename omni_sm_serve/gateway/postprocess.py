@@ -41,7 +41,7 @@ def process_reply(request: EngineRequest, content_type: str, body: bytes, profil
     route, events = request.call.route, request.events
     too_large = len(body) > limits.SAGEMAKER_REPLY_BYTES
     if events and events.audio_format:
-        return _EVENT_STREAM, _encode_events(_speech_events(body, events.audio_format, profile.abilities.sample_rate))
+        return _EVENT_STREAM, _encode_events(_speech_events(body, events.audio_format, request.sample_rate))
     if content_type == "image/png" and too_large:
         return content_type, _deflated(body)
     reply = _object_in(content_type, body)
@@ -50,7 +50,7 @@ def process_reply(request: EngineRequest, content_type: str, body: bytes, profil
         return (_EVENT_STREAM, _encode_events(_chat_events(reply, events))) if events else (content_type, body)
     if route is SPEECH_BATCH and reply.get("failed"):
         return content_type, _with_rewritten_errors(reply)
-    if not isinstance(reply.get("data"), list):
+    if route not in (IMAGES, EDITS) or not isinstance(reply.get("data"), list):
         return content_type, body
     changed = _fix_images(reply, profile, deflate=too_large)
     if events:

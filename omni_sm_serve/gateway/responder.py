@@ -14,6 +14,7 @@ from omni_sm_serve.errors import (
     RequestError,
     TooLargeError,
 )
+from omni_sm_serve.gateway.request import ignored_fields
 from omni_sm_serve.protocol import attributes, limits
 from omni_sm_serve.protocol.error_shape import engine_error, error_body
 
@@ -21,6 +22,7 @@ Headers = list[tuple[bytes, bytes]]
 
 _ERROR_READ_BYTES = 256 * limits.KIB  # some errors echo the whole request
 _ABOUT_BODY = re.compile(rb"content-|transfer-", re.IGNORECASE)
+_RAW_PCM = (b"content-type", b"audio/pcm")
 _ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 408: [(b"connection", b"close")]}
 
 
@@ -48,7 +50,9 @@ class Responder:
         self.on_stream: list[Callable[[], None]] = []
         self.status = 0
         self.headers: Headers = []
-        self.custom_attributes = b""
+        self.ignored_fields: list[str] = []
+        # The rate to state for raw PCM, which has no header of its own.
+        self.sample_rate: int | None = None
         self.started = False
         self.is_whole = False
         self.finished = False
@@ -88,6 +92,8 @@ class Responder:
     async def _begin(self, message: Message) -> None:
         self.status = message["status"]
         self.headers = _fit(message.get("headers", ()))
+        if self.sample_rate and _RAW_PCM in self.headers:
+            self.headers[self.headers.index(_RAW_PCM)] = (b"content-type", b"audio/pcm; rate=%d" % self.sample_rate)
         length = int(dict(self.headers).get(b"content-length", -1))
         self.is_whole = length >= 0
         if self.status >= 400:
@@ -146,6 +152,9 @@ class Responder:
 
     async def whole(self, status: int, body: bytes, content_type: bytes = b"application/json") -> None:
         """Sends a complete reply, with those of the engine's headers that still apply."""
+        if self.ignored_fields and status < 400 and content_type.startswith(b"application/json") and body[:2] == b'{"':
+            # The callers of an async endpoint get no custom attributes.
+            body = b'{"ignored_fields":%b,%b' % (msgspec.json.encode(self.ignored_fields), body[1:])
         kept = [header for header in self.headers if not _ABOUT_BODY.match(header[0])]
         if status < 400 and content_type.decode("latin-1") == self.content_type:
             kept += [header for header in self.headers if header[0] == b"content-disposition"]
@@ -177,8 +186,8 @@ class Responder:
 
     async def _start(self) -> None:
         self.started = True
-        if self.custom_attributes:
-            own = (attributes.HEADER, self.custom_attributes)
+        if self.ignored_fields:
+            own = (attributes.HEADER, ignored_fields.attribute(self.ignored_fields))
             self.headers = [*_fit(self.headers, limits.RESPONSE_HEADER_BYTES - 100 - len(own[1])), own]
         await self._send({"type": "http.response.start", "status": self.status, "headers": self.headers})
 

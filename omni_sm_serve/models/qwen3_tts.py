@@ -24,7 +24,7 @@ _NO_SUCH_VOICE = (
 
 
 def _read_config(config: Any) -> dict[str, Any]:
-    return _CHECKPOINTS.get(config.tts_model_type, {})
+    return {"sample_rate": 24_000} | _CHECKPOINTS.get(config.tts_model_type, {})
 
 
 FAMILY = Family(

@@ -195,7 +195,7 @@ _PROGRESS = Feature(
             f"{_CLIENT}.generate",
             "async (self, ..., request_id)",
             f"{_OURS}.diffusion.api:report_progress",
-            "A video job's progress stays at 0 until it is done.",
+            "A video job's progress stays at 0 until it is done, and nothing bounds its time.",
         ),
         Patch(
             f"{_CLIENT}.check_health",
@@ -220,6 +220,32 @@ _VOICE_ERRORS = Feature(
         ),
     ),
 )
+_LOOPBACK_PORTS = Feature(
+    "loopback ports",
+    STAGES_SWITCH,
+    guards=plugin_api.ALL_MODELS,
+    patches=(
+        Patch(
+            "torch.distributed.rendezvous:_create_c10d_store",
+            "(hostname, port, rank, world_size, timeout, ...)",
+            f"{_OURS}.ports:meet_on_loopback",
+            "The store through which workers meet takes anyone's commands, and listens on every interface.",
+        ),
+    ),
+)
+_LARGE_PARTS = Feature(
+    plugin_api.LARGE_PARTS,
+    STAGES_SWITCH,
+    in_api_only=True,
+    patches=(
+        Patch(
+            "starlette.requests:Request._get_form",
+            "async (self, ..., max_part_size)",
+            f"{_OURS}.forms:read_large_parts",
+            "A text part holds 1 MiB, which is too little for the references that the gateway fetches.",
+        ),
+    ),
+)
 _GRAPHS = Feature(
     "CUDA graphs",
     GRAPHS_SWITCH,
@@ -238,7 +264,7 @@ _GRAPHS = Feature(
 )
 _OF_ALL_MODELS = (
     *(_CPU, _FUSING, _REQUEST_CHECKS, _NAMED_ADAPTERS, _STREAM_ABORTS, _STREAMING_SETTINGS),
-    *(_CANCELLATION, _PROGRESS, _VOICE_ERRORS, _GRAPHS),
+    *(_CANCELLATION, _PROGRESS, _VOICE_ERRORS, _LOOPBACK_PORTS, _LARGE_PARTS, _GRAPHS),
 )
 
 

@@ -28,6 +28,10 @@ class Attributes:
     adapter_scale: str | None = None
     output: str | None = None
     strict: bool = False
+    # Whether the call is for a response stream although its body does not say so.
+    stream: bool = False
+    # A number that orders the requests for one `output`, such as the caller's time.
+    sent_at: int | None = None
     # All other pairs. They have no effect, and are kept to refuse one that was meant as `adapter`.
     others: tuple[tuple[str, str], ...] = field(default=(), compare=False)
 
@@ -58,7 +62,12 @@ def parse_attributes(header: str) -> Attributes:
     strict = found.pop("strict", "false").lower()
     if strict not in ("true", "false"):
         raise BadRequestError(f"strict= takes true or false, not {quoted(strict)}.", param="strict")
-    return Attributes(**found, strict=strict == "true", others=tuple(others))
+    stream = found.pop("stream", "").lower() == "true"
+    if (sent_at := found.pop("sent_at", None)) and not re.fullmatch(r"[0-9]{1,20}", sent_at):
+        raise BadRequestError(f"sent_at= takes a whole number, not {quoted(sent_at)}.", param="sent_at")
+    return Attributes(
+        **found, strict=strict == "true", stream=stream, sent_at=int(sent_at) if sent_at else None, others=tuple(others)
+    )
 
 
 def _pairs(header: str) -> Iterator[tuple[str, str]]:

@@ -11,6 +11,7 @@ from enum import Enum, auto
 from functools import cache, lru_cache
 from typing import Any, Literal
 
+from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.values import Fields, each
 
 # The kinds of request body. `Route.body` names one. What chat reads depends on the model, so it has two more.
@@ -86,6 +87,9 @@ class Field:
     repeated: bool = False
     type: Type | None = None
     at_most: int | None = None
+    # The most characters of text that it may hold. A prompt's limit depends on the model instead.
+    max_chars: int | None = None
+    is_prompt: bool = False
     # The limit that it counts against: OMNI_SM_MAX_STEPS, OMNI_SM_MAX_FRAMES or OMNI_SM_MAX_OUTPUTS.
     counts: Counted | None = None
     media: Role | None = None
@@ -124,11 +128,13 @@ FIELDS: dict[str, Field] = {
     "stream": Field(_EDITS, unlisted_in=("images", "diffusion chat"), schema={"type": "boolean", "default": False}),
     "return_stage_metrics": Field(_BOTH, unlisted_in=_OMNI_CHAT),
     **_rows("response_format output_format", Field(_EDITS, varies_in_batch=True)),
-    **_rows("input request_id", Field(varies_in_batch=True)),
+    "request_id": Field(varies_in_batch=True),
+    "input": Field(is_prompt=True, varies_in_batch=True),
     # Objects of more fields. extra_body is an argument of OpenAI's SDK, and parameters is Hugging Face's name.
     **_rows("extra_body parameters", Field(nest=Nest.UNPACKED)),
     **_rows("session sampling_params", Field(nest=Nest.REQUEST)),
-    **_rows("items video_params", Field(nest=Nest.SETTINGS)),
+    "items": Field(nest=Nest.SETTINGS, max_chars=limits.BATCH_CHARS),
+    "video_params": Field(nest=Nest.SETTINGS),
     "extra_params": Field(_VIDEO, unlisted_in=_DIFFUSION_CHAT, part="json", nest=Nest.SETTINGS),
     "extra_args": Field(unlisted_in=_DIFFUSION_CHAT, nest=Nest.SETTINGS),
     "sampling_params_list": Field(unlisted_in=_OMNI_CHAT, nest=Nest.SETTINGS),
@@ -170,18 +176,25 @@ FIELDS: dict[str, Field] = {
     # Speech and voices
     "ref_audio": Field(_SPEECH, unlisted_in=_OMNI_CHAT, media=Role.AUDIO, for_cloning=True),
     "ref_audio_2": Field(_SPEECH, media=Role.AUDIO),
-    **_rows("ref_text speaker_embedding", Field(_VOICES, for_cloning=True)),
+    "ref_text": Field(_VOICES, for_cloning=True, max_chars=limits.TRANSCRIPT_CHARS),
+    "speaker_embedding": Field(_VOICES, for_cloning=True),
+    **_rows("text ambient_sound", Field(is_prompt=True)),
+    "task_type": Field(max_chars=limits.LABEL_CHARS),
+    "overwrite": Field(unlisted_in=_VOICES, schema={"type": "boolean", "default": False}),
     **_rows("x_vector_only_mode ref_audio_codes", Field(for_cloning=True)),
-    "speaker": Field(unlisted_in=("speech", "speech batch", "omni chat")),
+    "speaker": Field(unlisted_in=("speech", "speech batch", "omni chat"), max_chars=limits.LABEL_CHARS),
     "references": Field(unlisted_in=("speech",)),
     "audio_sample": Field(_VOICES, part="file", media=Role.AUDIO),
-    **_rows("name consent speaker_description", Field(_VOICES)),
+    **_rows("name consent speaker_description", Field(_VOICES, max_chars=limits.LABEL_CHARS)),
     # Chat
-    "messages": Field(unlisted_in=_DIFFUSION_CHAT, varies_in_batch=True),
+    "messages": Field(unlisted_in=_DIFFUSION_CHAT, is_prompt=True, varies_in_batch=True),
+    **_rows("system tools documents chat_template chat_template_kwargs", Field(is_prompt=True)),
     "stream_options": Field(unlisted_in=_DIFFUSION_CHAT),
     "audio": Field(unlisted_in=("omni chat", "diffusion chat")),
     "modalities": Field(unlisted_in=_OMNI_CHAT, type=Type.LIST),
-    **_rows("voice language instructions additional_information", Field(unlisted_in=_OMNI_CHAT)),
+    **_rows("voice language", Field(unlisted_in=_OMNI_CHAT, max_chars=limits.LABEL_CHARS)),
+    "instructions": Field(unlisted_in=_OMNI_CHAT, is_prompt=True),
+    "additional_information": Field(unlisted_in=_OMNI_CHAT),
 }
 
 _NO_RULES = Field()
@@ -247,6 +260,10 @@ def counted_by(name: str) -> Counted | None:
 @lru_cache(maxsize=1024)
 def _counted_by(name: str) -> Counted | None:
     return rules_of(name).counts or next((what for what, pattern in _COUNTS.items() if pattern.fullmatch(name)), None)
+
+
+def asks_for_stream(fields: Fields) -> bool:
+    return str(fields.get("stream")).lower() in ("true", "1") or bool(fields.get("stream_format"))
 
 
 def nested_values(holder: Fields) -> Iterator[tuple[str, Any]]:

@@ -14,15 +14,24 @@ JSON_ELEMENTS = 150_000
 JSON_TEXT_BYTES = 12 * MIB  # besides long base64 strings. It is parsed in one step, which holds the GIL
 STACKED_ADAPTERS = 8
 PROMPT_CHARS = 32_000
+CONVERSATION_CHARS = 1_000_000  # about 250,000 tokens
+BATCH_CHARS = 100_000
+TRANSCRIPT_CHARS = 4000  # far more than anyone says in a clip's 30 s
+LABEL_CHARS = 1000
 FORM_PARTS = 1000  # the engine's own limit
 FORM_TEXT_BYTES = MIB  # the engine's own limit
 SOCKET_MESSAGE_BYTES = 16 * MIB  # the engine's own limit
+SMALL_MESSAGE_BYTES = 256 * KIB  # a larger one waits for its turn to be read
 
 IMAGE_PIXELS = 64_000_000  # of an input. Decoding takes 4 bytes a pixel, and converting up to three times that
+# An input image is scaled down to this, or to the size that was asked for if that is more. Pipelines use about 1024².
+USEFUL_PIXELS = 1536**2
 VOICE_SECONDS = (1, 30)  # the engine's own limit
 VOICE_BYTES = 10 * MIB  # the engine's own limit
 FETCH_SECONDS = 45.0
 SAGEMAKER_REPLY_BYTES = 6 * MIB  # InvokeEndpoint's, in SageMaker's API model
+# SageMaker allows 60 s, and a stream 8 minutes. A second less lets the caller learn the cause.
+REALTIME_SECONDS, REALTIME_STREAM_SECONDS = 59.0, 479.0
 
 UPLOAD_PAUSE_SECONDS = 15.0
 UPLOAD_BYTES_PER_SECOND = 32 * KIB

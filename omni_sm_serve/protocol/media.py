@@ -48,6 +48,8 @@ def type_in_field(name: str, content_type: str) -> str:
 
 
 def suffix_for(content_type: str) -> str:
+    if content_type == "audio/pcm":
+        return ".pcm"
     known = (suffix for _, kind, suffix in _FORMATS if kind == content_type)
     return next(known, None) or mimetypes.guess_extension(content_type) or ".bin"
 

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import re
+import secrets
 from collections.abc import AsyncIterator, Callable, Iterator
 from importlib.resources import files
 from typing import TypeVar
+from urllib.parse import quote
 
 import anyio
 import msgspec
@@ -16,13 +18,14 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from omni_sm_serve.aws import Client, Reply, Stream
-from omni_sm_serve.errors import ForbiddenError, InvocationError, OmniError, quoted
+from omni_sm_serve.errors import ForbiddenError, InvocationError, OmniError, UnauthorizedError, quoted
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol.attributes import HEADER
 from omni_sm_serve.proxy import translation
 
 _T = TypeVar("_T")
 _CALLS_AT_ONCE = 1024
+_UPSTREAM_PAGE = "/playground/upstream.json"
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src blob: data:; "
@@ -47,7 +50,9 @@ class Upstream(msgspec.Struct, frozen=True):
 class Proxy:
     """Serves the playground's files, and relays every other request to the target's /invocations."""
 
-    def __init__(self, client: Client, upstream: Upstream) -> None:
+    def __init__(self, client: Client, upstream: Upstream, key: str | None) -> None:
+        """Takes the `key` that callers must send, as any program on this machine could otherwise use the target."""
+        self._key = key
         self._client = client
         self._upstream = upstream
         self._pages = _pages(upstream)
@@ -58,6 +63,8 @@ class Proxy:
         with contextlib.ExitStack() as stack, contextlib.suppress(ClientDisconnect):
             try:
                 _check_origin(call.headers, is_page=scope["path"] == "/" and page is not None)
+                if page is None or scope["path"] == _UPSTREAM_PAGE:
+                    self._check_key(call.headers)
                 response = page or await self._relay(call, await call.body(), stack)
             except OmniError as error:
                 response = translation.error_response(error)
@@ -65,6 +72,18 @@ class Proxy:
                 await response(scope, receive, send)
             except InvocationError as error:  # the caller sees the failure as a truncated reply
                 log.warning("A reply broke off. %s", error)
+
+    def playground_at(self, url: str) -> str:
+        """Returns the playground's address. A browser sends no fragment, so the key stays out of logs and referrers."""
+        return f"{url}/#key={quote(self._key, safe='')}" if self._key else f"{url}/"
+
+    def _check_key(self, headers: Headers) -> None:
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        is_right = self._key and secrets.compare_digest(given.strip().encode("latin-1"), self._key.encode())
+        if self._key and not (scheme.lower() == "bearer" and is_right):
+            raise UnauthorizedError(
+                "The proxy needs the key that it printed at start, as OPENAI_API_KEY or in the playground's address."
+            )
 
     async def _relay(self, call: HttpRequest, body: bytes, stack: contextlib.ExitStack) -> Response:
         request = await self._in_thread(lambda: translation.invocation_of(call, body))
@@ -88,6 +107,10 @@ class Proxy:
     @functools.cached_property
     def _limiter(self) -> anyio.CapacityLimiter:
         return anyio.CapacityLimiter(_CALLS_AT_ONCE)
+
+
+def new_key() -> str:
+    return f"sk-{secrets.token_hex(16)}"
 
 
 def _whole_events(stream: Stream) -> Iterator[bytes]:
@@ -118,7 +141,7 @@ def _pages(upstream: Upstream) -> dict[str, Response]:
         f"/playground/{file.name}": Response(file.read_bytes(), 200, headers, _TYPES[file.name.rpartition(".")[2]])
         for file in (files(__package__) / "playground").iterdir()
     }
-    pages["/playground/upstream.json"] = Response(msgspec.json.encode(upstream), 200, headers, "application/json")
+    pages[_UPSTREAM_PAGE] = Response(msgspec.json.encode(upstream), 200, headers, "application/json")
     return pages | {"/": pages["/playground/index.html"]}
 
 

@@ -23,9 +23,9 @@ from omni_sm_serve.errors import (
 )
 from omni_sm_serve.protocol.attributes import HEADER, parse_attributes
 from omni_sm_serve.protocol.error_shape import error_body
+from omni_sm_serve.protocol.fields import asks_for_stream
 from omni_sm_serve.protocol.multipart import read_multipart
 from omni_sm_serve.protocol.routes import SPEECH
-from omni_sm_serve.protocol.values import Fields
 
 _JSON = "application/json"
 _VIDEO_CONTENT = re.compile(r"/v1/videos/[^/]+/content(\?.*)?")
@@ -54,7 +54,7 @@ def _with_default_format(request: Request) -> Request:
         return request
     with contextlib.suppress(ValueError, TypeError, RecursionError):  # the container says what is wrong
         fields = json.loads(request.body)
-        if isinstance(fields, dict) and fields.get("response_format") is None and not _asks_for_stream(fields):
+        if isinstance(fields, dict) and fields.get("response_format") is None and not asks_for_stream(fields):
             return replace(request, body=json.dumps(fields | {"response_format": "mp3"}).encode())
     return request
 
@@ -72,11 +72,7 @@ def needs_stream(request: Request) -> bool:
         fields = dict(read_multipart(request.body, boundary, None) if boundary else json.loads(request.body))
     except (ValueError, TypeError, RecursionError, RequestError):
         return False  # the container says what is wrong
-    return _asks_for_stream(fields)
-
-
-def _asks_for_stream(fields: Fields) -> bool:
-    return str(fields.get("stream")).lower() in ("true", "1") or bool(fields.get("stream_format"))
+    return asks_for_stream(fields)
 
 
 def error_of(error: OmniError) -> tuple[int, bytes]:

@@ -24,6 +24,7 @@ from omni_sm_serve.gateway.middleware import SupervisedGateway
 from omni_sm_serve.logs import log
 from omni_sm_serve.plugin_api import FUSING_FAILED
 from omni_sm_serve.protocol import limits
+from omni_sm_serve.serve.socket_protocol import bounded_protocol
 from omni_sm_serve.serve.tuning import tune_process
 from omni_sm_serve.settings import Settings
 
@@ -84,7 +85,6 @@ def _run(settings: Settings, cache: CompileCache | None, signals: list[int], *, 
             gateway.skip_store_check()
             if cache:
                 command.environment.update(cache.restore(settings, version))
-                gateway.on_failed_warm_up(cache.note_failed_warm_up)
                 gateway.on_ready(cache.note_ready)
             log.info("Listening on port %d. Starting: vllm %s", settings.port, shlex.join(command.arguments))
             engine = EngineProcess(command, scratch)
@@ -166,6 +166,7 @@ def _config(gateway: SupervisedGateway, settings: Settings) -> uvicorn.Config:
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=_CALLER_KEEP_ALIVE_SECONDS,
+        ws=bounded_protocol(settings.max_body_bytes),
         ws_max_size=limits.SOCKET_MESSAGE_BYTES,
         ws_per_message_deflate=False,
         ws_ping_timeout=None,  # SageMaker pings by itself, and a pong cannot pass a message that waits for the engine

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ from omni_sm_serve.store.base import ChangedError, Item, StoredKey
 T = TypeVar("T")
 
 _FIRST_LINE_BYTES = 16 * limits.KIB
-# Listings get half of the threads, so that a long one does not delay a job's heartbeat.
+# Listings get half of the threads, so that a long one does not delay other requests.
 _READS_FOR_LISTS = limits.S3_TRANSFERS // 2
 RETRY_SECONDS = 1.0
 RETRY_FOR_SECONDS = 600.0
@@ -28,7 +29,14 @@ class AsyncStore:
         self._store = store.open_store(location)
         self._media_seconds = limits.s3_seconds(largest_media)
         self._for_lists = asyncio.Semaphore(_READS_FOR_LISTS)
+        self._in_thread: Callable[..., Awaitable[Any]] = on_store
         self.is_checked = False
+
+    def in_threads(self, run: Callable[..., Awaitable[Any]]) -> "AsyncStore":
+        """Returns the same store, with its calls made in another pool of threads."""
+        other = copy.copy(self)
+        other._in_thread = run
+        return other
 
     async def check(self) -> None:
         if not self.is_checked:
@@ -37,6 +45,9 @@ class AsyncStore:
 
     async def read(self, key: str) -> Item | None:
         return await self._call(self._media_seconds, self._store.read, key)
+
+    async def read_part(self, key: str, start: int, most: int) -> Item | None:
+        return await self._call(limits.STORE_SECONDS, self._store.read, key, most, start)
 
     async def read_record(self, key: str, kind: type[records.R]) -> tuple[records.R, str] | None:
         """Returns the record and its version, without downloading the media that follows it."""
@@ -99,7 +110,8 @@ class AsyncStore:
 
     async def _call(self, seconds: float, function: Callable[..., T], *arguments: Any) -> T:
         async with self._within(seconds):
-            return await on_store(function, *arguments)
+            result: T = await self._in_thread(function, *arguments)
+            return result
 
     @contextlib.asynccontextmanager
     async def _within(self, seconds: float) -> AsyncIterator[None]:

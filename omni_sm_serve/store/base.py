@@ -17,12 +17,15 @@ class Item(NamedTuple):
 
     data: bytes
     version: str
+    # This is the size of the whole object, of which `data` may be a part.
+    size: int
 
 
 class StoredKey(NamedTuple):
     key: str
     # This is in seconds since the epoch, as from `time.time`.
     modified: float
+    size: int
 
 
 class Store(Protocol):
@@ -32,8 +35,8 @@ class Store(Protocol):
 
     def create(self) -> None: ...
 
-    def read(self, key: str, first: int | None = None) -> Item | None:
-        """Returns the object, or None if it is absent. With `first`, it reads only that many bytes."""
+    def read(self, key: str, most: int | None = None, start: int = 0) -> Item | None:
+        """Returns the object, or None if it is absent. With `most`, it reads only that many bytes from `start`."""
 
     def write(self, key: str, data: bytes, replacing: str | None) -> str:
         """Writes the object and returns its new version.

@@ -6,14 +6,13 @@ from threading import Lock
 from typing import TYPE_CHECKING, Any
 
 from omni_sm_serve import s3
-from omni_sm_serve.errors import StoreError
+from omni_sm_serve.errors import StoreError, StoreRefusalError
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.store.base import ChangedError, Item, StoredKey
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
-_CHANGED = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 _PAGE = 1000
 
 
@@ -27,8 +26,8 @@ class Bucket:
     def create(self) -> None:
         """Does nothing, as an S3 prefix need not be created."""
 
-    def read(self, key: str, first: int | None = None) -> Item | None:
-        part: dict[str, Any] = {"Range": f"bytes=0-{first - 1}"} if first else {}
+    def read(self, key: str, most: int | None = None, start: int = 0) -> Item | None:
+        part: dict[str, Any] = {"Range": f"bytes={start}-{start + most - 1}"} if most else {}
         with self._client_for("read", key) as client:
             try:
                 reply = client.get_object(Bucket=self._bucket, Key=self._prefix + key, **part)
@@ -39,7 +38,8 @@ class Bucket:
                     raise
                 return self.read(key)  # the object is empty
             with contextlib.closing(reply["Body"]) as body:
-                return Item(body.read(), reply["ETag"])
+                size = reply.get("ContentRange", "").rpartition("/")[2] or reply["ContentLength"]
+                return Item(body.read(), reply["ETag"], int(size))
 
     def write(self, key: str, data: bytes, replacing: str | None) -> str:
         condition: dict[str, Any] = {"IfMatch": replacing} if replacing else {"IfNoneMatch": "*"}
@@ -60,7 +60,10 @@ class Bucket:
                 PaginationConfig={"PageSize": min(limit or _PAGE, _PAGE)} | ({"MaxItems": limit} if limit else {}),  # type: ignore[arg-type]
             )
             found = [item for page in pages for item in page.get("Contents", ())]
-        return [StoredKey(item["Key"].removeprefix(self._prefix), item["LastModified"].timestamp()) for item in found]
+        return [
+            StoredKey(item["Key"].removeprefix(self._prefix), item["LastModified"].timestamp(), item["Size"])
+            for item in found
+        ]
 
     @contextlib.contextmanager
     def _client_for(self, verb: s3.Verb, key: str) -> Iterator["S3Client"]:
@@ -68,9 +71,9 @@ class Bucket:
             with s3.explained(verb, self._bucket, self._prefix + key):
                 yield self._client()
         except s3.TransferError as error:
-            if error.code in _CHANGED:
+            if error.code in s3.CHANGED:
                 raise ChangedError from None
-            raise StoreError(str(error)) from None
+            raise (StoreRefusalError if isinstance(error, s3.RefusedError) else StoreError)(str(error)) from None
 
     def _client(self) -> "S3Client":
         with self._lock:

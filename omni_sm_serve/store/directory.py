@@ -28,11 +28,12 @@ class Directory:
                 if draft.modified < time.time() - _ABANDONED_SECONDS:  # its writer was killed
                     shutil.rmtree(self._root / draft.key, ignore_errors=True)
 
-    def read(self, key: str, first: int | None = None) -> Item | None:
+    def read(self, key: str, most: int | None = None, start: int = 0) -> Item | None:
         with _explained(f"read {key}"):
             try:
                 with (self._root / key).open("rb") as file:
-                    return Item(file.read(first), _version(os.fstat(file.fileno())))
+                    file.seek(start)
+                    return Item(file.read(most), _version(status := os.fstat(file.fileno())), status.st_size)
             except FileNotFoundError:
                 self._check_exists()
                 return None
@@ -69,7 +70,8 @@ class Directory:
                 if len(found) == limit:
                     break
                 with contextlib.suppress(FileNotFoundError):
-                    found.append(StoredKey(key, (self._root / key).stat().st_mtime))
+                    status = (self._root / key).stat()
+                    found.append(StoredKey(key, status.st_mtime, status.st_size))
         return found
 
     def _check_exists(self) -> None:

@@ -13,9 +13,7 @@ import msgspec
 from omni_sm_serve.errors import StoreError
 
 FORMAT = 1
-VOICES, JOBS, VIDEOS, COMPILED = "voices/", "jobs/", "videos/", "compiled/"
-# This key is written only to verify that writes work. It lies among the jobs, as S3 throttles by prefix.
-WATCH = f"{JOBS}watch"
+VOICES, JOBS, VIDEOS, COMPILED, INSTANCES = "voices/", "jobs/", "videos/", "compiled/", "instances/"
 
 
 class Record(msgspec.Struct, kw_only=True):
@@ -47,10 +45,21 @@ class Voice(Record, kw_only=True):
 class Job(Record, kw_only=True):
     """Describes a video job. It has no payload: its video is a plain MP4 under VIDEOS."""
 
-    # This is the time of its instance's last heartbeat.
-    updated_at: float
+    # Without `instance`, the job is lost if this time is long past. With it, this lies in the far future, so that an
+    # earlier release that shares the store during an update does not take a waiting job for lost.
+    updated_at: float = 1e11
+    # This is the instance whose heartbeat covers the job, and when that wrote this record.
+    instance: str | None = None
+    saved_at: float | None = None
     # This is the job object that callers get.
     video: dict[str, Any]
+
+
+class Heartbeat(Record, kw_only=True):
+    """Shows that an instance is alive, and which jobs it has."""
+
+    updated_at: float
+    jobs: frozenset[str]
 
 
 class Archive(Record, kw_only=True):
@@ -89,6 +98,10 @@ def voice_key(name: str) -> str:
 
 def job_key(job_id: str) -> str:
     return f"{JOBS}{job_id}.json"
+
+
+def heartbeat_key(instance: str) -> str:
+    return f"{INSTANCES}{instance}"
 
 
 def video_key(job_id: str) -> str:

@@ -524,3 +524,21 @@ def test_broken_aws_configuration_gets_a_message(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(OmniError, match="AWS configuration cannot be used"):
         aws.delete("tts")
+
+
+@pytest.mark.parametrize(
+    ("changes", "realtime", "many"),
+    [({}, True, False), ({"instance_count": 2}, True, True), (TO_ZERO, False, True)],
+)
+def test_container_is_told_what_kind_of_endpoint_it_serves(changes, realtime, many):
+    wanted = deployment(**changes)
+    settings = Settings.from_env(wanted.requests()["CreateModel"]["PrimaryContainer"]["Environment"])
+    assert (settings.realtime, settings.many_instances) == (realtime, many)
+    assert any("OMNI_SM_STORE" in warning for warning in wanted.warnings()) == many
+
+
+@pytest.mark.parametrize("prefix", ["s3://b", "s3://b/models", "s3://b/models/tts/adapters"])
+def test_callers_get_no_prefix_that_holds_the_model(prefix):
+    with pytest.raises(DeploymentError, match="the model's data"):
+        deployment(model_data="s3://b/models/tts", environment={"OMNI_SM_S3_PREFIXES": f"s3://c,{prefix}"})
+    assert deployment(model_data="s3://b/models/tts", environment={"OMNI_SM_S3_PREFIXES": "s3://b/models/tts-media"})

@@ -44,8 +44,7 @@ def test_stream_is_the_same_however_it_is_cut(cuts, end):
     [
         ("audio/wav", SOUND, None),
         ("audio/wav", OPEN_HEADER + SAMPLES, None),
-        ("audio/pcm", SAMPLES, None),
-        ("binary/octet-stream", SAMPLES, "pcm"),
+        ("audio/pcm; rate=24000", SAMPLES, None),
         (
             "",
             sse(
@@ -58,10 +57,16 @@ def test_stream_is_the_same_however_it_is_cut(cuts, end):
         ),
         ("", json.dumps({"choices": [{"message": {"audio": {"data": b64(SOUND)}}}]}).encode(), None),
     ],
-    ids=["whole", "no-sizes", "pcm", "pcm-from-s3", "events", "chat"],
+    ids=["whole", "no-sizes", "pcm", "events", "chat"],
 )
 def test_speech_becomes_the_same_wav(content_type, body, asked):
     assert files(read_reply(content_type, [bytes([byte]) for byte in body], asked)) == [SOUND]
+
+
+@pytest.mark.parametrize(("content_type", "asked"), [("audio/pcm", None), ("binary/octet-stream", "pcm")])
+def test_samples_of_unknown_rate_get_no_header(content_type, asked):
+    (sound,) = read_reply(content_type, [SAMPLES], asked).media
+    assert (sound.suffix, sound.data) == (".pcm", SAMPLES)
 
 
 def test_whole_wavs_in_a_stream_are_joined():

@@ -1,10 +1,12 @@
 """`batch`, in front of the fake engine."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,9 @@ from omni_sm_serve.batch.lines import read_lines
 from omni_sm_serve.cli import app
 from omni_sm_serve.errors import InvocationError
 from omni_sm_serve.serve.child import free_port
+from tests.support.fake_engine import opened
 from tests.support.media import b64, png
+from tests.support.sagemaker import local_sagemaker
 from tests.support.servers import wait_until
 from tests.support.stateful_engine import JOBS, SPEECH, VideoEngine, refusal
 
@@ -263,3 +267,39 @@ def test_manifest_of_format_1_opens_and_a_foreign_one_is_left_alone(engine, clie
     Path("out/manifest.jsonl").write_text('{"audio": "a.wav"}\n')
     assert "Line 1 of out/manifest.jsonl" in str(batch(client.url).exception)
     assert manifest() == [{"audio": "a.wav"}]
+
+
+def test_files_outside_the_current_folder_and_the_batch_files_are_not_sent(engine, client, tmp_path_factory):
+    (secret := tmp_path_factory.mktemp("elsewhere") / "secret").write_bytes(png())
+    Path("link").symlink_to(secret)
+    Path("own.png").write_bytes(png())
+    names = [secret, os.path.relpath(secret), "link", "own.png"]
+    write(*({"input": "a", "ref_audio": f"@{name}"} for name in names))
+    batch(client.url)
+    assert ["is outside" in entry.get("error", "") for entry in manifest()] == [True, True, True, False]
+    assert len(engine.seen) == 1
+
+
+def test_emptied_result_is_fetched_again(client):
+    write({"id": "one", "input": "a"})
+    batch(client.url)
+    Path("out", manifest()[0]["files"][0]).write_bytes(b"")
+    batch(client.url)
+    assert results() == [[b"a"]]
+
+
+def test_request_that_timed_out_does_not_overwrite_the_output_of_its_edited_line(engine, start, bucket):
+    async def speak(request, seen):
+        if seen.fields["input"] == "old":
+            await opened(late)
+        return Response(seen.fields["input"].encode(), media_type="audio/wav")
+
+    late, engine.handlers[SPEECH] = threading.Event(), speak
+    client = start(OMNI_SM_S3_PREFIXES="s3://media")
+    with local_sagemaker(client.url):
+        for text in ("old", "new"):
+            write({"id": 1, "input": text, "output": "s3://media/edited.wav"})
+            batch("any", "--mode", "async", "--timeout", "2")
+        late.set()
+        wait_until(lambda: client.metric("omni_sm_requests_total", status="409") == 1, 10)
+    assert bucket.get_object(Bucket="media", Key="edited.wav")["Body"].read() == b"new"

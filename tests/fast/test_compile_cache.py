@@ -179,11 +179,10 @@ def test_cache_that_fails_the_warm_up_is_replaced_too(new_instance, first_bad):
 
 
 @pytest.mark.tier("ci")
-def test_engine_that_fails_every_warm_up_serves_and_stores_no_cache(new_instance, tmp_path):
-    with new_instance(serving, OMNI_SM_WARMUP="", BROKEN="1", LAZY="1", KERNEL="cut short") as process:
-        new_instance.wait_for("is not stored")
-        process.terminate()
-        assert (process.wait(30), list(tmp_path.glob("store/compiled/*"))) == (0, [])
+def test_engine_that_fails_every_warm_up_does_not_start_and_stores_no_cache(new_instance, tmp_path):
+    with new_instance(launched, OMNI_SM_WARMUP="", BROKEN="1", LAZY="1", KERNEL="cut short") as process:
+        assert (process.wait(30), list(tmp_path.glob("store/compiled/*"))) == (1, [])
+        new_instance.wait_for("failed in the warm-up")
     with new_instance(serving, keeps_disk=True, OMNI_SM_WARMUP=""):  # and what it left on the disk stops no start
         assert new_instance.starts() == ["True", "False"]
 

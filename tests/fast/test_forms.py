@@ -16,6 +16,7 @@ from omni_sm_serve.protocol import jsoncodec, media, multipart
 from omni_sm_serve.protocol.routes import VIDEO
 from omni_sm_serve.protocol.values import Blob
 from tests.support.fake_engine import File
+from tests.support.files import OWN_HOST, hosted
 from tests.support.media import b64, data_url, png, wav
 from tests.support.servers import error_of
 
@@ -105,16 +106,12 @@ def test_references_with_no_file_field_name_the_limit(start, engine):
     assert [name for name, _ in engine.last.parts] == ["input_references"] * 2
 
 
-def test_edit_images_keep_their_order_between_files_and_urls(client, engine):
-    link = "https://media.example/a.png"
-    client.invoke(EDITS, {"image": [b64(SMALL), link]})
-    assert [(name, getattr(part, "data", part)) for name, part in engine.last.parts] == [
-        ("image", SMALL),
-        ("url", link),
-    ]
-    client.invoke(EDITS, {"url": [data_url(SMALL), data_url(LARGE)]})
-    assert [(name, part.data) for name, part in engine.last.parts] == [("image", SMALL), ("image", LARGE)]
-    assert "first" in error_of(client.invoke(EDITS, {"url": [link, data_url(LARGE)]}), 400)
+def test_edit_images_keep_their_order_between_files_and_urls(start, engine):
+    client = start(**OWN_HOST)
+    with hosted(large=LARGE) as url:
+        for body in ({"image": [b64(SMALL), f"{url}/large"]}, {"url": [data_url(SMALL), f"{url}/large"]}):
+            client.invoke(EDITS, body)
+            assert [(name, part.data) for name, part in engine.seen.pop().parts] == [("image", SMALL), ("image", LARGE)]
 
 
 def test_ready_made_forms_arrive_intact(client, engine):
@@ -156,9 +153,9 @@ def test_broken_forms_are_refused(client, engine):
     error_of(send(b"--", "text/plain"), 400)
     assert "no name" in error_of(send(b"--b\r\nA: b\r\n\r\nx\r\n--b--\r\n"), 400)
     assert "1,000" in error_of(send(part * 1001 + b"--b--\r\n"), 413)
-    assert "1,000" in error_of(client.invoke(EDITS, {"url": ["https://media.example/a"] * 1001}), 413)
+    assert "1,000" in error_of(client.invoke(EDITS, {"url": [data_url(SMALL)] * 1001}), 413)
     assert "contradicts" in error_of(client.invoke(SYNC, data={"lora": "ink", "lora[name]": "oil"}), 400)
-    assert "image_reference" in error_of(client.invoke(SYNC, {"input_reference": "https://media.example/a.png"}), 400)
+    assert "must hold" in error_of(client.invoke(SYNC, {"input_reference": [1]}), 400)
     assert engine.seen == []
 
 
@@ -180,7 +177,7 @@ values = st.recursive(
 def test_json_survives_the_trip_to_the_engines_form_parser(body, files):
     fields = jsoncodec.decode(json.dumps(body | {"input_references": [b64(data) for data in files]}).encode())
     forms.normalize(fields, VIDEO.form)
-    kind, chunks = multipart.write_multipart(forms.to_parts(fields, VIDEO.form, mixed_references=False))
+    kind, chunks = multipart.write_multipart(forms.to_parts(fields, VIDEO.form))
 
     async def parse():
         async def stream():

@@ -10,6 +10,7 @@ from omni_sm_serve.errors import TooLargeError
 from omni_sm_serve.gateway.request.call import Call
 from omni_sm_serve.protocol import jsoncodec, limits
 from tests.support.fake_engine import AUTOREGRESSIVE
+from tests.support.files import hosted
 from tests.support.media import b64, data_url, png
 from tests.support.servers import closing_of, error_of, wait_until
 
@@ -115,7 +116,11 @@ def test_media_domains_hold_for_the_fields_that_the_engine_leaves_open(start, en
         for response in requests(url):
             error_of(response, 403)
     assert engine.seen == []
-    assert {response.status_code for response in requests("https://CDN.example:8443/a?b=c")} == {200}
+    with hosted(image=png()) as url:
+        reply = start(SM_VLLM_ALLOWED_MEDIA_DOMAINS="localhost").invoke(
+            EDITS, {"url": f"{url}/image?b=c".replace("127.0.0.1", "LocalHost")}
+        )
+    assert reply.status_code == 200
 
 
 def test_api_key_holds_by_every_door(start, engine, logged):

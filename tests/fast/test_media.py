@@ -2,18 +2,23 @@
 
 import base64
 import io
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image, ImageCms
+from starlette.requests import Request
 
 from omni_sm_serve.engine_info import Abilities
+from omni_sm_serve.gateway.request.media import images
 from omni_sm_serve.protocol import limits
 from tests.support.fake_engine import KNOWN
-from tests.support.files import chat_about, hosted
+from tests.support.files import OWN_HOST, chat_about, hosted
 from tests.support.media import b64, cut_out, data_url, phone_photo, png, recording, saved, sound_of, wav
-from tests.support.servers import error_of
+from tests.support.servers import error_of, wait_until
 
 EDITS, CHAT, SYNC = "/v1/images/edits", "/v1/chat/completions", "/v1/videos/sync"
 SPEECH, VOICES = "/v1/audio/speech", "/v1/audio/voices"
@@ -139,14 +144,65 @@ def test_urls_obey_the_host_guard_and_the_size_limit(start, engine):
         assert "SM_VLLM_ALLOWED_MEDIA_DOMAINS" in error_of(edit("away"), 403)
         assert "redirects" in error_of(edit("loop"), 400)
         assert error_of(edit("absent"), 400) == "The URL in image answered 404."
-        assert "307" in error_of(edit("near", start(VLLM_MEDIA_URL_ALLOW_REDIRECTS="0")), 400)
+        assert "307" in error_of(edit("near", start(VLLM_MEDIA_URL_ALLOW_REDIRECTS="0", **OWN_HOST)), 400)
     assert "cannot be fetched" in error_of(edit("image"), 400)
 
 
-def test_reference_that_no_part_could_hold_stays_a_url(client, engine):
+def test_reference_over_a_parts_limit_is_sent_inline_where_the_plugin_has_lifted_that(start, engine, monkeypatch):
+    monkeypatch.setitem(Request.form.__kwdefaults__, "max_part_size", 2**30)  # as the plugin does in the engine
     with hosted(sound=wav(30)) as url:
-        assert client.invoke(SYNC, {"audio_reference": f"{url}/sound"}).status_code == 200
-    assert f"{url}/sound" in engine.last.fields["audio_reference"]
+        body = {"audio_reference": f"{url}/sound"}
+        assert "OMNI_SM_GUARD_STAGES" in error_of(start(**OWN_HOST).invoke(SYNC, body), 413)
+        engine.profile = replace(engine.profile, takes_large_parts=True)
+        assert start(**OWN_HOST).invoke(SYNC, body).status_code == 200
+    assert json.loads(engine.last.fields["audio_reference"]) == {"audio_url": data_url(wav(30), "audio/wav")}
+
+
+def photo(width, height, orientation=1):
+    """Returns a JPEG whose stored left half is white."""
+    image = Image.new("RGB", (width, height))
+    image.paste("white", (0, 0, width // 2, height))
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    image.save(buffer := io.BytesIO(), "JPEG", exif=exif)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("stored", "size", "expected"),
+    [
+        ((8000, 6000), "64x64", (1774, 1330)),
+        ((8000, 6000, 6), "64x64", (1330, 1774)),
+        ((8000, 6000), "2040x2040", (2720, 2040)),
+        ((8000, 6000), None, (1774, 1330)),
+        ((2000, 1500), "64x64", (2000, 1500)),
+        ((2000, 1500), None, (2000, 1500)),
+    ],
+)
+def test_large_photo_reaches_the_engine_at_the_size_that_it_has_a_use_for(start, engine, stored, size, expected):
+    engine.profile = replace(ALL_ROUND, abilities=replace(ALL_ROUND.abilities, max_pixels=7680 * 4320))
+    assert start().invoke(EDITS, {"image": b64(photo(*stored)), "size": size}).status_code == 200
+    image = Image.open(io.BytesIO(engine.last.fields["image"].data))
+    assert (image.size, image.getpixel((5, 5))[0] > 250, image.getpixel((-5, -5))[0] < 5) == (expected, True, True)
+
+
+def test_small_image_passes_large_ones(client, monkeypatch):
+    held, cleaned, large = threading.Event(), images.cleaned, photo(4000, 3000)
+    waiting = []
+
+    def slowly_if_large(data, *arguments, **options):
+        if data == large:
+            waiting.append(data)
+            held.wait(30)
+        return cleaned(data, *arguments, **options)
+
+    monkeypatch.setattr(images, "cleaned", slowly_if_large)
+    with ThreadPoolExecutor(4) as pool:
+        slow = [pool.submit(client.invoke, EDITS, {"image": b64(large), "size": "64x64"}) for _ in range(4)]
+        wait_until(lambda: len(waiting) == 2)
+        assert client.invoke(EDITS, {"image": b64(png())}, timeout=10).status_code == 200
+        held.set()
+    assert {reply.result().status_code for reply in slow} == {200}
 
 
 def test_allowed_local_image_is_sent_inline_to_chat(client, engine, model_dir):

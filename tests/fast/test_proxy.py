@@ -28,9 +28,9 @@ def proxy():
     """`proxy(target)` gives a client of a proxy. `client.sdk` is OpenAI's, with its usual retries."""
     with contextlib.ExitStack() as stack:
 
-        def proxy(target, is_async=False, **options):
+        def proxy(target, is_async=False, key=None, **options):
             url = stack.enter_context(
-                run_app(Proxy(aws.Client(target, **options), Upstream(str(target), is_async)), lifespan="off")
+                run_app(Proxy(aws.Client(target, **options), Upstream(str(target), is_async), key), lifespan="off")
             )
             client = stack.enter_context(Client(url))
             client.sdk = stack.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key="not for the container"))
@@ -165,3 +165,12 @@ def test_a_link_opens_the_page_and_no_reply_runs_as_one(engine, client, proxy):
     assert (page.status_code, "frame-ancestors 'none'" in page.headers["content-security-policy"]) == (200, True)
     engine.reply(VOICES, Response("<script></script>", media_type="text/html"))
     assert front.get(VOICES).headers["content-security-policy"] == "sandbox"
+
+
+def test_only_the_playgrounds_files_are_served_without_the_key(engine, client, proxy):
+    front = proxy(client.url, key="sk-right")
+    for headers in ({}, {"Authorization": "Bearer sk-wrong"}, {"Authorization": b"Bearer \xff"}):
+        for path in ("/v1/models", "/playground/upstream.json"):
+            assert "OPENAI_API_KEY" in error_of(front.get(path, headers=headers), 401)
+        assert front.get("/", headers=headers).status_code == 200
+    assert [card.id for card in front.sdk.with_options(api_key="sk-right").models.list()] == ["base"]

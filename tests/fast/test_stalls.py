@@ -127,7 +127,7 @@ def test_messages_that_arrive_during_a_fetch_keep_their_order(start, store):
     with start(OMNI_SM_S3_PREFIXES="s3://bucket").socket(SPEECH_SOCKET) as websocket:
         websocket.send(json.dumps({"type": "session.config", "ref_audio": "s3://bucket/stalled"}))
         for index in range(5):
-            websocket.send(json.dumps({"type": index, "text": "a" * 400_000}))
+            websocket.send(json.dumps({"type": index, "data": "a" * 400_000}))
         wait_until(lambda: store.seen)
         store.flowing.set()
         assert [json.loads(websocket.recv(10))["type"] for _ in range(6)] == ["session.config", *range(5)]

@@ -35,8 +35,9 @@ def test_a_write_or_delete_holds_only_for_the_version_that_it_names(location):
     ):
         with pytest.raises(ChangedError):
             late()
-    assert store.read("a/k") == (b"second", second)
-    assert store.read("a/k", 3) == (b"sec", second)
+    assert store.read("a/k") == (b"second", second, 6)
+    assert store.read("a/k", 3) == (b"sec", second, 6)
+    assert store.read("a/k", 3, 4) == (b"nd", second, 6)
     store.delete("a/k", second)
     with pytest.raises(ChangedError):
         store.write("a/k", b"late", second)
@@ -47,7 +48,7 @@ def test_a_write_or_delete_holds_only_for_the_version_that_it_names(location):
 def test_of_many_writers_of_one_version_one_wins(location):
     store = opened(location)
     version = store.write("a/k", b"", None)
-    assert store.read("a/k", 1) == (b"", version)
+    assert store.read("a/k", 1) == (b"", version, 0)
     with ThreadPoolExecutor(8) as pool:
         writes = [pool.submit(store.write, "a/k", b"%d" % index, version) for index in range(8)]
     assert [b"%d" % index for index, write in enumerate(writes) if not write.exception()] == [store.read("a/k").data]
@@ -140,6 +141,7 @@ def test_there_is_a_sample_of_todays_format():
 
 
 def test_released_voices_open_whole(instance, released):
+    os.utime(Path(released, records.voice_key("gone")), (0, 0))
     client = instance(SpeechEngine, released)
     shared = {"consent": "form-17", "created_at": 1798300000}
     assert client.get(VOICES).json()["uploaded_voices"] == [
@@ -155,7 +157,7 @@ def test_released_voices_open_whole(instance, released):
 
 
 def test_released_jobs_open_whole(instance, released, monkeypatch):
-    monkeypatch.setattr("omni_sm_serve.gateway.jobs.store_watch.StoreWatch.is_stable", True)
+    monkeypatch.setattr("omni_sm_serve.gateway.jobs.heartbeats.Heartbeats._is_stable", True)
     client = instance(VideoEngine, released)
     running, done = client.get(JOBS).json()["data"]
     assert (running["prompt"], running["progress"], running["status"]) == ("a heron", 40, "failed")

@@ -1,14 +1,20 @@
 import asyncio
+import bisect
 import dataclasses
+import itertools
+import random
 import re
+import threading
 import time
 
 import openai
 import pytest
+from starlette.responses import Response
 
-from omni_sm_serve.gateway.jobs import job_record, store_watch, stored_jobs
+from omni_sm_serve.gateway.jobs import heartbeats, job_record, stored_jobs
 from omni_sm_serve.protocol import limits
-from omni_sm_serve.store import async_store
+from omni_sm_serve.store import async_store, records
+from omni_sm_serve.store.base import StoredKey
 from tests.support.sagemaker import BUCKET
 from tests.support.servers import error_of, wait_until
 from tests.support.stateful_engine import JOBS, SpeechEngine, VideoEngine
@@ -22,14 +28,14 @@ class Holding(VideoEngine):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(job_record, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(job_record, "PROGRESS_SECONDS", 0.05)
     monkeypatch.setattr(async_store, "RETRY_SECONDS", 0.05)
 
 
 @pytest.fixture
 def watchful(monkeypatch):
-    monkeypatch.setattr(store_watch, "WATCH_SECONDS", 0.05)
-    monkeypatch.setattr(store_watch, "RECOVERY_SECONDS", 0.05)
+    monkeypatch.setattr(heartbeats, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(heartbeats, "RECOVERY_SECONDS", 0.05)
 
 
 def submit(client, prompt="a fox", attributes="", **fields):
@@ -112,7 +118,7 @@ def test_deleting_a_job_where_it_runs_is_no_failure_of_the_gateway(instance, tmp
 
 
 def test_job_that_is_deleted_elsewhere_at_its_end_writes_no_output(instance, bucket, monkeypatch):
-    monkeypatch.setattr(job_record, "HEARTBEAT_SECONDS", 1000)
+    monkeypatch.setattr(job_record, "PROGRESS_SECONDS", 1000)
     one = instance(Holding, bucket.store, OMNI_SM_S3_PREFIXES="s3://media/out")
     job = submit(one, attributes="output=s3://media/out/gone/")
     assert instance(VideoEngine, bucket.store).delete(f"{JOBS}/{job}").json()["deleted"]
@@ -167,7 +173,7 @@ def test_shutdown_gives_a_running_job_the_drain_time_and_fails_the_rest(instance
 
 
 def test_job_without_a_sign_of_life_fails_for_good(instance, location, monkeypatch, watchful, logged):
-    monkeypatch.setattr(job_record, "HEARTBEAT_SECONDS", 1000)
+    monkeypatch.setattr(job_record, "PROGRESS_SECONDS", 1000)
     one, other = instance(Holding, location), instance(VideoEngine, location)
     job = submit(one)
     monkeypatch.setattr(limits, "JOB_LOST_SECONDS", 0)
@@ -178,10 +184,10 @@ def test_job_without_a_sign_of_life_fails_for_good(instance, location, monkeypat
     assert "damaged" not in logged.text
 
 
-@pytest.mark.parametrize("failing", ["", "PUT .*/jobs/"], ids=["all", "writes of jobs"])
+@pytest.mark.parametrize("failing", ["", "PUT .*/instances/"], ids=["all", "heartbeats"])
 def test_silence_during_an_outage_is_not_held_against_a_job(instance, bucket, monkeypatch, watchful, failing):
-    monkeypatch.setattr(job_record, "HEARTBEAT_SECONDS", 1000)
-    monkeypatch.setattr(store_watch, "RECOVERY_SECONDS", 1.5)
+    monkeypatch.setattr(job_record, "PROGRESS_SECONDS", 1000)
+    monkeypatch.setattr(heartbeats, "RECOVERY_SECONDS", 1.5)
     one, idle = instance(Holding, bucket.store), instance(VideoEngine, bucket.store)
     job = submit(one)
     time.sleep(1.5)
@@ -194,11 +200,11 @@ def test_silence_during_an_outage_is_not_held_against_a_job(instance, bucket, mo
 
 
 def test_one_object_that_keeps_failing_keeps_no_dead_job_open(instance, bucket, monkeypatch, watchful):
-    monkeypatch.setattr(job_record, "HEARTBEAT_SECONDS", 1000)
-    monkeypatch.setattr(store_watch, "RECOVERY_SECONDS", 1)
+    monkeypatch.setattr(job_record, "PROGRESS_SECONDS", 1000)
+    monkeypatch.setattr(heartbeats, "RECOVERY_SECONDS", 1)
     monkeypatch.setattr(limits, "JOB_LOST_SECONDS", 0)
     client, denied = instance(Holding, bucket.store), stored_jobs.new_id()
-    job = submit(client)
+    job = submit(instance(Holding, bucket.store))
     bucket.weather.before = lambda _, path: denied in path and (403, "AccessDenied")
     wait_until(
         lambda: error_of(client.get(f"{JOBS}/{denied}"), 502) and "was stopped" in client.get(f"{JOBS}/{job}").text
@@ -253,3 +259,91 @@ def test_expired_jobs_and_stray_videos_are_removed_unasked(instance, tmp_path, m
     wait_until(lambda: not stray.exists())
     assert client.get(f"{JOBS}/{job}/content").content == b"a fox"
     wait_until(lambda: not list(tmp_path.glob("store/*/video_gen_*")))
+
+
+def test_waiting_jobs_write_nothing_and_another_instance_knows_them_alive(instance, bucket, monkeypatch, watchful):
+    monkeypatch.setattr(job_record, "PROGRESS_SECONDS", 0.2)
+    monkeypatch.setattr(limits, "JOB_LOST_SECONDS", 2)
+    one, other = instance(Holding, bucket.store, OMNI_SM_MAX_CONCURRENCY="1"), instance(VideoEngine, bucket.store)
+    _, *waiting = [submit(one) for _ in range(6)]
+    bucket.weather.clear()
+    time.sleep(2.5)
+    assert [
+        path for method, path in bucket.weather.calls if method == "PUT" and any(job in path for job in waiting)
+    ] == []
+    assert [video["status"] for video in other.get(JOBS).json()["data"]] == [*["queued"] * 5, "in_progress"]
+
+
+def test_store_that_hangs_does_not_keep_the_engine_idle(instance, bucket):
+    client, flowing = instance(Holding, bucket.store, OMNI_SM_MAX_CONCURRENCY="1"), threading.Event()
+    for index in range(6):
+        submit(client, str(index))
+    bucket.weather.before = lambda *_: flowing.wait(30) and None
+    client.engine.holding = False
+    try:
+        assert client.invoke(f"{JOBS}/sync", {"prompt": "last"}, timeout=limits.STORE_SECONDS).content == b"last"
+    finally:
+        flowing.set()
+    assert client.engine.begun == [*"012345", "last"]
+
+
+def test_poll_that_fails_once_does_not_fail_the_job(instance, tmp_path):
+    client = instance(Holding, str(tmp_path))
+    job = submit(client)
+    (theirs,) = wait_until(lambda: list(client.engine.jobs))
+
+    async def busy_once(request, seen):
+        del client.engine.handlers[seen.path]
+        return Response(status_code=503)
+
+    client.engine.handlers |= dict.fromkeys([f"{JOBS}/{theirs}", f"{JOBS}/{theirs}/content"], busy_once)
+    wait_until(lambda: f"{JOBS}/{theirs}" not in client.engine.handlers)
+    client.engine.holding = False
+    once(client, job, "completed")
+    assert (client.get(f"{JOBS}/{job}/content").content, client.engine.handlers) == (b"a fox", {})
+
+
+def test_video_that_s3_refuses_for_good_is_not_tried_again(instance, bucket):
+    client = instance(VideoEngine, bucket.store)
+    bucket.weather.before = lambda method, path: method == "PUT" and "/videos/" in path and (400, "KMS.Disabled")
+    assert "KMS.Disabled" in once(client, submit(client), "failed")["error"]["message"]
+    assert sum(method == "PUT" and "/videos/" in path for method, path in bucket.weather.calls) == 1
+
+
+def test_stored_video_is_read_in_pieces(instance, location, monkeypatch):
+    monkeypatch.setattr(stored_jobs, "_PIECE_BYTES", 4)
+    client = instance(VideoEngine, location)
+    for prompt in ("abc", "12345678", "a fox in the snow"):
+        once(client, job := submit(client, prompt), "completed")
+        reply = client.get(f"{JOBS}/{job}/content")
+        assert (reply.text, reply.headers["content-length"]) == (prompt, str(len(prompt)))
+
+
+class Keys:
+    """A store of finished jobs that counts the keys which it lists."""
+
+    def __init__(self, ids):
+        self.keys, self.listed = sorted(map(records.job_key, ids)), 0
+
+    async def entries(self, folder, after, limit):
+        start = bisect.bisect(self.keys, after)
+        self.listed += len(found := self.keys[start : start + limit])
+        return [StoredKey(key, 0, 0) for key in found]
+
+    async def read_each(self, keys, read):
+        return keys
+
+
+@pytest.mark.parametrize("count", [0, 3, 200, 20_000])
+@pytest.mark.parametrize(("apart", "ago"), [(1e-4, 0), (1e-4, 3000), (60, 0), (0, 5), (1, -(10**6))])
+def test_page_of_jobs_lists_few_keys_however_many_there_are(count, apart, ago):
+    chance = random.Random(count)
+    times = (time.time() - ago - index * apart for index in range(count))
+    store = Keys(f"video_gen_{int(when * 1e6):014x}{chance.getrandbits(72):018x}" for when in times)
+    for newest_first, size in itertools.product((True, False), (1, 100)):
+        expected = store.keys[::-1] if newest_first else store.keys
+        for skipped in {0, count // 2, max(0, count - 2)}:
+            store.listed, after = 0, expected[skipped - 1][5:-5] if skipped else None
+            page = stored_jobs.Jobs(store, None, None).page(after, size, newest_first=newest_first)
+            assert asyncio.run(page) == (expected[skipped:][:size], count > skipped + size)
+            assert store.listed <= 30 * limits.PAGE_ITEMS  # a bisection's steps

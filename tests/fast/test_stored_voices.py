@@ -48,7 +48,7 @@ def test_voice_is_uploaded_listed_used_replaced_and_deleted_on_any_instance(pair
     listing = other.get(VOICES).json()
     assert (listing["voices"], listing["uploaded_voices"]) == (["anna", "ryan"], [described])
 
-    assert upload(other, "anna", NEW).status_code == 200
+    assert upload(other, "anna", NEW, overwrite=True).status_code == 200
     assert speak(other, "anna").content == NEW
     time.sleep(FRESH_SECONDS)
     assert speak(one, "anna").content == NEW
@@ -65,7 +65,7 @@ def test_voice_is_uploaded_listed_used_replaced_and_deleted_on_any_instance(pair
 def test_any_printable_name_works(pair, name, soon_stale):
     assert upload(pair[0], name).json()["voice"]["name"] == name
     assert speak(pair[1], name.replace("ë", "e\u0308")).content == OLD
-    assert upload(pair[1], name, NEW).status_code == 200
+    assert upload(pair[1], name, NEW, overwrite=True).status_code == 200
     wait_until(lambda: list(pair[1].engine.voices.values()) == [b"Ryan", NEW])
 
 
@@ -106,7 +106,7 @@ def test_open_socket_follows_its_voice_from_the_next_utterance(pair, soon_stale)
         websocket.send('{"type": "session.config", "voice": "Anna"}')
         say()
         assert websocket.recv(10) == OLD
-        upload(one, "anna", NEW)
+        upload(one, "anna", NEW, overwrite=True)
         say()
         assert websocket.recv(10) == NEW
         delete(one, "anna")
@@ -254,7 +254,7 @@ def test_short_page_reads_few_records(instance, bucket):
 def test_of_two_writers_of_one_name_all_instances_agree_on_one(pair, soon_stale):
     with ThreadPoolExecutor(8) as pool:
         turns = [(pair[index % 2], wav(1 + index / 10, 8000), str(index)) for index in range(8)]
-        replies = list(pool.map(lambda turn: upload(turn[0], "anna", turn[1], ref_text=turn[2]), turns))
+        replies = list(pool.map(lambda turn: upload(turn[0], "anna", turn[1], ref_text=turn[2], overwrite=True), turns))
     assert {reply.status_code for reply in replies} == {200}
     time.sleep(FRESH_SECONDS)
     (listed,) = pair[0].get(VOICES).json()["uploaded_voices"]
@@ -293,10 +293,12 @@ def test_write_that_timed_out_cannot_undo_a_later_one(instance, bucket, monkeypa
 def test_delete_that_meets_an_upload_says_that_it_deleted(instance, bucket):
     one, other = instance(SpeechEngine, bucket.store), instance(SpeechEngine, bucket.store)
 
+    upload(one, "anna", NEW)
+
     def upload_first(method, _):
         if method == "PUT":
             bucket.weather.clear()
-            upload(other, "anna")
+            upload(other, "anna", overwrite=True)
 
     bucket.weather.before = upload_first
     assert delete(one, "anna").status_code == 200
@@ -336,7 +338,9 @@ def test_write_whose_answer_was_lost_is_a_success(instance, bucket):
 
 def test_unreadable_voice_is_named_and_spoils_no_other(instance, tmp_path):
     client, store = instance(SpeechEngine, str(tmp_path)), open_store(str(tmp_path))
-    upload(client, "zoe", ref_text="long " * 9000)
+    voice = records.Voice(revision="r", name="zoe", consent="c", created_at=0, mime_type="audio/wav", file_size=3)
+    voice.ref_text = "long " * 9000
+    store.write(records.voice_key("zoe"), records.pack(voice, b"Zoe"), None)
     cut = store.read(records.voice_key("zoe")).data[:-1]
     for name, data in (("a", b""), ("b", json.dumps({"format": 99}).encode() + b"\n"), ("c", cut)):
         store.write(records.voice_key(name), data, None)
@@ -344,4 +348,47 @@ def test_unreadable_voice_is_named_and_spoils_no_other(instance, tmp_path):
     assert "later release" in error_of(speak(client, "b"), 502)
     assert "damaged" in error_of(speak(client, "c"), 502)
     assert client.get(f"{VOICES}?limit=1").json()["voices"] == ["ryan", "zoe"]
-    assert delete(client, "a").status_code == upload(client, "b").status_code == 200
+    assert delete(client, "a").status_code == upload(client, "b", overwrite=True).status_code == 200
+
+
+@pytest.mark.parametrize("has_store", [False, True])
+def test_name_is_not_given_other_content_unless_that_is_asked_for(instance, tmp_path, has_store):
+    client = instance(SpeechEngine, str(tmp_path) if has_store else "")
+    assert [upload(client, name).status_code for name in ("anna", "Anna")] == [200, 200]
+    for other in ({"sample": NEW}, {"ref_text": "Hi."}, {"sample": NEW, "overwrite": "false"}):
+        assert "overwrite=true" in error_of(upload(client, "ANNA", **other), 409)
+    assert "true or false" in error_of(upload(client, "anna", NEW, overwrite="please"), 400)
+    assert speak(client, "anna").content == OLD
+    assert upload(client, "anna", NEW, overwrite="true").status_code == 200
+    assert speak(client, "anna").content == NEW
+    delete(client, "anna")
+    assert upload(client, "anna").status_code == 200
+
+
+@pytest.mark.parametrize("has_store", [False, True])
+def test_of_many_uploads_of_a_new_name_one_wins(instance, tmp_path, has_store):
+    client = instance(SpeechEngine, str(tmp_path) if has_store else "")
+    with ThreadPoolExecutor(6) as pool:
+        replies = pool.map(lambda index: upload(client, "anna", ref_text=str(index)), range(6))
+    assert sorted(reply.status_code for reply in replies) == [200, *[409] * 5]
+
+
+def test_deleted_voices_cost_a_page_no_reads_and_an_unknown_one_no_write(instance, bucket):
+    client = instance(SpeechEngine, bucket.store)
+    for name in "abcdefgh":
+        upload(client, name)
+    delete(client, "a"), delete(client, "b")
+    bucket.weather.clear()
+    assert client.get(f"{VOICES}?limit=2").json()["voices"] == ["c", "d", "ryan"]
+    assert sum("/voices/" in path for _, path in bucket.weather.calls) == 3
+    assert [delete(client, name).status_code for name in ("nobody", "a")] == [404, 404]
+    assert "PUT" not in {method for method, _ in bucket.weather.calls}
+
+
+def test_long_texts_are_refused_and_those_of_the_last_release_are_cut_in_the_list(instance, tmp_path):
+    client, store = instance(SpeechEngine, str(tmp_path)), open_store(str(tmp_path))
+    assert "the limit is 1,000" in error_of(upload(client, "anna", consent="c " * 501), 413)
+    voice = records.Voice(revision="r", name="b", consent="c" * 900_000, created_at=0, mime_type="a/b", file_size=1)
+    store.write(records.voice_key("b"), records.pack(voice, b"B"), None)
+    assert client.get(VOICES).json()["uploaded_voices"][0]["consent"] == "c" * 1000
+    assert speak(client, "b").content == b"B"

@@ -16,7 +16,7 @@ from omni_sm_serve.aws.runtime import submissions
 from omni_sm_serve.cli import app
 from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, UndeliveredError
 from tests.support.control_plane import refusal
-from tests.support.media import sound_of, wav
+from tests.support.media import wav
 from tests.support.sagemaker import BUCKET, local_sagemaker
 from tests.support.servers import wait_until
 from tests.support.stateful_engine import JOBS, SPEECH, VideoEngine
@@ -24,7 +24,7 @@ from tests.support.stateful_engine import JOBS, SPEECH, VideoEngine
 
 @pytest.fixture(params=["without a store", "with a store"])
 def videos(request, instance, tmp_path, monkeypatch):
-    monkeypatch.setattr("omni_sm_serve.gateway.jobs.job_record.HEARTBEAT_SECONDS", 0.02)
+    monkeypatch.setattr("omni_sm_serve.gateway.jobs.job_record.PROGRESS_SECONDS", 0.02)
     return instance(VideoEngine, str(tmp_path / "store") if request.param == "with a store" else "")
 
 
@@ -37,7 +37,7 @@ def test_another_process_collects_an_async_request(engine, endpoint, s3, tmp_pat
     engine.gate.set()
     code = "import sys; from omni_sm_serve.aws import Client; Client('any').resume(sys.argv[1]).result().save('x')"
     subprocess.run([sys.executable, "-c", code, handle.token], cwd=tmp_path, check=True)
-    assert len(sound_of((tmp_path / "x.wav").read_bytes())[1]) == 50
+    assert (tmp_path / "x.pcm").read_bytes() == b"\x01\x02" * 50
     assert (handle.status(), len(engine.seen)) == ("completed", 1)
     assert s3.list_objects_v2(Bucket=BUCKET, Prefix="staged/")["KeyCount"] == 0
 

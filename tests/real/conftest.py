@@ -7,6 +7,7 @@ import pytest
 from omni_sm_serve import tiny
 from omni_sm_serve.serve.child import LaunchedServer
 from tests.support.cache import copy_models
+from tests.support.files import OWN_HOST
 from tests.support.servers import Client
 from tests.support.tiers import DEFAULT_MODELS, models_of
 
@@ -15,6 +16,7 @@ ENGINES = pytest.StashKey()
 SPECIAL = {
     "image": {"SM_VLLM_MAX_NUM_SEQS": "8", "SM_VLLM_MIDDLEWARE": f"{HOOKS}.DumpRoutes"},
     **{name: {"SM_VLLM_ENABLE_LORA": "true"} for name in ("tts", "tts-base", "omni")},
+    "edit": OWN_HOST,
     "text": {"OMNI_SM_MAX_CONCURRENCY": "2"},
 }
 

@@ -14,7 +14,8 @@ def test_demo_saves_an_image_with_and_without_an_adapter_and_stays_with_a_playgr
         try:
             while "Ctrl-C" not in said and (line := demo.stdout.readline()):
                 said += line
-            with httpx.Client(base_url=said.partition("Playground: ")[2].split()[0], trust_env=False) as playground:
+            url, _, key = said.partition("Playground: ")[2].split()[0].partition("#key=")
+            with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, trust_env=False) as playground:
                 assert "<form" in playground.get("/").text
                 assert "ink" in [card["id"] for card in playground.get("/v1/models").json()["data"]]
         finally:

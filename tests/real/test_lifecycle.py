@@ -4,11 +4,13 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.support.media import frames_of
 from tests.support.processes import Family
 from tests.support.servers import Client, closing_of, error_of, wait_until
+from tests.support.tiers import on
 
 SYNC = "/v1/videos/sync"
 SHORT = {"prompt": "x", "size": "256x256", "num_frames": 17, "num_inference_steps": 8}
@@ -75,3 +77,20 @@ def test_engine_that_cannot_start_ends_the_log_with_the_cause(launch):
         assert server.process.wait(200) == 1
     last = json.loads(server.log.read_text().splitlines()[-1])
     assert (last["level"], "unrecognized arguments: --no-such-flag" in last["message"]) == ("CRITICAL", True)
+
+
+@pytest.mark.parametrize("model", [on("image", marks=pytest.mark.newest), on("tts-base", marks=pytest.mark.newest)])
+def test_engine_listens_only_on_loopback(served, model):
+    processes = psutil.Process(served(model).server.process.pid).children(recursive=True)
+    listening = [it.laddr.ip for process in processes for it in process.net_connections() if it.status == "LISTEN"]
+    assert len(listening) > 1
+    assert set(listening) <= {"127.0.0.1", "::1"}
+
+
+def test_job_that_renders_for_too_long_fails_and_frees_the_engine(launch):
+    with launch("video", OMNI_SM_JOB_TIMEOUT="2") as server, Client(server.url) as client:
+        server.wait_until_ready(550)
+        body = {"prompt": "a fox", "size": "512x512", "num_frames": 17, "num_inference_steps": 200}
+        job = client.invoke("/v1/videos", body).json()["id"]
+        wait_until(lambda: "OMNI_SM_JOB_TIMEOUT" in client.get(f"/v1/videos/{job}").text, 60)
+        wait_until(lambda: "A render was stopped" in server.log.read_text(), 60)

@@ -32,7 +32,8 @@ def playground(served, request):
 
         def playground(model):
             stack.enter_context(local_sagemaker(served(model).url))
-            url = stack.enter_context(serving(Proxy(Client(f"my-{model}"), Upstream(f"my-{model}")), 0))
+            proxy = Proxy(Client(f"my-{model}"), Upstream(f"my-{model}"), "a&key")
+            url = proxy.playground_at(stack.enter_context(serving(proxy, 0)))
             browser = stack.enter_context(sync_playwright()).chromium.launch(executable_path=chromium, args=QUIET)
             page = browser.new_page(viewport={"width": 1180, "height": 700})
             page.set_default_timeout(120_000)

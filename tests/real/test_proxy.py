@@ -25,8 +25,8 @@ def sdk_for(served):
             command = [*COMMAND, "proxy", model, "--port", "0"]
             process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
             stack.callback(process.terminate)
-            url = process.stdout.readline().split()[1]
-            return stack.enter_context(openai.OpenAI(base_url=f"{url}v1", api_key="unused"))
+            url, _, key = process.stdout.readline().split()[1].partition("#key=")
+            return stack.enter_context(openai.OpenAI(base_url=f"{url}v1", api_key=key))
 
         yield sdk_for
 

@@ -71,7 +71,7 @@ def records(client, *lines):
 
 def upload(client, seed):
     fields = {"name": "Anna", "consent": "c", "audio_sample": noise(seed)["ref_audio"], "ref_text": "Hi."}
-    return client.invoke(VOICES, fields)
+    return client.invoke(VOICES, fields | {"overwrite": True})
 
 
 @pytest.mark.autoregressive

@@ -6,6 +6,9 @@ from starlette.responses import RedirectResponse, Response
 
 from tests.support.servers import run_app
 
+# The setting with which a gateway fetches from `hosted`.
+OWN_HOST = {"SM_VLLM_ALLOWED_MEDIA_DOMAINS": "127.0.0.1"}
+
 
 @contextlib.contextmanager
 def hosted(**files):

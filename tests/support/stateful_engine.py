@@ -22,6 +22,7 @@ class SpeechEngine(FakeEngine):
         super().__init__()
         self.profile = EngineProfile("0.28.0", "autoregressive", SPEECH, abilities=Abilities(("audio",)))
         self.voices = {"ryan": b"Ryan"}
+        self.uploaded = set()
         self.handlers[f"{SPEECH}/stream"] = self._converse
 
     async def _render(self, request, seen):
@@ -40,13 +41,15 @@ class SpeechEngine(FakeEngine):
             ]
             return JSONResponse({"results": results, "failed": sum("error" in result for result in results)})
         if seen.method == "GET":
-            return JSONResponse({"voices": list(self.voices), "uploaded_voices": []})
+            uploaded = [{"name": name} for name in self.voices if name in self.uploaded]
+            return JSONResponse({"voices": list(self.voices), "uploaded_voices": uploaded})
         if seen.method == "DELETE":
             self.voices.pop(seen.path.rpartition("/")[2].lower(), None)
             return JSONResponse({"success": True})
         if fields.get("speaker_embedding") == "[]":
             return refusal(400, "'speaker_embedding' must be a non-empty list of numbers")
         embedding = fields.get("speaker_embedding")
+        self.uploaded.add(fields["name"].lower())
         self.voices[fields["name"].lower()] = embedding.encode() if embedding else fields["audio_sample"].data
         return JSONResponse({"voice": {"embedding_dim": embedding and len(json.loads(embedding))}})
 

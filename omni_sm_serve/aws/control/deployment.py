@@ -24,6 +24,7 @@ _LARGEST_DEFAULT_CONCURRENCY = 8
 _USUAL_CONCURRENCY = 4
 _TAG_TEXT = r"[\w .:/=+@-]"
 _MOST_TAGS = 50
+MANY_INSTANCES_SETTING = "OMNI_SM_MANY_INSTANCES"
 VARIANT = "AllTraffic"
 
 _CUDA_13_AMI = "al2023-ami-sagemaker-inference-gpu-4-1"
@@ -83,6 +84,11 @@ class Deployment:
             found.append(f"SageMaker calls port {_PORT}, so a container on port {settings.port} never becomes healthy.")
         if settings.api_keys:
             found.append("SageMaker strips the Authorization header, so with an API key set every call gets a 401.")
+        if settings.many_instances and not settings.store:
+            found.append(
+                "With several instances and no OMNI_SM_STORE, voice uploads and video jobs are refused, as each "
+                "would exist on one instance only."
+            )
         if self.concurrency and self.concurrency > limits.QUEUE_BODIES:
             each = limits.QUEUE_BODIES * settings.max_body_mb / self.concurrency
             found.append(
@@ -98,6 +104,10 @@ class Deployment:
             ours["SM_VLLM_MODEL"] = self.model
         if self.async_output:
             ours["VLLM_OMNI_VIDEO_SYNC_TIMEOUT"] = str(LONGEST_CALL_SECONDS)
+        else:
+            ours["OMNI_SM_REALTIME"] = "true"
+        if max(self.instance_count, self.max_instances or 0) > 1:
+            ours[MANY_INSTANCES_SETTING] = "true"
         return {**ours, **self.environment}
 
     def _settings(self) -> Settings:
@@ -170,6 +180,13 @@ class Deployment:
             if value.startswith("["):
                 translate(flag, value)
         route_table(settings)
+        model_data = self.model_data and _artifact_uri(self.model_data)
+        for prefix in settings.s3_prefixes:
+            if model_data and (model_data.startswith(prefix) or prefix.startswith(model_data)):
+                raise DeploymentError(
+                    f"OMNI_SM_S3_PREFIXES lets callers read and overwrite {prefix}, and so the model's data. Give "
+                    "media a prefix of their own."
+                )
 
     def _check_scaling(self) -> None:
         least, most = self.min_instances, self.max_instances
@@ -301,12 +318,16 @@ def tags_parameter(tags: Mapping[str, str]) -> dict[str, Any]:
     return _given(Tags=[{"Key": key, "Value": value} for key, value in tags.items()])
 
 
+def _artifact_uri(location: str) -> str:
+    return location if location.endswith((".tar.gz", ".tgz")) else location.rstrip("/") + "/"
+
+
 def _artifact(location: str | None) -> dict[str, Any] | None:
     if not location:
         return None
-    if location.endswith((".tar.gz", ".tgz")):
-        return {"S3DataSource": {"S3Uri": location, "S3DataType": "S3Object", "CompressionType": "Gzip"}}
-    return {"S3DataSource": {"S3Uri": location.rstrip("/") + "/", "S3DataType": "S3Prefix", "CompressionType": "None"}}
+    uri = _artifact_uri(location)
+    kind, compression = ("S3Prefix", "None") if uri.endswith("/") else ("S3Object", "Gzip")
+    return {"S3DataSource": {"S3Uri": uri, "S3DataType": kind, "CompressionType": compression}}
 
 
 def _variant(wanted: Deployment) -> dict[str, Any]:

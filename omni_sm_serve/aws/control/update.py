@@ -8,7 +8,7 @@ from botocore.exceptions import ClientError
 
 from omni_sm_serve.aws.control import revisions
 from omni_sm_serve.aws.control.account import AWS_ERRORS, Account, Description, as_deployment_error, is_denied
-from omni_sm_serve.aws.control.deployment import VARIANT, Deployment, instance_concurrency
+from omni_sm_serve.aws.control.deployment import MANY_INSTANCES_SETTING, VARIANT, Deployment, instance_concurrency
 from omni_sm_serve.aws.control.lifecycle import EndpointResources, was_rejected
 from omni_sm_serve.aws.control.live_endpoint import LiveEndpoint
 from omni_sm_serve.aws.control.scaling import Bounds, bounds_of
@@ -27,6 +27,8 @@ def update(resources: EndpointResources, wanted: Deployment, *, keep_instance_co
         raise DeploymentError(f"--instance-count is over the {bounds.most} of its autoscaling. Raise --max-instances.")
     instances = live.instances("Desired") if keep_instance_count else None
     model, config, change = update_calls(wanted, instances, tags).values()
+    if max(instances or 0, bounds.most if bounds else 0) > 1:  # the endpoint keeps a count or autoscaling that it has
+        model["PrimaryContainer"]["Environment"].setdefault(MANY_INSTANCES_SETTING, "true")
     if dropped := _dropped(live, wanted, model):
         account.report(f"The update drops {', '.join(dropped)}")
     with resources.undoing_on_failure(), _scaling_paused(resources, live, wanted):

@@ -4,7 +4,7 @@ import base64
 import json
 import mimetypes
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,16 +46,17 @@ def messages_for(path: str, body: Body | Messages) -> Messages:
     raise InvocationError(f"For {path}, give the messages to send as a list, each with its `type`.")
 
 
-def attach_files(value: Any, name: str = "") -> Any:
-    """Replaces each "@FILE" in a media field by a Path.
+def attach_files(value: Any, name: str = "", locate: Callable[[str], Path] | None = None) -> Any:
+    """Replaces each "@FILE" in a media field by a Path, which `locate` finds if it is given.
 
     Other fields stay, so that a prompt or a chat message may begin with an @.
     """
     if isinstance(value, dict):
-        return {key: attach_files(item, key) for key, item in value.items()}
+        return {key: attach_files(item, key, locate) for key, item in value.items()}
     if isinstance(value, list):
-        return [attach_files(item, name) for item in value]
-    return file_named(value) if isinstance(value, str) and value.startswith("@") and takes_media(name) else value
+        return [attach_files(item, name, locate) for item in value]
+    is_file = isinstance(value, str) and value.startswith("@") and takes_media(name)
+    return (locate or file_named)(value) if is_file else value
 
 
 def takes_media(name: str) -> bool:

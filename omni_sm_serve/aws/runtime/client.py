@@ -187,7 +187,7 @@ class Client:
 
 def _result(reply: Reply | Stream, chunks: Iterable[bytes], body: Body | None, on_text: OnText | None = None) -> Result:
     result = read_reply(reply.content_type, chunks, _asked_format(body), on_text)
-    return replace(result, ignored=ignored_in(reply.custom_attributes))
+    return replace(result, ignored=ignored_in(reply.custom_attributes) or result.ignored)
 
 
 def _endpoint(name: str, region: str | None, timeout: float, component: str | None) -> "Endpoint":

@@ -1,6 +1,7 @@
 """Parses each kind of reply that the engine gives, whole or streamed, into a Result."""
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ OnText = Callable[[str], None]
 
 _PLACEHOLDER = "<media>"
 _PCM = ("pcm", "pcm16", "audio/pcm")
+_RATE = re.compile(r";\s*rate=(\d{1,6})\b")
 _JOINABLE = ("wav", *_PCM)
 # These events carry the next chunk of audio, under one of these keys.
 _AUDIO_EVENTS = ("speech.audio.delta", "audio.chunk", "response.audio.delta", "response.output_audio.delta")
@@ -34,7 +36,8 @@ def read_reply(content_type: str, chunks: Iterable[bytes], asked_format: Any, on
     if kind != "text/event-stream":
         body = b"".join(chunks)
         if not body.startswith((b"data: ", b"event: ")):
-            parser.add_body(kind, body, asked_format)
+            rate = _RATE.search(content_type)
+            parser.add_body(kind, body, asked_format, int(rate[1]) if rate else None)
             return parser.result()
         chunks = [body]
     complete = False
@@ -50,14 +53,16 @@ class _Track:
     """Collects the pieces of one media file."""
 
     format: str | None = None
-    rate: int = wav.DEFAULT_RATE
+    rate: int | None = None
     pieces: list[bytes] = field(default_factory=list)
 
     def finish(self) -> Media:
         # Samples can look like any file's first bytes, so PCM is never sniffed.
+        if self.format in _PCM and not self.rate:  # a header with a guessed rate would play at the wrong speed
+            return Media("audio/pcm", b"".join(self.pieces))
         kind = "audio/wav" if self.format in _PCM else media.sniff_type(self.pieces[0])
         if kind == "audio/wav":
-            return Media(kind, wav.join(self.pieces, self.rate))
+            return Media(kind, wav.join(self.pieces, self.rate or 0))
         declared = self.format if self.format and "/" in self.format else media.UNKNOWN_TYPE
         return Media(kind or declared, b"".join(self.pieces))
 
@@ -75,9 +80,10 @@ class ReplyParser:
 
     def result(self) -> Result:
         files = tuple(track.finish() for track in self._tracks if track.pieces)
-        return Result(files, "".join(self._text), tuple(self._documents), tuple(self._failures))
+        ignored = [name for document in _objects(self._documents[:1]) for name in document.get("ignored_fields", ())]
+        return Result(files, "".join(self._text), tuple(self._documents), tuple(self._failures), tuple(ignored))
 
-    def add_body(self, kind: str, body: bytes, asked_format: Any) -> None:
+    def add_body(self, kind: str, body: bytes, asked_format: Any, rate: int | None) -> None:
         if not body:
             return
         if "json" in kind or (body.startswith(b"{") and body.rstrip().endswith(b"}") and kind not in _PCM):
@@ -87,7 +93,7 @@ class ReplyParser:
         elif kind.startswith("text/"):
             self._add_text(body.decode(errors="replace"))
         else:
-            self._tracks.append(_Track("pcm" if asked_format == "pcm" else kind, pieces=[body]))
+            self._tracks.append(_Track("pcm" if asked_format == "pcm" else kind, rate, [body]))
 
     def add_event(self, text: str | bytes) -> str:
         """Adds one JSON event, and returns its type. Raises InvocationError if the event reports an error."""
@@ -121,7 +127,7 @@ class ReplyParser:
         Compressed audio cannot be concatenated, so each of its sentences gets its own file.
         """
         if not (self._open and form in _JOINABLE and self._open.format == form):
-            self._open = _Track(form, rate or wav.DEFAULT_RATE)
+            self._open = _Track(form, rate)
             self._tracks.append(self._open)
         return self._open
 

@@ -31,7 +31,7 @@ class Result:
     documents: tuple[Any, ...] = ()
     # Each message says why one item of a batch failed. The other items are in `media`.
     failures: tuple[str, ...] = ()
-    # The server ignored these fields of the request. SageMaker does not return them for an asynchronous call.
+    # The server ignored these fields of the request. An asynchronous call learns them only from a JSON reply.
     ignored: tuple[str, ...] = ()
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from omni_sm_serve.errors import InvocationError
 from omni_sm_serve.protocol.media import sniff_type
 
-# Raw PCM from the engine is 16-bit mono, at this rate unless the engine names another.
-DEFAULT_RATE = 24_000
 _UNKNOWN_SIZES = (0, 0xFFFFFFFF)
 
 
-def join(pieces: Sequence[bytes], rate: int = DEFAULT_RATE) -> bytes:
-    """Returns one WAV from pieces, each of which is a whole WAV, a WAV whose header has no sizes, or bare samples."""
+def join(pieces: Sequence[bytes], rate: int = 0) -> bytes:
+    """Returns one WAV from pieces, each of which is a whole WAV, a WAV whose header has no sizes, or bare samples.
+
+    If none has a header, they are 16-bit mono at `rate`.
+    """
     if len(pieces) == 1 and pieces[0][:8] == b"RIFF" + struct.pack("<I", max(0, len(pieces[0]) - 8)):
         return pieces[0]
     form = struct.pack("<HHIIHH", 1, 1, rate, rate * 2, 2, 16)

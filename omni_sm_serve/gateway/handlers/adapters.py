@@ -66,19 +66,18 @@ def _check_takes_adapters(core: Core) -> None:
 
 
 async def _add(core: Core, name: str, source: str, *, preload: bool) -> None:
-    adapter = await on_disk(core.registry.by_path, name, source)
-    core.selector.check_files(adapter)
-    _check_name_is_free(core, adapter)
-    await core.fact_loader.load_adapter(adapter)
-    try:
-        if preload:
-            await core.precompiler.add(adapter)
+    async with core.adapter_locks.setdefault(name, asyncio.Lock()):  # the engine holds one adapter under a name
+        adapter = await on_disk(core.registry.by_path, name, source)
+        core.selector.check_files(adapter)
         _check_name_is_free(core, adapter)
-    except BadRequestError:
-        if name not in core.registry.named:
-            await core.fact_loader.unload_adapter(name)
-        raise
-    core.registry.named.setdefault(name, adapter)
+        try:
+            await core.fact_loader.load_adapter(adapter)
+            if preload:
+                await core.precompiler.add(adapter)
+            core.registry.named.setdefault(name, adapter)
+        finally:
+            if name not in core.registry.named:
+                await core.fact_loader.unload_adapter(name)
     log.info("Registered the adapter %r from %s.", name, adapter.path)
 
 

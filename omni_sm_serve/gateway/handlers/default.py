@@ -8,7 +8,6 @@ from omni_sm_serve.errors import BadRequestError, EngineError
 from omni_sm_serve.gateway import forward, postprocess
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
-from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.request.call import EngineRequest
 from omni_sm_serve.protocol.routes import AUDIO, IMAGES, INVOCATIONS, SPEECH
 
@@ -21,21 +20,22 @@ async def pass_on(core: Core, exchange: Exchange) -> None:
     if not (output := exchange.call.attributes.output):
         await _deliver(core, exchange, request)
         return
+    core.budget.check_room(0)  # so that results cannot pile up behind a stalled bucket
     result = await forward.collect(core, exchange, request, core.settings.max_body_bytes)
     await put_output(core, exchange, output, exchange.responder.content_type, result)
 
 
 async def put_output(core: Core, exchange: Exchange, output: str, content_type: str, result: bytes) -> None:
     """Stores the result at `output=`, and answers with its location."""
-    with ByteReservation(core.budget) as reservation:  # so that results cannot pile up behind a stalled bucket
-        reservation.add(len(result))
-        stored = await core.s3_media.put_result(output, content_type, result)
+    with core.budget.holding(len(result)):
+        stored = await core.s3_media.put_result(output, content_type, result, exchange.call.attributes.sent_at)
     await exchange.responder.json({"outputs": stored})
 
 
 async def _deliver(core: Core, exchange: Exchange, request: EngineRequest) -> None:
     profile, responder = core.facts.profile, exchange.responder
-    if (least := postprocess.min_bytes_to_process(request, profile)) is None:
+    least = 0 if responder.ignored_fields else postprocess.min_bytes_to_process(request, profile)
+    if least is None:
         await forward.stream(core, exchange, request)
     elif (body := await forward.collect_if_whole(core, exchange, request, least)) is not None:
         work = functools.partial(postprocess.process_reply, request, responder.content_type, body, profile)

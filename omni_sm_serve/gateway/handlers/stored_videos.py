@@ -1,6 +1,9 @@
 """Handles the routes of video jobs when OMNI_SM_STORE is set."""
 
+import contextlib
 import time
+
+from starlette.datastructures import Headers
 
 from omni_sm_serve.errors import BadRequestError, NotFoundError, quoted
 from omni_sm_serve.gateway import forward
@@ -9,7 +12,6 @@ from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.handlers import default
 from omni_sm_serve.gateway.jobs.runner import JobRunner
 from omni_sm_serve.gateway.jobs.stored_jobs import is_open, new_id
-from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.values import Fields
 
@@ -62,15 +64,26 @@ class StoredVideos:
         if is_open(video):
             raise NotFoundError("Generation is still in-progress. Poll the job until it is completed.")
         exchange.work.running = True
-        mp4, responder = await self._jobs.content(video), exchange.responder
-        if output := exchange.call.attributes.output:
-            await default.put_output(core, exchange, output, _MP4, mp4)
-            return
-        disposition = f'attachment; filename="{video["id"]}.mp4"'
-        responder.headers = [(b"content-type", _MP4.encode()), (b"content-disposition", disposition.encode())]
-        with ByteReservation(core.budget) as reservation:
-            reservation.add(len(mp4))
-            await responder.whole(200, mp4, _MP4.encode())
+        async with contextlib.aclosing(self._jobs.content(video, exchange.reservation)) as pieces:
+            first = await anext(pieces)
+            if output := exchange.call.attributes.output:
+                exchange.reservation.add(first.size)
+                mp4 = b"".join([first.data, *[piece.data async for piece in pieces]])
+                exchange.reservation.release()
+                await default.put_output(core, exchange, output, _MP4, mp4)
+                return
+            headers = {
+                "content-type": _MP4,
+                "content-length": str(first.size),
+                "content-disposition": f'attachment; filename="{video["id"]}.mp4"',
+            }
+            send = exchange.responder
+            await send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
+            await send({"type": "http.response.body", "body": first.data, "more_body": True})
+            del first
+            async for piece in pieces:
+                await send({"type": "http.response.body", "body": piece.data, "more_body": True})
+            await send({"type": "http.response.body", "body": b""})
 
     async def delete(self, core: Core, exchange: Exchange) -> None:
         await forward.accept_bodiless(core, exchange)

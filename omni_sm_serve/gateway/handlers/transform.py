@@ -20,7 +20,7 @@ from omni_sm_serve.protocol import jsoncodec, limits, text
 from omni_sm_serve.protocol.routes import INVOCATIONS, Route
 from omni_sm_serve.protocol.values import SLICE
 
-Dispatch = Callable[[Call, Scope, Receive, Send], Awaitable[None]]
+Dispatch = Callable[[Call, Scope, Receive, Send], Awaitable[str | None]]
 
 RECORDS = Route(INVOCATIONS.path)
 
@@ -29,6 +29,7 @@ _ALL_PAYLOADS_MB = 100  # SageMaker's bound on concurrency times payload
 _USUAL_PAYLOAD_MB = 6
 _MOST_AT_ONCE = _ALL_PAYLOADS_MB // _USUAL_PAYLOAD_MB
 RETRY_SECONDS = 1.0
+_ENGINE_ATTEMPTS = 5
 
 
 def holds_records(call: Call) -> bool:
@@ -97,12 +98,22 @@ async def _result_of(dispatch: Dispatch, core: Core, exchange: Exchange, line: L
     record = LineRecord(exchange.call, is_alone=is_alone)
     try:
         await offload(len(line.data), record.read, line, core.settings.default_route, core.facts.profile)
-        while (reply := await _reply_to(dispatch, record, exchange.scope)).status == QueueFullError.status:  # noqa: ASYNC110
-            await asyncio.sleep(RETRY_SECONDS)
+        reply = await _reply_when_there_is_room(dispatch, record, exchange.scope)
     except RequestError as error:
         log.warning("A record was refused. %s", error)
         reply = LineReply.of(error)
     return await on_results(record.result, reply)
+
+
+async def _reply_when_there_is_room(dispatch: Dispatch, record: LineRecord, scope: Scope) -> LineReply:
+    """Retries a 429. The gateway's own queue always moves on, but the engine's refusal may be for good."""
+    engine_refusals = 0
+    while (reply := await _reply_to(dispatch, record, scope)).status == QueueFullError.status:
+        engine_refusals += not reply.is_gateways_error
+        if engine_refusals == _ENGINE_ATTEMPTS:
+            break
+        await asyncio.sleep(RETRY_SECONDS)
+    return reply
 
 
 async def _reply_to(dispatch: Dispatch, record: LineRecord, scope: Scope) -> LineReply:
@@ -111,7 +122,7 @@ async def _reply_to(dispatch: Dispatch, record: LineRecord, scope: Scope) -> Lin
     async def receive() -> Message:
         return next(pieces, None) or await asyncio.Future[Message]()
 
-    await dispatch(record.call, scope, receive, reply.take)
+    reply.is_gateways_error = bool(await dispatch(record.call, scope, receive, reply.take))
     if not reply.is_complete:
         return LineReply.of(IncompleteReplyError())
     return reply

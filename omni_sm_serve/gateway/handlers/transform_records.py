@@ -37,6 +37,7 @@ class LineReply:
     headers: dict[bytes, bytes] = field(default_factory=dict)
     chunks: list[bytes] = field(default_factory=list)
     is_complete: bool = False
+    is_gateways_error: bool = False
 
     @classmethod
     def of(cls, error: RequestError) -> Self:
@@ -81,7 +82,8 @@ class LineRecord:
         if isinstance(self._id, (str, int)):
             headers[b"x-request-id"] = quote(str(self._id)[:64], safe=" /:@").encode()
         own = dataclasses.replace(self.call.attributes, route=route or INVOCATIONS.path, output=output)
-        self.call, self.body = replace(self.call, headers=headers, attributes=own), jsoncodec.encode(fields)
+        self.call = replace(self.call, headers=headers, attributes=own, is_record=True)
+        self.body = jsoncodec.encode(fields)
 
     def _shared_output(self) -> str | None:
         output = self.call.attributes.output

@@ -3,16 +3,16 @@
 import secrets
 import time
 
-from omni_sm_serve.concurrency import offload
 from omni_sm_serve.errors import BadRequestError
 from omni_sm_serve.gateway import forward
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
-from omni_sm_serve.gateway.request import forms
+from omni_sm_serve.gateway.voices import uploads
 from omni_sm_serve.gateway.voices.engine_cache import EMBEDDING_TYPE
 from omni_sm_serve.gateway.voices.stored_voices import Voices
 from omni_sm_serve.protocol import limits, media
 from omni_sm_serve.protocol.error_shape import CACHED_VOICE_SUFFIX
+from omni_sm_serve.protocol.fields import rules_of
 from omni_sm_serve.protocol.values import Fields, Upload
 from omni_sm_serve.store.records import Voice
 
@@ -25,12 +25,10 @@ class StoredVoices:
 
     async def upload(self, core: Core, exchange: Exchange) -> None:
         checked = await forward.read_and_check(core, exchange)
-        assert checked.call.route.form
-        parts = await offload(
-            exchange.reservation.size, forms.to_parts, checked.fields, checked.call.route.form, mixed_references=False
-        )
+        overwrites = uploads.take_overwrite(checked)
+        parts = await uploads.parts_of(checked, exchange.reservation.size)
         exchange.work.running = True
-        voice = await self._voices.add(*_voice_in(dict(parts)))
+        voice = await self._voices.add(*_voice_in(parts), overwrites=overwrites)
         await exchange.responder.json({"success": True, "voice": _described(voice)})
 
     async def page(self, core: Core, exchange: Exchange) -> None:
@@ -92,13 +90,13 @@ def _check_name(name: str) -> None:
 
 
 def _described(voice: Voice) -> Fields:
-    texts = {"ref_text": voice.ref_text, "speaker_description": voice.speaker_description}
+    """Returns a voice as the engine lists one. A text from before the limits is cut, but not in the store."""
+    texts = {"consent": voice.consent, "ref_text": voice.ref_text, "speaker_description": voice.speaker_description}
     return {
         "name": voice.name,
-        "consent": voice.consent,
         "created_at": voice.created_at,
         "file_size": voice.file_size,
         "mime_type": voice.mime_type,
         "embedding_source": "direct" if voice.mime_type == EMBEDDING_TYPE else "audio",
         "embedding_dim": voice.embedding_dim,
-    } | {field: text for field, text in texts.items() if text}
+    } | {field: text[: rules_of(field).max_chars] for field, text in texts.items() if text}

@@ -1,6 +1,6 @@
 """Maintains the stored record of a job that this instance runs.
 
-Each write is a heartbeat: it shows that the instance is alive, and detects that the job was cancelled.
+Each write also detects that the job was cancelled.
 """
 
 import asyncio
@@ -11,14 +11,13 @@ from omni_sm_serve.errors import ConflictError, DeadlineError, RequestError, Sto
 from omni_sm_serve.gateway.jobs.stored_jobs import is_open
 from omni_sm_serve.gateway.queue.in_flight import Work
 from omni_sm_serve.logs import log
-from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.store import records
 from omni_sm_serve.store.async_store import AsyncStore
 from omni_sm_serve.store.base import ChangedError
 from omni_sm_serve.store.records import Job, job_key
 
-HEARTBEAT_SECONDS = 1.0
+PROGRESS_SECONDS = 1.0
 
 
 class JobCancelledError(ConflictError):
@@ -27,12 +26,12 @@ class JobCancelledError(ConflictError):
 
 
 class JobRecord:
-    def __init__(self, store: AsyncStore, video: Fields) -> None:
+    def __init__(self, store: AsyncStore, video: Fields, instance: str) -> None:
+        self._instance = instance
         self.video = video
         self._store = store
         self._key = job_key(video["id"])
         self._version: str | None = None
-        self._saved_at = 0.0
 
     @property
     def is_stored(self) -> bool:
@@ -41,7 +40,7 @@ class JobRecord:
     async def save(self) -> None:
         """Writes the record. Raises JobCancelledError if it was deleted, or another instance has marked it as lost."""
         while True:
-            job = Job(updated_at=time.time(), video=dict(self.video))
+            job = Job(instance=self._instance, saved_at=time.time(), video=dict(self.video))
             try:
                 self._version = await self._store.write(self._key, records.pack(job), self._version)
                 break
@@ -52,7 +51,6 @@ class JobRecord:
             if not (found and is_open(found[0].video)):
                 raise JobCancelledError
             self._version = found[1]  # an earlier write of ours, whose answer was lost
-        self._saved_at = job.updated_at
 
     async def check_not_cancelled(self) -> None:
         """Raises if the job was deleted or marked as lost. A store outage counts as neither."""
@@ -61,12 +59,12 @@ class JobRecord:
             if not (found and is_open(found[0].video)):
                 raise JobCancelledError
 
-    async def keep_alive(self, work: Work) -> None:
-        """Writes heartbeats, and interrupts the work if the job is cancelled. A store outage does not interrupt it."""
+    async def keep_saving(self, work: Work) -> None:
+        """Writes a running job's progress, and interrupts it if it is cancelled. A store outage does not."""
         has_warned = False
         while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-            if self.video["status"] == "queued" and time.time() - self._saved_at < limits.JOB_LOST_SECONDS / 4:
+            await asyncio.sleep(PROGRESS_SECONDS)
+            if self.video["status"] == "queued":
                 continue
             try:
                 await self.save()

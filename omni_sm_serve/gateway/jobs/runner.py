@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import re
+import time
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 
@@ -9,6 +11,7 @@ import msgspec
 
 from omni_sm_serve.concurrency import on_disk
 from omni_sm_serve.errors import (
+    BadGatewayError,
     EngineError,
     RequestError,
     TooManyJobsError,
@@ -25,12 +28,16 @@ from omni_sm_serve.gateway.request.call import EngineRequest
 from omni_sm_serve.gateway.request.media.s3_objects import S3Media
 from omni_sm_serve.gateway.upstream.client import EngineClient, body_or_raise
 from omni_sm_serve.logs import log
+from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.routes import VIDEO_JOBS
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.store.async_store import with_retries
 from omni_sm_serve.store.records import video_key
 
 _POLL_SECONDS = 0.1
+_RETRY_POLL_SECONDS = 60.0
+CHECK_SECONDS = 0.5
+_FAILED = re.compile(rb'"status": ?"failed"')
 _OURS = ("id", "status", "created_at", "completed_at", "expires_at", "file_name", "error")
 _SHUT_DOWN = "The instance that ran this job was shut down before the job was done. Send it again."
 
@@ -64,6 +71,7 @@ class JobRunner:
         self._cap = max(1, cap)
         self._tasks: set[asyncio.Task[None]] = set()
         self._open: dict[str, Work] = {}
+        self._store_is_slow_until = 0.0
 
     async def accept(
         self, video: Fields, request: EngineRequest, reservation: ByteReservation, admission: Admission | None
@@ -71,9 +79,16 @@ class JobRunner:
         """Starts the job, and returns once it is stored and under way. The job takes over the reservation."""
         if len(self._tasks) >= self._cap:
             raise TooManyJobsError(self._cap)
-        job = RunningJob(JobRecord(self.jobs.store, video), request, reservation.handed_over(), admission)
+        job = RunningJob(
+            JobRecord(self.jobs.store, video, self.jobs.heartbeats.instance),
+            request,
+            reservation.handed_over(),
+            admission,
+        )
         self._tasks.add(task := asyncio.create_task(self._run(job)))
         task.add_done_callback(self._tasks.discard)
+        self.jobs.heartbeats.open_jobs.add(video["id"])
+        task.add_done_callback(lambda _: self.jobs.heartbeats.open_jobs.discard(video["id"]))
         try:
             await job.accepted
         except asyncio.CancelledError:  # nobody will learn its id
@@ -109,19 +124,24 @@ class JobRunner:
     async def _render_and_store(self, job: RunningJob, work: Work) -> None:
         record = job.record
         await record.save()
-        heartbeat = asyncio.create_task(record.keep_alive(work))
+        saving = asyncio.create_task(record.keep_saving(work))
         try:
             mp4 = await self._render_in_turn(job, work)
-            await with_retries(lambda: self.jobs.store.replace(video_key(record.video["id"]), mp4))
-            job.is_video_stored = True
-            if output := job.request.call.attributes.output:
-                await record.check_not_cancelled()
-                location = f"{output}{record.video['id']}.mp4" if output.endswith("/") else output
-                record.video["outputs"] = await with_retries(
-                    lambda: self._s3_media.put_result(location, "video/mp4", mp4)
-                )
+            with job.reservation.budget.holding(len(mp4)):
+                await self._store_video(job, mp4)
         finally:
-            heartbeat.cancel()
+            saving.cancel()
+
+    async def _store_video(self, job: RunningJob, mp4: bytes) -> None:
+        record, attributes = job.record, job.request.call.attributes
+        await with_retries(lambda: self.jobs.store.replace(video_key(record.video["id"]), mp4))
+        job.is_video_stored = True
+        if output := attributes.output:
+            await record.check_not_cancelled()
+            location = f"{output}{record.video['id']}.mp4" if output.endswith("/") else output
+            record.video["outputs"] = await with_retries(
+                lambda: self._s3_media.put_result(location, "video/mp4", mp4, attributes.sent_at)
+            )
 
     async def _render_in_turn(self, job: RunningJob, work: Work) -> bytes:
         if job.admission is None:
@@ -131,8 +151,17 @@ class JobRunner:
                 job.accept()
                 await turn.wait()
                 job.queue_seconds = turn.waited
-                await job.record.check_not_cancelled()
+                await self._check_briefly(job.record)
             return await self._render(job, work)
+
+    async def _check_briefly(self, record: JobRecord) -> None:
+        """Raises if the job was deleted while it waited, but does not let a slow store keep the engine idle."""
+        if time.monotonic() < self._store_is_slow_until:
+            return
+        try:
+            await asyncio.wait_for(record.check_not_cancelled(), CHECK_SECONDS)
+        except TimeoutError:
+            self._store_is_slow_until = time.monotonic() + limits.STORE_SECONDS
 
     async def _render(self, job: RunningJob, work: Work) -> bytes:
         request, video = job.request, job.record.video
@@ -145,14 +174,26 @@ class JobRunner:
             path = await asyncio.shield(sending)
             job.accept()
             while True:
-                theirs = msgspec.json.decode(body_or_raise(await self._engine.get(path)))
+                theirs = msgspec.json.decode(await self._get(path))
                 video |= {name: value for name, value in theirs.items() if name not in _OURS}
                 video |= {"status": "in_progress", "progress": min(video["progress"], 99)}
                 if theirs["status"] == "completed":
-                    return body_or_raise(await self._engine.get(f"{path}/content"))
+                    return await self._get(f"{path}/content")
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
             self._in_flight.detach(self._remove_from_engine(sending))
+
+    async def _get(self, path: str) -> bytes:
+        """Asks the engine about a job, and retries a passing failure. A failed job's own 5xx is its outcome."""
+        give_up = time.monotonic() + _RETRY_POLL_SECONDS
+        while time.monotonic() < give_up:
+            with contextlib.suppress(BadGatewayError):
+                response = await self._engine.get(path)
+                is_passing = response.is_server_error or response.status_code == 429
+                if not is_passing or _FAILED.search(response.content):
+                    return body_or_raise(response)
+            await asyncio.sleep(_POLL_SECONDS)
+        return body_or_raise(await self._engine.get(path))
 
     async def _send(self, job: RunningJob) -> str:
         """Returns the path of the engine's own job."""

@@ -6,20 +6,25 @@ import random
 import re
 import secrets
 import time
+from collections.abc import AsyncGenerator
 
 from omni_sm_serve.errors import EngineError, NotFoundError, RequestError, UnavailableError, quoted
-from omni_sm_serve.gateway.jobs.store_watch import StoreWatch
+from omni_sm_serve.gateway.jobs.heartbeats import Heartbeats
+from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.store import records
 from omni_sm_serve.store.async_store import AsyncStore
-from omni_sm_serve.store.base import ChangedError, StoredKey
+from omni_sm_serve.store.base import ChangedError, Item, StoredKey
 from omni_sm_serve.store.records import Job, job_key, video_key
 
 _ID = re.compile(r"video_gen_[0-9a-f]{32}")
 _LOST = "The instance that ran this job was stopped, or could not reach the store, before it was done. Send it again."
 SWEEP_SECONDS = 300.0
+_HEARTBEAT_KEPT_SECONDS = 3600
+_PIECE_BYTES = 2 * limits.MIB
+_AFTER_ALL = job_key("video_gen_g")
 
 
 def new_id() -> str:
@@ -32,9 +37,9 @@ def is_open(video: Fields) -> bool:
 
 
 class Jobs:
-    def __init__(self, store: AsyncStore, watch: StoreWatch, keep_seconds: int | None) -> None:
+    def __init__(self, store: AsyncStore, heartbeats: Heartbeats, keep_seconds: int | None) -> None:
         self.store = store
-        self._watch = watch
+        self.heartbeats = heartbeats
         self._keep_seconds = keep_seconds
 
     def ended(self, error: RequestError | None = None) -> Fields:
@@ -51,24 +56,50 @@ class Jobs:
             raise _unknown(job_id)
         return video
 
-    async def content(self, video: Fields) -> bytes:
-        """Returns the job's video. A job that failed only in writing to `output=` has one too."""
-        if item := await self.store.read(video_key(video["id"])):
-            return item.data
+    async def content(self, video: Fields, reservation: ByteReservation) -> AsyncGenerator[Item]:
+        """Yields the job's video in pieces. A job that failed only in writing to `output=` has one too."""
+        key, start = video_key(video["id"]), 0
+        reservation.add(_PIECE_BYTES)
+        while item := await self.store.read_part(key, start, _PIECE_BYTES):
+            yield item
+            if (start := start + _PIECE_BYTES) >= item.size:
+                return
         if video["status"] == "failed":
             raise EngineError(422, f"Video generation failed: {video['error']['message']}", None, None)
         raise _unknown(video["id"])
 
     async def page(self, after: str | None, size: int, *, newest_first: bool) -> tuple[list[Fields], bool]:
-        keys = [entry.key for entry in await self._entries()]
-        if after:
-            keys = [key for key in keys if (key < job_key(after) if newest_first else key > job_key(after))]
-        keys.sort(reverse=newest_first)
         videos: list[Fields] = []
-        while keys and (wanted := size + 1 - len(videos)):
-            videos += await self.store.read_each(keys[:wanted], self._read)
-            del keys[:wanted]
+        last = job_key(after) if after else _AFTER_ALL if newest_first else ""
+        while wanted := size + 1 - len(videos):
+            keys = await (self._keys_before(last, wanted) if newest_first else self._keys_after(last, wanted))
+            videos += await self.store.read_each(keys, self._read)
+            if len(keys) < wanted:
+                break
+            last = keys[-1]
         return videos[:size], len(videos) > size
+
+    async def _keys_after(self, key: str, count: int) -> list[str]:
+        return [entry.key for entry in await self.store.entries(records.JOBS, key, count) if entry.key < _AFTER_ALL]
+
+    async def _keys_before(self, end: str, count: int) -> list[str]:
+        """Returns the last keys before `end`, the last first. S3 lists only forwards, so this bisects the ids."""
+        most = max(count, limits.PAGE_ITEMS)
+        # `earlier` is the latest full listing that stopped short of `end`, and `found` is all that lies from `end` on.
+        earlier: list[str] = []
+        found: list[str] = []
+        start = resume = ""
+        while True:
+            listed = [key for key in await self._keys_after(start, most) if key < end]
+            if len(listed) == most:
+                earlier, resume = listed, listed[-1]
+                start = _halfway(resume, end)
+            elif start == resume:
+                return (earlier + listed + found)[::-1][:count]
+            elif len(found := listed + found) >= count:
+                return found[::-1][:count]
+            else:
+                end, start = start, resume
 
     async def delete(self, job_id: str) -> None:
         """Deletes the job and its video. The instance that runs it stops when its next write finds the record gone."""
@@ -80,8 +111,8 @@ class Jobs:
             raise _unknown(job_id)
 
     async def run_upkeep(self) -> None:
-        """Removes expired jobs and watches the store, until it is cancelled."""
-        await asyncio.gather(self._keep_sweeping(), self._watch.run())
+        """Removes expired jobs and writes heartbeats, until it is cancelled."""
+        await asyncio.gather(self._keep_sweeping(), self.heartbeats.run())
 
     async def _keep_sweeping(self) -> None:
         while True:
@@ -101,9 +132,12 @@ class Jobs:
         for video in videos:
             if video.key not in wanted and _ID.search(video.key):
                 await self.store.remove(video.key)
+        for heartbeat in await self.store.entries(records.INSTANCES):
+            if heartbeat.modified < now - _HEARTBEAT_KEPT_SECONDS:
+                await self.store.remove(heartbeat.key)
 
     async def _entries(self) -> list[StoredKey]:
-        return [entry for entry in await self.store.entries(records.JOBS) if entry.key != records.WATCH]
+        return [entry for entry in await self.store.entries(records.JOBS) if entry.key < _AFTER_ALL]
 
     async def _read(self, key: str) -> Fields | None:
         """Returns the job. It also deletes one that has expired, and marks one without a heartbeat as failed."""
@@ -113,14 +147,23 @@ class Jobs:
                 with contextlib.suppress(NotFoundError):
                     await self.delete(job.video["id"])
                 return None
-            is_silent = is_open(job.video) and job.updated_at <= time.time() - limits.JOB_LOST_SECONDS
-            if not (is_silent and self._watch.is_stable):
+            if not (is_open(job.video) and await self.heartbeats.is_lost(job, self.store)):
                 return job.video
             job.video |= self.ended(UnavailableError(_LOST))
             with contextlib.suppress(ChangedError):
                 await self.store.write(key, records.pack(job), version)
                 return job.video
         return None
+
+
+def _halfway(low: str, high: str) -> str:
+    """Returns a text that sorts between two keys, or `low` if there is none. No id lies far in the future."""
+    first, last = (int(found[0][-32:], 16) if (found := _ID.search(key)) else None for key in (low, high))
+    if first is None:
+        return low
+    now = int(new_id()[-32:], 16)
+    middle = (first + (last or (now if now > first else 16**32))) // 2
+    return max(low, min(high, f"{records.JOBS}video_gen_{middle:032x}"))
 
 
 def _unknown(job_id: str) -> NotFoundError:

@@ -8,52 +8,63 @@ from omni_sm_serve.protocol import limits
 
 
 class BodyBudget:
-    def __init__(self, largest_body: int) -> None:
-        self.most = limits.QUEUE_BODIES * largest_body
+    def __init__(self, largest_body: int, bodies: int = limits.QUEUE_BODIES) -> None:
+        self.most = bodies * largest_body
         self.used = 0
         self.lock = threading.Lock()  # downloads count from their threads
+
+    def check_room(self, more: int) -> None:
+        if self.used + more > self.most:
+            raise QueueFullError(
+                f"The queue is full: it takes {self.most / limits.MIB:g} MB of bodies, {limits.QUEUE_BODIES} times "
+                "OMNI_SM_MAX_BODY_MB. Retry in a few seconds, or add instances."
+            )
+
+    def holding(self, size: int) -> "ByteReservation":
+        """Counts a finished result even if there is no room, as refusing it would throw the GPU's work away."""
+        reservation = ByteReservation(self)
+        with self.lock:
+            reservation.size = size
+            self.used += size
+        return reservation
 
 
 class ByteReservation:
     """Counts one request's bytes against the budget, until `release` or the end of its `with` block."""
 
-    __slots__ = ("_budget", "_released", "size")
+    __slots__ = ("_released", "budget", "size")
 
     def __init__(self, budget: BodyBudget) -> None:
-        self._budget = budget
+        self.budget = budget
         self._released = False
         self.size = 0
 
     def check_room(self, more: int) -> None:
         """Raises if `more` bytes would exceed the budget. A small request always fits, and so does a lone one."""
-        budget = self._budget
+        budget = self.budget
         if self.size + more <= limits.SMALL_BODY_BYTES or budget.used == self.size:
             return
-        if budget.used + more > budget.most:
-            raise QueueFullError(
-                f"The queue is full: it takes {budget.most / limits.MIB:g} MB of bodies, {limits.QUEUE_BODIES} times "
-                "OMNI_SM_MAX_BODY_MB. Retry in a few seconds, or add instances."
-            )
+        budget.check_room(more)
 
     def add(self, size: int) -> None:
-        with self._budget.lock:
+        with self.budget.lock:
             if self._released:
                 raise CallerLeftError
             self.check_room(size)
             self.size += size
-            self._budget.used += size
+            self.budget.used += size
 
     def handed_over(self) -> "ByteReservation":
         """Moves the bytes to a new reservation, for work that outlives its request."""
-        other = ByteReservation(self._budget)
+        other = ByteReservation(self.budget)
         other.size, self._released = self.size, True
         return other
 
     def release(self) -> None:
-        with self._budget.lock:
+        with self.budget.lock:
             if not self._released:
                 self._released = True
-                self._budget.used -= self.size
+                self.budget.used -= self.size
 
     def __enter__(self) -> Self:
         return self

@@ -17,10 +17,10 @@ T = TypeVar("T")
 class Work(Interruptible):
     """Tracks one request, job or socket in progress. Use it in a `with` block, which `interrupt` ends with an error."""
 
-    def __init__(self, active: set["Work"], deadline: float | None) -> None:
+    def __init__(self, active: set["Work"]) -> None:
         self._active = active
-        self._deadline = deadline
-        self._timer = asyncio.get_running_loop().call_later(deadline, self._expire) if deadline else None
+        self._began = asyncio.get_running_loop().time()
+        self._timer: asyncio.TimerHandle | None = None
         self._watcher: asyncio.Task[None] | None = None
         # Whether it has reached the engine or the store, and so may finish during a shutdown.
         self.running = False
@@ -47,11 +47,16 @@ class Work(Interruptible):
         if self._timer:
             self._timer.cancel()
 
-    def _expire(self) -> None:
+    def set_deadline(self, seconds: float, origin: str) -> None:
+        """Ends the work with a 504 this long after it began. `origin` tells the caller where the limit comes from."""
+        self.lift_deadline()
+        self._timer = asyncio.get_running_loop().call_at(self._began + seconds, self._expire, seconds, origin)
+
+    def _expire(self, seconds: float, origin: str) -> None:
         self.interrupt(
             DeadlineError(
-                f"No result within {self._deadline:g} s (OMNI_SM_REQUEST_TIMEOUT). Ask for less, or use SageMaker "
-                "asynchronous inference, which allows up to an hour."
+                f"No result within {seconds:g} s ({origin}). Ask for less, or use SageMaker asynchronous inference, "
+                "which allows up to an hour."
             )
         )
 
@@ -75,9 +80,9 @@ class InFlight:
         self._detached: set[asyncio.Task[Any]] = set()
         self._sweep: asyncio.TimerHandle | None = None
 
-    def begin(self, deadline: float | None = None) -> Work:
+    def begin(self) -> Work:
         self._sweep_soon()
-        return Work(self._active, deadline)
+        return Work(self._active)
 
     def _sweep_soon(self) -> None:
         """Schedules the check for slow uploads. One timer serves all, as one each would cost more than most uploads."""

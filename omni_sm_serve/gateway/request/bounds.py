@@ -25,6 +25,8 @@ _IS_VALID: dict[Type, Callable[[Any], object]] = {
 _SEEDS = range(-(2**63), 2**64)
 _ENGINE_FPS, _ENGINE_SIDE = 24, 1024
 _USUAL_SECONDS = 4
+# What a factor counts as if the request leaves it to the model.
+_USUAL_WORK = {"pixels": 832 * 480, "frames": 1, "steps": 50, "outputs": 1}
 
 
 class Bounds:
@@ -32,22 +34,35 @@ class Bounds:
 
     def __init__(self, settings: Settings) -> None:
         self._most = {"steps": settings.max_steps, "frames": settings.max_frames, "outputs": settings.max_outputs}
+        self._most_work = settings.max_work
 
     def check(self, fields: Fields, ignored: Container[str], abilities: Abilities) -> None:
         read = {name: value for name, value in fields.items() if name not in ignored} if ignored else fields
+        largest: dict[str, float] = {}
         for holder in holders(read):
             for name, value in holder.items():
                 if what := counted_by(name):
                     is_schedule = name in _SCHEDULES and isinstance(value, list)
-                    self._bound(name, what, len(value) if is_schedule else _largest(value))
+                    self._bound(name, what, len(value) if is_schedule else _largest(value), largest)
             if not _LENGTHS.isdisjoint(holder):
-                self._bound("The video", "frames", _frames_of(holder))
-            _check_pixels(holder, abilities.max_pixels)
+                self._bound("The video", "frames", _frames_of(holder), largest)
+            largest["pixels"] = max(largest.get("pixels", 0), _checked_pixels(holder, abilities.max_pixels))
         if isinstance(batch := read.get("items", read.get("messages")), list) and _is_batch(read, batch):
             outputs = _largest([1, read.get("n"), read.get("num_outputs_per_prompt")])
-            self._bound("The batch", "outputs", len(batch) * outputs)
+            self._bound("The batch", "outputs", len(batch) * outputs, largest)
+        self._check_work(largest)
 
-    def _bound(self, name: str, what: str, count: float) -> None:
+    def _check_work(self, largest: dict[str, float]) -> None:
+        """Bounds the product of all factors, each of which may be within its own limit."""
+        work = math.prod(largest.get(what) or usual for what, usual in _USUAL_WORK.items()) / 1e9
+        if work > self._most_work:
+            raise BadRequestError(
+                f"Pixels, frames, steps and outputs multiply to {work:,.0f} billion. The limit is "
+                f"{self._most_work:,g} billion (OMNI_SM_MAX_WORK). Ask for less of one of them."
+            )
+
+    def _bound(self, name: str, what: str, count: float, largest: dict[str, float]) -> None:
+        largest[what] = max(count, largest.get(what, 0))
         if count > self._most[what]:
             raise BadRequestError(
                 f"{name} asks for {count:,.0f} {what}. The limit is {self._most[what]:,} (OMNI_SM_MAX_{what.upper()}).",
@@ -175,9 +190,7 @@ def _is_batch(fields: Fields, batch: list[Any]) -> bool:
     return "items" in fields or (bool(batch) and isinstance(batch[0], list))
 
 
-def _check_pixels(holder: Fields, most: int | None) -> None:
-    if most is None:
-        return
+def _checked_pixels(holder: Fields, most: int | None) -> float:
     sizes: list[tuple[float, float]] = [size for text in each(holder.get("size")) if (size := size_in(text))]
     if "width" in holder or "height" in holder:
         width, height = (_largest(holder.get(side)) or _ENGINE_SIDE for side in ("width", "height"))
@@ -185,8 +198,9 @@ def _check_pixels(holder: Fields, most: int | None) -> None:
     if "resolution" in holder:
         sizes.append((side := _largest(holder["resolution"]), side))
     for width, height in sizes:
-        if width * height > most:
+        if most and width * height > most:
             raise BadRequestError(
                 f"{width:.0f}x{height:.0f} is over the limit of {most:,} pixels (SM_VLLM_MAX_GENERATED_IMAGE_SIZE).",
                 param="size",
             )
+    return max((width * height for width, height in sizes), default=0)

@@ -37,6 +37,8 @@ class Call(msgspec.Struct, frozen=True):
     headers: dict[bytes, bytes] = msgspec.field(default_factory=dict)
     route: Route = UNROUTED
     attributes: custom.Attributes = _NO_ATTRIBUTES
+    # Whether it is one line of a JSON Lines body.
+    is_record: bool = False
 
     @classmethod
     def from_scope(cls, scope: Scope) -> Self:
@@ -110,6 +112,7 @@ class CheckedRequest:
     fields: Fields
     selected: SelectedAdapter | None
     events: Events | None = None
+    is_stream: bool = False
     # The original body, if it goes to the engine unparsed.
     unread: bytes | None = None
 
@@ -127,6 +130,8 @@ class EngineRequest:
     events: Events | None = None
     # Whether the image is known to have the size that the reply will state.
     size_is_certain: bool = False
+    # The rate of the audio that it will get, if that is known.
+    sample_rate: int | None = None
 
     @classmethod
     def bodiless(cls, call: Call) -> Self:

@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from omni_sm_serve.engine_info import EngineProfile
 from omni_sm_serve.errors import BadRequestError, TooLargeError, quoted
+from omni_sm_serve.plugin_api import STAGES_SWITCH
 from omni_sm_serve.protocol import jsoncodec, limits, media
 from omni_sm_serve.protocol.fields import FIELDS
 from omni_sm_serve.protocol.multipart import Part, check_part_count
@@ -16,7 +18,6 @@ _STACK_COLUMN = re.compile(r"lora\[\]\[(\w+)\]")
 _EXTRA_BODY = re.compile(r"^extra_body\[(\w+)\]")
 _JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9]\d{0,18})(\.\d{1,20})?([eE][+-]?\d{1,2})?", re.ASCII)
 _REFERENCES = {name: row.url_key for name, row in FIELDS.items() if row.url_key}
-_FILE_OR_URL = ("mask_image", "reference_image")
 
 
 def collect(parts: Iterable[Part], form: Form) -> Fields:
@@ -124,16 +125,23 @@ def _parse(name: str, value: Any) -> Any:
     return value
 
 
-def to_parts(fields: Fields, form: Form, *, mixed_references: bool) -> list[Part]:
+def to_parts(fields: Fields, form: Form, profile: EngineProfile | None = None) -> list[Part]:
     """Returns the parts of the form that the engine gets. Media that is too long for a text part becomes a file."""
-    fields = dict(fields)
+    fields, profile = dict(fields), profile or EngineProfile()
     if form.knows("input_reference"):
-        _move_large_references(fields, mixed_references)
+        _move_large_references(fields, profile.mixed_references)
     if form.knows("url"):
         _sort_edit_images(fields)
+    for name in _REFERENCES.keys() & fields.keys() if profile.takes_large_parts else ():
+        values = fields[name] if isinstance(fields[name], Repeated) else [fields[name]]
+        fields[name] = Repeated(_LongText(b"".join(jsoncodec.encode(value)).decode()) for value in values if value)
     parts = list(_parts(fields, form))
     check_part_count(len(parts))
     return parts
+
+
+class _LongText(str):
+    """Marks a text that the engine takes at any length."""
 
 
 def _parts(fields: Fields, form: Form) -> Iterator[Part]:
@@ -151,17 +159,14 @@ def _file(name: str, value: Any) -> str | Upload:
         return Upload(f"{name}.json", "application/json", jsoncodec.encode(value))
     if media.is_inline(value):
         return media.to_upload(name, value)
-    if name in _FILE_OR_URL and media.is_web_url(value):
-        return _text(name, value)
-    hint = " A URL goes in image_reference or video_reference." if name.startswith("input_reference") else ""
-    raise BadRequestError(f"{name} must hold one file: a data URL or base64.{hint}", param=name)
+    raise BadRequestError(f"{name} must hold one file: a data URL, base64 or a URL.", param=name)
 
 
 def _text(name: str, value: Any) -> str:
-    if _too_long(value):
+    if not isinstance(value, _LongText) and _too_long(value):
         raise TooLargeError(
             f"{quoted(name)} is over the engine's limit of 1 MiB for a text field, which holds about 768 KiB of "
-            "inline media. Send less, or an http(s) URL.",
+            f"media, be it inline or from a URL. Send less, or set {STAGES_SWITCH}=true for the engine to lift that.",
             param=name,
         )
     if isinstance(value, Blob):
@@ -200,20 +205,10 @@ def _move_large_references(fields: Fields, mixed_references: bool) -> None:
 
 
 def _sort_edit_images(fields: Fields) -> None:
-    """Puts URLs in `url` and large inline images in `image`. The engine reads all of `image`, then all of `url`."""
-    files = [item for name in ("image", "image[]") for item in each(fields.get(name))]
+    """Makes all images files, in their order, if one in `url` cannot be text. The engine reads `image`, then `url`."""
     urls = [item for name in ("url", "url[]") for item in each(fields.get(name))]
-    images = files + urls
-    must_be_files = [i for i, item in enumerate(images) if isinstance(item, Upload) or _too_long(item)]
-    if not any(map(media.is_web_url, files)) and all(i < len(files) for i in must_be_files):
-        return
-    first_url = next((i for i, item in enumerate(images) if media.is_web_url(item)), len(images))
-    if must_be_files and must_be_files[-1] > first_url:
-        raise BadRequestError(
-            "The engine reads files before URLs, and an inline image over its limit of 1 MiB has to be a file. "
-            "List those images first, or send all in the same way.",
-            param="image",
-        )
-    for name in ("image[]", "url[]"):
-        fields.pop(name, None)
-    fields["image"], fields["url"] = images[:first_url], images[first_url:]
+    if any(isinstance(item, Upload) or _too_long(item) for item in urls):
+        files = [item for name in ("image", "image[]") for item in each(fields.pop(name, None))]
+        for name in ("url", "url[]"):
+            fields.pop(name, None)
+        fields["image"] = files + urls

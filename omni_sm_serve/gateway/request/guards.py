@@ -1,11 +1,11 @@
-"""Restricts the paths and hosts that a caller can make the engine read, and the length of prompts.
+"""Restricts the paths and hosts that a caller can make the engine read.
 
 JSON, forms and socket messages all parse to the same fields, so one walk checks them all.
 """
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,10 @@ from urllib.parse import unquote, urlsplit
 
 import httpx
 
-from omni_sm_serve.errors import ForbiddenError, TooLargeError, quoted
-from omni_sm_serve.protocol import limits, media
+from omni_sm_serve.errors import ForbiddenError, quoted
+from omni_sm_serve.protocol import media
 from omni_sm_serve.protocol.fields import Kind, kind_of
-from omni_sm_serve.protocol.values import Blob, Fields, each
+from omni_sm_serve.protocol.values import Blob, Fields
 from omni_sm_serve.settings import PATH_MAX, Settings, inside
 
 # These hold schemas and labels, and are not searched. A tool may have an argument called file_path,
@@ -47,11 +47,12 @@ class Slot:
 
 @dataclass(slots=True)
 class Sources:
-    """Lists the values of a request that name a local file or an object in S3."""
+    """Lists the values of a request that point at a file, rather than hold it."""
 
-    # Each slot comes with the resolved path that must replace its value.
-    local: list[tuple[Slot, str]]
+    # Each comes with whether it is certainly a path. Otherwise it is a word, which counts only if a file has that name.
+    on_disk: list[tuple[Slot, bool]]
     in_s3: list[Slot]
+    on_web: list[Slot]
 
 
 class Guards:
@@ -63,26 +64,46 @@ class Guards:
         self._closed = (Path(settings.store),) if settings.store else ()
         self._domains = frozenset(domain.lower() for domain in settings.media_domains)
 
-    def check(self, fields: Fields) -> Sources:
-        """Returns the local files and S3 objects that the fields name. Raises for a forbidden path or host."""
-        found = Sources([], [])
-        for kind, slot in _slots(fields):
+    def check(self, fields: Fields, unread: Container[str] = ()) -> Sources:
+        """Sorts the values that point at files, without touching the disk. Raises for a forbidden host.
+
+        A URL in a field that nothing reads is not worth fetching. It is emptied, in case the engine reads it after all.
+        """
+        found = Sources([], [], [])
+        for field, kind, slot in _slots(fields):
             value = slot.value
             head = media.head_of(value).lstrip().lower()
             if _is_always_local(kind, value):
-                found.local.append((slot, self._local(value, slot.name)))
+                found.on_disk.append((slot, True))
             elif head.startswith("data:"):
                 continue
             elif head.startswith("s3://"):
                 found.in_s3.append(slot)
             elif head.startswith(("http://", "https://")):
                 self.check_host(value, slot.name)
-            elif head.startswith("file:"):
-                path = self._local(unquote(_FILE_URL_START.sub("", value)), slot.name)
-                found.local.append((slot, Path(path).as_uri()))
-            elif kind is Kind.PATH or _could_be_path(value):
-                found.local.append((slot, self._local(value, slot.name)))
+                slot.replace("" if field in unread else value.strip())
+                found.on_web += [] if field in unread else [slot]
+            elif kind is Kind.PATH or _looks_like_path(value):
+                found.on_disk.append((slot, True))
+            elif isinstance(value, str) and len(value) <= PATH_MAX and value.strip("/"):
+                found.on_disk.append((slot, False))  # but not silence in mu-law, which is all slashes
         return found
+
+    def resolve_paths(self, candidates: list[tuple[Slot, bool]]) -> set[str]:
+        """Replaces each path by the very one that was checked, and returns those. Raises for a forbidden one."""
+        resolved = set()
+        for slot, is_path in candidates:
+            if isinstance(slot.value, str) and _FILE_URL_START.match(slot.value):
+                slot.replace(Path(self._local(unquote(_FILE_URL_START.sub("", slot.value)), slot.name)).as_uri())
+            elif is_path or os.path.lexists(slot.value):
+                slot.replace(self._local(slot.value, slot.name))
+            else:
+                continue
+            resolved.add(slot.value)
+        return resolved
+
+    def is_listed(self, host: str) -> bool:
+        return host in self._domains
 
     def _local(self, value: str | Blob, name: str) -> str:
         """Returns the resolved path if it is allowed. The engine would take a relative or missing one for a hub id."""
@@ -119,26 +140,20 @@ def _is_always_local(kind: Kind, value: str | Blob) -> bool:
     return kind is Kind.PATH and isinstance(value, str) and "/../" in value
 
 
-def _could_be_path(value: str | Blob) -> bool:
-    """Returns whether a media string might name a file. Bare base64 and plain words pass.
-
-    Some pipelines open any media string that is not a URL.
-    """
+def _looks_like_path(value: str | Blob) -> bool:
+    """Returns whether a media string is neither bare base64 nor a word. Some pipelines open any that is not a URL."""
     if isinstance(value, Blob):
         return False
     if not _BASE64_OR_WORD.fullmatch(value[:PATH_MAX]):
         return True
-    if len(value) > PATH_MAX:
-        return False
-    if value.startswith("/") and len(value) < 256 and not _BASE64.fullmatch(value):
-        return True
-    return bool(value.strip("/")) and os.path.lexists(value)  # silence in mu-law is nothing but slashes
+    return value.startswith("/") and len(value) < 256 and not _BASE64.fullmatch(value)
 
 
-def _slots(fields: Fields) -> Iterator[tuple[Kind, Slot]]:
+def _slots(fields: Fields) -> Iterator[tuple[str, Kind, Slot]]:
+    """Yields each string that may point at a file, with the top-level field that it is in."""
     for key, value in fields.items():
         if key not in _NOT_READ and (isinstance(value, (dict, list)) or kind_of(key) not in (None, Kind.PROMPT)):
-            yield from _walk(fields, key, key, None, key in _CONVERSATION)
+            yield from ((key, kind, slot) for kind, slot in _walk(fields, key, key, None, key in _CONVERSATION))
 
 
 def _walk(holder: Any, index: Any, name: str, outer: Kind | None, in_chat: bool) -> Iterator[tuple[Kind, Slot]]:
@@ -157,25 +172,3 @@ def _walk(holder: Any, index: Any, name: str, outer: Kind | None, in_chat: bool)
                 yield from _walk(value, position, name, outer, in_chat)
     elif kind and kind is not Kind.PROMPT and isinstance(value, (str, Blob)) and value:
         yield kind, Slot(holder, index, name)
-
-
-def check_prompt_length(fields: Fields) -> None:
-    """Raises if a prompt is too long. A diffusion model tokenises all of it, holding the GPU, before it cuts it."""
-    for name, value in fields.items():
-        if name in _CONVERSATION or kind_of(name) is Kind.PROMPT:
-            if (length := _text_length(value)) > limits.PROMPT_CHARS:
-                raise TooLargeError(
-                    f"{quoted(name)} has {length:,} characters; the limit is {limits.PROMPT_CHARS:,}.", param=name
-                )
-        elif isinstance(value, (dict, list)):
-            for item in each(value):
-                if isinstance(item, dict):
-                    check_prompt_length(item)
-
-
-def _text_length(value: Any) -> int:
-    if isinstance(value, list):
-        return sum(map(_text_length, value))
-    if isinstance(value, dict):
-        return sum(_text_length(value.get(key)) for key in ("content", "text", "prompt"))
-    return len(value) if isinstance(value, (str, Blob)) else 0

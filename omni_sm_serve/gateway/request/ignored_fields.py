@@ -32,7 +32,7 @@ def _known(
     route: Route, listed: frozenset[str] | None, kind: str, chat_fields: tuple[str, ...]
 ) -> frozenset[str] | None:
     if listed is None:
-        return route.form.text | route.form.files | route.form.json if route.form else None
+        return route.form.text.union(route.form.files, route.form.json, unlisted_in(route.body)) if route.form else None
     if route is SPEECH_BATCH:
         return listed.union(unlisted_in(route.body), (f"items.{name}" for name in unlisted_in(route.body)))
     if not route.is_chat:

@@ -9,23 +9,33 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from omni_sm_serve.concurrency import offload
+from omni_sm_serve.concurrency import offload, on_disk
 from omni_sm_serve.engine_info import EngineFacts
+from omni_sm_serve.errors import BadRequestError
 from omni_sm_serve.gateway.lora.select import ADAPTER_HEADER, AdapterRequest, SelectedAdapter, Selector
 from omni_sm_serve.gateway.queue.budget import ByteReservation
-from omni_sm_serve.gateway.request import bounds, forms, ignored_fields, model_support, normalize, output_format
+from omni_sm_serve.gateway.request import (
+    bounds,
+    forms,
+    ignored_fields,
+    model_support,
+    normalize,
+    output_format,
+    text_lengths,
+)
 from omni_sm_serve.gateway.request.batch_key import settings_key
 from omni_sm_serve.gateway.request.body import parse_body
 from omni_sm_serve.gateway.request.call import Call, CheckedRequest, EngineRequest
-from omni_sm_serve.gateway.request.guards import Guards, Sources, check_prompt_length
+from omni_sm_serve.gateway.request.guards import Guards, Sources
 from omni_sm_serve.gateway.request.media.fetch import Fetcher
 from omni_sm_serve.gateway.request.media.locate import MediaInput, find_media
 from omni_sm_serve.gateway.request.media.prepare import MediaPreparer
 from omni_sm_serve.gateway.request.media.s3_objects import S3Media
 from omni_sm_serve.gateway.request.voice_fields import without_unused_voice
 from omni_sm_serve.protocol import jsoncodec
+from omni_sm_serve.protocol.fields import asks_for_stream
 from omni_sm_serve.protocol.multipart import write_multipart
-from omni_sm_serve.protocol.routes import AUDIO, CHAT, IMAGES, INVOCATIONS, VIDEO, VIDEO_JOBS
+from omni_sm_serve.protocol.routes import AUDIO, CHAT, IMAGES, INVOCATIONS, VIDEO, VIDEO_JOBS, VOICES
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.settings import Settings
 
@@ -41,6 +51,7 @@ class Trace(Protocol):
 class Pipeline:
     def __init__(self, settings: Settings, facts: EngineFacts, selector: Selector, s3_media: S3Media) -> None:
         self._facts = facts
+        self._settings = settings
         self._selector = selector
         self._guards = Guards(settings)
         self._bounds = bounds.Bounds(settings)
@@ -55,9 +66,12 @@ class Pipeline:
         if trace:
             trace.call = call
         model_support.check_route(call.route, self._facts.profile)
+        self._check_can_keep(call)
+        is_stream = asks_for_stream(fields or {})
         events = None if fields is None else output_format.apply(call, fields, self._facts.profile)
         request = await self._check_fields(call, fields or {}, reservation, None, trace)
         request.events, request.unread = events, body if fields is None else None
+        request.is_stream = is_stream
         return request
 
     async def check_message(
@@ -74,6 +88,15 @@ class Pipeline:
         if checked.unread is not None:
             return EngineRequest(checked.call, [checked.unread], {}, checked.selected)
         return await offload(size, self._encode, checked)
+
+    def _check_can_keep(self, call: Call) -> None:
+        if call.route in (VOICES, VIDEO_JOBS) and self._settings.many_instances and not self._settings.store:
+            instead = "Send ref_audio with each request" if call.route is VOICES else f"Use {VIDEO.path}"
+            raise BadRequestError(
+                f"This endpoint may have several instances and has no store, so the others would not find what "
+                f"{call.route.path} keeps on this one. {instead}, or deploy with OMNI_SM_STORE=s3://BUCKET/PREFIX.",
+                param="route",
+            )
 
     def _parse(self, call: Call, body: bytes) -> tuple[Call, Fields | None]:
         """Returns the call, which a chat's body may redirect, and its fields, or None if the body passes unread."""
@@ -103,11 +126,12 @@ class Pipeline:
         if trace:
             trace.selected = selected
         inputs, sources = await offload(reservation.size, self._validate, call, fields, trace)
+        local = await on_disk(self._guards.resolve_paths, sources.on_disk) if sources.on_disk else set()
         if sources.in_s3:
             await self._s3_media.fetch(sources.in_s3, reservation)
         if inputs:
-            local = {path for _, path in sources.local}
-            await self._media.prepare(call.route, inputs, local, self._facts.profile.abilities, reservation)
+            await self._media.prepare(call.route, fields, inputs, local, self._facts.profile, reservation)
+        await self._media.inline_urls(sources.on_web, reservation)
         if call.route.speaks:
             fields = without_unused_voice(call.route, fields)
         return CheckedRequest(call, fields, selected)
@@ -124,12 +148,9 @@ class Pipeline:
             trace.ignored_fields = ignored_fields.shown(unread)
         if unread and call.attributes.strict:
             raise ignored_fields.refusal(unread[0], route, self._facts)
-        if (route.renders and profile.kind == "diffusion") or route.always_draws:
-            check_prompt_length(fields)
+        text_lengths.check(route, fields, profile)
         inputs = find_media(route, fields, users_alone=profile.kind == "diffusion")
-        sources = self._guards.check(fields)
-        for slot, path in sources.local:  # the engine gets the very paths that were checked
-            slot.replace(path)
+        sources = self._guards.check(fields, unread)
         model_support.check_inputs(route, inputs, profile)
         self._check_bounds(call, fields, frozenset(unread) if unread else ())
         return inputs, sources
@@ -146,6 +167,7 @@ class Pipeline:
     def _encode(self, checked: CheckedRequest) -> EngineRequest:
         call, fields, selected = checked.call, checked.fields, checked.selected
         request = EngineRequest(call, [], {}, selected, events=checked.events)
+        request.sample_rate = self._facts.sample_rate_for(fields) if call.route.makes == "audio" else None
         request.size_is_certain = call.route is IMAGES and bounds.is_made_as_asked(
             fields, self._facts.profile.abilities
         )
@@ -157,7 +179,7 @@ class Pipeline:
             if selected.by_name:  # the engine's own /invocations overwrites `model` with this header
                 request.headers[ADAPTER_HEADER] = selected.adapter.name.encode()
         if form := call.route.form:
-            parts = forms.to_parts(fields, form, mixed_references=self._facts.profile.mixed_references)
+            parts = forms.to_parts(fields, form, self._facts.profile)
             request.headers[b"content-type"], request.body = write_multipart(parts)
         else:
             request.headers[b"content-type"] = b"application/json"

@@ -1,6 +1,7 @@
 """Wraps the engine's ASGI app, be it the engine's own or a relay to it, and makes the gateway's own requests to it."""
 
 import asyncio
+import contextlib
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -184,6 +185,8 @@ class FactLoader:
     def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
         self.facts = EngineFacts()
+        # Names under which the engine may hold an adapter that no caller may get, as a call about it has failed.
+        self._stale: set[str] = set()
 
     async def load(self) -> None:
         self.facts.profile = await self._engine.profile()
@@ -191,14 +194,19 @@ class FactLoader:
         self.facts.field_names = field_names(self.facts.schema)
         cards = await self._engine.models()
         self.facts.base_names = [card["id"] for card in cards if not card.get("parent")]
-        self.facts.loaded_adapters = frozenset(card["id"] for card in cards if card.get("parent"))
+        self.facts.loaded_adapters = frozenset(card["id"] for card in cards if card.get("parent")) - self._stale
 
     async def load_adapter(self, adapter: Adapter) -> None:
         """Registers the adapter with an autoregressive engine, which has to know it by name."""
         if self.facts.profile.kind != "autoregressive" or adapter.name in self.facts.loaded_adapters:
             return
+        if adapter.name in self._stale:
+            await self._unload(adapter.name)
+        self._stale.add(adapter.name)
         body = {"lora_name": adapter.name, "lora_path": adapter.path}
         response = await self._engine.post("/v1/load_lora_adapter", body)
+        if not response.is_server_error:
+            self._stale.discard(adapter.name)
         if response.status_code == 404 and not adapter.on_hub:
             raise adapter.refusal("the engine loads adapters only with VLLM_ALLOW_RUNTIME_LORA_UPDATING=true")
         if not response.is_success:
@@ -209,6 +217,13 @@ class FactLoader:
         if name not in self.facts.loaded_adapters:
             return
         self.facts.loaded_adapters -= {name}
-        # A failure is only logged, as callers can no longer select the adapter.
-        if failure := failure_of(await self._engine.post("/v1/unload_lora_adapter", {"lora_name": name})):
-            log.warning("The engine could not unload the adapter %r (%s).", name, failure)
+        self._stale.add(name)
+        with contextlib.suppress(BadGatewayError):  # callers can no longer select it, and the next load tries again
+            await self._unload(name)
+
+    async def _unload(self, name: str) -> None:
+        response = await self._engine.post("/v1/unload_lora_adapter", {"lora_name": name})
+        if response.is_server_error:
+            log.warning(message := f"The engine could not unload the adapter {name!r} ({response.status_code}).")
+            raise BadGatewayError(message)
+        self._stale.discard(name)

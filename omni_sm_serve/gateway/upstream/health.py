@@ -119,6 +119,9 @@ class Health:
             except BadGatewayError:  # `_watch` decides whether the engine is gone
                 await self._until_healthy()
             except Exception as error:
+                if await self._probe() not in (None, _SILENT):  # then the error is only a sign of that
+                    await self._until_healthy()
+                    continue
                 if not isinstance(error, OmniError):
                     log.exception("Start-up failed unexpectedly.")
                 self.fail(f"Start-up failed. {error}")

@@ -12,6 +12,7 @@ from omni_sm_serve.errors import BadRequestError, EngineError, NotFoundError, qu
 from omni_sm_serve.gateway.queue.in_flight import InFlight
 from omni_sm_serve.gateway.request.voice_fields import voice_slots
 from omni_sm_serve.gateway.upstream.client import EngineClient
+from omni_sm_serve.gateway.voices import uploads
 from omni_sm_serve.gateway.voices.engine_cache import CachedVoice, EngineVoiceCache, Releases
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.error_shape import CACHED_VOICE_SUFFIX
@@ -98,14 +99,17 @@ class Voices:
             release()
         return cached is not None
 
-    async def add(self, voice: Voice, sample: bytes) -> Voice:
+    async def add(self, voice: Voice, sample: bytes, *, overwrites: bool) -> Voice:
         """Stores the voice. The engine validates it first, so that a refused upload replaces nothing."""
         key = self._key_to_change(voice.name)
         cached, described = await self._cache.upload(voice, sample)
         try:
             voice.embedding_dim = described.get("embedding_dim")
             cached.verified_at = time.monotonic()
-            await self._store.replace(key, records.pack(voice, sample))
+            if overwrites:
+                await self._store.replace(key, records.pack(voice, sample))
+            elif (stored := await self._create(key, voice, sample)) is not voice:
+                voice, cached.revision = stored, stored.revision
         except BaseException:
             self._cache.retire(cached)
             raise
@@ -114,10 +118,24 @@ class Voices:
         self._cache.adopt(key, cached)
         return voice
 
+    async def _create(self, key: str, voice: Voice, sample: bytes) -> Voice:
+        """Stores the voice if its name is free. Returns the stored one if that is the same, and raises if it is not."""
+        while True:
+            item = await self._store.read(key)
+            if item and not _is_deleted(key, item.data):
+                stored, stored_sample = records.unpack(key, item.data, Voice)
+                if (_texts(stored), stored_sample) != (_texts(voice), sample):
+                    raise uploads.name_is_taken(voice.name)
+                return stored
+            with contextlib.suppress(ChangedError):
+                await self._store.write(key, records.pack(voice, sample), item.version if item else None)
+                return voice
+
     async def delete(self, name: str) -> None:
-        key = self._key_to_change(name)
+        key, found = self._key_to_change(name), []
         try:
-            found = await self._store.replace(key, records.pack(_deleted()))
+            if (item := await self._store.read_part(key, 0, _TOMBSTONE_BYTES)) and not _is_deleted(key, item.data):
+                found = await self._store.replace(key, records.pack(_deleted()))
         finally:
             self._forget(key)
         if all(_is_deleted(key, data) for data in found):
@@ -128,11 +146,17 @@ class Voices:
         voices: list[Voice] = []
         last, at_once = voice_key(after) if after else "", size + 1
         while True:
-            keys = [entry.key for entry in await self._store.entries(records.VOICES, last, at_once)]
-            voices += await self._store.read_each(keys, self._record)
-            if len(keys) < at_once or len(voices) > size:
+            entries = await self._store.entries(records.VOICES, last, at_once)
+            # All tombstones have one size, below any voice's, so only an expired one is read, which removes it.
+            expired = [it.key for it in entries if it.size == _TOMBSTONE_BYTES and _has_expired(it.modified)]
+            await self._store.read_each(expired[: size + 1], self._record)
+            keys = [entry.key for entry in entries if entry.size != _TOMBSTONE_BYTES]
+            while keys and (wanted := size + 1 - len(voices)):
+                voices += await self._store.read_each(keys[:wanted], self._record)
+                del keys[:wanted]
+            if len(entries) < at_once or len(voices) > size:
                 return voices[:size], len(voices) > size
-            last, at_once = keys[-1], min(4 * at_once, _MOST_KEYS_AT_ONCE)  # some were deleted, and more may be
+            last, at_once = entries[-1].key, min(2 * at_once, _MOST_KEYS_AT_ONCE)
 
     def _key_to_change(self, name: str) -> str:
         if (key := voice_key(name)) in self._own_keys:
@@ -196,10 +220,18 @@ class Voices:
         if (found := await self._store.read_record(key, Voice)) is None:
             return None
         voice, version = found
-        if voice.deleted and voice.created_at < time.time() - _DELETED_SECONDS:
+        if voice.deleted and _has_expired(voice.created_at):
             with contextlib.suppress(ChangedError):
                 await self._store.delete(key, version)
         return voice if not voice.deleted and voice_key(voice.name) == key else None
+
+
+def _texts(voice: Voice) -> tuple[str | None, ...]:
+    return voice.consent, voice.ref_text, voice.speaker_description
+
+
+def _has_expired(deleted_at: float) -> bool:
+    return deleted_at < time.time() - _DELETED_SECONDS
 
 
 def _is_deleted(key: str, data: bytes) -> bool:
@@ -212,3 +244,6 @@ def _is_deleted(key: str, data: bytes) -> bool:
 def _deleted() -> Voice:
     now, revision = int(time.time()), secrets.token_hex(12)
     return Voice(deleted=True, revision=revision, created_at=now, name="", consent="", mime_type="", file_size=0)
+
+
+_TOMBSTONE_BYTES = len(records.pack(_deleted()))

@@ -35,6 +35,7 @@ class Warmup:
         started = time.monotonic()
         adapters = await self._place_adapters()
         await self._run_requests()
+        self._check_engine_works()
         self._check_default_applies()
         if not self._can_be_chosen(adapters) or not self._verifier.need_trials:
             adapters = []
@@ -44,10 +45,19 @@ class Warmup:
             await self._precompiler.warm(adapters)
         except BadRequestError as error:
             raise StartupError(str(error)) from None
+        self._check_engine_works()
         if (self._selector.settings.enable_lora or self._registry.default) and not self._obstacle():
             await self._verifier.prove_fusing()
         seconds = round(time.monotonic() - started, 1)
         log.info("Warm-up took %s s.", seconds, extra={"fields": {"warmup_seconds": seconds}})
+
+    def _check_engine_works(self) -> None:
+        """Raises after a 5xx, so that an update does not replace a working fleet by one that fails every request."""
+        if self._runner.failure:
+            raise StartupError(
+                f"The engine failed in the warm-up ({self._runner.failure}). If only that request does not suit the "
+                "model, give one that does in OMNI_SM_WARMUP."
+            )
 
     async def _place_adapters(self) -> list[Adapter]:
         """Returns the adapters that pass their checks. Any for which no time is left is placed at its first request."""

@@ -53,8 +53,8 @@ class WarmupRunner:
         self._engine = engine
         self._tried_routes: set[Route] = set()
         self.sample: SampleRequest | None = None
-        # Whether the engine has failed, and not just refused, where it should have rendered without an adapter.
-        self.has_failed = False
+        # How the engine has failed, and not just refused, where it should have rendered without an adapter.
+        self.failure: str | None = None
         # For a run that must not share a batch with another of ours.
         self.exclusive = asyncio.Lock()
 
@@ -69,16 +69,17 @@ class WarmupRunner:
             route = VIDEO  # for jobs and the socket
         if self.sample or route in self._tried_routes:
             return
-        first_failure, has_failed = None, False
+        first_failure = server_error = None
         voices = await self._engine.voices() if route is SPEECH else []
         for fields in samples_for(route, self._facts.profile, voices, cpu=self._settings.cpu):
             failure = failure_of(response := await self.run(SampleRequest(route, fields), None))
             if failure is None or any(harmless in failure for harmless in _HARMLESS):
                 self.sample = SampleRequest(route, fields)
+                self._facts.heard_sample_rate = _rate_of(response.content)
                 return
             first_failure = first_failure or failure
-            has_failed |= response.is_server_error
-        self.has_failed |= has_failed
+            server_error = server_error or (failure if response.is_server_error else None)
+        self.failure = self.failure or server_error
         self._tried_routes.add(route)
         log.warning(
             "The automatic warm-up on %s failed (%s). The first requests may be slow, and adapters are not checked "
@@ -119,7 +120,9 @@ class WarmupRunner:
     async def run_at_once(self, sample: SampleRequest, selected: SelectedAdapter | None, count: int) -> None:
         async with self.exclusive:
             responses = await asyncio.gather(*(self.run(sample, selected) for _ in range(count)))
-        self.has_failed |= selected is None and any(response.is_server_error for response in responses)
+        for response in responses:
+            if selected is None and response.is_server_error:
+                self.failure = failure_of(response)
 
     async def run_speech_bursts(self) -> None:
         """Has a speech model stream to several callers at once, as its kernels compile again for larger batches."""
@@ -146,6 +149,10 @@ class WarmupRunner:
                 return await self._engine.send(request)
         except TimeoutError:
             return httpx.Response(504, text=f"No reply within {REQUEST_SECONDS:g} s.")
+
+
+def _rate_of(reply: bytes) -> int | None:
+    return int.from_bytes(reply[24:28], "little") if reply[:4] + reply[8:16] == b"RIFFWAVEfmt " else None
 
 
 def _any_failure(response: httpx.Response) -> str | None:

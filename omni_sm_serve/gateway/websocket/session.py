@@ -14,6 +14,7 @@ from omni_sm_serve.gateway.access_log import LogEntry
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.queue.in_flight import Work
+from omni_sm_serve.gateway.request import text_lengths
 from omni_sm_serve.gateway.upstream.health import Health
 from omni_sm_serve.gateway.voices.socket_voice import SocketVoice
 from omni_sm_serve.gateway.websocket.idle import IdleWatch
@@ -21,7 +22,7 @@ from omni_sm_serve.gateway.websocket.read_ahead import ReadAhead
 from omni_sm_serve.protocol import jsoncodec, limits
 from omni_sm_serve.protocol.error_shape import rewrite_for_caller
 from omni_sm_serve.protocol.routes import SOCKETS
-from omni_sm_serve.protocol.values import Fields
+from omni_sm_serve.protocol.values import Blob, Fields
 
 _REASON_BYTES = 123  # the protocol's limit
 _CLOSE_CODES = {413: 1009, 429: 1013, 503: 1013}
@@ -29,6 +30,7 @@ _CLOSE_CODES = {413: 1009, 429: 1013, 503: 1013}
 _FINAL_TYPES = ("session.done", "response.done", "error")
 _ENDINGS = {*_FINAL_TYPES, *(answer for route in SOCKETS for answer in route.dialogue.answers if answer)}
 _MAY_BE_ENDING = re.compile(rf'"type"\s*:\s*"({"|".join(map(re.escape, _ENDINGS))})"')
+_AUDIO_START = re.compile(r'\{\s*"type"\s*:\s*"audio\.start"')
 _ERROR = re.compile(r'\{\s*"type"\s*:\s*"error"')
 
 
@@ -93,6 +95,8 @@ class Session:
         self._idle = IdleWatch(work, entry.call.route.dialogue, core.settings.socket_idle_timeout)
         self._greeted = False
         self._rendering = False
+        self._utterance_chars = 0
+        self._sample_rate: int | None = None
         self._reading: asyncio.Task[Message] | None = None
         self._read_ahead = ReadAhead(caller.receive)
         self._voice = SocketVoice(core.voices, work.at_end) if core.voices and entry.call.route.speaks else None
@@ -128,7 +132,17 @@ class Session:
             if self._voice and self._caller.ending.get("type") == "error":
                 await self._pass_on_error(self._voice, self._caller.ending)
                 return
+            if self._call.route.speaks and _AUDIO_START.match(message.get("text") or ""):
+                message = {**message, "text": self._with_true_rate(message["text"])}
         await self._caller.send(message)
+
+    def _with_true_rate(self, text: str) -> str:
+        """States the rate of raw audio if it is known. The engine states none, or 24 kHz whatever the model makes."""
+        event = msgspec.json.decode(text)
+        event.pop("sample_rate", None)
+        if event.get("format") == "pcm" and self._sample_rate:
+            event["sample_rate"] = self._sample_rate
+        return msgspec.json.encode(event).decode()
 
     async def _pass_on_error(self, voice: SocketVoice, error: Fields) -> None:
         error["message"] = rewrite_for_caller(str(error.get("message", "")))
@@ -193,10 +207,23 @@ class Session:
         with ByteReservation(self._core.budget) as reservation:
             reservation.add(len(data))
             fields = await self._check_fields(fields, reservation)
+        if self._call.route.speaks:
+            self._note_speech(fields)
         self._rendering |= self._call.route.renders and fields.get("type") == "session.start"
         self._idle.note_question(fields)
         passed = await self._voice.messages_for(fields) if self._voice else [fields]
         return [{"type": "websocket.receive", "text": b"".join(jsoncodec.encode(one)).decode()} for one in passed]
+
+    def _note_speech(self, fields: Fields) -> None:
+        """Bounds an utterance, which the engine collects from any number of messages, and notes its sample rate."""
+        kind, text = fields.get("type"), fields.get("text")
+        if kind == "input.text" and isinstance(text, (str, Blob)):
+            self._utterance_chars += len(text)
+            text_lengths.check_length("text", self._utterance_chars, limits.PROMPT_CHARS)
+        elif kind == "input.done":
+            self._utterance_chars = 0
+        elif kind == "session.config":
+            self._sample_rate = self._core.facts.sample_rate_for(fields)
 
     async def _check_fields(self, fields: Fields, reservation: ByteReservation) -> Fields:
         core, so_far = self._core, self._entry.selected

@@ -1,4 +1,4 @@
-"""Patches the API process to report a video job's progress, detect a stalled stage, and fix the voice errors."""
+"""Patches the API process to watch video jobs, detect a stalled stage, and fix the voice errors."""
 
 import asyncio
 import contextlib
@@ -7,14 +7,15 @@ from types import SimpleNamespace
 from typing import Any
 
 from starlette.exceptions import HTTPException
+from vllm_omni.errors import OmniClientError
 
-from omni_sm_serve.plugin_api import STALL_SETTING
+from omni_sm_serve.plugin_api import JOB_SETTING, STALL_SETTING
 from omni_sm_serve.plugins.diffusion import status_files
-from omni_sm_serve.settings import stall_timeout
+from omni_sm_serve.settings import render_timeouts
 
 _JOB_PREFIX = "video_gen_"
 _PROGRESS_SECONDS = 0.25
-_STALL_SECONDS = stall_timeout()
+_STALL_SECONDS, _JOB_SECONDS = render_timeouts()
 
 
 def report_progress(generate: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -35,20 +36,32 @@ def find_error_builder(find: Callable[..., Any], request: Any) -> Any:
 
 
 async def _with_progress(outputs: AsyncGenerator[Any], job: str) -> AsyncGenerator[Any]:
-    reporting = asyncio.create_task(_update_job(job))
+    """Yields a job's outputs once it has ended, and fails it if it renders for too long."""
     try:
-        async with contextlib.aclosing(outputs):
-            async for output in outputs:
-                yield output
-    finally:
-        reporting.cancel()
+        async with asyncio.timeout(None) as deadline, contextlib.aclosing(outputs):
+            watching = asyncio.create_task(_watch_job(job, deadline))
+            try:
+                results = [output async for output in outputs]
+            finally:
+                watching.cancel()
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+        message = f"The video was not done after {_JOB_SECONDS:g} s ({JOB_SETTING}). Ask for less."
+        raise OmniClientError(message, status_code=504) from None
+    for output in results:
+        yield output
 
 
-async def _update_job(job: str) -> None:
+async def _watch_job(job: str, deadline: asyncio.Timeout) -> None:
+    """Copies the render's progress into the job, and starts the deadline when the job leaves the engine's queue."""
     from vllm_omni.entrypoints.openai.stores import VIDEO_STORE
 
     shown = 0
     while True:
         await asyncio.sleep(_PROGRESS_SECONDS)
-        if (percent := max((status.percent for status in status_files.statuses(job)), default=0)) > shown:
-            await VIDEO_STORE.update_fields(job, {"progress": (shown := percent)})
+        percents = [status.percent for status in status_files.statuses(job)]
+        if percents and deadline.when() is None:
+            deadline.reschedule(asyncio.get_running_loop().time() + _JOB_SECONDS)
+        if max(percents, default=0) > shown:
+            await VIDEO_STORE.update_fields(job, {"progress": (shown := max(percents))})

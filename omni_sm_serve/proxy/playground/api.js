@@ -5,7 +5,9 @@ const POLL_MS = 700;
 const FAILED_POLLS = 30;
 
 async function call(path, options) {
-  const response = await fetch(path, options).catch((error) => {
+  const key = new URLSearchParams(location.hash.slice(1)).get("key");
+  const headers = { ...options?.headers, ...(key && { Authorization: `Bearer ${key}` }) };
+  const response = await fetch(path, { ...options, headers }).catch((error) => {
     throw error.name === "AbortError" ? error : new Error("The proxy does not answer. Is it still running?");
   });
   if (response.ok) return response;

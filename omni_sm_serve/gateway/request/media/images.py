@@ -1,8 +1,10 @@
-"""Converts an image to what the pipelines expect: upright, 8-bit sRGB, and with no colours hidden by transparency."""
+"""Converts an image to what the pipelines expect: upright, 8-bit sRGB, of a useful size, and with no hidden colours."""
 
 import contextlib
 import io
+import math
 import struct
+from dataclasses import dataclass
 
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
@@ -14,11 +16,42 @@ _DEEP_GREY = ("I;16", "I;16L", "I;16B", "I")
 _BACKGROUND = (255, 255, 255, 255)
 
 
-def cleaned(data: bytes, name: str, *, keep_alpha: bool, is_mask: bool = False) -> bytes | None:
+@dataclass(frozen=True)
+class Wanted:
+    """Says what of an image the model makes use of."""
+
+    keeps_alpha: bool
+    # The size of the result, which a scaled image must still cover.
+    size: tuple[int, int] = (0, 0)
+    # An image with more pixels is scaled down.
+    shrinks_above: int | None = None
+
+    def scale_for(self, width: int, height: int) -> float:
+        if self.shrinks_above is None or width * height <= self.shrinks_above:
+            return 1
+        # By the shorter side, so that it holds whichever way the image is then turned.
+        return min(1, max(math.sqrt(limits.USEFUL_PIXELS / (width * height)), max(self.size) / min(width, height)))
+
+
+def pixels_in(data: bytes) -> int:
+    """Returns the number of pixels that an image's header states, or 0 for anything else."""
+    with contextlib.suppress(Exception), Image.open(io.BytesIO(data)) as image:
+        return image.width * image.height
+    return 0
+
+
+def cleaned(data: bytes, name: str, wanted: Wanted, *, is_mask: bool = False) -> bytes | None:
     """Returns the converted image as a PNG, or None if it needs no change. Raises if it cannot be decoded."""
     try:
         with _opened(data, name) as original:
-            image = _converted(original, keep_alpha=keep_alpha, is_mask=is_mask)
+            scale = wanted.scale_for(*original.size)
+            size = max(1, round(original.width * scale)), max(1, round(original.height * scale))
+            original.draft(None, size if scale < 1 else None)  # a JPEG decodes several times faster at a half or less
+            original.load()
+            image = _converted(original, keep_alpha=wanted.keeps_alpha, is_mask=is_mask)
+            if scale < 1:
+                is_turned = (image.width > image.height) != (original.width > original.height)
+                image = image.resize(size[::-1] if is_turned else size, Image.Resampling.LANCZOS, reducing_gap=2)
             if image is original:
                 return None
             image.info = {}
@@ -40,7 +73,6 @@ def _opened(data: bytes, name: str) -> Image.Image:
         raise too_large
     if image.format == "EPS":  # Pillow would run Ghostscript on it
         raise ValueError
-    image.load()
     return image
 
 

@@ -4,20 +4,23 @@ import contextlib
 from pathlib import Path
 from urllib.parse import unquote
 
-from omni_sm_serve.concurrency import on_media
-from omni_sm_serve.engine_info import Abilities
+from omni_sm_serve.concurrency import offload, on_large_media, on_media
+from omni_sm_serve.engine_info import EngineProfile
 from omni_sm_serve.errors import BadRequestError
 from omni_sm_serve.gateway.queue.budget import ByteReservation
+from omni_sm_serve.gateway.request.guards import Slot
 from omni_sm_serve.gateway.request.media import images
 from omni_sm_serve.gateway.request.media.fetch import Fetcher
 from omni_sm_serve.gateway.request.media.locate import MediaInput, is_voice_sample
+from omni_sm_serve.gateway.request.normalize import size_in
 from omni_sm_serve.protocol import limits, media
 from omni_sm_serve.protocol.fields import Role
-from omni_sm_serve.protocol.routes import Route
-from omni_sm_serve.protocol.values import Blob, Upload
+from omni_sm_serve.protocol.routes import EDITS, Route
+from omni_sm_serve.protocol.values import Blob, Fields, Upload
 
 # vLLM's own notation for a video as a list of frames.
 _FRAME_LIST = "data:video/jpeg;"
+_LARGE_BYTES = 8 * limits.MIB
 
 
 class MediaPreparer:
@@ -27,18 +30,21 @@ class MediaPreparer:
     async def prepare(
         self,
         route: Route,
+        fields: Fields,
         inputs: list[MediaInput],
         local: set[str],
-        abilities: Abilities,
+        profile: EngineProfile,
         reservation: ByteReservation,
     ) -> None:
         """Replaces the inputs in their slots. `local` holds the values that the guards have allowed as files."""
+        abilities = profile.abilities
+        wanted = _wanted_images(route, fields, profile)
         for item in inputs:
-            value, data, stay_url = item.slot.value, None, False
+            value, data = item.slot.value, None
             is_local = isinstance(value, str) and value in local
-            if abilities.outputs is None:  # an unknown engine may read what we cannot, and fetches for itself
+            if abilities.outputs is None:  # an unknown engine may read what we cannot
                 if not is_local and not media.is_web_url(value):
-                    await on_media(_convert_if_image, route, item, abilities, reservation)
+                    await on_large_media(_convert_if_image, route, item, wanted, reservation)
                 continue
             if is_local and item.role in (Role.VIDEO, Role.AUDIO):  # the engine reads those itself
                 continue
@@ -47,15 +53,46 @@ class MediaPreparer:
                 data = await self._fetcher.from_disk(path, item.field, reservation)
             elif media.is_web_url(value):
                 data = await self._fetcher.from_url(value, item.field, reservation)
-                stay_url = _must_stay_url(route, item, inputs, data)
-            await on_media(_prepare_input, route, item, data, abilities, reservation, stay_url=stay_url)
+            elif item.role is Role.VIDEO and _head_of(value).startswith(_FRAME_LIST):
+                continue
+            if is_inline := data is None:
+                data = await on_media(_inline_bytes, item)
+            assert data is not None
+            in_threads = on_large_media if await on_media(_is_large, data) else on_media
+            await in_threads(_prepare_input, route, item, data, wanted, reservation, is_inline=is_inline)
+
+    async def inline_urls(self, slots: list[Slot], reservation: ByteReservation) -> None:
+        """Replaces each URL that `prepare` has left by its file, so that the engine fetches nothing."""
+        for slot in slots:
+            if media.is_web_url(slot.value):
+                data = await self._fetcher.from_url(slot.value, slot.name, reservation)
+                kind = media.type_in_field(slot.name, media.sniff_type(data) or media.UNKNOWN_TYPE)
+                slot.replace(await offload(len(data), media.to_data_url, data, kind))
 
 
-def _convert_if_image(route: Route, item: MediaInput, abilities: Abilities, reservation: ByteReservation) -> None:
+def _wanted_images(route: Route, fields: Fields, profile: EngineProfile) -> images.Wanted:
+    """Returns what the model makes use of in an image. A language model reads detail, so it gets every pixel."""
+    keeps_alpha, size = profile.abilities.uses_alpha is not False, size_in(fields.get("size"))
+    if profile.kind != "diffusion" and not route.always_draws:
+        return images.Wanted(keeps_alpha)
+    if size is None and route is EDITS:  # the result then gets the image's size, unless that is over the limit
+        return images.Wanted(keeps_alpha, shrinks_above=profile.abilities.max_pixels)
+    return images.Wanted(keeps_alpha, size or (0, 0), shrinks_above=2 * limits.USEFUL_PIXELS)
+
+
+def _is_large(data: bytes) -> bool:
+    return len(data) > _LARGE_BYTES or images.pixels_in(data) > 2 * limits.USEFUL_PIXELS
+
+
+def _head_of(value: str | Blob | Upload) -> str:
+    return "" if isinstance(value, Upload) else media.head_of(value)
+
+
+def _convert_if_image(route: Route, item: MediaInput, wanted: images.Wanted, reservation: ByteReservation) -> None:
     """Converts the input if it is an inline image. Anything that cannot be read is left to the engine."""
     with contextlib.suppress(BadRequestError):
         if (media.sniff_type(data := _inline_bytes(item)) or "").startswith("image/"):
-            converted, kind = _validate_and_convert(route, item, data, abilities)
+            converted, kind = _validate_and_convert(route, item, data, wanted)
             if converted:
                 reservation.add(max(0, len(converted) - len(data)))
                 item.slot.replace(_encode_input(route, item, converted, kind))
@@ -66,48 +103,27 @@ def _inline_bytes(item: MediaInput) -> bytes:
     return (value if isinstance(value, Upload) else media.to_upload(item.field, value)).read()
 
 
-def _must_stay_url(route: Route, item: MediaInput, inputs: list[MediaInput], data: bytes) -> bool:
-    """Returns whether a fetched reference is too large to inline.
-
-    A form's text part is small, and only a lone image or video can move to a file part.
-    """
-    if not (route.form and route.always_draws and item.field.endswith("_reference")):
-        return False
-    alone = item.role is not Role.AUDIO and sum(other.role is not Role.AUDIO for other in inputs) == 1
-    return not alone and len(inputs) * len(data) > limits.FORM_TEXT_BYTES // 2
-
-
 def _prepare_input(
-    route: Route,
-    item: MediaInput,
-    fetched: bytes | None,
-    abilities: Abilities,
-    reservation: ByteReservation,
-    *,
-    stay_url: bool,
+    route: Route, item: MediaInput, data: bytes, wanted: images.Wanted, reservation: ByteReservation, *, is_inline: bool
 ) -> None:
     value = item.slot.value
-    head = "" if isinstance(value, Upload) else media.head_of(value)
-    if item.role is Role.VIDEO and head.startswith(_FRAME_LIST):
-        return
-    data = _inline_bytes(item) if fetched is None else fetched
-    converted, kind = _validate_and_convert(route, item, data, abilities)
+    converted, kind = _validate_and_convert(route, item, data, wanted)
     if converted is not None:
         reservation.add(max(0, len(converted) - len(data)))
-    elif stay_url or (fetched is None and _is_well_formed(value, head, kind, item)):
+    elif is_inline and _is_well_formed(value, _head_of(value), kind, item):
         return
     item.slot.replace(_encode_input(route, item, converted or data, kind))
 
 
 def _validate_and_convert(
-    route: Route, item: MediaInput, data: bytes, abilities: Abilities
+    route: Route, item: MediaInput, data: bytes, wanted: images.Wanted
 ) -> tuple[bytes | None, str]:
     """Returns the converted file, or None if it needs no change, and the content type to send."""
     role, name, kind = item.role, item.field, media.sniff_type(data) or ""
     if role is Role.IMAGE_OR_VIDEO and kind.startswith(("video/", "audio/")):
         role = Role.VIDEO if kind.startswith("video/") else Role.AUDIO
     if role not in (Role.AUDIO, Role.VIDEO):
-        png = images.cleaned(data, name, keep_alpha=abilities.uses_alpha is not False, is_mask=role is Role.MASK)
+        png = images.cleaned(data, name, wanted, is_mask=role is Role.MASK)
         return png, "image/png" if png or not kind.startswith("image/") else kind
     from omni_sm_serve.gateway.request.media import recordings  # FFmpeg takes 0.1 s and 25 MB to load
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import io
 import posixpath
 import uuid
@@ -18,6 +19,7 @@ from omni_sm_serve.errors import (
     BadRequestError,
     BucketRefusalError,
     CallerLeftError,
+    ConflictError,
     DeadlineError,
     ForbiddenError,
     NotFoundError,
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _MAX_REFERENCES = 64
+_SENT_AT = "sent-at"
 _LONGEST_URI = 1100
 _PIECE_BYTES = 64 * limits.KIB
 _ERRORS = {400: BadRequestError, 403: ForbiddenError, 404: NotFoundError}
@@ -81,9 +84,9 @@ class S3Media:
 
     def check_output(self, location: str, route: Route, method: str) -> None:
         """Validates `output=`, so that a bad location is refused before the GPU is used."""
-        if route.formats is None or (route is VIDEO_JOBS and method != "POST"):
-            paths = ", ".join(other.path for other in ROUTES if other.formats)
-            raise BadRequestError(f"output= works on routes that make media: {paths}", param="output")
+        if route.formats is None or method != route.methods[0]:
+            calls = ", ".join(f"{other.methods[0]} {other.path}" for other in ROUTES if other.formats)
+            raise BadRequestError(f"output= works on routes that make media: {calls}", param="output")
         if route is VIDEO_JOBS and not self._store:
             raise BadRequestError(
                 f"output= on a job needs OMNI_SM_STORE. Without it, use {VIDEO.path} or {VIDEO_CONTENT.path}.",
@@ -91,13 +94,16 @@ class S3Media:
             )
         self._locate(location, "output")
 
-    async def put_result(self, location: str, content_type: str, body: bytes) -> list[Fields]:
-        """Stores a reply's media, and returns the location, type and size of each object."""
+    async def put_result(self, location: str, content_type: str, body: bytes, sent_at: int | None) -> list[Fields]:
+        """Stores a reply's media, and returns the location, type and size of each object.
+
+        With `sent_at`, it does not replace the result of a request that was sent later.
+        """
         files = await offload(len(body), _files_in, content_type, body)
         targets = _targets(self._locate(location, "output"), len(files), files[0][0])
         outputs = []
         for target, (kind, data) in zip(targets, files, strict=True):
-            await self._transfer("write", target, self._put, kind, data)
+            await self._transfer("write", target, self._put, kind, data, sent_at)
             outputs.append({"location": target.uri, "content_type": kind, "size": len(data)})
         return outputs
 
@@ -151,8 +157,35 @@ class S3Media:
                 data.write(piece)
         return data.getvalue(), reply.get("ContentType", "")
 
-    def _put(self, target: _Object, content_type: str, data: bytes) -> None:
-        self._client().put_object(Bucket=target.bucket, Key=target.key, Body=data, ContentType=content_type)
+    def _put(self, target: _Object, content_type: str, data: bytes, sent_at: int | None) -> None:
+        client = self._client()
+        put = functools.partial(
+            client.put_object, Bucket=target.bucket, Key=target.key, Body=data, ContentType=content_type
+        )
+        if sent_at is None:
+            put()
+            return
+        while True:
+            try:
+                put(Metadata={_SENT_AT: str(sent_at)}, **self._unless_newer(target, sent_at))
+                return
+            except client.exceptions.ClientError as error:
+                if error.response["Error"].get("Code") not in s3.CHANGED:
+                    raise
+
+    def _unless_newer(self, target: _Object, sent_at: int) -> dict[str, Any]:
+        """Returns the condition under which the object may be written. Raises if a later request has written it."""
+        client = self._client()
+        try:
+            found = client.head_object(Bucket=target.bucket, Key=target.key)
+        except client.exceptions.ClientError as error:
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            if status not in (403, 404):
+                raise
+            return {"IfNoneMatch": "*"} if status == 404 else {}  # a role that may only write cannot tell
+        if (theirs := found["Metadata"].get(_SENT_AT, "")).isdecimal() and int(theirs) > sent_at:
+            raise ConflictError(f"{quoted(target.uri, 300)} holds the result of a later request.", param="output")
+        return {"IfMatch": found["ETag"]}
 
     def _client(self) -> "S3Client":
         with self._lock:
