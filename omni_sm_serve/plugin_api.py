@@ -31,7 +31,7 @@ AUTOREGRESSIVE = "autoregressive models"
 WITH_NAMED_ADAPTERS = "autoregressive models with adapters"
 # This path stands for an adapter that the workers make up, with which the warm-up proves that fusing works.
 PROBE_ADAPTER = "/omni-sm-serve/probe"
-FUSING_FAILED = f"Fused adapters failed their proof, so this engine needs {SWITCH}=false."
+FUSING_FAILED = f"Fused adapters failed their proof, so this model and engine need {SWITCH}=false."
 # The methods that the plugin gives each diffusion worker.
 WAY_METHOD = "omni_sm_lora_way"
 PLACE_METHOD = "omni_sm_place_adapter"
@@ -82,10 +82,11 @@ def fusing_obstacle(*, switched_on: bool, found: Mapping[str, FeatureStatus] = s
 
 def missing_guards(kinds: Container[str]) -> tuple[str, ...]:
     """Returns a sentence for each guard that is not in place, although a model of one of these kinds needs it."""
-    found = {REQUEST_CHECKS: FeatureStatus(REQUEST_CHECKS, STAGES_SWITCH, AUTOREGRESSIVE, _NOT_LOADED)} | statuses
+    if not statuses:
+        return (f"All guards are off, because {_NOT_LOADED}.",)
     return tuple(
         f"The guard {status.name!r} is off, because {status.obstacle}."
-        for status in found.values()
+        for status in statuses.values()
         if status.obstacle and status.guards in kinds
     )
 

@@ -61,7 +61,7 @@ class Sender:
     def _attempt(self, line: Line, on_submitted: Callable[[str], None]) -> Result:
         is_job = path_of(line.route) == VIDEO_JOBS.path
         # A request that timed out may still finish, and must not overwrite the result of its edited line.
-        attributes = f"{line.attributes},sent_at={time.time_ns() // 1000}" if line.output else line.attributes
+        attributes = f"{line.attributes},output_order={time.time_ns() // 1000}" if line.output else line.attributes
         if not (is_job or self._has_queue):
             return self._client.invoke(line.route, line.body, attributes=attributes)
         route = VIDEO.path if is_job and self._has_queue else line.route

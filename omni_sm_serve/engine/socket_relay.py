@@ -65,6 +65,7 @@ async def _to_caller(engine: ClientConnection, send: Send) -> None:
         while True:
             data = await engine.recv()
             await send({"type": "websocket.send", "text" if isinstance(data, str) else "bytes": data})
+            del data
     except ConnectionClosed as closed:
         if closed.rcvd:
             await send({"type": "websocket.close", "code": _sendable(closed.rcvd.code), "reason": closed.rcvd.reason})

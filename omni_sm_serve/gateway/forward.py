@@ -142,7 +142,7 @@ async def _send(core: Core, exchange: Exchange, request: EngineRequest, receive:
         core.metrics.use_adapter(selected.adapter.id if selected else None)
     exchange.responder.sample_rate = request.sample_rate
     exchange.work.running = True
-    exchange.entry.sent_at = time.monotonic()
+    exchange.entry.output_order = time.monotonic()
     scope = core.engine.scope_for(call, exchange.scope, _headers(request, size))
     await core.engine.app(scope, replay, _watching_files(core, request, exchange.responder))
 

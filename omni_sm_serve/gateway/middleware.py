@@ -36,7 +36,7 @@ class Gateway:
         self._core.engine.mount_in(scope.get("app"))
         self._health.start()
         if runner := self._core.job_runner:
-            self._upkeep = asyncio.create_task(runner.jobs.run_upkeep())
+            self._upkeep = asyncio.create_task(runner.run_upkeep())
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def receive_event() -> Message:

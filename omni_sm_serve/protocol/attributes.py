@@ -31,7 +31,7 @@ class Attributes:
     # Whether the call is for a response stream although its body does not say so.
     stream: bool = False
     # A number that orders the requests for one `output`, such as the caller's time.
-    sent_at: int | None = None
+    output_order: int | None = None
     # All other pairs. They have no effect, and are kept to refuse one that was meant as `adapter`.
     others: tuple[tuple[str, str], ...] = field(default=(), compare=False)
 
@@ -63,10 +63,14 @@ def parse_attributes(header: str) -> Attributes:
     if strict not in ("true", "false"):
         raise BadRequestError(f"strict= takes true or false, not {quoted(strict)}.", param="strict")
     stream = found.pop("stream", "").lower() == "true"
-    if (sent_at := found.pop("sent_at", None)) and not re.fullmatch(r"[0-9]{1,20}", sent_at):
-        raise BadRequestError(f"sent_at= takes a whole number, not {quoted(sent_at)}.", param="sent_at")
+    if (output_order := found.pop("output_order", None)) and not re.fullmatch(r"[0-9]{1,20}", output_order):
+        raise BadRequestError(f"output_order= takes a whole number, not {quoted(output_order)}.", param="output_order")
     return Attributes(
-        **found, strict=strict == "true", stream=stream, sent_at=int(sent_at) if sent_at else None, others=tuple(others)
+        **found,
+        strict=strict == "true",
+        stream=stream,
+        output_order=int(output_order) if output_order else None,
+        others=tuple(others),
     )
 
 

@@ -178,7 +178,7 @@ FIELDS: dict[str, Field] = {
     "ref_audio_2": Field(_SPEECH, media=Role.AUDIO),
     "ref_text": Field(_VOICES, for_cloning=True, max_chars=limits.TRANSCRIPT_CHARS),
     "speaker_embedding": Field(_VOICES, for_cloning=True),
-    **_rows("text ambient_sound", Field(is_prompt=True)),
+    **_rows("text instruct ambient_sound", Field(is_prompt=True)),
     "task_type": Field(max_chars=limits.LABEL_CHARS),
     "overwrite": Field(unlisted_in=_VOICES, schema={"type": "boolean", "default": False}),
     **_rows("x_vector_only_mode ref_audio_codes", Field(for_cloning=True)),
@@ -188,7 +188,7 @@ FIELDS: dict[str, Field] = {
     **_rows("name consent speaker_description", Field(_VOICES, max_chars=limits.LABEL_CHARS)),
     # Chat
     "messages": Field(unlisted_in=_DIFFUSION_CHAT, is_prompt=True, varies_in_batch=True),
-    **_rows("system tools documents chat_template chat_template_kwargs", Field(is_prompt=True)),
+    **_rows("system tools documents chat_template chat_template_kwargs stop bad_words", Field(is_prompt=True)),
     "stream_options": Field(unlisted_in=_DIFFUSION_CHAT),
     "audio": Field(unlisted_in=("omni chat", "diffusion chat")),
     "modalities": Field(unlisted_in=_OMNI_CHAT, type=Type.LIST),

@@ -44,23 +44,28 @@ class _Server(uvicorn.Server):
 
 def serve(settings: Settings) -> None:
     """Serves until a signal arrives. Raises StartupError with the cause if the engine fails."""
-    # A headless stage cannot tell when it has compiled.
-    cache = CompileCache(store.open_store(settings.store)) if settings.store and not settings.headless else None
     signals: list[int] = []
-    cause = _run(settings, cache, signals, checks_store=True)
-    if cause and cache and cache.may_be_at_fault:
-        log.warning("The compile cache is removed, and the engine starts again without it. %s", cause)
-        cache.discard()
-        cause = None if signals else _run(settings, cache, signals, checks_store=False)
-    if cause and FUSING_FAILED in cause and settings.fuse_lora:
+    cause = _run_with_cache(settings, signals, checks_store=True)
+    if cause and FUSING_FAILED in cause and settings.fuse_lora and not signals:
         log.warning("The engine starts again, and applies adapters itself. %s", cause)
-        unfused = settings.model_copy(update={"fuse_lora": False})
-        cause = None if signals else _run(unfused, None, signals, checks_store=False)
+        cause = _run_with_cache(settings.model_copy(update={"fuse_lora": False}), signals, checks_store=False)
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if cause:
         raise StartupError(cause)
     log.info("Stopped.")
+
+
+def _run_with_cache(settings: Settings, signals: list[int], *, checks_store: bool) -> str | None:
+    """Runs the engine with the store's compile cache, and once more without it if that may be why it failed."""
+    # A headless stage cannot tell when it has compiled.
+    cache = CompileCache(store.open_store(settings.store)) if settings.store and not settings.headless else None
+    cause = _run(settings, cache, signals, checks_store=checks_store)
+    if cause and cache and cache.may_be_at_fault and FUSING_FAILED not in cause:
+        log.warning("The compile cache is removed, and the engine starts again without it. %s", cause)
+        cache.discard()
+        return None if signals else _run(settings, cache, signals, checks_store=False)
+    return cause
 
 
 def _run(settings: Settings, cache: CompileCache | None, signals: list[int], *, checks_store: bool) -> str | None:

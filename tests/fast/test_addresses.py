@@ -80,7 +80,10 @@ def test_address_is_public(address):
 def test_own_machine_is_refused_in_any_spelling_and_the_error_reveals_nothing(client, engine, site, route):
     hosts = ["127.0.0.1", "localhost", "127.1", "2130706433", "0x7f.0.0.1", "[::ffff:127.0.0.1]", "user@127.0.0.1"]
     urls = [f"http://{host}:{site.port}/{name}" for host in hosts for name in ("image", "absent")]
-    assert len({error_of(client.invoke(route, WAYS[route](url)), 403) for url in [*urls, f" {urls[0].upper()}"]}) == 1
+    assert (
+        len({error_of(client.invoke(route, WAYS[route](url)), 403) for url in [*urls, " " * 5000 + urls[0].upper()]})
+        == 1
+    )
     assert site.seen == engine.seen == []
 
 
@@ -117,3 +120,11 @@ def test_every_redirect_is_judged_anew(start, engine, site, names, second):
     client = start(VLLM_MEDIA_URL_ALLOW_REDIRECTS="1")
     assert "public" in error_of(client.invoke(EDITS, {"image": f"http://media.test:{site.port}/moved"}), 403)
     assert [seen.path for seen in site.seen] == ["/moved"]
+
+
+def test_links_in_a_conversation_that_are_only_text_stay_text(start, engine, site):
+    engine.profile, url = AUTOREGRESSIVE, f"{site.url}/image"
+    cited = {"role": "assistant", "content": url, "annotations": [{"url_citation": {"url": url}}]}
+    body = {"messages": [cited], "documents": [{"url": url}], "chat_template_kwargs": {"source_url": url}}
+    assert start().invoke("/v1/chat/completions", body).status_code == 200
+    assert (engine.last.fields, site.seen) == (body, [])

@@ -89,8 +89,7 @@ def test_feature_is_left_out_without_its_setting_or_outside_its_process(install)
 
 
 def test_guards_are_missing_if_the_engine_has_not_loaded_the_plugin():
-    assert "VLLM_PLUGINS" in plugin_api.missing_guards({plugin_api.AUTOREGRESSIVE})[0]
-    assert plugin_api.missing_guards({"sd3"}) == ()
+    assert "VLLM_PLUGINS" in plugin_api.missing_guards({"sd3"})[0]
 
 
 IGNORES_ADAPTERS_IF_FUSED = """

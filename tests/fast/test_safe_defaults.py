@@ -1,5 +1,6 @@
 """What the gateway bounds or refuses without any setting, so that no caller blocks, misleads or overwrites another."""
 
+import asyncio
 import json
 import threading
 import time
@@ -37,6 +38,10 @@ LINES = {"Content-Type": "application/jsonlines"}
         (f"{SPEECH}/batch", lambda text: {"items": [{"input": text[:40_000]}]}),
         (CHAT, lambda text: {"messages": [{"role": "user", "content": [{"type": "text", "text": text}]}]}),
         (CHAT, lambda text: {"messages": [], "tools": [{"function": {"description": text}}]}),
+        (CHAT, lambda text: {"messages": [], "tools": [{"properties": {"image": {"description": text}}}]}),
+        (CHAT, lambda text: {"messages": [{"role": text}]}),
+        (CHAT, lambda text: {"messages": [], "stop": [text]}),
+        (SPEECH, lambda text: {"extra_params": {"instruct": text}}),
         ("/tokenize", lambda text: {"prompt": text}),
         (VOICES, lambda text: {"speaker_description": text}),
     ],
@@ -219,6 +224,25 @@ def test_only_a_few_sockets_receive_a_large_message_at_once():
     assert (len(busy), [reply.exception() for reply in large]) == (7, [None] * 6)
 
 
+def test_socket_that_pings_after_a_large_message_stays_open(monkeypatch):
+    async def slowly(websocket):
+        async for text in websocket.iter_text():
+            await asyncio.sleep(0.1)
+            await websocket.send_text(text[:5])
+
+    monkeypatch.setattr(limits, "UPLOAD_PAUSE_SECONDS", 0.5)
+    app = FakeEngine()
+    app.handlers["/"] = slowly
+    as_in_serve = {"ws": bounded_protocol(limits.MIB), "ws_per_message_deflate": False}
+    with run_app(app, **as_in_serve) as url, Client(url) as client, client.socket("/") as websocket:
+        for text in ("a" * 3_000_000, "again"):
+            websocket.send(text)
+            for _ in range(12):
+                websocket.ping()
+                time.sleep(0.1)
+            assert websocket.recv(10) == text[:5]
+
+
 @pytest.fixture
 def writer(start, bucket):
     return start(OMNI_SM_S3_PREFIXES=f"s3://{BUCKET}", OMNI_SM_MAX_BODY_MB="1")
@@ -239,7 +263,11 @@ def test_result_does_not_replace_that_of_a_request_that_was_sent_later(writer, e
         engine.reply(SPEECH, Response(sound, media_type="audio/wav"))
         return writer.invoke(SPEECH, {}, attributes=f"output=s3://{BUCKET}/ordered.wav,{attribute}").status_code
 
-    assert [speak(b"first", "sent_at=1"), speak(b"third", "sent_at=3"), speak(b"second", "sent_at=2")] == [
+    assert [
+        speak(b"first", "output_order=1"),
+        speak(b"third", "output_order=3"),
+        speak(b"second", "output_order=2"),
+    ] == [
         200,
         200,
         409,
@@ -259,3 +287,9 @@ def test_finished_render_is_stored_although_uploads_have_filled_the_budget(write
             engine.gate.set()
             assert reply.result().status_code == 200
     assert len(stored(bucket, "done.wav")) == 500_000
+
+
+def test_records_with_output_are_not_held_up_by_the_bodies_in_the_gateway(writer, bucket):
+    budget, line = writer.gateway._core.budget, json.dumps({"route": SPEECH, "output": f"s3://{BUCKET}/record/"})
+    with budget.holding(budget.most + 1):
+        assert writer.post("/invocations", content=line, headers=LINES, timeout=20).json()["status"] == 200

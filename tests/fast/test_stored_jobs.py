@@ -11,7 +11,7 @@ import openai
 import pytest
 from starlette.responses import Response
 
-from omni_sm_serve.gateway.jobs import heartbeats, job_record, stored_jobs
+from omni_sm_serve.gateway.jobs import heartbeats, job_record, runner, stored_jobs
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.store import async_store, records
 from omni_sm_serve.store.base import StoredKey
@@ -347,3 +347,13 @@ def test_page_of_jobs_lists_few_keys_however_many_there_are(count, apart, ago):
             page = stored_jobs.Jobs(store, None, None).page(after, size, newest_first=newest_first)
             assert asyncio.run(page) == (expected[skipped:][:size], count > skipped + size)
             assert store.listed <= 30 * limits.PAGE_ITEMS  # a bisection's steps
+
+
+def test_waiting_job_that_is_deleted_elsewhere_frees_its_place(instance, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "DELETED_SECONDS", 0.05)
+    one = instance(Holding, str(tmp_path), OMNI_SM_MAX_CONCURRENCY="1", OMNI_SM_MAX_QUEUE="3")
+    _, deleted, kept = (submit(one) for _ in range(3))
+    instance(VideoEngine, str(tmp_path)).delete(f"{JOBS}/{deleted}")
+    wait_until(lambda: one.invoke(JOBS, {"prompt": "b"}).status_code == 200)
+    one.engine.holding = False
+    once(one, kept, "completed")

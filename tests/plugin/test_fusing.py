@@ -1,5 +1,6 @@
 """Changing weights in place: getting them back, rounding, and memory."""
 
+import copy
 import os
 import random
 import shutil
@@ -11,6 +12,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from omni_sm_serve.adapters.files import cache_id
+from omni_sm_serve.plugin_api import PROBE_ADAPTER
 from omni_sm_serve.plugins.lora import arithmetic, memory
 from omni_sm_serve.plugins.lora.reader import Term
 from tests.support.worker import Worker, differing
@@ -158,3 +161,15 @@ def test_recompile_limit_is_raised_for_every_thread_where_the_engines_layers_run
     assert worker("image", enable_cpu_offload=True).way == "layers"
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(lambda: torch._dynamo.config.recompile_limit).result() == 64
+
+
+@pytest.mark.parametrize("model", ["image", "video"])
+@pytest.mark.parametrize("has_engine_layers", [True, False])
+def test_adapter_of_the_start_up_proof_changes_the_render(worker, monkeypatch, model, has_engine_layers):
+    own = worker(model)
+    if not has_engine_layers:
+        monkeypatch.setattr(own.manager, "_model", copy.copy(own.manager._model))
+        own.manager._model.linears = {}
+    own.manager.remove_adapter(cache_id(PROBE_ADAPTER))
+    base, probed = own.render(), own.render((PROBE_ADAPTER, 1.0))
+    assert ((probed - base).abs().max() > 0.01, torch.equal(own.render(), base)) == (True, True)

@@ -20,15 +20,15 @@ async def pass_on(core: Core, exchange: Exchange) -> None:
     if not (output := exchange.call.attributes.output):
         await _deliver(core, exchange, request)
         return
-    core.budget.check_room(0)  # so that results cannot pile up behind a stalled bucket
+    exchange.reservation.budget.check_room(0)  # so that results cannot pile up behind a stalled bucket
     result = await forward.collect(core, exchange, request, core.settings.max_body_bytes)
     await put_output(core, exchange, output, exchange.responder.content_type, result)
 
 
 async def put_output(core: Core, exchange: Exchange, output: str, content_type: str, result: bytes) -> None:
     """Stores the result at `output=`, and answers with its location."""
-    with core.budget.holding(len(result)):
-        stored = await core.s3_media.put_result(output, content_type, result, exchange.call.attributes.sent_at)
+    with exchange.reservation.budget.holding(len(result)):
+        stored = await core.s3_media.put_result(output, content_type, result, exchange.call.attributes.output_order)
     await exchange.responder.json({"outputs": stored})
 
 

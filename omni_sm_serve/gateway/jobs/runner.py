@@ -37,6 +37,7 @@ from omni_sm_serve.store.records import video_key
 _POLL_SECONDS = 0.1
 _RETRY_POLL_SECONDS = 60.0
 CHECK_SECONDS = 0.5
+DELETED_SECONDS = 10.0
 _FAILED = re.compile(rb'"status": ?"failed"')
 _OURS = ("id", "status", "created_at", "completed_at", "expires_at", "file_name", "error")
 _SHUT_DOWN = "The instance that ran this job was shut down before the job was done. Send it again."
@@ -71,6 +72,7 @@ class JobRunner:
         self._cap = max(1, cap)
         self._tasks: set[asyncio.Task[None]] = set()
         self._open: dict[str, Work] = {}
+        self._waiting: set[str] = set()
         self._store_is_slow_until = 0.0
 
     async def accept(
@@ -94,6 +96,18 @@ class JobRunner:
         except asyncio.CancelledError:  # nobody will learn its id
             self.stop(video["id"])
             raise
+
+    async def run_upkeep(self) -> None:
+        await asyncio.gather(self.jobs.run_upkeep(), self._keep_dropping_deleted())
+
+    async def _keep_dropping_deleted(self) -> None:
+        """Frees the places of waiting jobs that another instance has deleted. One listing covers all of them."""
+        while True:
+            await asyncio.sleep(DELETED_SECONDS)
+            if waiting := set(self._waiting):
+                with contextlib.suppress(RequestError):
+                    for job_id in waiting - await self.jobs.ids_from(min(waiting)):
+                        self.stop(job_id)
 
     def stop(self, job_id: str) -> None:
         if work := self._open.get(job_id):
@@ -127,10 +141,10 @@ class JobRunner:
         saving = asyncio.create_task(record.keep_saving(work))
         try:
             mp4 = await self._render_in_turn(job, work)
-            with job.reservation.budget.holding(len(mp4)):
-                await self._store_video(job, mp4)
         finally:
             saving.cancel()
+        with job.reservation.budget.holding(len(mp4)):
+            await self._store_video(job, mp4)
 
     async def _store_video(self, job: RunningJob, mp4: bytes) -> None:
         record, attributes = job.record, job.request.call.attributes
@@ -140,7 +154,7 @@ class JobRunner:
             await record.check_not_cancelled()
             location = f"{output}{record.video['id']}.mp4" if output.endswith("/") else output
             record.video["outputs"] = await with_retries(
-                lambda: self._s3_media.put_result(location, "video/mp4", mp4, attributes.sent_at)
+                lambda: self._s3_media.put_result(location, "video/mp4", mp4, attributes.output_order)
             )
 
     async def _render_in_turn(self, job: RunningJob, work: Work) -> bytes:
@@ -149,7 +163,11 @@ class JobRunner:
         with job.admission.arrive(job.request.batch_key) as turn:
             if turn.is_queued:
                 job.accept()
-                await turn.wait()
+                self._waiting.add(job.record.video["id"])
+                try:
+                    await turn.wait()
+                finally:
+                    self._waiting.discard(job.record.video["id"])
                 job.queue_seconds = turn.waited
                 await self._check_briefly(job.record)
             return await self._render(job, work)

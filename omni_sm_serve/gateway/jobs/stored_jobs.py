@@ -79,6 +79,11 @@ class Jobs:
             last = keys[-1]
         return videos[:size], len(videos) > size
 
+    async def ids_from(self, job_id: str) -> set[str]:
+        """Returns the ids of the stored jobs that are no older than this one."""
+        entries = await self.store.entries(records.JOBS, records.JOBS + job_id)
+        return {found for entry in entries for found in _ID.findall(entry.key)}
+
     async def _keys_after(self, key: str, count: int) -> list[str]:
         return [entry.key for entry in await self.store.entries(records.JOBS, key, count) if entry.key < _AFTER_ALL]
 

@@ -23,7 +23,9 @@ from omni_sm_serve.settings import PATH_MAX, Settings, inside
 # and the engine never opens it.
 _SCHEMAS = frozenset({"tools", "schema"})  # at any depth
 _NOT_READ = _SCHEMAS | frozenset({"functions", "tool_choice", "response_format", "structured_outputs", "metadata"})
-_CONVERSATION = frozenset({"messages", "input"})
+_CONVERSATION = frozenset({"messages", "input", "documents", "chat_template_kwargs"})
+# In a conversation, the engine fetches only these. Any other link, such as a citation's, is text.
+_LINK_TO_MEDIA = re.compile(r"(image|audio|video|file)_url")
 _BASE64_OR_WORD = re.compile(r"[A-Za-z0-9+/=_\s-]*|[^/:]*")
 _BASE64 = re.compile(r"([A-Za-z0-9+/=]{4})+")
 _FILE_URL_START = re.compile(r"^\s*file:(//(localhost)?)?", re.IGNORECASE)
@@ -72,7 +74,7 @@ class Guards:
         found = Sources([], [], [])
         for field, kind, slot in _slots(fields):
             value = slot.value
-            head = media.head_of(value).lstrip().lower()
+            head = media.head_of(value.lstrip() if isinstance(value, str) else value).lower()
             if _is_always_local(kind, value):
                 found.on_disk.append((slot, True))
             elif head.startswith("data:"):
@@ -156,6 +158,12 @@ def _slots(fields: Fields) -> Iterator[tuple[str, Kind, Slot]]:
             yield from ((key, kind, slot) for kind, slot in _walk(fields, key, key, None, key in _CONVERSATION))
 
 
+def _links_to_media(outer: str, key: str) -> bool:
+    if key == "url":
+        return outer == "source" or kind_of(outer) is Kind.MEDIA
+    return bool(_LINK_TO_MEDIA.search(key))
+
+
 def _walk(holder: Any, index: Any, name: str, outer: Kind | None, in_chat: bool) -> Iterator[tuple[Kind, Slot]]:
     value = holder[index]
     kind = outer or kind_of(name)
@@ -164,7 +172,8 @@ def _walk(holder: Any, index: Any, name: str, outer: Kind | None, in_chat: bool)
         inherited = kind if kind in (Kind.MODEL, Kind.PATH) and not in_chat else None
         for key in value:
             unread = key in _SCHEMAS or (in_chat and key in ("input", "tool_calls"))  # a tool call's arguments
-            if inherited or not unread:
+            is_text = in_chat and key.lower().endswith(("url", "uri")) and not _links_to_media(name, key)
+            if inherited or not (unread or is_text):
                 yield from _walk(value, key, key, inherited, in_chat)
     elif isinstance(value, list):
         for position, item in enumerate(value):

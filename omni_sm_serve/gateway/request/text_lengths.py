@@ -9,8 +9,9 @@ from omni_sm_serve.protocol.fields import Kind, kind_of, rules_of
 from omni_sm_serve.protocol.routes import Lora, Route
 from omni_sm_serve.protocol.values import Blob, Fields, each
 
-# These keys of a message hold media or tensors as bare base64, or say what a part is.
-_NOT_TEXT = frozenset({"data", "file_data", "image_embeds", "audio_embeds", "role", "type"})
+# These keys of a message hold media or tensors as bare base64.
+_NOT_TEXT = frozenset({"data", "file_data", "image_embeds", "audio_embeds"})
+_LONGEST_WORD = 32
 
 
 def check(route: Route, fields: Fields, profile: EngineProfile) -> None:
@@ -25,6 +26,8 @@ def _check(holder: Fields, most_in_prompt: int) -> None:
         is_prompt = rules.is_prompt or kind_of(name) is Kind.PROMPT
         if most := most_in_prompt if is_prompt else rules.max_chars:
             check_length(name, _length(value), most)
+        elif isinstance(value, str) and kind_of(name) is None and name not in _NOT_TEXT:
+            check_length(name, len(value), limits.CONVERSATION_CHARS)
         if not is_prompt and isinstance(value, (dict, list)):
             for item in each(value):
                 if isinstance(item, dict):
@@ -40,6 +43,12 @@ def _length(value: Any) -> int:
     if isinstance(value, list):
         return sum(map(_length, value))
     if isinstance(value, dict):
-        texts = (item for key, item in value.items() if key not in _NOT_TEXT and kind_of(key) in (None, Kind.PROMPT))
-        return sum(map(_length, texts))
+        return sum(_length(item) for key, item in value.items() if _may_hold_text(key, item))
     return len(value) if isinstance(value, (str, Blob)) else 0
+
+
+def _may_hold_text(key: str, value: Any) -> bool:
+    if key in ("role", "type") and isinstance(value, str):
+        return len(value) > _LONGEST_WORD
+    is_media = key in _NOT_TEXT or kind_of(key) not in (None, Kind.PROMPT)
+    return not is_media or (isinstance(value, dict) and not key.endswith("_embeds"))

@@ -42,6 +42,7 @@ def _digest(parts: dict[str, str | Upload]) -> bytes:
 
 def name_is_taken(name: str) -> ConflictError:
     return ConflictError(
-        f"The voice {quoted(name)} exists, with other content. Choose another name, or send overwrite=true.",
+        f"The voice {quoted(name)} exists, and this is not known to be the same upload. Choose another name, or send "
+        "overwrite=true.",
         param="name",
     )

@@ -100,8 +100,8 @@ class AdapterVerifier:
 
         # The first of these may still differ, as a CUDA graph is captured in it.
         first, base = await render(), await render()
-        if first != base and base != await render():
-            log.warning("One seed gives this model different results, so fusing cannot be proved at start-up.")
+        if base is None or (first != base and base != await render()):
+            log.warning("One seed does not give this model the same media twice, so fusing cannot be proved.")
             return
         adapted, base_again = await render(_PROBE), await render()
         if adapted == base or base_again != base:

@@ -19,7 +19,7 @@ from omni_sm_serve.plugins.lora.reader import Reader, Term
 from omni_sm_serve.plugins.lora.weight_slices import SliceFinder, WeightSlice
 
 _MOST_CACHED = 256
-_PROBED_LAYERS = 4
+_PROBED_LAYERS = 6
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class FusedManager:
         size = 2 * sum(Path(file).stat().st_size for file in used_files(member.path))
         device = self._device if memory.has_room(self._device, size) else memory.HOST
         if member.path == PROBE_ADAPTER:
-            named = _probe_terms(self._model, device, self._dtype)
+            named = [pair for pair in _probe_terms(self._model, device, self._dtype) if self._slices.cuts(pair[0])]
         else:
             named = self.reader.read(member.path, member.id, device, self._dtype)
         terms = []
@@ -144,11 +144,13 @@ class FusedManager:
 
 
 def _probe_terms(model: CheckpointMap, device: torch.device, dtype: torch.dtype) -> list[tuple[str, Term]]:
-    """Makes the adapter of the start-up proof: a random change of rank one to each denoiser's first layers."""
+    """Makes the adapter of the start-up proof: a random change of rank one to a few layers all over each denoiser."""
     random = torch.Generator().manual_seed(0)
     terms = []
     for denoiser in model.names.denoisers:
-        for layer in [name for name in model.linears if name.startswith(f"{denoiser}.")][:_PROBED_LAYERS]:
+        layers = model.pipeline.get_submodule(denoiser).named_modules(prefix=denoiser)
+        linear = [name for name, layer in layers if name in model.linears or isinstance(layer, torch.nn.Linear)]
+        for layer in linear[:: max(1, len(linear) // _PROBED_LAYERS)]:
             rows, columns = model.shapes[name := f"{layer}.weight"]
             up, down = (torch.randn(size, generator=random).to(device, dtype) for size in ((rows, 1), (1, columns)))
             terms.append((name, Term(name, up, down, columns**-0.5)))

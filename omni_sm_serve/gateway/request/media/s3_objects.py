@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _MAX_REFERENCES = 64
-_SENT_AT = "sent-at"
+_ORDER = "output-order"
 _LONGEST_URI = 1100
 _PIECE_BYTES = 64 * limits.KIB
 _ERRORS = {400: BadRequestError, 403: ForbiddenError, 404: NotFoundError}
@@ -94,16 +94,16 @@ class S3Media:
             )
         self._locate(location, "output")
 
-    async def put_result(self, location: str, content_type: str, body: bytes, sent_at: int | None) -> list[Fields]:
+    async def put_result(self, location: str, content_type: str, body: bytes, output_order: int | None) -> list[Fields]:
         """Stores a reply's media, and returns the location, type and size of each object.
 
-        With `sent_at`, it does not replace the result of a request that was sent later.
+        With `output_order`, it does not replace the result of a request that was sent later.
         """
         files = await offload(len(body), _files_in, content_type, body)
         targets = _targets(self._locate(location, "output"), len(files), files[0][0])
         outputs = []
         for target, (kind, data) in zip(targets, files, strict=True):
-            await self._transfer("write", target, self._put, kind, data, sent_at)
+            await self._transfer("write", target, self._put, kind, data, output_order)
             outputs.append({"location": target.uri, "content_type": kind, "size": len(data)})
         return outputs
 
@@ -157,23 +157,23 @@ class S3Media:
                 data.write(piece)
         return data.getvalue(), reply.get("ContentType", "")
 
-    def _put(self, target: _Object, content_type: str, data: bytes, sent_at: int | None) -> None:
+    def _put(self, target: _Object, content_type: str, data: bytes, output_order: int | None) -> None:
         client = self._client()
         put = functools.partial(
             client.put_object, Bucket=target.bucket, Key=target.key, Body=data, ContentType=content_type
         )
-        if sent_at is None:
+        if output_order is None:
             put()
             return
         while True:
             try:
-                put(Metadata={_SENT_AT: str(sent_at)}, **self._unless_newer(target, sent_at))
+                put(Metadata={_ORDER: str(output_order)}, **self._unless_newer(target, output_order))
                 return
             except client.exceptions.ClientError as error:
                 if error.response["Error"].get("Code") not in s3.CHANGED:
                     raise
 
-    def _unless_newer(self, target: _Object, sent_at: int) -> dict[str, Any]:
+    def _unless_newer(self, target: _Object, output_order: int) -> dict[str, Any]:
         """Returns the condition under which the object may be written. Raises if a later request has written it."""
         client = self._client()
         try:
@@ -183,7 +183,7 @@ class S3Media:
             if status not in (403, 404):
                 raise
             return {"IfNoneMatch": "*"} if status == 404 else {}  # a role that may only write cannot tell
-        if (theirs := found["Metadata"].get(_SENT_AT, "")).isdecimal() and int(theirs) > sent_at:
+        if (theirs := found["Metadata"].get(_ORDER, "")).isdecimal() and int(theirs) > output_order:
             raise ConflictError(f"{quoted(target.uri, 300)} holds the result of a later request.", param="output")
         return {"IfMatch": found["ETag"]}
 

@@ -11,6 +11,7 @@ _DECODER = f"{_MODEL}.tokenizer_12hz.modeling_qwen3_tts_tokenizer_v2:Qwen3TTSTok
 _PREDICTOR = "vllm_omni.model_executor.models.common.qwen3_code_predictor"
 _SEND_CHUNK = "vllm_omni.model_executor.stage_input_processors.qwen3_tts:talker2code2wav_async_chunk"
 _SPEECH = "vllm_omni.entrypoints.openai.serving_speech"
+_SPEECH_ADAPTER = "vllm_omni.entrypoints.openai.tts_adapters.qwen3_tts"
 
 
 def _check_prompt_keys() -> None:
@@ -41,7 +42,7 @@ FEATURES = (
                 f"{__name__}.prompts:forget_clip",
                 "The engine leaves out a clip that it believes the talker to have cached, and the stage dies without "
                 "it. That belief is wrong with several replicas, and after a refused request.",
-                is_needed=lambda: mentions(_SPEECH, "artifact_only"),
+                is_needed=lambda: mentions(_SPEECH, "_artifact_ready") or mentions(_SPEECH_ADAPTER, "artifact_only"),
             ),
         ),
         uses=((f"{_SPEECH}:OmniOpenAIServingSpeech", "_discard_ref_audio_artifact_warmup"),),

@@ -60,8 +60,9 @@ def _checked_clone(given: Mapping[str, Any], config: Any) -> Mapping[str, Any]:
     if embedding:
         check_values(embedding.get("ref_spk_embedding"), "speaker_embedding")
         return given
-    if isinstance(clip := _first(given, "ref_audio"), list):
-        _check_clip(*clip)
+    if not isinstance(clip := _first(given, "ref_audio"), list):  # the talker would die unless it has the clip cached
+        raise ValueError("The engine has left ref_audio out. Run `omni-sm-serve doctor`, and see its guards.")
+    _check_clip(*clip)
     # With a name, the talker looks for the voice by that name alone, and not by its clip.
     return {name: value for name, value in given.items() if name != "speaker"}
 
