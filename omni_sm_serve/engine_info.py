@@ -50,6 +50,8 @@ class Abilities:
     # Where a speech model's voice must come from, and the `task_type` that its requests must have.
     voice_source: Literal["built_in", "clip", "description"] | None = None
     task_type: str | None = None
+    # Each language's code, with the name that the model takes for it.
+    languages: tuple[tuple[str, str], ...] = ()
     chat_obstacle: str | None = None
     # Whether a render ends when its callers have left.
     stops_renders: bool = False

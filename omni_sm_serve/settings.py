@@ -107,6 +107,13 @@ def _lora_modules(text: str) -> dict[str, str]:
     return modules
 
 
+def _voice_aliases(text: str) -> dict[str, str]:
+    pairs = [[side.strip() for side in pair.split("=")] for pair in text.split(",") if pair.strip()]
+    if not all(len(pair) == 2 and all(pair) for pair in pairs):
+        raise ValueError("expected NAME=VOICE, separated by commas, such as alloy=ryan,nova=vivian")
+    return {name.lower(): voice for name, voice in pairs}
+
+
 def _warmup(text: str) -> Any:
     if text.lower() in ("off", "false"):
         return []
@@ -158,6 +165,7 @@ class Settings(BaseModel):
     s3_prefixes: Annotated[tuple[Annotated[str, AfterValidator(_s3_prefix)], ...], BeforeValidator(_words)] = Field(
         (), alias="OMNI_SM_S3_PREFIXES"
     )
+    voice_aliases: Annotated[dict[str, str], BeforeValidator(_voice_aliases)] = Field({}, alias="OMNI_SM_VOICE_ALIASES")
     store: Annotated[str, AfterValidator(_store)] | None = Field(None, alias="OMNI_SM_STORE")
     cpu: bool = Field(False, alias="OMNI_SM_CPU")
     fuse_lora: bool = Field(True, alias="OMNI_SM_FUSE_LORA")

@@ -24,7 +24,7 @@ class LogEntry:
     ignored_fields: list[str] | None = None
     received_bytes: int = 0
     queue_seconds: float = 0.0
-    output_order: float | None = None
+    sent_at: float | None = None
 
     def write(self, status: int, sent_bytes: int, error: str | None) -> None:
         now = time.monotonic()
@@ -35,7 +35,7 @@ class LogEntry:
             "adapter": self.selected and self.selected.adapter.name,
             "status": status,
             "queue_ms": round(self.queue_seconds * 1000),
-            "engine_ms": round((now - (self.output_order or now)) * 1000),
+            "engine_ms": round((now - (self.sent_at or now)) * 1000),
             "total_ms": round((now - self.started) * 1000),
             "bytes_in": self.received_bytes,
             "bytes_out": sent_bytes,

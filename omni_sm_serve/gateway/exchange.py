@@ -38,6 +38,11 @@ class Exchange:
         self.entry.received_bytes = len(body)
         return body
 
+    def note_sent(self) -> None:
+        """Notes that the engine has the request, so that a shutdown lets it finish."""
+        self.work.running = True
+        self.entry.sent_at = time.monotonic()
+
     def unless_left(self, result: Awaitable[T]) -> Awaitable[T]:
         """Awaits `result`, and cancels it if the caller disconnects.
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-import time
 from collections.abc import Awaitable
 
 from starlette.types import Message, Receive, Send
@@ -28,7 +27,10 @@ async def prepare(core: Core, exchange: Exchange) -> EngineRequest:
     if exchange.call.method != "POST":
         await accept_bodiless(core, exchange)
         return EngineRequest.bodiless(exchange.call)
-    checked = await read_and_check(core, exchange)
+    return await encode(core, exchange, await read_and_check(core, exchange))
+
+
+async def encode(core: Core, exchange: Exchange, checked: CheckedRequest) -> EngineRequest:
     if core.voices and checked.call.route.speaks:
         await exchange.unless_left(core.voices.use_cached(checked.fields, exchange.work.at_end))
     return await core.pipeline.encode(checked, exchange.reservation.size)
@@ -141,8 +143,7 @@ async def _send(core: Core, exchange: Exchange, request: EngineRequest, receive:
     if call.route.renders or selected:
         core.metrics.use_adapter(selected.adapter.id if selected else None)
     exchange.responder.sample_rate = request.sample_rate
-    exchange.work.running = True
-    exchange.entry.output_order = time.monotonic()
+    exchange.note_sent()
     scope = core.engine.scope_for(call, exchange.scope, _headers(request, size))
     await core.engine.app(scope, replay, _watching_files(core, request, exchange.responder))
 

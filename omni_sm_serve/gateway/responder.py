@@ -1,12 +1,15 @@
 """Sends the reply to the caller: the engine's as it comes, or an error in the gateway's one shape."""
 
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterable
+from typing import IO
 
 import msgspec
 from starlette.types import Message, Send
 
+from omni_sm_serve.concurrency import on_disk
 from omni_sm_serve.errors import (
     CallerLeftError,
     EngineError,
@@ -17,6 +20,7 @@ from omni_sm_serve.errors import (
 from omni_sm_serve.gateway.request import ignored_fields
 from omni_sm_serve.protocol import attributes, limits
 from omni_sm_serve.protocol.error_shape import engine_error, error_body
+from omni_sm_serve.protocol.values import SLICE
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -163,6 +167,15 @@ class Responder:
         self.finished, self.is_whole, self.sent_bytes = True, True, len(body)
         await self._start()
         await self._send({"type": "http.response.body", "body": body})
+
+    async def file(self, content_type: str, file: IO[bytes]) -> None:
+        """Sends a file as a complete reply, in pieces."""
+        headers = [(b"content-type", content_type.encode()), (b"content-length", b"%d" % file.seek(0, os.SEEK_END))]
+        file.seek(0)
+        await self({"type": "http.response.start", "status": 200, "headers": headers})
+        while piece := await on_disk(file.read, SLICE):
+            await self({"type": "http.response.body", "body": piece, "more_body": True})
+        await self({"type": "http.response.body", "body": b""})
 
     async def json(self, value: object) -> None:
         await self.whole(200, msgspec.json.encode(value))

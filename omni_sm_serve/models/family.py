@@ -76,8 +76,8 @@ class Family:
 
     # Misleading errors of the engine, as regular expressions, and what callers read instead.
     clearer_errors: Mapping[str, str] = field(default_factory=dict)
-    # Parts of errors that a warm-up request may get although every stage has run.
-    harmless_warm_up_errors: tuple[str, ...] = ()
+    # Parts of the engine's errors for speech that has ended at its limit of tokens. Every stage has run then.
+    token_limit_errors: tuple[str, ...] = ()
 
 
 def nested(original: str, own: str, layers: LayerNames) -> LayerNames:

@@ -9,6 +9,10 @@ _CHECKPOINTS: dict[str, dict[str, Any]] = {
     "voice_design": {"voice_source": "description", "task_type": "VoiceDesign"},
     "base": {"voice_source": "clip"},
 }
+_LANGUAGES = {
+    "zh": "Chinese", "en": "English", "ja": "Japanese", "ko": "Korean", "de": "German",
+    "fr": "French", "ru": "Russian", "pt": "Portuguese", "es": "Spanish", "it": "Italian",
+}  # fmt: skip
 # A frame is 80 ms. The engine's file sends one frame and then 25, so a player runs dry after the first. With this ramp
 # each chunk is made while the earlier ones play, as long as a frame takes under 40 ms.
 _STREAMING = Streaming(
@@ -24,7 +28,7 @@ _NO_SUCH_VOICE = (
 
 
 def _read_config(config: Any) -> dict[str, Any]:
-    return {"sample_rate": 24_000} | _CHECKPOINTS.get(config.tts_model_type, {})
+    return {"sample_rate": 24_000, "languages": tuple(_LANGUAGES.items())} | _CHECKPOINTS.get(config.tts_model_type, {})
 
 
 FAMILY = Family(
@@ -37,6 +41,5 @@ FAMILY = Family(
     clearer_errors={
         r"(This model|Qwen3-TTS Base checkpoint) does not support (task_type=')?CustomVoice.*": _NO_SUCH_VOICE
     },
-    # The engine refuses cloned speech that ends at max_new_tokens.
-    harmless_warm_up_errors=("did not emit codec EOS",),
+    token_limit_errors=("did not emit codec EOS",),
 )

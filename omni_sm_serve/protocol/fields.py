@@ -98,6 +98,8 @@ class Field:
     nest: Nest | None = None
     # Whether requests that differ in it can share a batch. Prompts and media always can.
     varies_in_batch: bool = False
+    # Whether it applies to a whole generation, so that a text with it is not split.
+    keeps_one_piece: bool = False
     # Whether only a model that clones voices has a use for it.
     for_cloning: bool = False
     # Its entry in /openapi.json, wherever `unlisted_in` says that the engine has none.
@@ -175,7 +177,10 @@ FIELDS: dict[str, Field] = {
     **_rows("frame_interpolation_scale frame_interpolation_model_path", Field(_VIDEO)),
     # Speech and voices
     "ref_audio": Field(_SPEECH, unlisted_in=_OMNI_CHAT, media=Role.AUDIO, for_cloning=True),
-    "ref_audio_2": Field(_SPEECH, media=Role.AUDIO),
+    "ref_audio_2": Field(_SPEECH, media=Role.AUDIO, keeps_one_piece=True),
+    **_rows("max_new_tokens duration_seconds word_timestamps", Field(keeps_one_piece=True)),
+    "split": Field(unlisted_in=("speech",), schema={"type": "boolean", "default": True}),
+    "sample_rate": Field(unlisted_in=("speech",), schema={"type": "integer"}),
     "ref_text": Field(_VOICES, for_cloning=True, max_chars=limits.TRANSCRIPT_CHARS),
     "speaker_embedding": Field(_VOICES, for_cloning=True),
     **_rows("text instruct ambient_sound", Field(is_prompt=True)),

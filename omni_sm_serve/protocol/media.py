@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from omni_sm_serve.errors import BadRequestError
+from omni_sm_serve.protocol.speech_formats import SPEECH_FORMATS
 from omni_sm_serve.protocol.values import SLICE, Blob, Chunk, Upload
 
 UNKNOWN_TYPE = "application/octet-stream"
@@ -48,8 +49,8 @@ def type_in_field(name: str, content_type: str) -> str:
 
 
 def suffix_for(content_type: str) -> str:
-    if content_type == "audio/pcm":
-        return ".pcm"
+    if raw := [name for name, form in SPEECH_FORMATS.items() if form.is_raw and form.content_type == content_type]:
+        return f".{raw[0]}"
     known = (suffix for _, kind, suffix in _FORMATS if kind == content_type)
     return next(known, None) or mimetypes.guess_extension(content_type) or ".bin"
 

@@ -10,6 +10,7 @@ from typing import Self
 
 from omni_sm_serve.errors import ForbiddenError, MethodNotAllowedError, NotFoundError, SettingsError, quoted
 from omni_sm_serve.protocol.fields import FIELDS, Body
+from omni_sm_serve.protocol.speech_formats import SPEECH_FORMATS
 from omni_sm_serve.settings import Settings
 
 
@@ -111,6 +112,7 @@ class Route:
 
 IMAGE_FORMATS = Formats("output_format", {"png": "png", "jpeg": "jpeg", "jpg": "jpeg", "webp": "webp"})
 _SOUND = Formats("response_format", {name: name for name in ("wav", "mp3", "flac", "opus", "pcm")} | {"ogg": "opus"})
+_SPEECH = Formats("response_format", {name: name for name in SPEECH_FORMATS} | {"ogg": "opus"})
 _MP4 = Formats(None, {"mp4": "mp4"})
 _GET = ("GET",)
 
@@ -148,7 +150,7 @@ VIDEO_JOBS = Route(
 VIDEO = replace(VIDEO_JOBS, path="/v1/videos/sync", methods=("POST",), renders=True, cancels=False)
 VIDEO_JOB = Route("/v1/videos/{video_id}", ("GET", "DELETE"), makes="video")
 VIDEO_CONTENT = Route("/v1/videos/{video_id}/content", _GET, makes="video", formats=_MP4)
-SPEECH = Route("/v1/audio/speech", body="speech", inputs=("input",), makes="audio", formats=_SOUND, renders=True)
+SPEECH = Route("/v1/audio/speech", body="speech", inputs=("input",), makes="audio", formats=_SPEECH, renders=True)
 SPEECH_BATCH = Route("/v1/audio/speech/batch", body="speech batch", makes="audio", renders=True)
 AUDIO = Route("/v1/audio/generate", body="audio", inputs=("input",), makes="audio", formats=_SOUND, renders=True)
 VOICES = Route("/v1/audio/voices", ("POST", "GET"), body="voices", makes="audio")

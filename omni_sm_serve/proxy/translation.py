@@ -48,7 +48,7 @@ def invocation_of(call: HttpRequest, body: bytes) -> Request:
 def _with_default_format(request: Request) -> Request:
     """Asks for MP3 speech by default, as OpenAI does; the engine's default is WAV.
 
-    Streams are left alone, as the engine cannot stream MP3.
+    Streams are left alone, as WAV begins sooner.
     """
     if request.route != SPEECH.path or parse_attributes(request.attributes).output:
         return request

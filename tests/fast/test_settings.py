@@ -173,7 +173,7 @@ def test_docs_list_each_setting_with_its_default():
     fields = {field.alias: field.default for field in Settings.model_fields.values() if field.alias}
     assert rows.keys() == {name for name in fields if name.startswith("OMNI_SM_")}
     for name, shown in rows.items():
-        if fields[name] not in (None, ()):
+        if fields[name] not in (None, (), {}):
             assert shown.strip("`") == str(fields[name]).lower()
 
 

@@ -88,7 +88,9 @@ def test_schema_offers_a_clip_only_where_the_model_can_clone(start, engine, vari
     engine.profile = checkpoint(variant)
     engine.schema = {"paths": {SPEECH: {"post": {"requestBody": body}}}}
     served = start().get("/openapi.json").json()["paths"][SPEECH]["post"]["requestBody"]
-    assert served["content"]["application/json"]["schema"]["properties"] == listed
+    fields = served["content"]["application/json"]["schema"]["properties"]
+    assert "ulaw" in fields.pop("response_format")["enum"]
+    assert fields == listed | {"sample_rate": {"type": "integer"}, "split": {"type": "boolean", "default": True}}
 
 
 def test_warm_up_bounds_the_talker_too(start, engine):

@@ -4,6 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from openai import OpenAI
 
 from omni_sm_serve.gateway.voices import engine_cache
 from omni_sm_serve.protocol import limits
@@ -392,3 +393,10 @@ def test_long_texts_are_refused_and_those_of_the_last_release_are_cut_in_the_lis
     store.write(records.voice_key("b"), records.pack(voice, b"B"), None)
     assert client.get(VOICES).json()["uploaded_voices"][0]["consent"] == "c" * 1000
     assert speak(client, "b").content == b"B"
+
+
+def test_openais_sdk_gets_the_id_and_name_of_a_new_voice(instance, tmp_path):
+    client = instance(SpeechEngine, str(tmp_path))
+    with OpenAI(base_url=f"{client.url}/v1", api_key="unused", max_retries=0) as sdk:
+        voice = sdk.audio.voices.create(name="Anna", consent="c", audio_sample=("anna.wav", OLD))
+    assert (voice.id, voice.name, speak(client, {"id": voice.id}).content) == ("Anna", "Anna", OLD)

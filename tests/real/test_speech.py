@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import yaml
 
+from omni_sm_serve.gateway.speech.splitting import pieces_of
 from tests.support.media import data_url, sound_of, wav
 from tests.support.sagemaker import local_sagemaker, runtime_client
 from tests.support.servers import Client, error_of, wait_until
@@ -126,16 +127,36 @@ def test_every_caller_who_leaves_a_stream_stops_its_generation(served):
     wait_until(lambda: len(aborted() - before) == 30, 60)
 
 
+@pytest.mark.newest
+@pytest.mark.model("tts-base")
+def test_long_text_is_its_pieces_in_the_cloned_voice(served):
+    client, text = served("tts-base"), "".join(f"This is sentence {number} of a story. " for number in range(16))
+    pieces = [sound_of(speak(client, input=piece, **noise(1)))[1] for piece in pieces_of(text)]
+    whole = sound_of(speak(client, input=text, **noise(1)))[1]
+    assert (len(pieces), len(whole)) == (3, sum(map(len, pieces)))
+    assert np.abs(whole[: len(pieces[0]) - 120].astype(int) - pieces[0][:-120]).mean() < pieces[0].std() / 10
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("how", [{}, {"stream_format": "audio"}])
+@pytest.mark.model("tts-base")
+def test_speech_for_a_telephone(served, how):
+    client = served("tts-base")
+    _, own = sound_of(speak(client, **noise(1), language="English"))
+    assert len(speak(client, **noise(1), **how, language="en-US", response_format="ulaw")) == len(own) // 3
+
+
 @pytest.mark.parametrize("stream_format", [None, "audio", "sse"])
 @pytest.mark.model("tts")
 def test_input_that_is_too_long_gets_a_400(served, stream_format):
-    body = {"input": "a" * 9000, "stream_format": stream_format}
+    body = {"input": "a" * 9000, "stream_format": stream_format, "split": False}
     assert "4,096" in error_of(served("tts").invoke(SPEECH, body), 400)
 
 
 @pytest.mark.model("tts")
 def test_input_that_leaves_room_for_one_token_gets_a_400(served):
-    assert "4,095 tokens" in error_of(served("tts").invoke(SPEECH, {"input": "a" * 4085}, timeout=30), 400)
+    body = {"input": "a" * 4085, "split": False}
+    assert "4,095 tokens" in error_of(served("tts").invoke(SPEECH, body, timeout=30), 400)
 
 
 @pytest.mark.model("tts")

@@ -10,12 +10,14 @@ from omni_sm_serve.aws.runtime import sse, wav
 from omni_sm_serve.aws.runtime.result import Media, Result
 from omni_sm_serve.errors import BadRequestError, InvocationError
 from omni_sm_serve.protocol import media
+from omni_sm_serve.protocol.speech_formats import SPEECH_FORMATS
 
 OnText = Callable[[str], None]
 
 _PLACEHOLDER = "<media>"
 _PCM = ("pcm", "pcm16", "audio/pcm")
 _RATE = re.compile(r";\s*rate=(\d{1,6})\b")
+_TELEPHONE = {name: SPEECH_FORMATS[name].content_type for name in ("ulaw", "alaw")}
 _JOINABLE = ("wav", *_PCM)
 # These events carry the next chunk of audio, under one of these keys.
 _AUDIO_EVENTS = ("speech.audio.delta", "audio.chunk", "response.audio.delta", "response.output_audio.delta")
@@ -60,6 +62,8 @@ class _Track:
         # Samples can look like any file's first bytes, so PCM is never sniffed.
         if self.format in _PCM and not self.rate:  # a header with a guessed rate would play at the wrong speed
             return Media("audio/pcm", b"".join(self.pieces))
+        if (law := _TELEPHONE.get(self.format or "", self.format)) in _TELEPHONE.values():
+            return Media(str(law), b"".join(self.pieces))
         kind = "audio/wav" if self.format in _PCM else media.sniff_type(self.pieces[0])
         if kind == "audio/wav":
             return Media(kind, wav.join(self.pieces, self.rate or 0))
@@ -93,7 +97,7 @@ class ReplyParser:
         elif kind.startswith("text/"):
             self._add_text(body.decode(errors="replace"))
         else:
-            self._tracks.append(_Track("pcm" if asked_format == "pcm" else kind, rate, [body]))
+            self._tracks.append(_Track(asked_format if asked_format in ("pcm", *_TELEPHONE) else kind, rate, [body]))
 
     def add_event(self, text: str | bytes) -> str:
         """Adds one JSON event, and returns its type. Raises InvocationError if the event reports an error."""

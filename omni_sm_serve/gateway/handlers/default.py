@@ -16,7 +16,10 @@ _NO_HANDLER = ("openai_serving_completion", "Cannot find suitable handler", "key
 
 
 async def pass_on(core: Core, exchange: Exchange) -> None:
-    request = await forward.prepare(core, exchange)
+    await answer(core, exchange, await forward.prepare(core, exchange))
+
+
+async def answer(core: Core, exchange: Exchange, request: EngineRequest) -> None:
     if not (output := exchange.call.attributes.output):
         await _deliver(core, exchange, request)
         return

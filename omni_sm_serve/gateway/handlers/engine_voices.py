@@ -1,4 +1,4 @@
-"""Keeps an upload from replacing a voice unasked when OMNI_SM_STORE is not set. The engine then keeps the voices."""
+"""Handles the upload and the list of voices when OMNI_SM_STORE is not set. The engine then keeps the voices."""
 
 import asyncio
 
@@ -7,6 +7,8 @@ import msgspec
 from omni_sm_serve.gateway import forward
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
+from omni_sm_serve.gateway.handlers import default
+from omni_sm_serve.gateway.request.voice_fields import speaking_voices
 from omni_sm_serve.gateway.upstream.client import body_or_raise
 from omni_sm_serve.gateway.voices import uploads
 from omni_sm_serve.gateway.voices.stored_voices import Listing
@@ -30,7 +32,16 @@ class EngineVoices:
                 raise uploads.name_is_taken(name)
             reply = await forward.collect(core, exchange, request)
             self._digests[voice_key(name)] = digest
-        await exchange.responder.whole(exchange.responder.status, reply)
+        await exchange.responder.json(uploads.with_openai_fields(msgspec.json.decode(reply)))
+
+
+async def list_voices(core: Core, exchange: Exchange) -> None:
+    abilities = core.facts.profile.abilities
+    if speaking_voices(["default"], abilities):
+        await default.pass_on(core, exchange)
+        return
+    listing = msgspec.json.decode(await forward.collect(core, exchange, await forward.prepare(core, exchange)))
+    await exchange.responder.json(listing | {"voices": speaking_voices(listing["voices"], abilities)})
 
 
 async def _has(core: Core, name: str) -> bool:

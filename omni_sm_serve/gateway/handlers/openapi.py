@@ -16,6 +16,7 @@ from omni_sm_serve.gateway.request import ignored_fields, model_support, normali
 from omni_sm_serve.protocol import routes, schema
 from omni_sm_serve.protocol.fields import rules_of, unlisted_in
 from omni_sm_serve.protocol.schema import Schema
+from omni_sm_serve.protocol.speech_formats import SPEECH_FORMATS
 
 _FILE = {"type": "string", "description": "A data URL, base64, an http(s) URL or an allowed s3:// URI."}
 _SIDE = {"type": "integer", "minimum": 1, "description": "In pixels. Give both sides, or size."}
@@ -97,6 +98,7 @@ def _body(core: Core, route: routes.Route, body: Schema) -> Schema:
 
 
 def _for_speech_model(fields: Schema, abilities: Abilities) -> Schema:
+    fields["response_format"] = fields.get("response_format", {}) | {"enum": list(SPEECH_FORMATS)}
     if abilities.voice_source not in (None, "clip"):
         fields = {name: field for name, field in fields.items() if not rules_of(name).for_cloning}
     return fields | ({"task_type": {"const": abilities.task_type}} if abilities.task_type else {})

@@ -18,7 +18,6 @@ from omni_sm_serve.gateway.request.call import Call
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import jsoncodec, limits, text
 from omni_sm_serve.protocol.routes import INVOCATIONS, Route
-from omni_sm_serve.protocol.values import SLICE
 
 Dispatch = Callable[[Call, Scope, Receive, Send], Awaitable[str | None]]
 
@@ -69,7 +68,7 @@ async def answer_records(dispatch: Dispatch, core: Core, exchange: Exchange) -> 
     # The results of a long body would not fit in memory, and an asynchronous endpoint needs their length first.
     with tempfile.SpooledTemporaryFile(limits.SAGEMAKER_REPLY_BYTES) as results:
         await exchange.unless_left(_run_in_order(dispatch, core, exchange, lines, results))
-        await _send_file(exchange, results)
+        await exchange.responder.file("application/jsonlines", results)
 
 
 def _lines_in(call: Call, body: bytes) -> list[Line]:
@@ -126,12 +125,3 @@ async def _reply_to(dispatch: Dispatch, record: LineRecord, scope: Scope) -> Lin
     if not reply.is_complete:
         return LineReply.of(IncompleteReplyError())
     return reply
-
-
-async def _send_file(exchange: Exchange, file: IO[bytes]) -> None:
-    headers = [(b"content-type", b"application/jsonlines"), (b"content-length", b"%d" % file.tell())]
-    file.seek(0)
-    await exchange.responder({"type": "http.response.start", "status": 200, "headers": headers})
-    while piece := await on_disk(file.read, SLICE):
-        await exchange.responder({"type": "http.response.body", "body": piece, "more_body": True})
-    await exchange.responder({"type": "http.response.body", "body": b""})

@@ -7,6 +7,7 @@ from omni_sm_serve.errors import BadRequestError
 from omni_sm_serve.gateway import forward
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
+from omni_sm_serve.gateway.request.voice_fields import speaking_voices
 from omni_sm_serve.gateway.voices import uploads
 from omni_sm_serve.gateway.voices.engine_cache import EMBEDDING_TYPE
 from omni_sm_serve.gateway.voices.stored_voices import Voices
@@ -29,7 +30,7 @@ class StoredVoices:
         parts = await uploads.parts_of(checked, exchange.reservation.size)
         exchange.work.running = True
         voice = await self._voices.add(*_voice_in(parts), overwrites=overwrites)
-        await exchange.responder.json({"success": True, "voice": _described(voice)})
+        await exchange.responder.json(uploads.with_openai_fields({"success": True, "voice": _described(voice)}))
 
     async def page(self, core: Core, exchange: Exchange) -> None:
         await forward.accept_bodiless(core, exchange)
@@ -37,7 +38,8 @@ class StoredVoices:
         voices, has_more = await self._voices.page(after, exchange.call.page_size(least=1, most=_LONGEST_PAGE))
         names, entries = {voice.name.lower() for voice in voices}, [_described(voice) for voice in voices]
         if not after:
-            names, entries = names.union(self._voices.own.voices), self._voices.own.uploaded_voices + entries
+            own = speaking_voices(self._voices.own.voices, core.facts.profile.abilities)
+            names, entries = names.union(own), self._voices.own.uploaded_voices + entries
         last = voices[-1].name if voices else None
         await exchange.responder.json(
             {"voices": sorted(names), "uploaded_voices": entries, "has_more": has_more, "last_id": last}

@@ -31,7 +31,7 @@ from omni_sm_serve.gateway.request.media.fetch import Fetcher
 from omni_sm_serve.gateway.request.media.locate import MediaInput, find_media
 from omni_sm_serve.gateway.request.media.prepare import MediaPreparer
 from omni_sm_serve.gateway.request.media.s3_objects import S3Media
-from omni_sm_serve.gateway.request.voice_fields import without_unused_voice
+from omni_sm_serve.gateway.request.voice_fields import translate_names, without_unused_voice
 from omni_sm_serve.protocol import jsoncodec
 from omni_sm_serve.protocol.fields import asks_for_stream
 from omni_sm_serve.protocol.multipart import write_multipart
@@ -121,6 +121,8 @@ class Pipeline:
     ) -> CheckedRequest:
         """Takes the adapter out of the fields, validates the rest, and puts their media in place."""
         selected = None
+        if call.route.speaks:
+            translate_names(fields, self._settings.voice_aliases, self._facts.profile.abilities)
         if requested := await offload(reservation.size, self._take_adapter_request, call, fields):
             selected = await self._selector.resolve(call.route, requested, so_far)
         if trace:

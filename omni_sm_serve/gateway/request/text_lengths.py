@@ -6,7 +6,7 @@ from omni_sm_serve.engine_info import EngineProfile
 from omni_sm_serve.errors import TooLargeError, quoted
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.fields import Kind, kind_of, rules_of
-from omni_sm_serve.protocol.routes import Lora, Route
+from omni_sm_serve.protocol.routes import SPEECH, Lora, Route
 from omni_sm_serve.protocol.values import Blob, Fields, each
 
 # These keys of a message hold media or tensors as bare base64.
@@ -17,6 +17,9 @@ _LONGEST_WORD = 32
 def check(route: Route, fields: Fields, profile: EngineProfile) -> None:
     """Raises if a text is over its limit, at any depth. A language model's prompt may be far longer than others."""
     is_for_language_model = route.lora in (Lora.MODEL, Lora.EITHER) and profile.kind != "diffusion"
+    if route is SPEECH:  # its handler splits the text, and bounds one that it cannot split
+        check_length("input", _length(fields.get("input")), limits.SPEECH_CHARS)
+        fields = {name: value for name, value in fields.items() if name != "input"}
     _check(fields, limits.CONVERSATION_CHARS if is_for_language_model else limits.PROMPT_CHARS)
 
 

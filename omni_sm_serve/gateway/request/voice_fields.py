@@ -1,16 +1,36 @@
-"""Finds the voice names in a speech request, and drops those that a clip or an embedding overrides.
+"""Translates the names in a speech request, and drops the voices that a clip or an embedding overrides.
 
 OpenAI's clients must always send a `voice`, which would mislead the engine.
 """
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 
+from omni_sm_serve.engine_info import Abilities
 from omni_sm_serve.gateway.request.guards import Slot
 from omni_sm_serve.protocol.routes import SPEECH_BATCH, Route
 from omni_sm_serve.protocol.values import Fields, each
 
 _VOICE_FIELDS = ("voice", "speaker")
+_OPENAI_MODELS = re.compile(r"tts-1(-hd)?(-\d+)?|gpt-[\w.-]+-tts[\d-]*")
 _TASKS_WITHOUT_CLIP = ("CustomVoice", "VoiceDesign")
+
+
+def translate_names(fields: Fields, aliases: Mapping[str, str], abilities: Abilities) -> None:
+    """Replaces OpenAI's model names, voice aliases and language codes, in place, by what the model takes."""
+    if isinstance(model := fields.get("model"), str) and _OPENAI_MODELS.fullmatch(model):
+        del fields["model"]
+    for slot in voice_slots(fields):
+        slot.replace(aliases.get(slot.value.strip().lower(), slot.value))
+    names = dict(abilities.languages)
+    for holder in (fields, *(item for item in each(fields.get("items")) if isinstance(item, dict))):
+        if isinstance(language := holder.get("language"), str):
+            holder["language"] = names.get(re.split("[-_]", language.strip().lower())[0], language)
+
+
+def speaking_voices(names: list[str], abilities: Abilities) -> list[str]:
+    """Returns the listed voices without "default", if the model has no voice of its own for that to stand for."""
+    return [name for name in names if name != "default" or abilities.voice_source in (None, "built_in")]
 
 
 def without_unused_voice(route: Route, fields: Fields) -> Fields:

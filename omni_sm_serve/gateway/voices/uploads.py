@@ -8,7 +8,7 @@ from omni_sm_serve.concurrency import offload
 from omni_sm_serve.errors import BadRequestError, ConflictError, quoted
 from omni_sm_serve.gateway.request import forms
 from omni_sm_serve.gateway.request.call import CheckedRequest
-from omni_sm_serve.protocol.values import Upload
+from omni_sm_serve.protocol.values import Fields, Upload
 
 _CONTENT = ("consent", "ref_text", "speaker_description", "speaker_embedding", "audio_sample")
 
@@ -38,6 +38,13 @@ def _digest(parts: dict[str, str | Upload]) -> bytes:
     values = (parts.get(field, "") for field in _CONTENT)
     pieces = (value.read() if isinstance(value, Upload) else value.strip().encode() for value in values)
     return b"".join(hashlib.sha256(piece).digest() for piece in pieces)
+
+
+def with_openai_fields(reply: Fields) -> Fields:
+    """Returns the reply to an upload with the fields that OpenAI's SDK reads. A voice's id is its name."""
+    voice = reply.get("voice", {})
+    name = voice.get("name")
+    return reply | {"object": "audio.voice", "id": name, "name": name, "created_at": voice.get("created_at")}
 
 
 def name_is_taken(name: str) -> ConflictError:

@@ -31,7 +31,7 @@ from omni_sm_serve.settings import Settings, WarmupRequest
 REQUEST_SECONDS = 900.0
 _SPEECH_BURSTS = (3, 16)
 
-_HARMLESS = [error for family in families() for error in family.harmless_warm_up_errors]
+_HARMLESS = [error for family in families() for error in family.token_limit_errors]
 # A stream, and a batch of speech, fail inside a 200.
 _LATE_ERROR = re.compile(rb'"error": ?(?:\{[^{}]*?"message": ?)?"((?:[^"\\]|\\.){1,1000})')
 

@@ -58,7 +58,7 @@ class WebSocketApp:
         # The handshake is checked like an empty message, as its headers may select an adapter.
         entry.selected = (await core.pipeline.check_message(call, {}, ByteReservation(core.budget))).selected
         with core.in_flight.begin() as work, Session(core, entry, caller, work) as session:
-            entry.output_order = time.monotonic()
+            entry.sent_at = time.monotonic()
             await core.engine.app(core.engine.scope_for(call, scope, call.headers), session.receive, session.send)
 
     def _record(self, entry: LogEntry, caller: CallerSocket) -> None:

@@ -14,7 +14,7 @@ from omni_sm_serve.gateway.request.media.fetch import Fetcher
 from omni_sm_serve.gateway.request.media.locate import MediaInput, is_voice_sample
 from omni_sm_serve.gateway.request.normalize import size_in
 from omni_sm_serve.protocol import limits, media
-from omni_sm_serve.protocol.fields import Role
+from omni_sm_serve.protocol.fields import Role, rules_of
 from omni_sm_serve.protocol.routes import EDITS, Route
 from omni_sm_serve.protocol.values import Blob, Fields, Upload
 
@@ -129,9 +129,12 @@ def _validate_and_convert(
 
     if is_voice_sample(route, item):
         wav = recordings.storable_voice(data, name)
+        recordings.check_has_sound(data, name)
         return wav, "audio/wav" if wav else kind
     if role is Role.AUDIO:
         recordings.check(data, name, "audio")
+        if rules_of(name).for_cloning:
+            recordings.check_has_sound(data, name)
         return None, "audio/mp4" if kind == "video/quicktime" else media.type_in_field("audio", kind) or "audio/wav"
     recordings.check(data, name, "video")
     return None, kind if kind.startswith("video/") else "video/mp4"

@@ -1,5 +1,6 @@
 """Verifies that audio and video decode, and converts a voice sample to a format that the engine can store."""
 
+import array
 import contextlib
 import io
 import itertools
@@ -15,6 +16,7 @@ from omni_sm_serve.protocol.media import sniff_type
 
 # The engine reads a voice sample with libsndfile.
 _STORABLE = ("audio/wav", "audio/flac", "audio/mpeg")
+_QUIETEST = 16  # from peak to peak in 16 bits, which is 72 dB below full scale
 # FFmpeg also knows playlists, which would make it open other files and URLs.
 _CONTAINERS = "wav,w64,flac,ogg,mp3,aac,mov,matroska,avi,aiff,caf,amr,asf,au,mpegts,mpeg,flv,gif"
 
@@ -23,6 +25,20 @@ def check(data: bytes, name: str, kind: Literal["audio", "video"]) -> None:
     """Raises unless the first frame of audio or video decodes."""
     with _opened(data, name, kind) as container:
         next(container.decode(getattr(container.streams, kind)[0]))
+
+
+def check_has_sound(data: bytes, name: str) -> None:
+    """Raises if a clip to clone is silent, as from a muted microphone. The model would make up a voice."""
+    with _opened(data, name, "audio") as container:
+        resampler = av.AudioResampler("s16")
+        for frame in container.decode(container.streams.audio[0]):
+            for piece in resampler.resample(frame):
+                samples = array.array("h", bytes(piece.planes[0]))[: piece.samples * len(piece.layout.channels)]
+                if max(samples) - min(samples) > _QUIETEST:
+                    return
+            if (frame.time or 0) > limits.VOICE_SECONDS[1]:
+                break
+    raise BadRequestError(f"{name} has no sound in it. Check the microphone, and record it again.", param=name)
 
 
 def storable_voice(data: bytes, name: str) -> bytes | None:
