@@ -168,9 +168,10 @@ class Responder:
         await self._start()
         await self._send({"type": "http.response.body", "body": body})
 
-    async def file(self, content_type: str, file: IO[bytes]) -> None:
-        """Sends a file as a complete reply, in pieces."""
-        headers = [(b"content-type", content_type.encode()), (b"content-length", b"%d" % file.seek(0, os.SEEK_END))]
+    async def file(self, content_type: str, file: IO[bytes], more: Iterable[tuple[bytes, bytes]] = ()) -> None:
+        """Sends a file as a complete reply, in pieces, and with `more` headers."""
+        length = b"%d" % file.seek(0, os.SEEK_END)
+        headers = [(b"content-type", content_type.encode()), (b"content-length", length), *more]
         file.seek(0)
         await self({"type": "http.response.start", "status": 200, "headers": headers})
         while piece := await on_disk(file.read, SLICE):

@@ -17,6 +17,7 @@ PROMPT_CHARS = 32_000
 CONVERSATION_CHARS = 1_000_000  # about 250,000 tokens
 BATCH_CHARS = 100_000
 SPEECH_CHARS = 100_000  # about two hours, in pieces
+SPEECH_BYTES = 2048 * MIB  # of a whole reply, which waits in a temporary file
 PIECES_AT_ONCE = 8  # of one reply
 SPARE_PIECES = 24  # of all replies together, besides the next piece of each
 TRANSCRIPT_CHARS = 4000  # far more than anyone says in a clip's 30 s

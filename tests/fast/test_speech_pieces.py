@@ -55,7 +55,7 @@ async def speak(request, seen):
         return Response(as_wav(pcm), media_type="audio/wav", headers={"X-VLLM-OMNI-OUTPUT-TOKENS": "5"})
     header = b"RIFF\xff\xff\xff\xff" + as_wav(b"")[8:40] + b"\xff" * 4
     events = [event("delta", audio=b64(part)) for part in (header, pcm[:4000], pcm[4000:])]
-    text = "".join([*events, event("done", usage={"output_tokens": 5})])
+    text = "".join([*events, event("done", usage={"output_tokens": 5, "input_token_details": {"text_tokens": 5}})])
     return StreamingResponse([text[at : at + 999] for at in range(0, len(text), 999)], media_type="text/event-stream")
 
 
@@ -114,6 +114,13 @@ def test_text_without_a_full_stop_is_split_too(text):
     assert max(map(splitting.length_of, splitting.pieces_of(text))) <= splitting.LONGEST_WHOLE
 
 
+def test_splitting_reads_a_text_without_words_a_few_times_at_most(monkeypatch):
+    read, has_words = [], splitting._has_words
+    monkeypatch.setattr(splitting, "_has_words", lambda text: read.append(len(text)) or has_words(text))
+    text = "-\n\n" * 3000
+    assert (splitting.pieces_of(text), sum(read) <= 3 * len(text)) == ([text], True)
+
+
 @pytest.mark.parametrize("how", [{}, {"stream_format": "audio"}, {"stream_format": "sse"}, {"stream": True}])
 def test_chapter_is_spoken_in_order_in_one_voice_and_without_clicks(client, engine, how):
     async def first_comes_last(request, seen):
@@ -133,18 +140,25 @@ def test_chapter_is_spoken_in_order_in_one_voice_and_without_clicks(client, engi
 
 @pytest.mark.parametrize(
     "fields",
-    [{"split": False}, {"max_new_tokens": 99}, {"task_type": "VoiceDesign"}, {"input": CHAPTER[:400], "speed": 2}],
+    [
+        {"split": False},
+        {"max_new_tokens": 99},
+        {"task_type": "VoiceDesign"},
+        {"input": f"[S1]{CHAPTER}"},
+        {"input": CHAPTER[:400], "speed": 2},
+    ],
 )
 def test_one_piece_reaches_the_engine_as_it_was_sent(client, engine, fields):
     body = {"input": CHAPTER, "response_format": "mp3"} | fields
-    assert client.invoke(SPEECH, body).content == as_wav(tone(CHAPTER))
+    assert client.invoke(SPEECH, body).content == as_wav(tone(body["input"]))
     assert [seen.fields for seen in engine.seen] == [{name: body[name] for name in body if name != "split"}]
 
 
-def test_text_is_not_split_if_each_piece_might_get_another_voice(start, engine):
+@pytest.mark.parametrize("voice", [{}, {"voice": "Default"}, {"voice": {"id": "default"}}])
+def test_text_is_not_split_if_each_piece_might_get_another_voice(start, engine, voice):
     engine.profile = replace(engine.profile, abilities=Abilities(("audio",)))
     client = start()
-    assert (client.invoke(SPEECH, {"input": CHAPTER}).status_code, len(engine.seen)) == (200, 1)
+    assert (client.invoke(SPEECH, {"input": CHAPTER} | voice).status_code, len(engine.seen)) == (200, 1)
     assert "no voice is chosen" in error_of(client.invoke(SPEECH, {"input": CHAPTER * 20}), 413)
 
 
@@ -201,6 +215,62 @@ def test_stream_begins_while_the_engine_is_still_speaking(client, engine, name):
         for chunk in reply.iter_raw():
             if (received := received + len(chunk)) > 3000:
                 ending.set()
+
+
+def test_stream_goes_on_after_a_short_first_piece_while_the_second_is_spoken(client, engine):
+    async def events():
+        yield event("delta", audio=b64(as_wav(tone("4"))))
+        await opened(ending)
+        yield event("done")
+
+    async def second_is_slow(request, seen):
+        is_first = seen.fields["input"].startswith("Sure")
+        return await speak(request, seen) if is_first else StreamingResponse(events(), media_type="text/event-stream")
+
+    engine.handlers[SPEECH], ending = second_is_slow, threading.Event()
+    body = {"input": f"Sure! {'Word ' * 79}ends.", "response_format": "pcm", "stream_format": "audio"}
+    with client.stream("POST", SPEECH, json=body, timeout=10) as reply:
+        received = 0
+        for chunk in reply.iter_raw():
+            if (received := received + len(chunk)) > 1.5 * RATE:
+                ending.set()
+    assert received == 2 * RATE
+
+
+def test_reply_has_the_sum_of_its_pieces_tokens_and_describes_its_sound(client):
+    tokens, body = 5 * len(splitting.pieces_of(CHAPTER)), {"input": CHAPTER, "sample_rate": 8000}
+    headers = client.invoke(SPEECH, body).headers
+    names = ("x-vllm-omni-output-tokens", "x-audio-sample-rate", "x-audio-channels")
+    assert [int(headers[name]) for name in names] == [tokens, 8000, 1]
+    done = json.loads(client.invoke(SPEECH, body | {"stream": True}).text.rpartition("data:")[2])
+    assert done["usage"] == {"output_tokens": tokens, "input_token_details": {"text_tokens": tokens}}
+
+
+@pytest.mark.parametrize("fields", [{"input": CHAPTER}, {"input": "20", "sample_rate": 8000}])
+def test_piece_without_samples_is_an_error(client, engine, fields):
+    async def mute(request, seen):
+        return Response(as_wav(b"")) if "20" in seen.fields["input"] else await speak(request, seen)
+
+    engine.handlers[SPEECH] = mute
+    assert "no sound" in error_of(client.invoke(SPEECH, fields), 502)
+
+
+def test_later_piece_of_a_stream_is_tried_in_halves_and_its_first_try_is_not_heard(client, engine):
+    async def runs_away(request, seen):
+        if seen.fields["input"] == texts[0]:
+            await opened(retried)
+        elif seen.fields["input"] == texts[1]:
+            limit = event("error", error={"message": "Qwen3-TTS Base did not emit codec EOS before", "code": 500})
+            return StreamingResponse(
+                [event("delta", audio=b64(as_wav(tone("9")))), limit], media_type="text/event-stream"
+            )
+        elif seen.fields["input"] not in texts:
+            retried.set()
+        return await speak(request, seen)
+
+    engine.handlers[SPEECH], retried, texts = runs_away, threading.Event(), splitting.pieces_of(CHAPTER)
+    reply = client.invoke(SPEECH, {"input": CHAPTER, "response_format": "pcm", "stream": True})
+    assert len(audio_of(reply)) == (len(texts) + 1) * RATE
 
 
 @pytest.mark.parametrize(
@@ -310,3 +380,12 @@ def test_clip_without_sound_is_refused(client, engine):
     for route, name in ((SPEECH, "ref_audio"), (VOICES, "audio_sample")):
         assert "no sound" in error_of(client.invoke(route, {"input": "Hi.", name: silence}), 400)
     assert client.invoke(SPEECH, {"input": "Hi.", "ref_audio": b64(as_wav(bytes(RATE) + tone("")))}).status_code == 200
+
+
+def test_clip_whose_timestamps_start_late_is_heard(client):
+    with av.open(clip := io.BytesIO(), "w", "matroska") as container:
+        stream = container.add_stream("flac", RATE, layout="mono")
+        frame = av.AudioFrame.from_ndarray(np.frombuffer(bytes(RATE) + tone(""), "<i2")[None], "s16", "mono")
+        frame.sample_rate, frame.pts = RATE, 60 * RATE
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    assert client.invoke(SPEECH, {"input": "Hi.", "ref_audio": b64(clip.getvalue())}).status_code == 200

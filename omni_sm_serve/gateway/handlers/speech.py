@@ -16,10 +16,14 @@ from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.handlers import default
 from omni_sm_serve.gateway.handlers.speech_pieces import Pieces
+from omni_sm_serve.gateway.responder import Headers
 from omni_sm_serve.gateway.speech.encoding import Encoder, Joiner, Sound
 from omni_sm_serve.gateway.speech.plan import Plan, plan_for
 from omni_sm_serve.protocol import limits
+from omni_sm_serve.protocol.error_shape import error_body
 from omni_sm_serve.protocol.values import Fields
+
+Samples = AsyncGenerator[Sound | bytes]
 
 
 class Speech:
@@ -39,43 +43,58 @@ class Speech:
         pieces = Pieces(core, exchange, checked, plan)
         async with contextlib.aclosing(pieces.samples(self._spare)) as samples:
             if plan.delivery == "whole":
-                await exchange.unless_left(_send_whole(core, exchange, plan, samples))
+                await _send_whole(core, exchange, plan, samples, pieces)
             else:
-                await exchange.unless_left(_send_stream(exchange, plan, samples, pieces))
+                last = await exchange.unless_left(_send_stream(exchange, plan, samples, pieces))
+                await exchange.responder({"type": "http.response.body", "body": last})
 
 
-async def _encode(plan: Plan, samples: AsyncGenerator[Sound | bytes], file: IO[bytes] | Any) -> AsyncGenerator[int]:
-    """Writes the reply to the file, and yields its sample rate after each write."""
+async def _encode(plan: Plan, samples: Samples, file: IO[bytes] | Any) -> AsyncGenerator[Sound]:
+    """Writes the reply to the file, and yields its rate and channels after each write."""
     sound = await anext(samples, None)
     if not isinstance(sound, Sound):
         raise IncompleteReplyError
-    rate, joiner = plan.rate or plan.format.rate_for(sound.rate), Joiner(sound)
-    encoder = await on_results(Encoder, file, sound, plan.format, rate, plan.speed)
+    joiner = Joiner(sound)
+    made = Sound(plan.rate or plan.format.rate_for(sound.rate), 1 if plan.format.is_mono else sound.channels)
+    encoder = await on_results(Encoder, file, sound, plan.format, made, plan.speed)
     async for item in samples:
         await on_results(encoder.write, joiner.next_piece() if isinstance(item, Sound) else joiner.add(item))
-        yield rate
+        yield made
     await on_results(encoder.write, joiner.finish())
     await on_results(encoder.close)
-    yield rate
+    yield made
 
 
-def _content_type(plan: Plan, rate: int) -> str:
-    return f"{plan.format.content_type}; rate={rate}" if plan.format.is_raw else plan.format.content_type
+def _content_type(plan: Plan, made: Sound) -> str:
+    return f"{plan.format.content_type}; rate={made.rate}" if plan.format.is_raw else plan.format.content_type
 
 
-async def _send_whole(core: Core, exchange: Exchange, plan: Plan, samples: AsyncGenerator[Sound | bytes]) -> None:
+def _sound_headers(made: Sound) -> Headers:
+    """Returns the headers in which the newest engine describes its audio."""
+    return [(b"x-audio-sample-rate", b"%d" % made.rate), (b"x-audio-channels", b"%d" % made.channels)]
+
+
+async def _send_whole(core: Core, exchange: Exchange, plan: Plan, samples: Samples, pieces: Pieces) -> None:
     """Spools the reply, as a chapter would not fit in memory and its header needs its length."""
-    output = exchange.call.attributes.output
+    if output := exchange.call.attributes.output:
+        exchange.reservation.budget.check_room(0)
+    limit = core.settings.max_body_bytes if output else limits.SPEECH_BYTES
     with tempfile.SpooledTemporaryFile(limits.SAGEMAKER_REPLY_BYTES) as file:
-        async for rate in _encode(plan, samples, file):
-            content_type = _content_type(plan, rate)
-            if output and file.tell() > core.settings.max_body_bytes:
-                raise TooLargeError("The speech is over the limit of OMNI_SM_MAX_BODY_MB. Ask for mp3 or opus.")
+
+        async def spool() -> Sound:
+            async for made in _encode(plan, samples, file):  # noqa: B007
+                if file.tell() > limit:
+                    origin = " (OMNI_SM_MAX_BODY_MB)" if output else ""
+                    raise TooLargeError(f"The speech is over {limit / limits.MIB:g} MB{origin}. Ask for mp3 or opus.")
+            return made
+
+        made = await exchange.unless_left(spool())
         if output:
             file.seek(0)
-            await default.put_output(core, exchange, output, content_type, await on_disk(file.read))
+            await default.put_output(core, exchange, output, _content_type(plan, made), await on_disk(file.read))
         else:
-            await exchange.responder.file(content_type, file)
+            headers = [*_sound_headers(made), *pieces.headers.items()]
+            await exchange.responder.file(_content_type(plan, made), file, headers)
 
 
 class _Pipe:
@@ -93,32 +112,29 @@ class _Pipe:
         return b"".join(chunks)
 
 
-async def _send_stream(exchange: Exchange, plan: Plan, samples: AsyncGenerator[Sound | bytes], pieces: Pieces) -> None:
+async def _send_stream(exchange: Exchange, plan: Plan, samples: Samples, pieces: Pieces) -> bytes:
+    """Sends the audio as it comes, and returns the last chunk of the reply."""
     responder, pipe, is_events = exchange.responder, _Pipe(), plan.delivery == "sse"
-    last = b""
     try:
-        async for rate in _encode(plan, samples, pipe):
+        async for made in _encode(plan, samples, pipe):
             if not (data := pipe.take()):
                 continue
             if not responder.started:
-                kind = "text/event-stream" if is_events else _content_type(plan, rate)
-                await responder(
-                    {"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind.encode())]}
-                )
+                kind = "text/event-stream" if is_events else _content_type(plan, made)
+                headers = [(b"content-type", kind.encode()), *_sound_headers(made)]
+                await responder({"type": "http.response.start", "status": 200, "headers": headers})
             if is_events:
-                audio = base64.b64encode(data).decode()
-                data = _event("delta", {"audio": audio, "response_format": plan.format_name, "sample_rate": rate})
+                about = {"response_format": plan.format_name, "sample_rate": made.rate, "channels": made.channels}
+                data = _event("delta", {"audio": base64.b64encode(data).decode(), **about})
             await responder({"type": "http.response.body", "body": data, "more_body": True})
-        if is_events:
-            usage = dict(pieces.usage) | {"total_tokens": pieces.usage.total()}
-            last = _event("done", {"usage": usage} if pieces.usage else {})
     except RequestError as error:
         if not (is_events and responder.started):
             raise
-        last = _event("error", {"error": {"message": str(error), "code": error.status, "partial_audio": True}})
+        said = msgspec.json.decode(error_body(error.status, str(error), param=error.param))["error"]
+        return _event("error", {"error": said | {"partial_audio": True, "action": "discard"}})
     if not responder.started:
         raise IncompleteReplyError
-    await responder({"type": "http.response.body", "body": last})
+    return _event("done", {"usage": pieces.usage} if pieces.usage else {}) if is_events else b""
 
 
 def _event(kind: str, fields: Fields) -> bytes:

@@ -4,8 +4,9 @@ import asyncio
 import base64
 import dataclasses
 import io
+import re
 import wave
-from collections import Counter, deque
+from collections import deque
 from collections.abc import AsyncGenerator
 
 import msgspec
@@ -28,19 +29,30 @@ from omni_sm_serve.protocol.error_shape import engine_error
 from omni_sm_serve.protocol.values import Fields
 
 _TOKEN_LIMIT = [error for family in families() for error in family.token_limit_errors]
-_USAGE = {"input_tokens": b"x-vllm-omni-input-tokens", "output_tokens": b"x-vllm-omni-output-tokens"}
+_TOKENS_HEADER = re.compile(rb"x-vllm-omni-[\w-]+-tokens")
+_TRUNCATED = (b"x-audio-truncated", b"true")
 _RETRY_SECONDS = 0.2
 
-# What a piece's queue holds: a Sound where a generation begins, then its samples, and None at the end.
-Item = Sound | bytes | None
+
+@dataclasses.dataclass
+class _Piece:
+    is_first: bool
+    # A Sound where a generation begins, then its samples, and None at the end.
+    items: asyncio.Queue[Sound | bytes | None] = dataclasses.field(default_factory=asyncio.Queue)
+    # Whether some of it has gone into the reply, and so cannot be taken back.
+    is_heard: bool = False
+
+    def end(self, _: object) -> None:
+        self.items.put_nowait(None)
 
 
 class Pieces:
     def __init__(self, core: Core, exchange: Exchange, checked: CheckedRequest, plan: Plan) -> None:
         self._core, self._exchange, self._checked, self._plan = core, exchange, checked, plan
         self._is_over = asyncio.Event()
-        # The tokens of all pieces, as far as the engine has reported them.
-        self.usage: Counter[str] = Counter()
+        # What the engine has reported so far, summed over the pieces: in its last events, and in its headers.
+        self.usage: Fields = {}
+        self.headers: dict[bytes, bytes] = {}
 
     async def samples(self, spare: asyncio.Semaphore) -> AsyncGenerator[Sound | bytes]:
         """Yields each generation's Sound, and then its samples. Closing this stops all that are under way.
@@ -50,73 +62,95 @@ class Pieces:
         """
         admission = self._core.admission
         most = min(limits.PIECES_AT_ONCE, admission.policy.capacity) if admission else limits.PIECES_AT_ONCE
-        texts, running = deque(self._plan.texts), deque[tuple[asyncio.Task[None], asyncio.Queue[Item]]]()
+        texts, running = deque(self._plan.texts), deque[tuple[asyncio.Task[None], _Piece]]()
         try:
             while texts or running:
                 while texts and len(running) < most and not (running and spare.locked()):
-                    is_first, queue = len(texts) == len(self._plan.texts), asyncio.Queue[Item]()
-                    task = self._core.in_flight.detach(self._speak(texts.popleft(), queue, is_first=is_first))
-                    task.add_done_callback(lambda _, queue=queue: queue.put_nowait(None))  # type: ignore[misc]
+                    piece = _Piece(is_first=len(texts) == len(self._plan.texts))
+                    task = self._core.in_flight.detach(self._speak(texts.popleft(), piece))
+                    task.add_done_callback(piece.end)
                     if running:
                         await spare.acquire()  # which does not wait
                         task.add_done_callback(lambda _: spare.release())
-                    running.append((task, queue))
-                task, queue = running.popleft()
-                while (item := await queue.get()) is not None:
+                    running.append((task, piece))
+                task, piece = running.popleft()
+                while (item := await piece.items.get()) is not None:
+                    piece.is_heard = True
                     yield item
                 task.result()
         finally:
             self._is_over.set()
 
-    async def _speak(self, text: str, queue: asyncio.Queue[Item], *, is_first: bool, may_halve: bool = True) -> None:
-        """Speaks one piece. Only a reply's first is streamed, as the others are made while that one plays."""
-        streams = is_first and self._plan.delivery != "whole" and self._core.facts.profile.kind != "diffusion"
-        try:
-            await (self._stream(text, queue) if streams else self._collect(text, queue, is_first=is_first))
-        except EngineError as error:
-            if not any(sign in str(error) for sign in _TOKEN_LIMIT):
-                raise
-            halves = splitting.halves_of(text)
-            if streams or not (may_halve and self._plan.may_split) or len(halves) == 1:
-                raise BadGatewayError(
-                    "The model reached its limit before the end of the text, so its speech would be cut. Try again, "
-                    "with another seed or a shorter text."
-                ) from None
-            for half in halves:
-                await self._speak(half, queue, is_first=False, may_halve=False)
+    async def _speak(self, text: str, piece: _Piece) -> None:
+        """Speaks one piece, and again in halves if it reaches the model's limit before any of it has been heard."""
+        if await self._finishes(text, piece):
+            return
+        if self._plan.may_split and not piece.is_heard and len(halves := splitting.halves_of(text)) == 2:
+            while not piece.items.empty():
+                piece.items.get_nowait()
+            if await self._finishes(halves[0], piece) and await self._finishes(halves[1], piece):
+                return
+        raise BadGatewayError(
+            "The model reached its limit before the end of the text, so its speech would be cut. Try again, "
+            "with another seed or a shorter text."
+        )
 
-    async def _collect(self, text: str, queue: asyncio.Queue[Item], *, is_first: bool) -> None:
+    async def _finishes(self, text: str, piece: _Piece) -> bool:
+        """Speaks the text, and returns whether the model came to its end."""
+        streams = self._plan.delivery != "whole" and self._core.facts.profile.kind != "diffusion"
+        try:
+            size = await (self._stream if streams else self._collect)(text, piece)
+        except EngineError as error:
+            if any(sign in str(error) for sign in _TOKEN_LIMIT):
+                return False
+            raise
+        if not size:
+            raise BadGatewayError("The model made no sound for a part of the text. Try again, with another seed.")
+        return True
+
+    async def _collect(self, text: str, piece: _Piece) -> int:
+        """Gets the speech whole, and returns the bytes of its samples."""
         chunks: list[bytes] = []
 
         async def keep(message: Message) -> None:
-            headers = dict(message.get("headers", ()))
-            self.usage.update({name: int(headers[header]) for name, header in _USAGE.items() if header in headers})
+            for name, value in message.get("headers", ()):
+                if _TOKENS_HEADER.fullmatch(name):
+                    self.headers[name] = b"%d" % (int(self.headers.get(name, 0)) + int(value))
+                elif (name, value) == _TRUNCATED:
+                    self.headers[name] = value
             chunks.append(message.get("body", b""))
 
-        await self._send({"input": text}, keep, waits_for_room=not is_first)
-        for item in _read_wav(b"".join(chunks)):
-            queue.put_nowait(item)
+        await self._send({"input": text}, keep, waits_for_room=not piece.is_first)
+        sound, samples = _read_wav(b"".join(chunks))
+        piece.items.put_nowait(sound)
+        piece.items.put_nowait(samples)
+        return len(samples)
 
-    async def _stream(self, text: str, queue: asyncio.Queue[Item]) -> None:
-        unread, failures, has_header = bytearray(), [], False
+    async def _stream(self, text: str, piece: _Piece) -> int:
+        """Gets the speech as events, and returns the bytes of its samples."""
+        unread, failures, has_header, size = bytearray(), [], False, 0
 
         async def take(message: Message) -> None:
-            nonlocal has_header
+            nonlocal has_header, size
             unread.extend(message.get("body", b""))
             *events, unread[:] = unread.split(b"\n\n")
             for data in events:
                 if failure := error_in(bytes(data)):
                     failures.append(engine_error(*failure[:2]))
                 event = msgspec.json.decode(data.rpartition(b"data:")[2], type=dict)
-                self.usage.update({name: count for name in _USAGE if (count := event.get("usage", {}).get(name))})
-                if audio := base64.b64decode(event.get("audio") or ""):
-                    for item in [audio] if has_header else _read_wav(audio):
-                        queue.put_nowait(item)
-                    has_header = True
+                _add_counts(self.usage, event.get("usage") or {})
+                samples = base64.b64decode(event.get("audio") or "")
+                if samples and not has_header:
+                    (sound, samples), has_header = _read_wav(samples), True
+                    piece.items.put_nowait(sound)
+                if samples:
+                    piece.items.put_nowait(samples)
+                    size += len(samples)
 
-        await self._send({"input": text, "stream_format": "sse"}, take, waits_for_room=False)
+        await self._send({"input": text, "stream_format": "sse"}, take, waits_for_room=not piece.is_first)
         if failures:
             raise failures[0]
+        return size
 
     async def _send(self, own: Fields, send: Send, *, waits_for_room: bool) -> None:
         """Sends one piece as a request of its own, which waits for its turn like any other."""
@@ -127,11 +161,11 @@ class Pieces:
             request = await core.pipeline.encode(checked, self._exchange.reservation.size)
             with core.in_flight.begin() as work, ByteReservation(core.budget) as reservation:
                 work.running = True  # a shutdown lets a reply finish that has begun
-                piece = Exchange(
+                exchange = Exchange(
                     call, self._exchange.scope, self._disconnect, Responder(send), work, reservation, LogEntry(call)
                 )
                 try:
-                    await forward.stream(core, piece, request)
+                    await forward.stream(core, exchange, request)
                     return
                 except QueueFullError:
                     if not waits_for_room:
@@ -141,6 +175,14 @@ class Pieces:
     async def _disconnect(self) -> Message:
         await self._is_over.wait()
         return {"type": "http.disconnect"}
+
+
+def _add_counts(total: Fields, counts: Fields) -> None:
+    for name, count in counts.items():
+        if isinstance(count, dict):
+            _add_counts(total.setdefault(name, {}), count)
+        elif isinstance(count, int):
+            total[name] = total.get(name, 0) + count
 
 
 def _read_wav(data: bytes) -> tuple[Sound, bytes]:

@@ -60,14 +60,14 @@ class Joiner:
 class Encoder:
     """Writes PCM to a file in one format, rate and speed. A file that cannot seek gets headers without lengths."""
 
-    def __init__(self, file: IO[bytes] | Any, sound: Sound, form: SpeechFormat, rate: int, speed: float) -> None:
+    def __init__(self, file: IO[bytes] | Any, sound: Sound, form: SpeechFormat, made: Sound, speed: float) -> None:
         self._sound = sound
         self._samples = 0
         options = {"flush_packets": "1", "fflags": "+bitexact"} | _OPTIONS.get(form.container, {})
         self._container = av.open(file, "w", form.container, container_options=options)
-        layout = "mono" if form.is_mono else sound.layout
-        coding = {"b": str(min(form.bits_per_second, 4 * rate))} if form.bits_per_second else {}
-        self._stream = cast(av.AudioStream, self._container.add_stream(form.codec, rate, coding, layout=layout))
+        coding = {"b": str(min(form.bits_per_second, 4 * made.rate))} if form.bits_per_second else {}
+        stream = self._container.add_stream(form.codec, made.rate, coding, layout=made.layout)
+        self._stream = cast(av.AudioStream, stream)
         self._graph = av.filter.Graph()
         source = self._graph.add_abuffer(
             format="s16", sample_rate=sound.rate, layout=sound.layout, time_base=fractions.Fraction(1, sound.rate)
@@ -94,6 +94,6 @@ class Encoder:
         self._graph.push(frame)
         while True:
             try:
-                self._container.mux(self._stream.encode(self._graph.pull()))
+                self._container.mux(self._stream.encode(cast(av.AudioFrame, self._graph.pull())))
             except (BlockingIOError, EOFError):
                 return

@@ -1,5 +1,6 @@
 """Decides whether the engine can answer a request for speech by itself, and if not, how the gateway makes the reply."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from omni_sm_serve.protocol.values import Blob, Fields
 _OF_THE_REPLY = ("stream", "stream_format", "response_format", "sample_rate", "speed")
 _FOR_ONE_PIECE = names_where(lambda row: row.keeps_one_piece)
 _PINNING_A_VOICE = ("voice", "speaker", "ref_audio", "references", "speaker_embedding", "ref_audio_codes")
+_SPEAKER_TAG = re.compile(r"\[S\d\]")
 _SLOWEST, _FASTEST = 0.25, 4
 
 
@@ -48,7 +50,7 @@ def plan_for(checked: CheckedRequest, profile: EngineProfile) -> Plan | None:
         raise BadRequestError(f"response_format takes {known}, not {quoted(name, 20)}.", param="response_format")
     if not isinstance(text, str):
         return None  # the engine says what is wrong
-    obstacle = _why_one_piece(fields, profile) if split else "split is false"
+    obstacle = _why_one_piece(text, fields, profile) if split else "split is false"
     if obstacle and len(text) > limits.PROMPT_CHARS:
         raise TooLargeError(
             f"'input' has {len(text):,} characters; the limit is {limits.PROMPT_CHARS:,} as {obstacle}, so that it "
@@ -69,15 +71,23 @@ def plan_for(checked: CheckedRequest, profile: EngineProfile) -> Plan | None:
     return Plan(texts, own, not obstacle, name, _rate(fields.get("sample_rate"), name), _speed(fields), delivery)
 
 
-def _why_one_piece(fields: Fields, profile: EngineProfile) -> str | None:
+def _why_one_piece(text: str, fields: Fields, profile: EngineProfile) -> str | None:
     if whole := [name for name in _FOR_ONE_PIECE if fields.get(name)]:
         return f"{whole[0]} is set"
+    if _SPEAKER_TAG.search(text):
+        return "a piece would lose the tag of its speaker"
     source = profile.abilities.voice_source
     if source == "description" or fields.get("task_type") == "VoiceDesign":
         return "a designed voice would change from piece to piece"
-    if source != "built_in" and not any(map(fields.get, _PINNING_A_VOICE)):
+    if source != "built_in" and not any(_is_chosen(fields.get(name)) for name in _PINNING_A_VOICE):
         return "no voice is chosen, and the model might give each piece another"
     return None
+
+
+def _is_chosen(voice: Any) -> bool:
+    """Returns whether the value stands for a voice. The engine takes "default" for none."""
+    voice = voice.get("id") if isinstance(voice, dict) else voice
+    return bool(voice) and not (isinstance(voice, str) and voice.strip().lower() == "default")
 
 
 def _language_code(fields: Fields, profile: EngineProfile) -> str:

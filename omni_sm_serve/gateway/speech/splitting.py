@@ -22,12 +22,15 @@ def pieces_of(text: str, language: str = "en") -> list[str]:
     """Returns pieces that join to the text. `language` is a code, by which abbreviations are told from full stops."""
     if length_of(text) <= LONGEST_WHOLE:
         return [text]
-    pieces = [""]
+    pieces: list[list[str]] = [[]]
+    length, has_words = 0, False
     for part in (part for sentence in sentencex.segment(language, text) for part in _short_parts(sentence)):
-        if _has_words(pieces[-1]) and _has_words(part) and length_of(pieces[-1] + part) > _PIECE:
-            pieces.append("")
-        pieces[-1] += part
-    return pieces
+        if has_words and _has_words(part) and length + length_of(part) > _PIECE:
+            pieces.append([])
+            length = 0
+        pieces[-1].append(part)
+        length, has_words = length + length_of(part), has_words or _has_words(part)
+    return list(map("".join, pieces))
 
 
 def halves_of(text: str) -> list[str]:

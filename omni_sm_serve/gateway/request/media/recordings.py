@@ -30,13 +30,13 @@ def check(data: bytes, name: str, kind: Literal["audio", "video"]) -> None:
 def check_has_sound(data: bytes, name: str) -> None:
     """Raises if a clip to clone is silent, as from a muted microphone. The model would make up a voice."""
     with _opened(data, name, "audio") as container:
-        resampler = av.AudioResampler("s16")
+        resampler, seconds = av.AudioResampler("s16"), 0.0
         for frame in container.decode(container.streams.audio[0]):
             for piece in resampler.resample(frame):
                 samples = array.array("h", bytes(piece.planes[0]))[: piece.samples * len(piece.layout.channels)]
                 if max(samples) - min(samples) > _QUIETEST:
                     return
-            if (frame.time or 0) > limits.VOICE_SECONDS[1]:
+            if (seconds := seconds + frame.samples / frame.sample_rate) > limits.VOICE_SECONDS[1]:
                 break
     raise BadRequestError(f"{name} has no sound in it. Check the microphone, and record it again.", param=name)
 
