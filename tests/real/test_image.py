@@ -175,7 +175,7 @@ def test_engine_errors_have_the_one_shape_and_do_not_fail_the_next_request(clien
     for _ in range(20):  # the engine drops the connection after this one
         assert f"route={IMAGES}" in error_of(client.invoke(None, {"prompt": "no route"}), 400)
         assert "prompt" in error_of(client.invoke(IMAGES, {"size": "64x64"}), 400)
-    assert "prompt" in error_of(client.invoke(IMAGES, {"padding": "word " * 2_000_000}), 400)
+    assert "prompt" in error_of(client.invoke(IMAGES, {"padding": ["word " * 100_000] * 20}), 400)
     error_of(client.invoke(IMAGES, BODY | {"size": "huge"}), 400)
 
 
