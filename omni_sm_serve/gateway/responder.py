@@ -68,6 +68,10 @@ class Responder:
     def content_type(self) -> str:
         return dict(self.headers).get(b"content-type", b"").decode("latin-1")
 
+    def wrap(self, wrapper: Callable[[Send], Send]) -> None:
+        """Lets a wrapper see and change each message on its way to the caller."""
+        self._send = wrapper(self._send)
+
     def hold(self, limit: int, *, whole_from: int | None = None) -> None:
         """Buffers up to `limit` bytes of the reply. With `whole_from`, only if it declares at least that length."""
         self._hold_limit, self._whole_from = limit, whole_from

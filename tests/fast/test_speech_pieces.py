@@ -46,7 +46,8 @@ def as_wav(pcm):
 
 
 def event(kind, **fields):
-    return f"event: speech.audio.{kind}\ndata: {json.dumps({'type': f'speech.audio.{kind}', **fields})}\n\n"
+    name = f"speech.audio.{kind}"
+    return f"event: {name}\ndata: {json.dumps({'type': name, **fields}, separators=',:')}\n\n"
 
 
 async def speak(request, seen):
@@ -55,8 +56,9 @@ async def speak(request, seen):
         return Response(as_wav(pcm), media_type="audio/wav", headers={"X-VLLM-OMNI-OUTPUT-TOKENS": "5"})
     header = b"RIFF\xff\xff\xff\xff" + as_wav(b"")[8:40] + b"\xff" * 4
     events = [event("delta", audio=b64(part)) for part in (header, pcm[:4000], pcm[4000:])]
-    text = "".join([*events, event("done", usage={"output_tokens": 5, "input_token_details": {"text_tokens": 5}})])
-    return StreamingResponse([text[at : at + 999] for at in range(0, len(text), 999)], media_type="text/event-stream")
+    text, done = "".join(events), event("done", usage={"output_tokens": 5, "input_token_details": {"text_tokens": 5}})
+    chunks = [text[at : at + 999] for at in range(0, len(text), 999)]
+    return StreamingResponse([*chunks, done], media_type="text/event-stream")
 
 
 @pytest.fixture(autouse=True)
@@ -244,6 +246,15 @@ def test_reply_has_the_sum_of_its_pieces_tokens_and_describes_its_sound(client):
     assert [int(headers[name]) for name in names] == [tokens, 8000, 1]
     done = json.loads(client.invoke(SPEECH, body | {"stream": True}).text.rpartition("data:")[2])
     assert done["usage"] == {"output_tokens": tokens, "input_token_details": {"text_tokens": tokens}}
+
+
+@pytest.mark.parametrize("how", [{}, {"response_format": "ulaw"}])
+@pytest.mark.parametrize(("most", "is_cut"), [(5, True), (6, False)])
+def test_reply_says_whether_the_callers_own_limit_has_cut_it(client, how, most, is_cut):
+    body = {"input": "Hi.", "max_new_tokens": most, **how}
+    said = client.invoke(SPEECH, body).headers.get("x-amzn-sagemaker-custom-attributes")
+    done = json.loads(client.invoke(SPEECH, body | {"stream_format": "sse"}).text.rpartition("data:")[2])
+    assert (said, done.get("truncated")) == (("truncated=true", True) if is_cut else (None, None))
 
 
 @pytest.mark.parametrize("fields", [{"input": CHAPTER}, {"input": "20", "sample_rate": 8000}])

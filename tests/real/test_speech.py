@@ -160,6 +160,23 @@ def test_input_that_leaves_room_for_one_token_gets_a_400(served):
 
 
 @pytest.mark.model("tts")
+def test_speech_that_the_models_length_cuts_is_an_error(served):
+    body = {"input": "a" * 4070, "split": False, "seed": 3}
+    assert "would be cut" in error_of(served("tts").invoke(SPEECH, body), 500)
+
+
+@pytest.mark.newest
+@pytest.mark.model("tts-base")
+def test_speech_that_the_callers_own_limit_cuts_says_so(served):
+    client, body = served("tts-base"), HELLO | noise(1)
+    whole, cut = (client.invoke(SPEECH, body | {"max_new_tokens": most}) for most in (500, 2))
+    said = [reply.headers.get("x-amzn-sagemaker-custom-attributes") for reply in (whole, cut)]
+    assert (cut.status_code, said) == (200, [None, "truncated=true"])
+    assert 44 < len(cut.content) < len(whole.content)
+    assert b'"truncated":true' in speak(client, **noise(1), max_new_tokens=2, stream_format="sse")
+
+
+@pytest.mark.model("tts")
 def test_batch_item_with_a_null_voice_keeps_its_speaker(served):
     def heard(item, **batch):
         return served("tts").invoke(f"{SPEECH}/batch", batch | {"items": [{"input": "Hi.", **item}]}).json()["results"]
@@ -294,7 +311,7 @@ def test_base_refuses_what_would_kill_its_stage(served, fields, said):
 @pytest.mark.newest
 def test_base_with_fewer_tokens_than_its_least_keeps_its_stage(served):
     client = served("tts-base")
-    assert "token" in client.invoke(SPEECH, HELLO | noise(9) | {"max_new_tokens": 1}).json()["error"]["message"]
+    assert "not produce audio" in error_of(client.invoke(SPEECH, HELLO | noise(9) | {"max_new_tokens": 1}), 400)
     speak(client, **noise(9))
 
 

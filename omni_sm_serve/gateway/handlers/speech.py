@@ -3,6 +3,8 @@
 import asyncio
 import base64
 import contextlib
+import functools
+import re
 import tempfile
 from collections.abc import AsyncGenerator
 from typing import IO, Any
@@ -17,6 +19,7 @@ from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.handlers import default
 from omni_sm_serve.gateway.handlers.speech_pieces import Pieces
 from omni_sm_serve.gateway.responder import Headers
+from omni_sm_serve.gateway.speech import truncation
 from omni_sm_serve.gateway.speech.encoding import Encoder, Joiner, Sound
 from omni_sm_serve.gateway.speech.plan import Plan, plan_for
 from omni_sm_serve.protocol import limits
@@ -34,6 +37,8 @@ class Speech:
         checked = await forward.read_and_check(core, exchange)
         size = exchange.reservation.size
         plan = await offload(size, plan_for, checked, core.facts.profile)
+        if re.fullmatch(r"[0-9]{1,9}", limit := str(checked.fields.get("max_new_tokens"))):
+            exchange.responder.wrap(functools.partial(truncation.marking, int(limit)))
         if plan is None:
             await default.answer(core, exchange, await forward.encode(core, exchange, checked))
             return
@@ -91,6 +96,7 @@ async def _send_whole(core: Core, exchange: Exchange, plan: Plan, samples: Sampl
         made = await exchange.unless_left(spool())
         if output:
             file.seek(0)
+            exchange.responder.headers = list(pieces.headers.items())
             await default.put_output(core, exchange, output, _content_type(plan, made), await on_disk(file.read))
         else:
             headers = [*_sound_headers(made), *pieces.headers.items()]

@@ -48,6 +48,27 @@ FEATURES = (
         uses=((f"{_SPEECH}:OmniOpenAIServingSpeech", "_discard_ref_audio_artifact_warmup"),),
     ),
     Feature(
+        "Qwen3-TTS endings",
+        STAGES_SWITCH,
+        guards="qwen3_tts",
+        in_api_only=True,
+        patches=(
+            Patch(
+                f"{_SPEECH_ADAPTER}:Qwen3TTSAdapter.apply_sampling_overrides",
+                "(self, sampling_params_list, request, prompt, ...)",
+                f"{__name__}.endings:note_callers_limit",
+                "Base answers with a 500 when the caller's own max_new_tokens ends its speech.",
+            ),
+            Patch(
+                f"{_SPEECH_ADAPTER}:Qwen3TTSAdapter.validate_generation",
+                "(self, tts_params, stage0_finish_reason, output_tokens)",
+                f"{__name__}.endings:check_ending",
+                "Speech that the model's length has cut is a 200 on the other checkpoints.",
+            ),
+        ),
+        uses=((_SPEECH_ADAPTER, "QWEN3_TTS_EFFECTIVE_MAX_TOKENS_KEY Qwen3TTSCodecLimitError"),),
+    ),
+    Feature(
         "Qwen3-TTS codec",
         GRAPHS_SWITCH,
         patches=(
