@@ -204,7 +204,10 @@ _PROGRESS = Feature(
             "The engine is healthy by its own account while a render hangs.",
         ),
     ),
-    uses=(("vllm_omni.entrypoints.openai.stores:VIDEO_STORE", "update_fields"),),
+    uses=(
+        ("vllm_omni.entrypoints.openai.stores:VIDEO_STORE", "update_fields"),
+        ("vllm_omni.entrypoints.openai.protocol.videos:VideoGenerationStatus", "IN_PROGRESS"),
+    ),
 )
 _VOICE_ERRORS = Feature(
     "voice errors",

@@ -92,6 +92,7 @@ def test_job_reports_its_steps_and_stops_when_deleted(served):
     job = f"{JOBS}/{client.invoke(JOBS, SHORT | CLIP | LONG | {'size': '256x256'}).json()['id']}"
     first = wait_until(lambda: client.invoke(job).json()["progress"], 60)
     wait_until(lambda: first < client.invoke(job).json()["progress"] < 50, 60)
+    assert client.invoke(job).json()["status"] == "in_progress"
     with stopping_a_render(client):
         assert client.invoke(job, attributes="method=DELETE").json()["deleted"]
 

@@ -54,7 +54,11 @@ async def _with_progress(outputs: AsyncGenerator[Any], job: str) -> AsyncGenerat
 
 
 async def _watch_job(job: str, deadline: asyncio.Timeout) -> None:
-    """Copies the render's progress into the job, and starts the deadline when the job leaves the engine's queue."""
+    """Copies the render's progress into the job, and starts the job and its deadline when it leaves the queue.
+
+    From 0.30 the engine would start the job at a first output, which `_with_progress` holds back.
+    """
+    from vllm_omni.entrypoints.openai.protocol.videos import VideoGenerationStatus
     from vllm_omni.entrypoints.openai.stores import VIDEO_STORE
 
     shown = 0
@@ -63,5 +67,6 @@ async def _watch_job(job: str, deadline: asyncio.Timeout) -> None:
         percents = [status.percent for status in status_files.statuses(job)]
         if percents and deadline.when() is None:
             deadline.reschedule(asyncio.get_running_loop().time() + _JOB_SECONDS)
+            await VIDEO_STORE.update_fields(job, {"status": VideoGenerationStatus.IN_PROGRESS})
         if max(percents, default=0) > shown:
             await VIDEO_STORE.update_fields(job, {"progress": (shown := max(percents))})
