@@ -287,7 +287,7 @@ def test_clip_is_sent_again_as_the_talker_may_have_forgotten(served):
 @pytest.mark.parametrize(
     ("fields", "said"),
     [
-        (lambda: {"ref_audio": clip([np.nan] * 48_000)}, "finite"),
+        (lambda: {"ref_audio": clip([0.5, -0.5] * 24_000 + [np.nan])}, "finite"),
         (lambda: {"ref_audio": data_url(wav(2, 600), "audio/wav")}, "600 samples a second"),
         (lambda: {"ref_audio": data_url(wav(2, 384_000), "audio/wav")}, "384,000 samples a second"),
         (lambda: {"ref_audio": None, "speaker_embedding": [[1.0, 2.0]] * 32}, "one row"),
