@@ -21,7 +21,13 @@ layer_utils.check_cpu_sgl_kernel = lambda *args: False  # on a CPU with AMX, vLL
 
 
 class ARRunner(GPUARModelRunner, CPUModelRunner):  # type: ignore[misc]
-    pass
+    def _bookkeeping_sync(self, *arguments: Any, **options: Any) -> Any:
+        """Hides the seeded generators, which vLLM rewinds after each part of a long prompt. A CPU's cannot do that."""
+        generators, self.input_batch.generators = self.input_batch.generators, {}
+        try:
+            return super()._bookkeeping_sync(*arguments, **options)
+        finally:
+            self.input_batch.generators = generators
 
 
 class GenerationRunner(GPUGenerationModelRunner, CPUModelRunner):  # type: ignore[misc]
