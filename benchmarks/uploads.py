@@ -41,7 +41,7 @@ def main() -> None:
             with running(GATEWAY, OMNI_SM_UPSTREAM=engine.url, OMNI_SM_MAX_BODY_MB=str(LIMIT_MB)) as gateway:
                 before = gateway.process.memory_info().rss
                 statuses = sum((asyncio.run(flood(gateway.url, declared=declared)) for _ in range(3)), Counter[int]())
-                time.sleep(3)
+                time.sleep(6)
                 peak, after = peak_bytes(gateway.process.pid), gateway.process.memory_info().rss
             print(f"{'Declared' if declared else 'Chunked'}, against a bound of {QUEUE_BODIES * LIMIT_MB} MB")
             print(f"  statuses: {dict(statuses)}")

@@ -8,7 +8,7 @@ import resource
 import threading
 import time
 
-_TRIM_SECONDS = 2.0
+_TRIM_SECONDS = 5.0
 
 
 @functools.cache
@@ -25,8 +25,12 @@ def tune_process() -> None:
 
 
 def _return_free_memory() -> None:
-    """Returns freed memory to the system. glibc would keep it after a flood of uploads, and the engine may need it."""
+    """Returns freed memory to the system. glibc would keep it after a flood of uploads, and the engine may need it.
+
+    It collects first, as a process that has gone quiet would keep what the cycles of closed connections hold.
+    """
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     while trim:
         time.sleep(_TRIM_SECONDS)
+        gc.collect()
         trim(0)

@@ -398,5 +398,7 @@ def test_long_texts_are_refused_and_those_of_the_last_release_are_cut_in_the_lis
 def test_openais_sdk_gets_the_id_and_name_of_a_new_voice(instance, tmp_path):
     client = instance(SpeechEngine, str(tmp_path))
     with OpenAI(base_url=f"{client.url}/v1", api_key="unused", max_retries=0) as sdk:
+        if not hasattr(sdk.audio, "voices"):
+            pytest.skip("The SDK that our lowest dependencies allow has no voices.")
         voice = sdk.audio.voices.create(name="Anna", consent="c", audio_sample=("anna.wav", OLD))
     assert (voice.id, voice.name, speak(client, {"id": voice.id}).content) == ("Anna", "Anna", OLD)
