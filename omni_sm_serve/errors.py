@@ -120,7 +120,7 @@ class BucketRefusalError(BadGatewayError):
 
 
 class StoreRefusalError(StoreError, BucketRefusalError):
-    pass
+    """The store's bucket refuses a call, and a retry will not help."""
 
 
 class UnavailableError(RequestError):

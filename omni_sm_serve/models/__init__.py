@@ -58,3 +58,8 @@ def required_folder_name(model: str) -> str | None:
             if all(os.path.isfile(f"{model}/{file}") for file in files):
                 return name
     return None
+
+
+def reports_token_limit(error: str) -> bool:
+    """Returns whether the engine's error says that speech has ended at its limit of tokens."""
+    return any(sign in error for family in families() for sign in family.token_limit_errors)

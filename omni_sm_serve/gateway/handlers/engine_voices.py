@@ -8,7 +8,7 @@ from omni_sm_serve.gateway import forward
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.handlers import default
-from omni_sm_serve.gateway.request.voice_fields import speaking_voices
+from omni_sm_serve.gateway.request.voice_fields import has_default_voice, speaking_voices
 from omni_sm_serve.gateway.upstream.client import body_or_raise
 from omni_sm_serve.gateway.voices import uploads
 from omni_sm_serve.gateway.voices.stored_voices import Listing
@@ -37,7 +37,7 @@ class EngineVoices:
 
 async def list_voices(core: Core, exchange: Exchange) -> None:
     abilities = core.facts.profile.abilities
-    if speaking_voices(["default"], abilities):
+    if has_default_voice(abilities):
         await default.pass_on(core, exchange)
         return
     listing = msgspec.json.decode(await forward.collect(core, exchange, await forward.prepare(core, exchange)))

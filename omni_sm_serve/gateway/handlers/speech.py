@@ -7,7 +7,7 @@ import functools
 import re
 import tempfile
 from collections.abc import AsyncGenerator
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import msgspec
 
@@ -20,11 +20,14 @@ from omni_sm_serve.gateway.handlers import default
 from omni_sm_serve.gateway.handlers.speech_pieces import Pieces
 from omni_sm_serve.gateway.responder import Headers
 from omni_sm_serve.gateway.speech import truncation
-from omni_sm_serve.gateway.speech.encoding import Encoder, Joiner, Sound
+from omni_sm_serve.gateway.speech.pcm import Joiner, Sound
 from omni_sm_serve.gateway.speech.plan import Plan, plan_for
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.error_shape import error_body
 from omni_sm_serve.protocol.values import Fields
+
+if TYPE_CHECKING:
+    from omni_sm_serve.gateway.speech.encoding import Encoder
 
 Samples = AsyncGenerator[Sound | bytes]
 
@@ -61,13 +64,19 @@ async def _encode(plan: Plan, samples: Samples, file: IO[bytes] | Any) -> AsyncG
         raise IncompleteReplyError
     joiner = Joiner(sound)
     made = Sound(plan.rate or plan.format.rate_for(sound.rate), 1 if plan.format.is_mono else sound.channels)
-    encoder = await on_results(Encoder, file, sound, plan.format, made, plan.speed)
+    encoder = await on_results(_new_encoder, plan, file, sound, made)
     async for item in samples:
         await on_results(encoder.write, joiner.next_piece() if isinstance(item, Sound) else joiner.add(item))
         yield made
     await on_results(encoder.write, joiner.finish())
     await on_results(encoder.close)
     yield made
+
+
+def _new_encoder(plan: Plan, file: IO[bytes] | Any, sound: Sound, made: Sound) -> "Encoder":
+    from omni_sm_serve.gateway.speech.encoding import Encoder  # FFmpeg takes 0.1 s and 25 MB to load
+
+    return Encoder(file, sound, plan.format, made, plan.speed)
 
 
 def _content_type(plan: Plan, made: Sound) -> str:

@@ -21,14 +21,13 @@ from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.request.call import CheckedRequest
 from omni_sm_serve.gateway.responder import Responder, error_in
 from omni_sm_serve.gateway.speech import splitting
-from omni_sm_serve.gateway.speech.encoding import Sound
+from omni_sm_serve.gateway.speech.pcm import Sound
 from omni_sm_serve.gateway.speech.plan import Plan
-from omni_sm_serve.models import families
+from omni_sm_serve.models import reports_token_limit
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.error_shape import engine_error
 from omni_sm_serve.protocol.values import Fields
 
-_TOKEN_LIMIT = [error for family in families() for error in family.token_limit_errors]
 _TOKENS_HEADER = re.compile(rb"x-vllm-omni-[\w-]+-tokens")
 _TRUNCATED = (b"x-audio-truncated", b"true")
 _RETRY_SECONDS = 0.2
@@ -101,7 +100,7 @@ class Pieces:
         try:
             size = await (self._stream if streams else self._collect)(text, piece)
         except EngineError as error:
-            if any(sign in str(error) for sign in _TOKEN_LIMIT):
+            if reports_token_limit(str(error)):
                 return False
             raise
         if not size:

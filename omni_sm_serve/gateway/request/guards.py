@@ -83,8 +83,11 @@ class Guards:
                 found.in_s3.append(slot)
             elif head.startswith(("http://", "https://")):
                 self.check_host(value, slot.name)
-                slot.replace("" if field in unread else value.strip())
-                found.on_web += [] if field in unread else [slot]
+                if field in unread:
+                    slot.replace("")
+                else:
+                    slot.replace(value.strip())
+                    found.on_web.append(slot)
             elif kind is Kind.PATH or _looks_like_path(value):
                 found.on_disk.append((slot, True))
             elif isinstance(value, str) and len(value) <= PATH_MAX and value.strip("/"):

@@ -23,14 +23,19 @@ def translate_names(fields: Fields, aliases: Mapping[str, str], abilities: Abili
     for slot in voice_slots(fields):
         slot.replace(aliases.get(slot.value.strip().lower(), slot.value))
     names = dict(abilities.languages)
-    for holder in (fields, *(item for item in each(fields.get("items")) if isinstance(item, dict))):
+    for holder in _with_items(fields):
         if isinstance(language := holder.get("language"), str):
             holder["language"] = names.get(re.split("[-_]", language.strip().lower())[0], language)
 
 
+def has_default_voice(abilities: Abilities) -> bool:
+    """Returns whether the model may have a voice of its own, for which the name "default" stands."""
+    return abilities.voice_source in (None, "built_in")
+
+
 def speaking_voices(names: list[str], abilities: Abilities) -> list[str]:
     """Returns the listed voices without "default", if the model has no voice of its own for that to stand for."""
-    return [name for name in names if name != "default" or abilities.voice_source in (None, "built_in")]
+    return [name for name in names if name != "default" or has_default_voice(abilities)]
 
 
 def without_unused_voice(route: Route, fields: Fields) -> Fields:
@@ -49,11 +54,16 @@ def without_unused_voice(route: Route, fields: Fields) -> Fields:
 
 def voice_slots(fields: Fields) -> Iterator[Slot]:
     """Yields the slot of each voice name, also in a batch's items and in OpenAI's {"id": NAME}."""
-    for holder in (fields, *(item for item in each(fields.get("items")) if isinstance(item, dict))):
+    for holder in _with_items(fields):
         for name in _VOICE_FIELDS:
             slot = Slot(holder[name], "id", name) if isinstance(holder.get(name), dict) else Slot(holder, name, name)
             if isinstance(slot.holder.get(slot.index), str):
                 yield slot
+
+
+def _with_items(fields: Fields) -> list[Fields]:
+    """Returns the request's own fields, followed by those of each item if it is a batch."""
+    return [fields, *(item for item in each(fields.get("items")) if isinstance(item, dict))]
 
 
 def _item(item: Fields, batch: Fields, voices: Fields) -> Fields:

@@ -15,7 +15,7 @@ from omni_sm_serve.gateway.request.pipeline import Pipeline
 from omni_sm_serve.gateway.upstream.client import EngineClient, failure_of
 from omni_sm_serve.gateway.warmup.bodies import samples_for, seeded, shortened, streamed
 from omni_sm_serve.logs import log
-from omni_sm_serve.models import families
+from omni_sm_serve.models import reports_token_limit
 from omni_sm_serve.protocol import jsoncodec
 from omni_sm_serve.protocol.routes import (
     SPEECH,
@@ -31,7 +31,6 @@ from omni_sm_serve.settings import Settings, WarmupRequest
 REQUEST_SECONDS = 900.0
 _SPEECH_BURSTS = (3, 16)
 
-_HARMLESS = [error for family in families() for error in family.token_limit_errors]
 # A stream, and a batch of speech, fail inside a 200.
 _LATE_ERROR = re.compile(rb'"error": ?(?:\{[^{}]*?"message": ?)?"((?:[^"\\]|\\.){1,1000})')
 
@@ -73,7 +72,7 @@ class WarmupRunner:
         voices = await self._engine.voices() if route is SPEECH else []
         for fields in samples_for(route, self._facts.profile, voices, cpu=self._settings.cpu):
             failure = failure_of(response := await self.run(SampleRequest(route, fields), None))
-            if failure is None or any(harmless in failure for harmless in _HARMLESS):
+            if failure is None or reports_token_limit(failure):
                 self.sample = SampleRequest(route, fields)
                 self._facts.heard_sample_rate = _rate_of(response.content)
                 return
