@@ -7,7 +7,7 @@ import asyncio
 import copy
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from types import TracebackType
@@ -76,6 +76,16 @@ async def offload(size: int, function: Callable[P, T], *args: P.args, **kwargs: 
     if size <= SMALL:
         return function(*args, **kwargs)
     return await _on_body(function, *args, **kwargs)
+
+
+async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Runs the coroutines concurrently. The first error cancels the others, and is raised without a group."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
 
 
 class Interruptible:

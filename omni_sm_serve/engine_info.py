@@ -50,8 +50,10 @@ class Abilities:
     # Where a speech model's voice must come from, and the `task_type` that its requests must have.
     voice_source: Literal["built_in", "clip", "description"] | None = None
     task_type: str | None = None
-    # Each language's code, with the name that the model takes for it.
-    languages: tuple[tuple[str, str], ...] = ()
+    # Set if it takes languages as ISO 639 codes, and not by name: each code for which it has another.
+    language_codes: tuple[tuple[str, str], ...] | None = None
+    # What else it takes for a language, in lower case.
+    dialects: tuple[str, ...] = ()
     chat_obstacle: str | None = None
     # Whether a render ends when its callers have left.
     stops_renders: bool = False
@@ -72,6 +74,7 @@ class EngineProfile:
     takes_large_parts: bool = False
     batch_size: int = 1
     replicas: int = 1
+    speech_batch_items: int = 32
     lora_backend: str | None = None
     lora_path: str | None = None
     lora_scale: float = 1.0
@@ -154,6 +157,7 @@ async def read_profile(state: Any) -> EngineProfile | None:
         takes_large_parts=is_applied(LARGE_PARTS),
         batch_size=int(setting("max_num_seqs", 1)),
         replicas=max((pool.num_replicas for pool in getattr(engine, "stage_pools", ())), default=1),
+        speech_batch_items=getattr(client, "tts_batch_max_items", EngineProfile.speech_batch_items),
         lora_backend=setting("lora_backend", "peft"),
         lora_path=lora_path if isinstance(lora_path, str) else next(iter(lora_path or ()), None),
         lora_scale=float(setting("lora_scale", 1.0)),

@@ -20,7 +20,7 @@ from omni_sm_serve.gateway.queue.admission import Admission
 from omni_sm_serve.gateway.queue.backlog import Backlog
 from omni_sm_serve.gateway.queue.budget import BodyBudget
 from omni_sm_serve.gateway.queue.in_flight import InFlight
-from omni_sm_serve.gateway.request import model_support
+from omni_sm_serve.gateway.request import languages, model_support
 from omni_sm_serve.gateway.request.media.s3_objects import S3Media
 from omni_sm_serve.gateway.request.pipeline import Pipeline
 from omni_sm_serve.gateway.upstream.client import EngineClient, FactLoader
@@ -31,7 +31,8 @@ from omni_sm_serve.gateway.warmup.run import Warmup
 from omni_sm_serve.gateway.warmup.runner import WarmupRunner
 from omni_sm_serve.gateway.warmup.verify_adapters import AdapterVerifier
 from omni_sm_serve.logs import log
-from omni_sm_serve.protocol.routes import VIDEO_JOBS, VOICES, route_table
+from omni_sm_serve.protocol import limits
+from omni_sm_serve.protocol.routes import SPEECH, VIDEO_JOBS, VOICES, route_table
 from omni_sm_serve.settings import Settings
 from omni_sm_serve.store.async_store import AsyncStore
 
@@ -57,6 +58,7 @@ class Core:
         # Records have their own, as they would otherwise wait for the bytes that their bodies hold until they are done.
         self.record_budget = BodyBudget(settings.max_body_bytes, bodies=2)
         self.adapter_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self.spare_pieces = asyncio.Semaphore(limits.SPARE_PIECES)
         self.admission: Admission | None = None
         self.store: AsyncStore | None = None
         self.voices: Voices | None = None
@@ -106,6 +108,8 @@ class Core:
         log.info("The engine is up.", extra={"fields": {"engine": profile, "adapters": sorted(registry.named)}})
         if (self.settings.enable_lora or registry.default) and profile.kind != "autoregressive":
             log.info(plugin_api.describe(profile.lora_way, profile.lora_way_reason))
+        if profile.main_route == SPEECH.path:
+            await on_disk(languages.table)
         if self.store:
             await self.store.check()
         if self.voices and not model_support.route_obstacle(VOICES, profile):

@@ -16,8 +16,7 @@ from omni_sm_serve.engine_info import EngineProfile
 from omni_sm_serve.errors import BadGatewayError, BadRequestError
 from omni_sm_serve.gateway.request.call import EngineRequest, Events
 from omni_sm_serve.protocol import jsoncodec, limits, media
-from omni_sm_serve.protocol.error_shape import rewrite_for_caller
-from omni_sm_serve.protocol.routes import CHAT, EDITS, IMAGES, SPEECH_BATCH, Route
+from omni_sm_serve.protocol.routes import CHAT, EDITS, IMAGES, Route
 from omni_sm_serve.protocol.values import Blob, Chunk, Fields
 
 _EVENT_STREAM = "text/event-stream"
@@ -29,7 +28,7 @@ def min_bytes_to_process(request: EngineRequest, profile: EngineProfile) -> int 
     route = request.call.route
     if request.call.method != "POST":
         return None
-    if request.events or route is SPEECH_BATCH or (route is CHAT and profile.kind == "diffusion"):
+    if request.events or (route is CHAT and profile.kind == "diffusion"):
         return 0
     if request.size_is_certain:
         return limits.SAGEMAKER_REPLY_BYTES
@@ -48,8 +47,6 @@ def process_reply(request: EngineRequest, content_type: str, body: bytes, profil
     if route is CHAT and reply.get("choices"):
         _check_chat(reply, profile)
         return (_EVENT_STREAM, _encode_events(_chat_events(reply, events))) if events else (content_type, body)
-    if route is SPEECH_BATCH and reply.get("failed"):
-        return content_type, _with_rewritten_errors(reply)
     if route not in (IMAGES, EDITS) or not isinstance(reply.get("data"), list):
         return content_type, body
     changed = _fix_images(reply, profile, deflate=too_large)
@@ -65,13 +62,6 @@ def _object_in(content_type: str, body: bytes) -> Fields:
     except BadRequestError:
         return {}
     return reply if isinstance(reply, dict) else {}
-
-
-def _with_rewritten_errors(batch: Fields) -> bytes:
-    for item in batch["results"]:
-        if isinstance(item.get("error"), str):
-            item["error"] = rewrite_for_caller(item["error"])
-    return b"".join(jsoncodec.encode(batch))
 
 
 def _no_image(profile: EngineProfile) -> Exception:

@@ -151,6 +151,7 @@ class Responder:
         body = b"".join(self._held or [])
         self._held = None
         if self.status >= 400:
+            self._hold_limit = self._held_bytes = 0  # the handler may still find another answer
             raise engine_error(self.status, body)
         if not self._complete:
             raise IncompleteReplyError

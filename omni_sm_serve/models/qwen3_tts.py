@@ -9,10 +9,6 @@ _CHECKPOINTS: dict[str, dict[str, Any]] = {
     "voice_design": {"voice_source": "description", "task_type": "VoiceDesign"},
     "base": {"voice_source": "clip"},
 }
-_LANGUAGES = {
-    "zh": "Chinese", "en": "English", "ja": "Japanese", "ko": "Korean", "de": "German",
-    "fr": "French", "ru": "Russian", "pt": "Portuguese", "es": "Spanish", "it": "Italian",
-}  # fmt: skip
 # A frame is 80 ms. The engine's file sends one frame and then 25, so a player runs dry after the first. With this ramp
 # each chunk is made while the earlier ones play, as long as a frame takes under 40 ms.
 _STREAMING = Streaming(
@@ -28,7 +24,8 @@ _NO_SUCH_VOICE = (
 
 
 def _read_config(config: Any) -> dict[str, Any]:
-    return {"sample_rate": 24_000, "languages": tuple(_LANGUAGES.items())} | _CHECKPOINTS.get(config.tts_model_type, {})
+    dialects = tuple(name.lower() for name in config.talker_config.codec_language_id or () if "_" in name)
+    return {"sample_rate": 24_000, "dialects": dialects} | _CHECKPOINTS.get(config.tts_model_type, {})
 
 
 FAMILY = Family(

@@ -111,7 +111,8 @@ _VIDEO: tuple[Body, ...] = ("video",)
 _BOTH: tuple[Body, ...] = ("edits", "video")
 _VIDEO_TOO_ON_SOCKETS: tuple[Body, ...] = ("video", "video socket")
 _VOICES: tuple[Body, ...] = ("voices",)
-_SPEECH: tuple[Body, ...] = ("speech", "speech batch", "chat")
+_ANY_SPEECH: tuple[Body, ...] = ("speech", "speech batch")
+_SPEECH: tuple[Body, ...] = (*_ANY_SPEECH, "chat")
 _OMNI_CHAT: tuple[Body, ...] = ("omni chat",)
 _DIFFUSION_CHAT: tuple[Body, ...] = ("diffusion chat",)
 _IMAGE_COUNTS = ("num_outputs_per_prompt", "num_images_per_prompt")
@@ -126,7 +127,7 @@ FIELDS: dict[str, Field] = {
     "model": Field(_BOTH, unlisted_in=_DIFFUSION_CHAT, varies_in_batch=True),
     "user": Field(_BOTH, unlisted_in=_DIFFUSION_CHAT, varies_in_batch=True),
     "lora": Field(_BOTH, part="json", varies_in_batch=True),
-    "seed": Field(_BOTH, type=Type.SEED, varies_in_batch=True),
+    "seed": Field(_BOTH, unlisted_in=("speech batch",), type=Type.SEED, varies_in_batch=True),
     "stream": Field(_EDITS, unlisted_in=("images", "diffusion chat"), schema={"type": "boolean", "default": False}),
     "return_stage_metrics": Field(_BOTH, unlisted_in=_OMNI_CHAT),
     **_rows("response_format output_format", Field(_EDITS, varies_in_batch=True)),
@@ -179,15 +180,15 @@ FIELDS: dict[str, Field] = {
     "ref_audio": Field(_SPEECH, unlisted_in=_OMNI_CHAT, media=Role.AUDIO, for_cloning=True),
     "ref_audio_2": Field(_SPEECH, media=Role.AUDIO, keeps_one_piece=True),
     **_rows("max_new_tokens duration_seconds word_timestamps", Field(keeps_one_piece=True)),
-    "split": Field(unlisted_in=("speech",), schema={"type": "boolean", "default": True}),
-    "sample_rate": Field(unlisted_in=("speech",), schema={"type": "integer"}),
+    "split": Field(unlisted_in=_ANY_SPEECH, schema={"type": "boolean", "default": True}),
+    "sample_rate": Field(unlisted_in=_ANY_SPEECH, schema={"type": "integer"}),
     "ref_text": Field(_VOICES, for_cloning=True, max_chars=limits.TRANSCRIPT_CHARS),
     "speaker_embedding": Field(_VOICES, for_cloning=True),
     **_rows("text instruct ambient_sound", Field(is_prompt=True)),
     "task_type": Field(max_chars=limits.LABEL_CHARS),
     "overwrite": Field(unlisted_in=_VOICES, schema={"type": "boolean", "default": False}),
     **_rows("x_vector_only_mode ref_audio_codes", Field(for_cloning=True)),
-    "speaker": Field(unlisted_in=("speech", "speech batch", "omni chat"), max_chars=limits.LABEL_CHARS),
+    "speaker": Field(unlisted_in=_OMNI_CHAT, max_chars=limits.LABEL_CHARS),
     "references": Field(unlisted_in=("speech",)),
     "audio_sample": Field(_VOICES, part="file", media=Role.AUDIO),
     **_rows("name consent speaker_description", Field(_VOICES, max_chars=limits.LABEL_CHARS)),

@@ -201,13 +201,9 @@ _DUPLEX = Dialogue(
     ("response.create", "input.commit", "input_audio_buffer.commit"),
     ("response.done", "response.listen", "response.audio.done", "response.output_audio.done", "transcription.done"),
 )
+SPEECH_SOCKET = Route("/v1/audio/speech/stream", body="speech", makes="audio")
 SOCKETS = (
-    Route(
-        "/v1/audio/speech/stream",
-        body="speech",
-        makes="audio",
-        dialogue=Dialogue(("input.done",), ("session.done",), one_each=True),
-    ),
+    SPEECH_SOCKET,
     Route("/v1/realtime", dialogue=_DUPLEX),
     Route(
         "/v1/realtime/video",

@@ -49,6 +49,11 @@ class Repeated(list[Any]):
     """Holds the values of a form field that came, or must go, as several parts."""
 
 
+def as_text(value: str | Blob) -> str:
+    """Returns a string's text, which is a Blob if it is long and looks like base64."""
+    return b"".join(value.pieces()).decode() if isinstance(value, Blob) else value
+
+
 def each(value: Any) -> list[Any]:
     """Returns a field's values as a list, whether it has none, one or several."""
     return value if isinstance(value, list) else [] if value is None else [value]

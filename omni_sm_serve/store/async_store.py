@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import copy
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 from omni_sm_serve import store
-from omni_sm_serve.concurrency import on_store
+from omni_sm_serve.concurrency import gather_or_cancel, on_store
 from omni_sm_serve.errors import BadGatewayError, BucketRefusalError, DeadlineError
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import limits
@@ -132,13 +132,3 @@ async def with_retries(attempt: Callable[[], Awaitable[T]]) -> T:
             if isinstance(error, BucketRefusalError) or time.monotonic() > deadline:
                 raise
         await asyncio.sleep(RETRY_SECONDS)
-
-
-async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Runs the coroutines concurrently. The first error cancels the others, and is raised without a group."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(coroutine) for coroutine in coroutines]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [task.result() for task in tasks]

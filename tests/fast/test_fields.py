@@ -75,7 +75,9 @@ def test_language_model_keeps_its_nulls_and_batch_items_are_looked_at(start, eng
     engine.profile = AUTOREGRESSIVE
     client, body = start(), {"messages": [], "max_tokens": None, "n": 2, "modalities": ["text"]}
     assert (client.invoke(CHAT, body, attributes="strict=true").status_code, engine.last.fields) == (200, body)
-    assert client.invoke(BATCH, {"items": [{"input": "a", "seed": 1}]}).headers[ATTRIBUTES] == "ignored=items.seed"
+    reply = client.invoke(BATCH, {"items": [{"input": "a", "seed": 1, "pitch": 2}]})
+    assert (reply.headers[ATTRIBUTES], reply.json()["ignored_fields"]) == ("ignored=items.pitch", ["items.pitch"])
+    assert engine.last.fields == {"input": "a", "seed": 1, "response_format": "wav"}
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,7 @@ def test_pixels_are_counted_before_they_are_decoded(client):
 def test_clip_reaches_the_engine_as_a_plain_data_url(start, engine, written):
     engine.profile = replace(ALL_ROUND, kind="autoregressive")
     start().invoke(f"{SPEECH}/batch", {"items": [{"input": "Hi.", "ref_audio": written(wav())}]})
-    assert engine.last.fields["items"][0]["ref_audio"] == data_url(wav(), "audio/wav")
+    assert engine.last.fields["ref_audio"] == data_url(wav(), "audio/wav")
 
 
 def test_voice_sample_becomes_a_wav_with_the_same_sound(client, engine):

@@ -1,4 +1,3 @@
-import json
 import uuid
 
 import boto3
@@ -9,6 +8,7 @@ from starlette.responses import JSONResponse, Response
 from tests.support.fake_engine import FakeEngine
 from tests.support.media import b64, data_url, png, wav
 from tests.support.servers import error_of, run_app
+from tests.support.speech import say
 
 SYNC, IMAGES, SPEECH = "/v1/videos/sync", "/v1/images/generations", "/v1/audio/speech"
 
@@ -48,8 +48,8 @@ def test_reference_works_in_any_media_field(start, engine, s3):
     client.invoke(None, {"messages": [{"content": [{"type": "image_url", "image_url": {"url": large_uri}}]}]})
     assert engine.last.fields["messages"][0]["content"][0]["image_url"]["url"] == data_url(large)
     with client.socket(f"{SPEECH}/stream") as websocket:
-        websocket.send(json.dumps({"type": "session.config", "ref_audio": voice}))
-        assert json.loads(websocket.recv(10))["ref_audio"] == data_url(wav(), "audio/wav")
+        say(websocket, {"ref_audio": voice}, "Hi.")
+    assert engine.last.fields["ref_audio"] == data_url(wav(), "audio/wav")
 
 
 def test_output_stores_the_result(start, engine, s3):

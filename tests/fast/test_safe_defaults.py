@@ -21,7 +21,7 @@ from tests.support.adapters import write_adapter
 from tests.support.fake_engine import AUTOREGRESSIVE, KNOWN, FakeEngine, opened
 from tests.support.media import b64, png, wav
 from tests.support.sagemaker import BUCKET
-from tests.support.servers import ATTRIBUTES, Client, closing_of, error_of, run_app, wait_until
+from tests.support.servers import ATTRIBUTES, Client, error_of, run_app, wait_until
 
 IMAGES, EDITS, SYNC, JOBS = "/v1/images/generations", "/v1/images/edits", "/v1/videos/sync", "/v1/videos"
 SPEECH, VOICES, CHAT = "/v1/audio/speech", "/v1/audio/voices", "/v1/chat/completions"
@@ -56,14 +56,6 @@ def test_media_in_a_conversation_does_not_count_as_text(start, engine):
     engine.profile, sound = AUTOREGRESSIVE, b64(wav(30))
     parts = [{"type": "input_audio", "input_audio": {"data": sound}}, {"type": "text", "text": "a " * 400_000}]
     assert start().invoke(CHAT, {"messages": [{"role": "user", "content": parts}]}).status_code == 200
-
-
-def test_utterance_on_a_socket_is_bounded_over_all_of_its_messages(client):
-    with client.socket(f"{SPEECH}/stream") as websocket:
-        for kind in ("input.text", "input.done", "input.text", "input.text"):
-            websocket.send(json.dumps({"type": kind, "text": "a " * 10_000}))
-        _, code, reason = closing_of(websocket)
-    assert (code, "40,000 characters" in reason) == (1009, True)
 
 
 @pytest.mark.parametrize("route", [SYNC, JOBS])
@@ -134,17 +126,9 @@ def test_ignored_fields_are_in_a_json_reply_too(start, engine):
 
 @pytest.mark.parametrize(("rate", "stated"), [(22050, "; rate=22050"), (None, "")])
 def test_raw_audio_states_its_rate_only_if_that_is_known(start, engine, rate, stated):
-    async def speak(websocket):
-        await websocket.receive()
-        await websocket.send_json({"type": "audio.start", "format": "pcm", "sample_rate": 24000})
-
     engine.profile = replace(SPEAKER, abilities=Abilities(sample_rate=rate))
     engine.reply(SPEECH, Response(b"\0\0", media_type="audio/pcm"))
-    engine.handlers[f"{SPEECH}/stream"], client = speak, start()
-    assert client.invoke(SPEECH, {"input": "Hi."}).headers["content-type"] == f"audio/pcm{stated}"
-    with client.socket(f"{SPEECH}/stream") as websocket:
-        websocket.send('{"type": "session.config"}')
-        assert json.loads(websocket.recv(10)).get("sample_rate") == rate
+    assert start().invoke(SPEECH, {"input": "Hi."}).headers["content-type"] == f"audio/pcm{stated}"
 
 
 def test_rate_is_learned_from_the_warm_up(start, engine):

@@ -7,7 +7,7 @@ import pytest
 from omni_sm_serve.gateway.websocket import idle
 from tests.support.servers import closing_of, wait_until
 
-SPEECH, VIDEO, OPENPI = "/v1/audio/speech/stream", "/v1/realtime/video", "/v1/realtime/robot/openpi"
+CHAT, VIDEO, OPENPI = "/v1/video/chat/stream", "/v1/realtime/video", "/v1/realtime/robot/openpi"
 
 
 def test_unlisted_paths_are_closed_with_a_reason_and_no_frame(client, engine):
@@ -23,13 +23,13 @@ def test_allowlist_can_be_replaced(start):
     with client.socket("/custom") as websocket:
         websocket.send("hello")
         assert websocket.recv(10) == "hello"
-    with client.socket(SPEECH) as websocket:
+    with client.socket(CHAT) as websocket:
         assert closing_of(websocket)[1] == 1008
 
 
 def test_binary_json_goes_on_as_text_and_nothing_else_is_touched(client):
     config = '{"type":"session.config","voice":"海"}'
-    with client.socket(SPEECH) as websocket:
+    with client.socket(CHAT) as websocket:
         for sent, expected in [
             (config.encode(), config),
             (config, config),
@@ -98,7 +98,7 @@ def test_refused_messages_never_reach_the_engine(start, engine):
     client = start(SM_VLLM_ENABLE_LORA="true", SM_VLLM_ALLOWED_MEDIA_DOMAINS="media.example")
     start_with = '{"type": "session.start", %s}'
     cases = [
-        (SPEECH, '{"type": "session.config", "model": "ink"}', "ignore an adapter"),
+        ("/v1/audio/speech/stream", '{"type": "session.config", "model": "ink"}', "ignore an adapter"),
         ("/v1/realtime", '{"type": "session.update", "session": {"model": "ink"}}', "ignore an adapter"),
         (VIDEO, '{"type": "session.interaction", "lora": "ink"}', "only in session.start"),
         (VIDEO, start_with % '"lora": "nope"', "Unknown adapter"),
@@ -128,7 +128,7 @@ def test_message_size_is_limited(client, monkeypatch):
 
 def test_silent_socket_is_closed_at_both_ends_with_the_reason(start, engine):
     client = start(OMNI_SM_SOCKET_IDLE_TIMEOUT="0.2")
-    with client.socket(SPEECH, ping_interval=0.02) as websocket:
+    with client.socket(CHAT, ping_interval=0.02) as websocket:
         assert closing_of(websocket) == ([], 1008, "Idle for 0.2 s (OMNI_SM_SOCKET_IDLE_TIMEOUT).")
     assert wait_until(lambda: engine.frames)
     wait_until(lambda: client.metric("omni_sm_open_sockets") == 0)
@@ -137,9 +137,8 @@ def test_silent_socket_is_closed_at_both_ends_with_the_reason(start, engine):
 @pytest.mark.parametrize(
     ("path", "questions", "early", "last"),
     [
-        (SPEECH, ["input.done", "input.done"], "session.done", "session.done"),
         (VIDEO, ["session.start"], "error", "session.done"),
-        ("/v1/video/chat/stream", ["video.query"], "response.text.done", "response.audio.done"),
+        (CHAT, ["video.query"], "response.text.done", "response.audio.done"),
         ("/v1/realtime", ["input_audio_buffer.commit"], "transcription.delta", "response.audio.done"),
         ("/v1/duplex", ["input.commit", "response.create"], "response.created", "response.listen"),
         (OPENPI, ["observation", "observation"], "action", "action"),
@@ -164,8 +163,8 @@ def test_socket_is_not_idle_while_the_engine_works(start, engine, path, question
 
 def test_an_answer_is_not_awaited_for_ever(start, monkeypatch):
     monkeypatch.setattr(idle, "OWED_SECONDS", 0.1)
-    with start(OMNI_SM_SOCKET_IDLE_TIMEOUT="0.1").socket(SPEECH) as websocket:
-        websocket.send('{"type":"input.done"}')
+    with start(OMNI_SM_SOCKET_IDLE_TIMEOUT="0.1").socket(CHAT) as websocket:
+        websocket.send('{"type":"video.query"}')
         assert closing_of(websocket)[1] == 1008
 
 
@@ -180,8 +179,8 @@ def test_messages_either_way_keep_a_socket_open(start, engine, talker):
                 await websocket.receive()
         await websocket.close(4000)
 
-    engine.handlers[SPEECH] = handler
-    with start(OMNI_SM_SOCKET_IDLE_TIMEOUT="0.4").socket(SPEECH) as websocket:
+    engine.handlers[CHAT] = handler
+    with start(OMNI_SM_SOCKET_IDLE_TIMEOUT="0.4").socket(CHAT) as websocket:
         for _ in range(12 if talker == "caller" else 0):
             time.sleep(0.05)
             websocket.send(b"audio")
@@ -189,7 +188,7 @@ def test_messages_either_way_keep_a_socket_open(start, engine, talker):
 
 
 def test_idle_timeout_of_zero_is_no_limit(start):
-    with start(OMNI_SM_SOCKET_IDLE_TIMEOUT="0").socket(SPEECH) as websocket:
+    with start(OMNI_SM_SOCKET_IDLE_TIMEOUT="0").socket(CHAT) as websocket:
         time.sleep(0.1)
         websocket.send("still there")
         assert websocket.recv(10) == "still there"

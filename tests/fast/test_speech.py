@@ -1,7 +1,6 @@
 """What the gateway does for speech and other autoregressive requests."""
 
 import base64
-import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,11 +9,14 @@ import pytest
 from starlette.responses import JSONResponse, StreamingResponse
 
 from omni_sm_serve.engine.causes import Causes
+from omni_sm_serve.engine_info import Abilities
+from omni_sm_serve.gateway.request import languages
 from omni_sm_serve.gateway.upstream import health
-from omni_sm_serve.models import qwen3_tts
+from omni_sm_serve.models import omnivoice, qwen3_tts
 from tests.support.fake_engine import AUTOREGRESSIVE
 from tests.support.media import data_url, sound_of, wav
 from tests.support.servers import error_of, wait_until
+from tests.support.speech import say
 
 SPEECH, CHAT = "/v1/audio/speech", "/v1/chat/completions"
 TTS = replace(AUTOREGRESSIVE, main_route=SPEECH, stages=2, takes_named_adapters=False)
@@ -26,27 +28,64 @@ CLIP = {"ref_audio": data_url(wav(0.01), "audio/wav")}
     [
         ({"voice": "alloy", **CLIP}, CLIP),
         ({"speaker": {"id": "a"}, **CLIP}, CLIP),
-        ({"voice": "ryan", "items": [], "speaker_embedding": [1]}, {"items": [], "speaker_embedding": [1]}),
+        ({"voice": "ryan", "speaker_embedding": [1]}, {"speaker_embedding": [1]}),
         ({"voice": "ryan", "ref_audio": ""}, None),
         ({"voice": "ryan", "task_type": "CustomVoice", **CLIP}, None),
     ],
 )
 def test_a_clip_decides_the_voice_by_either_door(client, engine, sent, passed):
-    client.invoke(SPEECH, sent)
+    own = {"input": "Hi.", "response_format": "wav"}
+    client.invoke(SPEECH, sent | own)
     with client.socket(f"{SPEECH}/stream") as websocket:
-        websocket.send(json.dumps(sent))
-        assert json.loads(websocket.recv(10)) == engine.seen[0].fields == (passed or sent)
+        say(websocket, sent, "Hi.")
+    assert [seen.fields for seen in engine.seen] == [(passed or sent) | own] * 2
 
 
-def test_batch_items_without_a_clip_keep_their_voice(client, engine):
-    client.invoke(f"{SPEECH}/batch", {"voice": "ana", "items": [CLIP, {"voice": None}, {"speaker": "bo"}]})
-    assert engine.last.fields == {"items": [CLIP, {"voice": "ana"}, {"speaker": "bo"}]}
-    client.invoke(f"{SPEECH}/batch", {**CLIP, "items": [{"voice": "bo", "ref_audio": None}]})
-    assert engine.last.fields == {**CLIP, "items": [{}]}
+@pytest.mark.parametrize(
+    ("batch", "item", "passed"),
+    [
+        ({"voice": "ana"}, CLIP, CLIP),
+        ({"voice": "ana"}, {"voice": None}, {"voice": "ana"}),
+        ({"voice": "ana"}, {"speaker": "bo"}, {"voice": "bo"}),
+        (CLIP, {"voice": "bo", "ref_audio": None}, CLIP),
+        ({"language": "de"}, {"language": "Auto"}, {}),
+    ],
+)
+def test_batch_item_inherits_what_it_does_not_set(client, engine, batch, item, passed):
+    client.invoke(f"{SPEECH}/batch", batch | {"items": [item | {"input": "Hi."}]})
+    assert engine.last.fields == passed | {"input": "Hi.", "response_format": "wav"}
+
+
+@pytest.mark.parametrize(
+    ("given", "name", "code"),
+    [
+        *((given, "English", "en") for given in ("en", "EN_us", " english ", "eng", "en-Latn-GB")),
+        *((given, "Chinese", "zh") for given in ("zh-Hant-TW", "Mandarin", "cmn")),
+        ("ger", "German", "de"),
+        ("el-GR", "Greek", "el"),
+        ("Cantonese", "Cantonese", "yue"),
+        ("Swahili", "Swahili", "sw"),
+        ("ar-EG", "Arabic", "arb"),
+        ("Auto", None, None),
+    ],
+)
+def test_language_is_written_as_the_model_wants_it(given, name, code):
+    by_code = omnivoice.FAMILY.read_pipeline(SimpleNamespace(sample_rate=1))
+    assert [languages.for_model(given, Abilities(**own)) for own in ({}, by_code)] == [name, code]
+
+
+def test_nonsense_is_no_language_but_a_dialect_of_the_model_is(start, engine):
+    engine.profile = checkpoint("custom_voice")
+    client = start()
+    for given in ("Klingon", "tlh", "Englsh", "xx", "en-", "<|lang_end|>"):
+        assert "not a known language" in error_of(client.invoke(SPEECH, {"input": "Hi.", "language": given}), 400)
+    client.invoke(SPEECH, {"input": "Hi.", "language": "Beijing_Dialect"})
+    assert [seen.fields["language"] for seen in engine.seen] == ["beijing_dialect"]
 
 
 def checkpoint(variant):
-    found = qwen3_tts.FAMILY.read_config(SimpleNamespace(tts_model_type=variant))
+    talker = SimpleNamespace(codec_language_id={"english": 1, "beijing_dialect": 2})
+    found = qwen3_tts.FAMILY.read_config(SimpleNamespace(tts_model_type=variant, talker_config=talker))
     return replace(TTS, abilities=replace(TTS.abilities, **found))
 
 

@@ -6,7 +6,6 @@ import io
 import json
 import re
 import threading
-import wave
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -22,48 +21,16 @@ from omni_sm_serve.engine_info import Abilities
 from omni_sm_serve.errors import InvocationError
 from omni_sm_serve.gateway.speech import splitting
 from omni_sm_serve.protocol import limits
-from tests.support.fake_engine import AUTOREGRESSIVE, opened
+from tests.support.fake_engine import opened
 from tests.support.media import b64
 from tests.support.sagemaker import BUCKET
 from tests.support.servers import error_of, wait_until
-
-SPEECH, VOICES, RATE = "/v1/audio/speech", "/v1/audio/voices", 24000
-ABILITIES = Abilities(("audio",), voice_source="built_in", languages=(("en", "English"), ("de", "German")))
-CHAPTER = " ".join(f"Sentence {number} goes on for a while, and then it has come to its end." for number in range(30))
-
-
-def tone(text):
-    """Returns half a second at a pitch that tells the text's first number. It ends far from zero."""
-    pitch = 200 + 50 * int(next(iter(re.findall(r"\d+", text)), 4))
-    return (9000 * np.cos(2 * np.pi * pitch * np.arange(RATE // 2) / RATE)).astype("<i2").tobytes()
-
-
-def as_wav(pcm):
-    with wave.open(buffer := io.BytesIO(), "wb") as file:
-        file.setparams((1, 2, RATE, 0, "NONE", ""))
-        file.writeframes(pcm)
-    return buffer.getvalue()
-
-
-def event(kind, **fields):
-    name = f"speech.audio.{kind}"
-    return f"event: {name}\ndata: {json.dumps({'type': name, **fields}, separators=',:')}\n\n"
-
-
-async def speak(request, seen):
-    pcm = tone(seen.fields["input"])
-    if seen.fields.get("stream_format") != "sse":
-        return Response(as_wav(pcm), media_type="audio/wav", headers={"X-VLLM-OMNI-OUTPUT-TOKENS": "5"})
-    header = b"RIFF\xff\xff\xff\xff" + as_wav(b"")[8:40] + b"\xff" * 4
-    events = [event("delta", audio=b64(part)) for part in (header, pcm[:4000], pcm[4000:])]
-    text, done = "".join(events), event("done", usage={"output_tokens": 5, "input_token_details": {"text_tokens": 5}})
-    chunks = [text[at : at + 999] for at in range(0, len(text), 999)]
-    return StreamingResponse([*chunks, done], media_type="text/event-stream")
+from tests.support.speech import CHAPTER, RATE, SPEAKER, SPEECH, VOICES, as_wav, decoded, event, pitch_of, speak, tone
 
 
 @pytest.fixture(autouse=True)
 def speaker(engine):
-    engine.profile = replace(AUTOREGRESSIVE, main_route=SPEECH, abilities=ABILITIES)
+    engine.profile = SPEAKER
     engine.handlers[SPEECH] = speak
 
 
@@ -74,17 +41,6 @@ def audio_of(reply):
     *deltas, done = map(json.loads, re.findall(r"^data: (.*)", reply.text, re.MULTILINE))
     assert done["type"] == "speech.audio.done"
     return b"".join(base64.b64decode(delta["audio"]) for delta in deltas)
-
-
-def decoded(data, raw=None, rate=None):
-    with av.open(io.BytesIO(data), format=raw, options={"sample_rate": str(rate)} if raw else {}) as container:
-        resampler = av.AudioResampler("flt")
-        frames = [out for frame in container.decode(audio=0) for out in resampler.resample(frame)]
-    return frames[0].sample_rate, np.concatenate([frame.to_ndarray()[0] for frame in frames])
-
-
-def pitch_of(samples, rate):
-    return np.abs(np.fft.rfft(samples)).argmax() * rate / len(samples)
 
 
 @given(st.lists(st.sampled_from(["Dr. No left. ", "word ", "好", "。", ", ", "\n\n", "x" * 300, "... "]), max_size=300))
@@ -117,8 +73,8 @@ def test_text_without_a_full_stop_is_split_too(text):
 
 
 def test_splitting_reads_a_text_without_words_a_few_times_at_most(monkeypatch):
-    read, has_words = [], splitting._has_words
-    monkeypatch.setattr(splitting, "_has_words", lambda text: read.append(len(text)) or has_words(text))
+    read, has_words = [], splitting.has_words
+    monkeypatch.setattr(splitting, "has_words", lambda text: read.append(len(text)) or has_words(text))
     text = "-\n\n" * 3000
     assert (splitting.pieces_of(text), sum(read) <= 3 * len(text)) == ([text], True)
 
@@ -137,7 +93,7 @@ def test_chapter_is_spoken_in_order_in_one_voice_and_without_clicks(client, engi
     pieces = samples.reshape(len(texts), RATE // 2)
     expected = [np.frombuffer(tone(text), "<i2")[120:-120] for text in texts]
     assert np.array_equal(pieces[:, 120:-120] * 32768, expected)
-    assert np.abs([*pieces[:-1, -1], *pieces[1:, 0]]).max() < 0.005
+    assert np.array_equal(pieces[:-1, -1], pieces[1:, 0])
 
 
 @pytest.mark.parametrize(
@@ -344,6 +300,51 @@ def test_piece_that_reaches_the_models_limit_is_tried_in_halves_and_is_then_an_e
         assert ("".join(sorted(spoken, key=text.index)), len(reply.content)) == (text, 44 + len(spoken) * RATE)
     else:
         assert "would be cut" in error_of(reply, 502)
+
+
+@pytest.mark.parametrize("how", [{}, {"stream_format": "audio"}])
+def test_short_text_that_reaches_the_models_limit_is_tried_in_halves_too(client, engine, how):
+    async def limited(request, seen):
+        if len(seen.fields["input"]) > 20:
+            return JSONResponse({"error": {"message": "Qwen3-TTS did not emit codec EOS before"}}, 500)
+        return await speak(request, seen)
+
+    engine.handlers[SPEECH] = limited
+    audio = audio_of(client.invoke(SPEECH, {"input": "Sentence 1. Sentence 2.", "response_format": "pcm", **how}))
+    assert (audio[:RATE], audio[-1000:]) == (tone("1"), tone("2")[-1000:])
+
+
+def test_batch_items_have_every_length_and_format_and_fail_alone(client, engine):
+    async def picky(request, seen):
+        return JSONResponse({"detail": "No."}, 400) if seen.fields["input"] == "No." else await speak(request, seen)
+
+    engine.handlers[SPEECH] = picky
+    items = [{"input": CHAPTER}, {"input": "No."}, {"input": "1", "response_format": "ulaw", "max_new_tokens": 5}]
+    reply = client.invoke(f"{SPEECH}/batch", {"seed": 3, "items": items}).json()
+    chapter, refused, cut = reply["results"]
+    assert (reply["total"], reply["succeeded"], reply["failed"]) == (3, 2, 1)
+    assert base64.b64decode(chapter["audio_data"]) == client.invoke(SPEECH, {"input": CHAPTER, "seed": 3}).content
+    assert (chapter["usage"], "truncated" in chapter) == ({"output_tokens": 50}, False)
+    assert refused == {"index": 1, "status": "error", "error": "No."}
+    assert (len(base64.b64decode(cut["audio_data"])), cut["truncated"]) == (4000, True)
+    assert {seen.fields["seed"] for seen in engine.seen} == {3}
+
+
+@pytest.mark.parametrize(
+    ("items", "said"),
+    [
+        *((items, "1 to 32") for items in (None, [], "Hi.", [{"input": "Hi."}] * 33)),
+        *(([{"input": "Hi."}, item], "Item 1: An item is") for item in ("Hi.", {}, {"input": 5})),
+        ([{"input": "Hi.", "response_format": "wma"}], "Item 0: response_format"),
+    ],
+)
+def test_bad_batch_is_refused_before_the_engine(client, engine, items, said):
+    assert (said in error_of(client.invoke(f"{SPEECH}/batch", {"items": items}), 400), engine.seen) == (True, [])
+
+
+def test_unknown_model_fails_a_whole_batch(client, engine):
+    engine.reply(SPEECH, JSONResponse({"detail": "No such model."}, 404))
+    assert "No such" in error_of(client.invoke(f"{SPEECH}/batch", {"model": "x", "items": [{"input": "a"}] * 2}), 404)
 
 
 def test_piece_that_fails_ends_the_reply_with_an_error_in_every_mode(client, engine):

@@ -28,6 +28,7 @@ from tests.support.media import png
 from tests.support.servers import error_of, run_app, wait_until
 
 IMAGES, SYNC, SPEECH_SOCKET = "/v1/images/generations", "/v1/videos/sync", "/v1/audio/speech/stream"
+CHAT_SOCKET = "/v1/video/chat/stream"
 STALLED, QUICK = {"input_reference": "s3://bucket/stalled"}, {"input_reference": "s3://bucket/quick"}
 
 
@@ -104,27 +105,29 @@ def test_stalled_transfer_ends_at_its_deadline(start, engine, store, monkeypatch
     assert "Could not write" in error_of(client.invoke(SYNC, {}, attributes="output=s3://bucket/stalled"), 504)
 
 
-def test_caller_who_left_during_a_fetch_never_reaches_the_engine(start, engine, store):
+@pytest.mark.parametrize("path", [SPEECH_SOCKET, CHAT_SOCKET])
+def test_caller_who_left_during_a_fetch_never_reaches_the_engine(start, engine, store, path):
     client = start(OMNI_SM_S3_PREFIXES="s3://bucket")
     body = json.dumps(STALLED).encode()
     with begin_upload(client, len(body), 0) as connection:
         connection.sendall(body)
         wait_until(lambda: store.seen)
-    with client.socket(SPEECH_SOCKET) as websocket:
+    with client.socket(path) as websocket:
         websocket.send(json.dumps({"type": "session.config", "ref_audio": "s3://bucket/stalled"}))
         wait_until(lambda: len(store.seen) == 2)
         websocket.send('{"type": "input.text", "text": "Hello."}')
         websocket.send('{"type": "input.done"}')
     wait_until(lambda: client.metric("omni_sm_requests_total", status="499") == 1)
-    assert wait_until(lambda: engine.frames) == [(1000, "")]
+    wait_until(lambda: client.metric("omni_sm_open_sockets") == 0)
     store.flowing.set()
     assert client.invoke(SYNC, QUICK).status_code == 200
-    assert [seen.method for seen in engine.seen] == ["WS", "POST"]
+    assert [seen.path for seen in engine.seen if seen.method == "POST"] == [SYNC]
+    assert all(frame == (1000, "") for frame in engine.frames)
     assert client.metric("omni_sm_queue_bytes") == 0
 
 
 def test_messages_that_arrive_during_a_fetch_keep_their_order(start, store):
-    with start(OMNI_SM_S3_PREFIXES="s3://bucket").socket(SPEECH_SOCKET) as websocket:
+    with start(OMNI_SM_S3_PREFIXES="s3://bucket").socket(CHAT_SOCKET) as websocket:
         websocket.send(json.dumps({"type": "session.config", "ref_audio": "s3://bucket/stalled"}))
         for index in range(5):
             websocket.send(json.dumps({"type": index, "data": "a" * 400_000}))

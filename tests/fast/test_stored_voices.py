@@ -10,7 +10,8 @@ from omni_sm_serve.gateway.voices import engine_cache
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.store import async_store, open_store, records
 from tests.support.media import b64, wav
-from tests.support.servers import closing_of, error_of, wait_until
+from tests.support.servers import error_of, wait_until
+from tests.support.speech import say
 from tests.support.stateful_engine import SPEECH, VOICES, SpeechEngine
 
 OLD, NEW = wav(1, 8000), wav(1.5, 8000)
@@ -88,98 +89,24 @@ def test_refused_upload_replaces_nothing(instance, location):
 
 def test_each_item_of_a_batch_gets_its_voice(pair):
     upload(pair[0], "anna"), upload(pair[0], "bo", NEW)
-    batch = {"voice": "anna", "items": [{"input": "a"}, {"input": "b", "voice": "bo"}, {"input": "c", "voice": "ryan"}]}
+    batch = {"voice": "anna", "items": [{"input": "a"}, {"input": "b", "voice": "bo"}]}
     results = pair[1].invoke(f"{SPEECH}/batch", batch).json()["results"]
-    assert [result["size"] for result in results] == [len(OLD), len(NEW), len(b"Ryan")]
+    assert [result["audio_data"] for result in results] == [b64(OLD), b64(NEW)]
 
 
-def test_open_socket_follows_its_voice_from_the_next_utterance(pair, soon_stale):
+def test_open_socket_follows_its_voice_from_the_next_sentence(pair, soon_stale):
     one, other = pair
-    upload(one, "anna")
     with other.socket(f"{SPEECH}/stream") as websocket:
-
-        def say():
-            time.sleep(FRESH_SECONDS)
-            websocket.send('{"type": "input.text", "text": ""}')  # as a chat stream begins
-            websocket.send('{"type": "input.text", "text": "Hi."}')
-            websocket.send('{"type": "input.done"}')
-
-        websocket.send('{"type": "session.config", "voice": "Anna"}')
-        say()
-        assert websocket.recv(10) == OLD
+        assert "Invalid voice" in say(websocket, {"voice": {"id": "Anna"}}, "Hi.")[0][1]["message"]
+        upload(one, "anna")
+        assert say(websocket, "Hi.")[1] == OLD
         upload(one, "anna", NEW, overwrite=True)
-        say()
-        assert websocket.recv(10) == NEW
+        time.sleep(FRESH_SECONDS)
+        assert say(websocket, "Hi.")[1] == NEW
         delete(one, "anna")
         time.sleep(FRESH_SECONDS)
-        websocket.send('{"type": "input.text", "text": "Hi."}')
-        assert closing_of(websocket)[1:] == (1008, "The voice 'Anna' has been deleted.")
-    wait_until(lambda: list(other.engine.voices) == ["ryan"])
-
-
-def test_voice_that_is_deleted_within_an_utterance_does_not_speak_it(instance, tmp_path):
-    client = instance(SpeechEngine, str(tmp_path))
-    upload(client, "anna")
-    with client.socket(f"{SPEECH}/stream") as websocket:
-        websocket.send('{"type": "session.config", "voice": "anna"}')
-        websocket.send('{"type": "input.text", "text": "Hi."}')
-        time.sleep(0.1)
-        delete(client, "anna")
-        websocket.send('{"type": "input.done"}')
-        assert closing_of(websocket)[1:] == (1008, "The voice 'anna' has been deleted.")
-
-
-def test_refused_text_leaves_the_name_of_a_voice_that_is_still_to_come(instance, tmp_path):
-    client = instance(SpeechEngine, str(tmp_path))
-    with client.socket(f"{SPEECH}/stream") as websocket:
-        websocket.send('{"type": "session.config", "voice": "late"}')
-        websocket.send('{"type": "input.text", "text": 42}')
-        assert "requires a string" in websocket.recv(10)
-        upload(client, "late")
-        websocket.send('{"type": "input.text", "text": "Hi."}')
-        websocket.send('{"type": "input.done"}')
-        assert websocket.recv(10) == OLD
-
-
-def test_refused_configuration_does_not_come_back_with_its_voice(instance, tmp_path):
-    client = instance(SpeechEngine, str(tmp_path))
-    with client.socket(f"{SPEECH}/stream") as websocket:
-        websocket.send('{"type": "session.config", "voice": "ryan"}')
-        websocket.send('{"type": "input.text", "text": "Hi."}')
-        websocket.send('{"type": "session.config", "voice": "late"}')
-        assert "cannot be applied" in websocket.recv(10)
-        upload(client, "late")
-        for _ in range(2):
-            websocket.send('{"type": "input.done"}')
-            assert websocket.recv(10) == b"Ryan"
-            websocket.send('{"type": "input.text", "text": "Hi."}')
-
-
-@pytest.mark.parametrize(
-    "message",
-    [
-        {"type": "session.config", "voice": "ryan", "speed": 99},
-        {"type": "session.config", "voice": "ryan", "speed": [None] * 20_000},
-        {"type": "input.text", "text": 42},
-    ],
-)
-def test_socket_finds_a_voice_that_came_later_and_ends_when_its_voice_is_in_doubt(instance, tmp_path, message):
-    one, other = instance(SpeechEngine, str(tmp_path)), instance(SpeechEngine, str(tmp_path))
-    with other.socket(f"{SPEECH}/stream") as websocket:
-        websocket.send(json.dumps(message))
-        refusal = websocket.recv(10)
-        websocket.send('{"type": "session.config", "voice": "anna"}')
-        time.sleep(0.1)
-        upload(one, "anna")
-        websocket.send('{"type": "input.text", "text": "Hi."}')
-        websocket.send('{"type": "input.done"}')
-        assert websocket.recv(10) == OLD
-        websocket.send(json.dumps(message))
-        assert (json.loads(refusal)["type"], websocket.recv(10)) == ("error", refusal)
-        assert closing_of(websocket)[1:] == (
-            1008,
-            "The engine refused a message, and may now use the wrong voice. Open a new socket.",
-        )
+        assert say(websocket, "Hi.")[1] == b""
+        wait_until(lambda: list(other.engine.voices) == ["ryan"])
 
 
 def test_callers_neither_see_nor_use_the_names_of_copies(instance, tmp_path):
@@ -188,11 +115,9 @@ def test_callers_neither_see_nor_use_the_names_of_copies(instance, tmp_path):
     said = "Invalid voice 'bo'. GET /v1/audio/voices lists the voices."
     assert error_of(speak(client, "bo"), 400) == said
     batch = {"items": [{"input": "a", "voice": "anna"}, {"input": "b", "voice": "bo"}]}
-    assert client.invoke(f"{SPEECH}/batch", batch).json()["results"] == [{"size": len(OLD)}, {"error": said}]
+    assert [item.get("error") for item in client.invoke(f"{SPEECH}/batch", batch).json()["results"]] == [None, said]
     with client.socket(f"{SPEECH}/stream") as websocket:
-        websocket.send('{"type": "session.config", "voice": "bo"}')
-        websocket.send('{"type": "input.done"}')
-        assert json.loads(websocket.recv(10)) == {"type": "error", "message": said}
+        assert say(websocket, {"voice": "bo"}, "Hi.")[0][1]["message"].endswith(said)
     assert "Unknown voice" in error_of(speak(client, list(client.engine.voices)[1].upper()), 400)
 
 

@@ -14,12 +14,14 @@ from omni_sm_serve.gateway.speech.splitting import pieces_of
 from tests.support.media import data_url, sound_of, wav
 from tests.support.sagemaker import local_sagemaker, runtime_client
 from tests.support.servers import Client, error_of, wait_until
+from tests.support.speech import read_until, say, send
 from tests.support.tiers import on
 
 SPEECH, VOICES = "/v1/audio/speech", "/v1/audio/voices"
 FRAME_BYTES = 2 * 1920
 HELLO = {"input": "Hello there.", "seed": 3}
-ENDLESS = {"input": "Hello.", "max_new_tokens": 4000, "response_format": "pcm"}
+UNSTOPPING = {"extra_params": {"top_k": 2048, "temperature": 2}}
+ENDLESS = {"input": "Hello.", "max_new_tokens": 4000, "response_format": "pcm", **UNSTOPPING}
 
 
 def clip(samples, rate=24000):
@@ -47,15 +49,11 @@ def frames_in_chunks(client, **fields):
 
 def speak_on_socket(client, **config):
     with client.socket(f"{SPEECH}/stream") as websocket:
-        say(websocket, HELLO["input"], config)
-        start, audio, done = (websocket.recv(60) for _ in range(3))
-    assert (json.loads(start)["type"], json.loads(done)["error"]) == ("audio.start", False)
-    return audio
+        return say(websocket, config, HELLO["input"])[1]
 
 
-def say(websocket, text, config):
-    for message in ({"type": "session.config", **config}, {"type": "input.text", "text": text}, {"type": "input.done"}):
-        websocket.send(json.dumps(message).encode())
+def aborted(client):
+    return set(re.findall(r"\[Orchestrator\] Aborted request\(s\) \['(.+?)'", client.server.log.read_text()))
 
 
 @pytest.mark.parametrize("model", [on("tts"), on("tts-base", marks=pytest.mark.newest)])
@@ -79,7 +77,7 @@ def test_engines_own_deploy_file_gets_growing_chunks(launch, models, tmp_path):
     (tmp_path / "deploy.yaml").write_text(yaml.safe_dump(deploy))
     with launch("tts", SM_VLLM_DEPLOY_CONFIG=str(tmp_path / "deploy.yaml")) as server, Client(server.url) as client:
         server.wait_until_ready(550)
-        body = {"voice": "ryan", "response_format": "pcm"}
+        body = {"voice": "ryan", "response_format": "pcm", "max_new_tokens": 60, **UNSTOPPING}
         assert frames_in_chunks(client, **body)[:5] == [2, 4, 8, 16, 25]
         assert frames_in_chunks(client, **body, initial_codec_chunk_frames=7)[:2] == [7, 25]
         whole, streamed = (
@@ -113,18 +111,48 @@ def test_chunked_and_sse_speech_are_the_whole_speech_in_pieces(served):
 def test_every_caller_who_leaves_a_stream_stops_its_generation(served):
     client = served("tts")
 
-    def aborted():
-        return set(re.findall(r"\[Orchestrator\] Aborted request\(s\) \['(.+?)'", client.server.log.read_text()))
-
-    before = aborted()
+    before = aborted(client)
     for stream_format in ("audio", "sse") * 14:
         with client.stream("POST", SPEECH, json=ENDLESS | {"stream_format": stream_format}) as reply:
             next(reply.iter_raw())
     for _ in range(2):
         with client.socket(f"{SPEECH}/stream") as websocket:
-            say(websocket, "Hello.", ENDLESS | {"stream_audio": True})
+            send(websocket, ENDLESS | {"stream_audio": True}, "Hello.", "input.done")
             websocket.recv(60), websocket.recv(60)
-    wait_until(lambda: len(aborted() - before) == 30, 60)
+    wait_until(lambda: len(aborted(client) - before) == 30, 60)
+
+
+@pytest.mark.parametrize("stream_audio", [True, False])
+@pytest.mark.model("tts")
+def test_cancel_frees_the_engine_and_leaves_the_socket_usable(served, stream_audio):
+    client, before = served("tts"), aborted(served("tts"))
+    with client.socket(f"{SPEECH}/stream") as websocket:
+        send(websocket, ENDLESS | {"stream_audio": stream_audio}, "A finished sentence. ")
+        wait_until(lambda: client.metric("vllm_omni:num_requests_running"))
+        send(websocket, "input.cancel")
+        read_until(websocket, "input.cancelled")
+        wait_until(lambda: len(aborted(client) - before) == 1)
+        assert say(websocket, {"seed": 3}, HELLO["input"])[1] == speak(client)
+
+
+@pytest.mark.newest
+@pytest.mark.model("tts-base")
+def test_socket_speaks_each_sentence_as_it_ends_in_the_cloned_voice(served):
+    client, config = served("tts-base"), noise(1) | {"seed": 3, "response_format": "ulaw"}
+    with client.socket(f"{SPEECH}/stream") as websocket:
+        send(websocket, config | {"stream_audio": True}, "Hello", " there", ".", " And")
+        events, first = read_until(websocket, "audio.done")
+        assert (events[0]["sample_rate"], say(websocket, " more")[0][-1]["total_sentences"]) == (8000, 2)
+    assert first == speak(client, **config, stream_format="audio")
+
+
+@pytest.mark.model("tts")
+def test_batch_speaks_a_long_item_as_a_request_would(served):
+    client, text = served("tts"), "".join(f"This is sentence {number} of a story. " for number in range(16))
+    (result,) = client.invoke(f"{SPEECH}/batch", {"seed": 3, "items": [{"input": text}]}).json()["results"]
+    frames = len(sound_of(base64.b64decode(result["audio_data"]))[1]) // 1920
+    assert frames == len(sound_of(speak(client, input=text))[1]) // 1920 >= 3 * 11
+    assert frames <= result["usage"]["output_tokens"] <= frames + 6
 
 
 @pytest.mark.newest
@@ -161,8 +189,13 @@ def test_input_that_leaves_room_for_one_token_gets_a_400(served):
 
 @pytest.mark.model("tts")
 def test_speech_that_the_models_length_cuts_is_an_error(served):
-    body = {"input": "a" * 4070, "split": False, "seed": 3}
-    assert "would be cut" in error_of(served("tts").invoke(SPEECH, body), 500)
+    body = {"input": "a" * 4070, "split": False, "seed": 3, **UNSTOPPING}
+    assert "the model's length" in error_of(served("tts").invoke(SPEECH, body), 500)
+
+
+@pytest.mark.model("tts")
+def test_speech_that_the_deploy_files_limit_cuts_is_an_error(served):
+    assert "limit of 500 tokens" in error_of(served("tts").invoke(SPEECH, HELLO | UNSTOPPING | {"split": False}), 500)
 
 
 @pytest.mark.newest
@@ -206,7 +239,6 @@ def test_base_clones_each_callers_own_clip_whatever_the_label(served):
 @pytest.mark.model("tts-base")
 @pytest.mark.newest
 def test_base_clones_the_clip_of_a_batch_item_and_of_a_socket(served):
-    """These take no seed, so the deploy file's own applies."""
     client, clips = served("tts-base"), [noise(3), noise(4), noise(5), noise(6)]
 
     def in_batch(own):

@@ -23,23 +23,14 @@ class SpeechEngine(FakeEngine):
         self.profile = EngineProfile("0.28.0", "autoregressive", SPEECH, abilities=Abilities(("audio",)))
         self.voices = {"ryan": b"Ryan"}
         self.uploaded = set()
-        self.handlers[f"{SPEECH}/stream"] = self._converse
 
     async def _render(self, request, seen):
         fields = seen.fields
         if seen.path == SPEECH:
-            name = fields.get("voice", fields.get("speaker", "ryan"))
-            name = (name["id"] if isinstance(name, dict) else name).lower()
+            name = fields.get("voice", "ryan").lower()
             if name not in self.voices:
                 return refusal(400, self._invalid(name))
             return Response(self.voices[name], media_type="audio/wav")
-        if seen.path == f"{SPEECH}/batch":
-            names = [item["voice"].lower() for item in fields["items"]]
-            results = [
-                {"size": len(self.voices[name])} if name in self.voices else {"error": self._invalid(name)}
-                for name in names
-            ]
-            return JSONResponse({"results": results, "failed": sum("error" in result for result in results)})
         if seen.method == "GET":
             uploaded = [{"name": name} for name in self.voices if name in self.uploaded]
             return JSONResponse({"voices": list(self.voices), "uploaded_voices": uploaded})
@@ -55,28 +46,6 @@ class SpeechEngine(FakeEngine):
 
     def _invalid(self, name):
         return f"Invalid voice {name!r}. Supported: {', '.join(self.voices)}"
-
-    async def _converse(self, websocket):
-        texts = []
-        async for message in websocket.iter_json():
-            kind, error = message["type"], None
-            if "speed" in message:
-                error = f"Invalid session config: speed is {message['speed']}"
-            elif kind == "session.config" and texts:
-                error = "session.config cannot be applied while input is buffered"
-            elif kind == "session.config":
-                voice = message["voice"].lower()
-            elif kind == "input.text" and isinstance(message["text"], str):
-                texts.append(message["text"])
-            elif kind == "input.text":
-                error = "input.text requires a string value"
-            elif voice in self.voices:
-                texts.clear()
-                await websocket.send_bytes(self.voices[voice])
-            else:
-                error = self._invalid(voice)
-            if error:
-                await websocket.send_json({"type": "error", "message": error})
 
 
 class VideoEngine(FakeEngine):

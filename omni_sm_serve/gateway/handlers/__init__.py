@@ -8,7 +8,8 @@ from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.handlers import adapters, default, models, openapi, transform
 from omni_sm_serve.gateway.handlers.engine_videos import VideoJobs
 from omni_sm_serve.gateway.handlers.engine_voices import EngineVoices, list_voices
-from omni_sm_serve.gateway.handlers.speech import Speech
+from omni_sm_serve.gateway.handlers.speech import speak
+from omni_sm_serve.gateway.handlers.speech_batch import speak_batch
 from omni_sm_serve.gateway.handlers.stored_videos import StoredVideos
 from omni_sm_serve.gateway.handlers.voices import StoredVoices
 from omni_sm_serve.protocol import routes
@@ -26,7 +27,8 @@ def handler_table(core: Core, dispatch: transform.Dispatch) -> dict[tuple[routes
         (routes.ADAPTERS, "POST"): adapters.register,
         (routes.ADAPTER, "DELETE"): adapters.unregister,
         (routes.MODELS, "GET"): models.list_models,
-        (routes.SPEECH, "POST"): Speech().speak,
+        (routes.SPEECH, "POST"): speak,
+        (routes.SPEECH_BATCH, "POST"): speak_batch,
         (routes.VOICES, "POST"): EngineVoices().upload,
         (routes.VOICES, "GET"): list_voices,
         (routes.VIDEO_JOBS, "POST"): jobs.create,

@@ -1,5 +1,6 @@
 """Defines a request at each step from the caller to the engine: `Call`, `CheckedRequest` and `EngineRequest`."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,6 +20,7 @@ from omni_sm_serve.protocol.values import Chunk, Fields
 
 UNROUTED = Route("unknown")
 _NO_ATTRIBUTES = custom.Attributes()
+_OF_HANDSHAKE = re.compile(rb"upgrade$|connection$|sec-websocket-")
 
 
 @lru_cache(maxsize=256)
@@ -72,6 +74,12 @@ class Call(msgspec.Struct, frozen=True):
 
     def with_route(self, route: Route) -> Self:
         return replace(self, route=route)
+
+    def posting_to(self, route: Route) -> Self:
+        """Returns a call that the gateway makes on this one's behalf, without the headers of a socket's handshake."""
+        headers = {name: value for name, value in self.headers.items() if not _OF_HANDSHAKE.match(name)}
+        attributes = dataclasses.replace(self.attributes, output=None)
+        return replace(self, path=route.path, method="POST", route=route, headers=headers, attributes=attributes)
 
     def with_attributes(self) -> Self:
         header = self.header(custom.HEADER)

@@ -10,7 +10,6 @@ from omni_sm_serve.protocol.routes import (
     EDITS,
     IMAGES,
     SPEECH,
-    SPEECH_BATCH,
     VIDEO,
     VIDEO_JOBS,
     Lora,
@@ -41,8 +40,6 @@ def route_obstacle(route: Route, profile: EngineProfile) -> str | None:
         return f"vLLM-Omni 0.28 cannot serve {route.path}, whatever the request holds."
     if route.is_chat and abilities.chat_obstacle:
         return abilities.chat_obstacle
-    if route is SPEECH_BATCH and profile.kind == "diffusion":
-        return "A diffusion model cannot serve a batch of speech."
     if route is EDITS and abilities.image_input == "never":
         return "This model takes no input image."
     if route is IMAGES and abilities.image_input == "needed":

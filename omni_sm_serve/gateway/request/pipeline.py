@@ -31,11 +31,11 @@ from omni_sm_serve.gateway.request.media.fetch import Fetcher
 from omni_sm_serve.gateway.request.media.locate import MediaInput, find_media
 from omni_sm_serve.gateway.request.media.prepare import MediaPreparer
 from omni_sm_serve.gateway.request.media.s3_objects import S3Media
-from omni_sm_serve.gateway.request.voice_fields import translate_names, without_unused_voice
+from omni_sm_serve.gateway.request.voice_fields import translate_names
 from omni_sm_serve.protocol import jsoncodec
 from omni_sm_serve.protocol.fields import asks_for_stream
 from omni_sm_serve.protocol.multipart import write_multipart
-from omni_sm_serve.protocol.routes import AUDIO, CHAT, IMAGES, INVOCATIONS, VIDEO, VIDEO_JOBS, VOICES
+from omni_sm_serve.protocol.routes import AUDIO, CHAT, IMAGES, INVOCATIONS, SPEECH, VIDEO, VIDEO_JOBS, VOICES
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.settings import Settings
 
@@ -75,13 +75,18 @@ class Pipeline:
         return request
 
     async def check_message(
-        self, call: Call, fields: Fields, reservation: ByteReservation, so_far: SelectedAdapter | None = None
+        self,
+        call: Call,
+        fields: Fields,
+        reservation: ByteReservation,
+        so_far: SelectedAdapter | None = None,
+        trace: Trace | None = None,
     ) -> CheckedRequest:
         """Checks one message of a socket. `so_far` is the adapter that the socket has selected already."""
         model_support.check_route(call.route, self._facts.profile)
-        if call.route.renders and fields.get("type") == "session.start":
+        if call.route is SPEECH or (call.route.renders and fields.get("type") == "session.start"):
             normalize.translate(call.route, fields, self._facts.profile)
-        return await self._check_fields(call, fields, reservation, so_far, None)
+        return await self._check_fields(call, fields, reservation, so_far, trace)
 
     async def encode(self, checked: CheckedRequest, size: int = 0) -> EngineRequest:
         """Writes the body for the engine, and leaves `checked` as it is. `size` is about how large it will be."""
@@ -134,8 +139,6 @@ class Pipeline:
         if inputs:
             await self._media.prepare(call.route, fields, inputs, local, self._facts.profile, reservation)
         await self._media.inline_urls(sources.on_web, reservation)
-        if call.route.speaks:
-            fields = without_unused_voice(call.route, fields)
         return CheckedRequest(call, fields, selected)
 
     def _take_adapter_request(self, call: Call, fields: Fields) -> AdapterRequest | None:

@@ -1,1 +1,1 @@
-"""Makes speech that the engine cannot make in one call: of long texts, and in other formats, rates and speeds."""
+"""Makes speech that the engine cannot make in one call: long texts, other formats, batches and sockets."""

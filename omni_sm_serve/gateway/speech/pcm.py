@@ -19,30 +19,24 @@ class Sound:
 
 
 class Joiner:
-    """Fades each piece out and the next one in, as a jump between their samples would be heard as a click."""
+    """Fades from the last sample of a piece into the next piece, as a jump would be heard as a click."""
 
-    def __init__(self, sound: Sound) -> None:
+    def __init__(self) -> None:
+        self._channels = 1
+        self._last = array.array("h")
+        # The samples of the piece that are still to be faded in.
+        self._fade = 0
+
+    def begin_piece(self, sound: Sound) -> None:
         self._channels = sound.channels
-        self._fade_bytes = 2 * sound.channels * round(sound.rate * _FADE_SECONDS)
-        # The end of what has come so far, which waits in case the piece ends with it.
-        self._tail = b""
-        self._is_new_piece = False
+        self._fade = sound.channels * round(sound.rate * _FADE_SECONDS) if len(self._last) == sound.channels else 0
 
     def add(self, pcm: bytes) -> bytes:
-        if self._is_new_piece and pcm:
-            pcm, self._is_new_piece = self._faded(pcm[: self._fade_bytes], 1) + pcm[self._fade_bytes :], False
-        pcm = self._tail + pcm
-        self._tail = pcm[-self._fade_bytes :]
-        return pcm[: -self._fade_bytes]
-
-    def next_piece(self) -> bytes:
-        tail, self._tail, self._is_new_piece = self._tail, b"", True
-        return self._faded(tail, -1)
-
-    def finish(self) -> bytes:
-        return self._tail
-
-    def _faded(self, pcm: bytes, direction: int) -> bytes:
-        samples = array.array("h", pcm)[::direction]
-        gains = (index // self._channels * self._channels / len(samples) for index in range(len(samples)))
-        return array.array("h", [round(a * b) for a, b in zip(samples, gains, strict=True)])[::direction].tobytes()
+        channels = self._channels
+        if start := array.array("h", pcm[: 2 * self._fade]):
+            for index, sample in enumerate(start):
+                last = self._last[index % channels]
+                start[index] = last + (sample - last) * (index // channels) * channels // len(start)
+            pcm, self._fade = start.tobytes() + pcm[2 * len(start) :], 0
+        self._last = array.array("h", pcm[-2 * channels :]) or self._last
+        return pcm

@@ -1,33 +1,35 @@
 """Decides whether the engine can answer a request for speech by itself, and if not, how the gateway makes the reply."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from omni_sm_serve.engine_info import EngineProfile
 from omni_sm_serve.errors import BadRequestError, TooLargeError, quoted
+from omni_sm_serve.gateway.request import languages
 from omni_sm_serve.gateway.request.call import CheckedRequest
+from omni_sm_serve.gateway.request.voice_fields import drop_unused
 from omni_sm_serve.gateway.speech import splitting
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.fields import asks_for_stream, names_where
 from omni_sm_serve.protocol.speech_formats import SPEECH_FORMATS, SpeechFormat
-from omni_sm_serve.protocol.values import Blob, Fields
+from omni_sm_serve.protocol.values import Blob, Fields, as_text
 
-# These describe the reply, which the gateway makes, so no piece gets them.
-_OF_THE_REPLY = ("stream", "stream_format", "response_format", "sample_rate", "speed")
+# Each piece gets its own value for these, or none.
+_OF_THE_REPLY = ("input", "stream", "stream_format", "response_format", "sample_rate", "speed")
 _FOR_ONE_PIECE = names_where(lambda row: row.keeps_one_piece)
-_PINNING_A_VOICE = ("voice", "speaker", "ref_audio", "references", "speaker_embedding", "ref_audio_codes")
-_SPEAKER_TAG = re.compile(r"\[S\d\]")
+_PINNING_A_VOICE = ("voice", "ref_audio", "references", "speaker_embedding", "ref_audio_codes")
 _SLOWEST, _FASTEST = 0.25, 4
 
 
 @dataclass(frozen=True)
 class Plan:
     texts: list[str]
-    # The other fields of each piece's request.
-    fields: Fields
+    # What each piece's request is made from. It has no text.
+    request: CheckedRequest
     # Whether a piece that the model cannot finish may be tried again in halves.
     may_split: bool
+    # Whether the engine can take the request as the caller has sent it.
+    fits_engine: bool
     format_name: str
     rate: int | None
     speed: float
@@ -38,18 +40,18 @@ class Plan:
         return SPEECH_FORMATS[self.format_name]
 
 
-def plan_for(checked: CheckedRequest, profile: EngineProfile) -> Plan | None:
-    """Returns the plan, or None if the engine can take the request as it is. It removes the gateway's own fields."""
-    fields, split = checked.fields, checked.fields.pop("split", True)
-    text, name = fields.get("input"), fields.get("response_format", "wav")
-    text = b"".join(text.pieces()).decode() if isinstance(text, Blob) else text
+def plan_for(checked: CheckedRequest, profile: EngineProfile) -> Plan:
+    """Returns the plan. It removes from the request the fields that the engine is not to get."""
+    fields = checked.fields
+    drop_unused(fields)
+    split, name = fields.pop("split", True), fields.get("response_format", "wav")
     if not isinstance(split, bool):
         raise BadRequestError("split takes true or false.", param="split")
     if not isinstance(name, str) or name not in SPEECH_FORMATS:
         known = ", ".join(SPEECH_FORMATS)
         raise BadRequestError(f"response_format takes {known}, not {quoted(name, 20)}.", param="response_format")
-    if not isinstance(text, str):
-        return None  # the engine says what is wrong
+    has_text = isinstance(fields.get("input"), str | Blob)  # if not, the engine says what is wrong
+    text = as_text(fields["input"]) if has_text else ""
     obstacle = _why_one_piece(text, fields, profile) if split else "split is false"
     if obstacle and len(text) > limits.PROMPT_CHARS:
         raise TooLargeError(
@@ -57,25 +59,31 @@ def plan_for(checked: CheckedRequest, profile: EngineProfile) -> Plan | None:
             "is spoken in one piece.",
             param="input",
         )
-    texts = [text] if obstacle else splitting.pieces_of(text, _language_code(fields, profile))
-    form, delivery = SPEECH_FORMATS[name], _delivery(checked)
-    is_engines_stream = form.engine_streams and fields.get("speed", 1) == 1
-    engine_can = form.engine_makes and (delivery == "whole" or checked.events or is_engines_stream)
-    if len(texts) == 1 and engine_can and "sample_rate" not in fields:
-        return None
-    if fields.get("word_timestamps"):
+    texts = [text] if obstacle else splitting.pieces_of(text, language_code(fields))
+    form, delivery, speed = SPEECH_FORMATS[name], _delivery(checked), _speed(fields)
+    engine_can = form.engine_makes and (delivery == "whole" or checked.events or (form.engine_streams and speed == 1))
+    fits_engine = not has_text or bool(len(texts) == 1 and engine_can and "sample_rate" not in fields)
+    if fields.get("word_timestamps") and not fits_engine:
         raise BadRequestError(
             "word_timestamps goes only with the engine's own formats and rate.", param="word_timestamps"
         )
     own = {name: value for name, value in fields.items() if name not in _OF_THE_REPLY}
-    return Plan(texts, own, not obstacle, name, _rate(fields.get("sample_rate"), name), _speed(fields), delivery)
+    if fits_engine and speed != 1:  # some models have a control of their own
+        own["speed"], speed = speed, 1
+    request, rate = replace(checked, fields=own, events=None), _rate(fields.get("sample_rate"), name)
+    return Plan(texts, request, not obstacle, fits_engine, name, rate, speed, delivery)
 
 
 def _why_one_piece(text: str, fields: Fields, profile: EngineProfile) -> str | None:
     if whole := [name for name in _FOR_ONE_PIECE if fields.get(name)]:
         return f"{whole[0]} is set"
-    if _SPEAKER_TAG.search(text):
+    if splitting.has_speaker_tag(text):
         return "a piece would lose the tag of its speaker"
+    return why_voice_varies(fields, profile)
+
+
+def why_voice_varies(fields: Fields, profile: EngineProfile) -> str | None:
+    """Returns why two generations with these fields may not have the same voice, or None if they do."""
     source = profile.abilities.voice_source
     if source == "description" or fields.get("task_type") == "VoiceDesign":
         return "a designed voice would change from piece to piece"
@@ -86,14 +94,12 @@ def _why_one_piece(text: str, fields: Fields, profile: EngineProfile) -> str | N
 
 def _is_chosen(voice: Any) -> bool:
     """Returns whether the value stands for a voice. The engine takes "default" for none."""
-    voice = voice.get("id") if isinstance(voice, dict) else voice
     return bool(voice) and not (isinstance(voice, str) and voice.strip().lower() == "default")
 
 
-def _language_code(fields: Fields, profile: EngineProfile) -> str:
-    language = str(fields.get("language", "en"))
-    codes = {name: code for code, name in profile.abilities.languages}
-    return codes.get(language.title(), language.lower().partition("-")[0])
+def language_code(fields: Fields) -> str:
+    language = languages.find(str(fields["language"])) if fields.get("language") else None
+    return language.code if language else "en"
 
 
 def _delivery(checked: CheckedRequest) -> Literal["whole", "audio", "sse"]:

@@ -9,8 +9,10 @@ import sentencex
 # Lengths are in Latin letters, of which a voice speaks about 15 a second. A text up to this long stays one piece.
 LONGEST_WHOLE = 400
 _PIECE = 200
+CLAUSE_END = re.compile(r"[,;:\u2014]\s+|[\uff0c\u3001\uff1b\uff1a]|\n\s*")
 # Where a sentence that is too long may be cut, from the best place to the worst.
-_CUTS = (re.compile(r"[,;:\u2014]\s+|[\uff0c\u3001\uff1b\uff1a]|\n\s*"), re.compile(r"\s+"))
+_CUTS = (CLAUSE_END, re.compile(r"\s+"))
+_SPEAKER_TAG = re.compile(r"\[S\d\]")
 
 
 def length_of(text: str) -> int:
@@ -23,13 +25,13 @@ def pieces_of(text: str, language: str = "en") -> list[str]:
     if length_of(text) <= LONGEST_WHOLE:
         return [text]
     pieces: list[list[str]] = [[]]
-    length, has_words = 0, False
+    length, is_spoken = 0, False
     for part in (part for sentence in sentencex.segment(language, text) for part in _short_parts(sentence)):
-        if has_words and _has_words(part) and length + length_of(part) > _PIECE:
+        if is_spoken and has_words(part) and length + length_of(part) > _PIECE:
             pieces.append([])
             length = 0
         pieces[-1].append(part)
-        length, has_words = length + length_of(part), has_words or _has_words(part)
+        length, is_spoken = length + length_of(part), is_spoken or has_words(part)
     return list(map("".join, pieces))
 
 
@@ -40,7 +42,7 @@ def halves_of(text: str) -> list[str]:
     for places in (sentence_ends, *([found.end() for found in cut.finditer(text)] for cut in _CUTS), [middle]):
         near = [place for place in places if abs(place - middle) <= middle * 0.6]
         at = min(near, key=lambda place: abs(place - middle), default=0)
-        if _has_words(text[:at]) and _has_words(text[at:]):
+        if has_words(text[:at]) and has_words(text[at:]):
             return [text[:at], text[at:]]
     return [text]
 
@@ -51,6 +53,10 @@ def _short_parts(sentence: str) -> list[str]:
     return [part for half in halves for part in _short_parts(half)]
 
 
-def _has_words(text: str) -> bool:
+def has_speaker_tag(text: str) -> bool:
+    return bool(_SPEAKER_TAG.search(text))
+
+
+def has_words(text: str) -> bool:
     """Returns whether there is anything to say. A model refuses, or makes up, speech for a piece without."""
     return any(map(str.isalnum, text))

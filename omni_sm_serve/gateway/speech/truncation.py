@@ -5,9 +5,15 @@ import re
 from starlette.types import Message, Send
 
 from omni_sm_serve.protocol import attributes
+from omni_sm_serve.protocol.values import Fields
 
 _TOKENS_HEADER = b"x-vllm-omni-output-tokens"
 _LAST_EVENT = re.compile(rb'("type":"speech\.audio\.done")(.*?"output_tokens":(\d+))')
+
+
+def limit_in(fields: Fields) -> int | None:
+    limit = str(fields.get("max_new_tokens"))
+    return int(limit) if re.fullmatch(r"[0-9]{1,9}", limit) else None
 
 
 def marking(max_new_tokens: int, send: Send) -> Send:

@@ -10,7 +10,6 @@ import msgspec
 
 from omni_sm_serve.errors import BadRequestError, EngineError, NotFoundError, quoted
 from omni_sm_serve.gateway.queue.in_flight import InFlight
-from omni_sm_serve.gateway.request.voice_fields import voice_slots
 from omni_sm_serve.gateway.upstream.client import EngineClient
 from omni_sm_serve.gateway.voices import uploads
 from omni_sm_serve.gateway.voices.engine_cache import CachedVoice, EngineVoiceCache, Releases
@@ -19,7 +18,7 @@ from omni_sm_serve.protocol.error_shape import CACHED_VOICE_SUFFIX
 from omni_sm_serve.protocol.routes import VOICES
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.store import records
-from omni_sm_serve.store.async_store import AsyncStore, gather_or_cancel, with_retries
+from omni_sm_serve.store.async_store import AsyncStore, with_retries
 from omni_sm_serve.store.base import ChangedError
 from omni_sm_serve.store.records import Voice, voice_key
 
@@ -67,16 +66,11 @@ class Voices:
         self._own_keys = keys - {voice_key(voice.name) for voice in stored}
 
     async def use_cached(self, fields: Fields, releases: Releases) -> None:
-        """Replaces each stored voice's name by its cached name in the engine. Other names are left to the engine."""
-        slots = list(voice_slots(fields))
-        names = list({slot.value for slot in slots})
-        cached_names = dict(
-            zip(names, await gather_or_cancel(self.cached_name(name, releases) for name in names), strict=True)
-        )
-        for slot in slots:
-            slot.replace(cached_names.get(slot.value) or slot.value)
+        """Replaces a stored voice's name by its cached name in the engine. Any other name is left to the engine."""
+        if isinstance(name := fields.get("voice"), str):
+            fields["voice"] = await self._cached_name(name, releases) or name
 
-    async def cached_name(self, name: str, releases: Releases) -> str | None:
+    async def _cached_name(self, name: str, releases: Releases) -> str | None:
         """Returns the voice's name in the engine, caching it first if needed, or None if it is not in the store."""
         key, asked = voice_key(name), time.monotonic()
         if CACHED_VOICE_SUFFIX.search(name.lower()):
@@ -91,13 +85,6 @@ class Voices:
         if cached.verified_at < asked - limits.VOICE_FRESH_SECONDS * 0.75:
             self._start_lookup(key)  # so that no request for a busy voice has to wait
         return self._cache.hold(key, releases)
-
-    async def has(self, name: str) -> bool:
-        releases: Releases = []
-        cached = await self.cached_name(name, releases)
-        for release in releases:
-            release()
-        return cached is not None
 
     async def add(self, voice: Voice, sample: bytes, *, overwrites: bool) -> Voice:
         """Stores the voice. The engine validates it first, so that a refused upload replaces nothing."""

@@ -9,9 +9,11 @@ from omni_sm_serve.gateway.access_log import LogEntry
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.request.call import Call
-from omni_sm_serve.gateway.websocket.session import CallerSocket, Session
+from omni_sm_serve.gateway.websocket.caller import CallerSocket
+from omni_sm_serve.gateway.websocket.session import Session
+from omni_sm_serve.gateway.websocket.speech import SpeechSession
 from omni_sm_serve.logs import log
-from omni_sm_serve.protocol.routes import SOCKETS, WS_ALLOWED_PATHS, Route
+from omni_sm_serve.protocol.routes import SOCKETS, SPEECH_SOCKET, WS_ALLOWED_PATHS, Route
 
 _DEFAULT_PATH = "/invocations-bidirectional-stream"
 _ABNORMAL_CLOSE = 1006
@@ -57,9 +59,13 @@ class WebSocketApp:
         await core.check_ready()
         # The handshake is checked like an empty message, as its headers may select an adapter.
         entry.selected = (await core.pipeline.check_message(call, {}, ByteReservation(core.budget))).selected
-        with core.in_flight.begin() as work, Session(core, entry, caller, work) as session:
+        with core.in_flight.begin() as work:
             entry.sent_at = time.monotonic()
-            await core.engine.app(core.engine.scope_for(call, scope, call.headers), session.receive, session.send)
+            if call.route is SPEECH_SOCKET:
+                await SpeechSession(core, entry, scope, caller, work).run()
+                return
+            with Session(core, entry, caller, work) as session:
+                await core.engine.app(core.engine.scope_for(call, scope, call.headers), session.receive, session.send)
 
     def _record(self, entry: LogEntry, caller: CallerSocket) -> None:
         code = caller.code or _ABNORMAL_CLOSE

@@ -22,8 +22,8 @@ class IdleWatch:
         self._last_frame = self._loop.time()
         self._timer = self._loop.call_later(seconds, self._check) if seconds else None
         self._owed = 0
-        # While the gateway checks a message, the socket gets the same extra time.
-        self.is_checking = False
+        # While the gateway works on a message, the socket gets the same extra time.
+        self.is_busy = False
 
     def note_question(self, fields: Fields) -> None:
         self._last_frame = self._loop.time()
@@ -40,7 +40,7 @@ class IdleWatch:
             self._timer.cancel()
 
     def _check(self) -> None:
-        allowed = self._seconds + (OWED_SECONDS if self._owed or self.is_checking else 0)
+        allowed = self._seconds + (OWED_SECONDS if self._owed or self.is_busy else 0)
         left = self._last_frame + allowed - self._loop.time()
         if left > 0:
             self._timer = self._loop.call_later(min(left, self._seconds), self._check)

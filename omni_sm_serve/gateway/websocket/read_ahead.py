@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from starlette.types import Message, Receive
 
+from omni_sm_serve.gateway.websocket.caller import size_of
 from omni_sm_serve.protocol import limits
 
 T = TypeVar("T")
@@ -25,7 +26,7 @@ class ReadAhead:
     async def next(self) -> Message:
         if self._waiting:
             message = self._waiting.popleft()
-            self._bytes -= _size(message)
+            self._bytes -= size_of(message)
             return message
         arriving, self._arriving = self._arriving, None
         return await (arriving or self._receive())
@@ -62,9 +63,5 @@ class ReadAhead:
         if has_left:
             self._waiting.clear()
         self._waiting.append(message)
-        self._bytes += _size(message)
+        self._bytes += size_of(message)
         return has_left
-
-
-def _size(message: Message) -> int:
-    return len(message.get("text") or message.get("bytes") or b"")

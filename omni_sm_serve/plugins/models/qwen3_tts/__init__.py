@@ -63,7 +63,7 @@ FEATURES = (
                 f"{_SPEECH_ADAPTER}:Qwen3TTSAdapter.validate_generation",
                 "(self, tts_params, stage0_finish_reason, output_tokens)",
                 f"{__name__}.endings:check_ending",
-                "Speech that the model's length has cut is a 200 on the other checkpoints.",
+                "Speech that any other limit has cut is a 200 on the other checkpoints.",
             ),
         ),
         uses=((_SPEECH_ADAPTER, "QWEN3_TTS_EFFECTIVE_MAX_TOKENS_KEY Qwen3TTSCodecLimitError"),),

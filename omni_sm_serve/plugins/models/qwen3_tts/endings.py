@@ -19,14 +19,16 @@ def note_callers_limit(
 
 
 def check_ending(validate: Callable[..., None], adapter: Any, given: Mapping[str, Any], **ending: Any) -> None:
-    if ending["stage0_finish_reason"] == "length" and (
-        limit := given.get(qwen3_tts.QWEN3_TTS_EFFECTIVE_MAX_TOKENS_KEY)
-    ):
-        if ending["output_tokens"] + _SLACK < limit[0]:
-            raise qwen3_tts.Qwen3TTSCodecLimitError(
-                "Qwen3-TTS did not emit codec EOS before the text and its speech had filled the model's length, so the "
-                "speech would be cut. Send a shorter text."
-            )
-        if _CALLERS_LIMIT in given:
-            return
-    validate(adapter, given, **ending)
+    if ending["stage0_finish_reason"] != "length":
+        validate(adapter, given, **ending)
+        return
+    tokens, (limit,) = ending["output_tokens"], given.get(qwen3_tts.QWEN3_TTS_EFFECTIVE_MAX_TOKENS_KEY, [0])
+    if tokens + _SLACK < limit:
+        cause = "the text and its speech had filled the model's length"
+    elif _CALLERS_LIMIT in given:
+        return
+    else:
+        cause = f"its limit of {limit or tokens:,} tokens (the engine's budget, or max_tokens in a deploy file)"
+    raise qwen3_tts.Qwen3TTSCodecLimitError(
+        f"Qwen3-TTS did not emit codec EOS before {cause}, so the speech would be cut. Send a shorter text."
+    )

@@ -4,13 +4,12 @@ import asyncio
 import base64
 import dataclasses
 import io
-import re
 import wave
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 
 import msgspec
-from starlette.types import Message, Send
+from starlette.types import Message, Scope, Send
 
 from omni_sm_serve.errors import BadGatewayError, EngineError, QueueFullError
 from omni_sm_serve.gateway import forward
@@ -18,24 +17,33 @@ from omni_sm_serve.gateway.access_log import LogEntry
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.queue.budget import ByteReservation
-from omni_sm_serve.gateway.request.call import CheckedRequest
 from omni_sm_serve.gateway.responder import Responder, error_in
-from omni_sm_serve.gateway.speech import splitting
+from omni_sm_serve.gateway.speech import splitting, truncation
 from omni_sm_serve.gateway.speech.pcm import Sound
 from omni_sm_serve.gateway.speech.plan import Plan
+from omni_sm_serve.gateway.voices.engine_cache import Releases
 from omni_sm_serve.models import reports_token_limit
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.error_shape import engine_error
 from omni_sm_serve.protocol.values import Fields
 
-_TOKENS_HEADER = re.compile(rb"x-vllm-omni-[\w-]+-tokens")
+TIMESTAMPS_HEADER = b"x-word-timestamps"
+# What each header of a whole reply stands for in the `usage` of a stream.
+_USAGE_HEADERS: dict[bytes, Callable[[int], Fields]] = {
+    b"x-vllm-omni-input-tokens": lambda count: {"input_tokens": count},
+    b"x-vllm-omni-output-tokens": lambda count: {"output_tokens": count},
+    b"x-vllm-omni-total-tokens": lambda count: {"total_tokens": count},
+    b"x-vllm-omni-input-text-tokens": lambda count: {"input_token_details": {"text_tokens": count}},
+    b"x-vllm-omni-input-audio-tokens": lambda count: {"input_token_details": {"audio_tokens": count}},
+}
 _TRUNCATED = (b"x-audio-truncated", b"true")
 _RETRY_SECONDS = 0.2
 
 
 @dataclasses.dataclass
 class _Piece:
-    is_first: bool
+    # Whether it tries again when the queue is full, as the reply has begun or cannot be refused.
+    waits_for_room: bool
     # A Sound where a generation begins, then its samples, and None at the end.
     items: asyncio.Queue[Sound | bytes | None] = dataclasses.field(default_factory=asyncio.Queue)
     # Whether some of it has gone into the reply, and so cannot be taken back.
@@ -46,26 +54,35 @@ class _Piece:
 
 
 class Pieces:
-    def __init__(self, core: Core, exchange: Exchange, checked: CheckedRequest, plan: Plan) -> None:
-        self._core, self._exchange, self._checked, self._plan = core, exchange, checked, plan
+    def __init__(self, core: Core, scope: Scope, plan: Plan, *, waits_for_room: bool) -> None:
+        self._core, self._scope, self._plan, self._waits_for_room = core, scope, plan, waits_for_room
         self._is_over = asyncio.Event()
-        # What the engine has reported so far, summed over the pieces: in its last events, and in its headers.
+        # What the engine has reported so far, summed over the pieces: its tokens, and the headers of whole replies.
         self.usage: Fields = {}
         self.headers: dict[bytes, bytes] = {}
 
-    async def samples(self, spare: asyncio.Semaphore) -> AsyncGenerator[Sound | bytes]:
+    @property
+    def is_truncated(self) -> bool:
+        """Says whether the caller's own `max_new_tokens` has cut the speech."""
+        limit = truncation.limit_in(self._plan.request.fields)
+        return bool(limit and self.usage.get("output_tokens", 0) >= limit)
+
+    async def samples(self) -> AsyncGenerator[Sound | bytes]:
         """Yields each generation's Sound, and then its samples. Closing this stops all that are under way.
 
-        The next piece always runs. Each further one takes a place in `spare`, which all replies share, so that long
-        texts leave room in the engine for short ones.
+        The next piece always runs. Each further one takes one of the spare places, which all replies share, so that
+        long texts leave room in the engine for short ones.
         """
-        admission = self._core.admission
+        admission, spare = self._core.admission, self._core.spare_pieces
         most = min(limits.PIECES_AT_ONCE, admission.policy.capacity) if admission else limits.PIECES_AT_ONCE
         texts, running = deque(self._plan.texts), deque[tuple[asyncio.Task[None], _Piece]]()
+        releases: Releases = []
         try:
+            if self._core.voices:
+                await self._core.voices.use_cached(self._plan.request.fields, releases)
             while texts or running:
                 while texts and len(running) < most and not (running and spare.locked()):
-                    piece = _Piece(is_first=len(texts) == len(self._plan.texts))
+                    piece = _Piece(waits_for_room=self._waits_for_room or len(texts) < len(self._plan.texts))
                     task = self._core.in_flight.detach(self._speak(texts.popleft(), piece))
                     task.add_done_callback(piece.end)
                     if running:
@@ -79,6 +96,8 @@ class Pieces:
                 task.result()
         finally:
             self._is_over.set()
+            for release in releases:
+                release()
 
     async def _speak(self, text: str, piece: _Piece) -> None:
         """Speaks one piece, and again in halves if it reaches the model's limit before any of it has been heard."""
@@ -113,13 +132,14 @@ class Pieces:
 
         async def keep(message: Message) -> None:
             for name, value in message.get("headers", ()):
-                if _TOKENS_HEADER.fullmatch(name):
+                if name in _USAGE_HEADERS:
+                    _add_counts(self.usage, _USAGE_HEADERS[name](int(value)))
                     self.headers[name] = b"%d" % (int(self.headers.get(name, 0)) + int(value))
-                elif (name, value) == _TRUNCATED:
+                elif (name, value) == _TRUNCATED or name == TIMESTAMPS_HEADER:
                     self.headers[name] = value
             chunks.append(message.get("body", b""))
 
-        await self._send({"input": text}, keep, waits_for_room=not piece.is_first)
+        await self._send({"input": text}, keep, waits_for_room=piece.waits_for_room)
         sound, samples = _read_wav(b"".join(chunks))
         piece.items.put_nowait(sound)
         piece.items.put_nowait(samples)
@@ -146,22 +166,21 @@ class Pieces:
                     piece.items.put_nowait(samples)
                     size += len(samples)
 
-        await self._send({"input": text, "stream_format": "sse"}, take, waits_for_room=not piece.is_first)
+        await self._send({"input": text, "stream_format": "sse"}, take, waits_for_room=piece.waits_for_room)
         if failures:
             raise failures[0]
         return size
 
     async def _send(self, own: Fields, send: Send, *, waits_for_room: bool) -> None:
         """Sends one piece as a request of its own, which waits for its turn like any other."""
-        core, call = self._core, self._checked.call
-        fields = self._plan.fields | own | {"response_format": "wav"}
-        checked = dataclasses.replace(self._checked, fields=fields, events=None)
+        core, shared, call = self._core, self._plan.request, self._plan.request.call
+        checked = dataclasses.replace(shared, fields=shared.fields | own | {"response_format": "wav"})
         while not self._is_over.is_set():
-            request = await core.pipeline.encode(checked, self._exchange.reservation.size)
+            request = await core.pipeline.encode(checked)
             with core.in_flight.begin() as work, ByteReservation(core.budget) as reservation:
                 work.running = True  # a shutdown lets a reply finish that has begun
                 exchange = Exchange(
-                    call, self._exchange.scope, self._disconnect, Responder(send), work, reservation, LogEntry(call)
+                    call, self._scope, self._disconnect, Responder(send), work, reservation, LogEntry(call)
                 )
                 try:
                     await forward.stream(core, exchange, request)
