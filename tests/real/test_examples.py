@@ -83,6 +83,13 @@ def test_bidi_speech_stream(run, endpoint, tmp_path):
 
 
 @pytest.mark.model("tts")
+def test_interrupt_speech(run, endpoint, tmp_path):
+    before, _, after = run("interrupt_speech", endpoint("tts")).partition("input.cancelled")
+    assert ("We open at nine." in before, "Sorry" in after, after.count("audio.start")) == (True, True, 1)
+    assert (tmp_path / "speech.ulaw").stat().st_size > 2 * 7000
+
+
+@pytest.mark.model("tts")
 def test_bidi_default_path_rejected(run, endpoint):
     assert "1008" in run("bidi_default_path_rejected", endpoint("tts"))
 
