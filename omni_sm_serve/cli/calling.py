@@ -115,6 +115,8 @@ def invoke(
 
     if result.ignored:
         print(f"Ignored by the server: {', '.join(result.ignored)}. /openapi.json lists the fields.", file=sys.stderr)
+    if result.truncated:
+        print("Truncated: the speech reached max_new_tokens before the text's end.", file=sys.stderr)
     _save(result, out)
     if as_json or not (result.text or result.media):
         for document in result.documents:

@@ -92,3 +92,8 @@ def _pairs(header: str) -> Iterator[tuple[str, str]]:
 def ignored_in(header: str) -> tuple[str, ...]:
     """Returns the fields that a reply's custom attributes list as ignored."""
     return tuple(unquote(name) for key, value in _pairs(header) if key == "ignored" for name in value.split("+"))
+
+
+def is_truncated(header: str) -> bool:
+    """Returns whether a reply's custom attributes say that the request's own limit has cut the speech."""
+    return ("truncated", "true") in _pairs(header)

@@ -15,6 +15,7 @@ from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, OmniEr
 from tests.support.fake_engine import opened
 from tests.support.media import b64, data_url, png, sound_of, wav
 from tests.support.sagemaker import BUCKET, local_sagemaker
+from tests.support.servers import ATTRIBUTES
 
 SPEECH, SOCKET, CHAT = "/v1/audio/speech", "/v1/audio/speech/stream", "/v1/chat/completions"
 HTTP_MODES = ("invoke", "invoke_stream", "invoke_async")
@@ -100,7 +101,7 @@ def test_async_time_out_says_where_the_result_will_be_and_keeps_the_request(engi
     assert s3.list_objects_v2(Bucket=BUCKET, Prefix="kept/")["KeyCount"] == 1
 
 
-def test_conversation_gives_one_wav_and_a_refusal_gives_its_reason(engine, target):
+def test_conversation_gives_one_wav(engine):
     async def speak(websocket):
         engine.frames += [await websocket.receive_json() for _ in range(3)]
         for _ in range(2):
@@ -109,29 +110,58 @@ def test_conversation_gives_one_wav_and_a_refusal_gives_its_reason(engine, targe
         await websocket.send_json({"type": "session.done"})
         await websocket.receive()
 
-    skip_without_bidirectional_client(target)
-    long, engine.handlers[SOCKET], caller = wav(3), speak, aws.Client(target, timeout=20)
+    long, engine.handlers[SOCKET], caller = wav(3), speak, aws.Client(engine.url, timeout=20)
     (sound,) = caller.converse(f"{SOCKET}?a=b", {"input": "Hi", "voice": "ana"}).media
     assert sound_of(sound.data)[1].tobytes() == long[44:] * 2
     assert engine.last.query == "a=b"
-    assert engine.frames == [
-        {"type": "session.config", "voice": "ana"},
+    caller.converse(SOCKET, {"input": "Hi", "split_granularity": "sentence"})
+    assert engine.frames[:4] == [
+        {"type": "session.config", "voice": "ana", "split_granularity": "none"},
         {"type": "input.text", "text": "Hi"},
         {"type": "input.done"},
+        {"type": "session.config", "split_granularity": "sentence"},
     ]
+
+
+def test_conversation_gives_the_speech_and_a_refusal_gives_its_reason(engine, target):
+    skip_without_bidirectional_client(target)
+    engine.reply(SPEECH, Response(SOUND, media_type="audio/wav"))
+    caller = aws.Client(target, timeout=20)
+    assert caller.converse(SOCKET, {"input": "Hi"}).media == (aws.Media("audio/wav", SOUND),)
     with pytest.raises(InvocationError, match="not an allowed socket path") as caught:
         caller.converse("/v1/other", [{"type": "hello"}])
     assert caught.value.status == 1008
 
 
-def test_conversation_that_is_cut_short_is_no_result(engine, client):
+@pytest.mark.parametrize(
+    ("sent", "answers"),
+    [
+        ("done cancel", "input.cancelled"),
+        ("done cancel", "session.done input.cancelled"),
+        ("done done cancel done", "session.done input.cancelled audio.done session.done"),
+        ("done cancel done cancel done done", "input.cancelled input.cancelled session.done session.done"),
+    ],
+)
+def test_conversation_ends_with_the_last_answer_whatever_a_cancel_has_cut(engine, sent, answers):
+    async def answer(websocket):
+        for kind in answers.split():
+            await websocket.send_json({"type": kind})
+        async for _ in websocket.iter_text():
+            pass
+
+    engine.handlers[SOCKET] = answer
+    result = aws.Client(engine.url, timeout=20).converse(SOCKET, [{"type": f"input.{kind}"} for kind in sent.split()])
+    assert [event["type"] for event in result.documents] == answers.split()
+
+
+def test_conversation_that_is_cut_short_is_no_result(engine):
     async def leave_early(websocket):
         await websocket.send_bytes(SOUND)
         await websocket.close()
 
     engine.handlers[SOCKET] = leave_early
     with pytest.raises(InvocationError, match=r"before session\.done"):
-        aws.Client(client.url).converse(SOCKET, {"input": "Hi"})
+        aws.Client(engine.url).converse(SOCKET, {"input": "Hi"})
 
 
 def test_socket_keeps_frame_kinds_and_times_out(target):
@@ -188,11 +218,20 @@ def test_command_reads_files_as_windows_saves_them_or_names_the_cause(
         assert engine.last.fields["input"] == "grün\nblau"
 
 
-def test_command_saves_what_a_batch_made_and_fails_for_the_rest(engine, client, invoke, tmp_path):
+def test_command_saves_what_a_batch_made_and_fails_for_the_rest(engine, invoke, tmp_path):
     results = [{"index": 0, "audio_data": b64(SOUND)}, {"index": 1, "status": "error", "error": "too long"}]
-    engine.reply(f"{SPEECH}/batch", JSONResponse({"results": results}))
-    assert str(invoke(client.url, f"{SPEECH}/batch", "items:=[]").exception) == "Item 1 failed: too long"
+    engine.reply("/invocations", JSONResponse({"results": results}))
+    assert str(invoke(engine.url, f"{SPEECH}/batch", "items:=[]").exception) == "Item 1 failed: too long"
     assert (tmp_path / "output.wav").read_bytes() == SOUND
+
+
+@pytest.mark.parametrize(
+    ("attributes", "truncated"), [("ignored=a;truncated=true", True), ("ignored=truncated", False)]
+)
+def test_command_says_that_speech_is_truncated(engine, invoke, attributes, truncated):
+    engine.reply("/invocations", Response(SOUND, headers={ATTRIBUTES: attributes}, media_type="audio/wav"))
+    done = invoke(engine.url, SPEECH, "input=Hi")
+    assert (done.exit_code, "max_new_tokens" in done.stderr) == (0, truncated)
 
 
 def test_command_prints_plain_json_and_sends_the_api_key(start, invoke):

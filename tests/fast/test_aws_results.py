@@ -84,6 +84,46 @@ def test_socket_pcm_gets_the_announced_rate_and_compressed_sentences_stay_apart(
     assert (rate, samples.tobytes(), compressed) == (16000, b"\xff\xfb\x01\x00", [b"fLaC1", b"fLaC2"])
 
 
+def heard(*sentences):
+    """Returns the media of a socket's sentences, each the fields of its audio.start and then its frames."""
+    parser = ReplyParser()
+    for start, *frames in sentences:
+        parser.add_event(json.dumps({"type": "audio.start", **start}))
+        for frame in frames:
+            parser.add_piece(frame)
+        parser.add_event('{"type": "audio.done"}')
+    return parser.result().media
+
+
+@pytest.mark.parametrize(("form", "kind"), [("ulaw", "audio/pcmu"), ("alaw", "audio/pcma")])
+def test_telephone_sentences_are_joined_past_a_silent_one(form, kind):
+    start = {"format": form, "sample_rate": 8000, "channels": 1}
+    (sound,) = heard([{"format": form}], [start, b"\xff\xfb", b"a"], [{"format": form}], [start, b"b"])
+    assert (sound.content_type, sound.data) == (kind, b"\xff\xfbab")
+
+
+def test_samples_keep_their_channels_and_another_rate_begins_another_file():
+    starts = [{"format": "pcm", "sample_rate": rate, "channels": 2} for rate in (8000, 8000, 16000)]
+    sounds = [sound_of(sound.data) for sound in heard(*([start, bytes(8)] for start in starts))]
+    assert [(rate, samples.shape) for rate, samples in sounds] == [(8000, (4, 2)), (16000, (2, 2))]
+
+
+def test_file_may_come_in_several_frames():
+    in_frames = [{"format": "wav", "sample_rate": 24000}, SOUND[:101], SOUND[101:]]
+    joined, flac = heard(in_frames, in_frames, [{"format": "flac"}, b"fLaC", b"rest"])
+    assert (sound_of(joined.data)[1].tobytes(), flac.data) == (SAMPLES * 2, b"fLaCrest")
+
+
+@pytest.mark.parametrize("truncated", [True, False])
+def test_event_or_item_says_that_speech_is_truncated(truncated):
+    for body in (
+        sse({"type": "speech.audio.done", "truncated": truncated}),
+        sse({"type": "audio.done", "truncated": truncated}, {"type": "audio.done"}),
+        json.dumps({"results": [{"truncated": truncated}, {}]}).encode(),
+    ):
+        assert read_reply("", [body], None).truncated is truncated
+
+
 def test_each_image_is_saved(tmp_path):
     other = png(2, 2, seed=1)
     reply = {"data": [{"b64_json": b64(IMAGE)}, {"b64_json": b64(other), "url": None}]}

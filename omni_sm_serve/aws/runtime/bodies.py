@@ -37,7 +37,7 @@ def messages_for(path: str, body: Body | Messages) -> Messages:
     if "type" in body:
         return [body]
     if path == "/v1/audio/speech/stream":
-        config = dict(body)
+        config = {"split_granularity": "none", **body}  # one sentence is one file, in every format
         if not (text := config.pop("input", None)):
             raise InvocationError(f"{path} needs the text to speak in the field `input`.")
         return [{"type": "session.config", **config}, {"type": "input.text", "text": text}, {"type": "input.done"}]

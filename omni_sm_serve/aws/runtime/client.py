@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from msgspec import structs
@@ -18,14 +19,15 @@ from omni_sm_serve.aws.runtime.submissions import AsyncRequest, Submission, Vide
 from omni_sm_serve.aws.runtime.transport import Reply, Request, Socket, Stream
 from omni_sm_serve.errors import InvocationError, quoted
 from omni_sm_serve.progress import Progress
-from omni_sm_serve.protocol.attributes import ignored_in
+from omni_sm_serve.protocol.attributes import ignored_in, is_truncated
 from omni_sm_serve.protocol.routes import CHAT, SPEECH, VIDEO_CONTENT, VIDEO_JOBS, canonical
 
 if TYPE_CHECKING:
     from omni_sm_serve.aws.runtime.endpoint import Endpoint
 
 _STREAMING_ROUTES = (CHAT.path, SPEECH.path, "/v1/completions", "/v1/responses", "/v1/messages")
-_SESSION_ROUTES = ("/v1/audio/speech/stream", "/v1/realtime/video", "/v1/video/chat/stream")
+_SPEECH_SOCKET = "/v1/audio/speech/stream"
+_SESSION_ROUTES = (_SPEECH_SOCKET, "/v1/realtime/video", "/v1/video/chat/stream")
 
 
 class Client:
@@ -127,9 +129,7 @@ class Client:
         path = path_of(route)
         messages = bodies.messages_for(path, messages)
         frames = [message if isinstance(message, bytes) else bodies.to_json(message) for message in messages]
-        final_events = _final_events(path)
-        # The speech socket answers each input.done, and stays open.
-        awaited = sum(isinstance(item, Mapping) and item.get("type") == "input.done" for item in messages) or 1
+        awaited = _awaited_events(path, messages)
         parser = ReplyParser(on_text)
         with self.connect(route) as socket:
             for frame in frames:
@@ -137,8 +137,8 @@ class Client:
             while awaited and (answer := socket.receive()) is not None:
                 if isinstance(answer, bytes):
                     parser.add_piece(answer)
-                elif parser.add_event(answer) in final_events:
-                    awaited -= 1
+                elif parser.add_event(answer) in awaited[0]:
+                    del awaited[0]
         # AWS's client reports a lost connection as a normal end, so only the final event shows that all has arrived.
         if awaited and path in _SESSION_ROUTES:
             raise transport.closed_error(None, "it ended before session.done.")
@@ -187,7 +187,8 @@ class Client:
 
 def _result(reply: Reply | Stream, chunks: Iterable[bytes], body: Body | None, on_text: OnText | None = None) -> Result:
     result = read_reply(reply.content_type, chunks, _asked_format(body), on_text)
-    return replace(result, ignored=ignored_in(reply.custom_attributes) or result.ignored)
+    ignored = ignored_in(reply.custom_attributes) or result.ignored
+    return replace(result, ignored=ignored, truncated=result.truncated or is_truncated(reply.custom_attributes))
 
 
 def _endpoint(name: str, region: str | None, timeout: float, component: str | None) -> "Endpoint":
@@ -209,6 +210,19 @@ def path_of(route: str | None) -> str:
 
 def _asked_format(body: Body | None) -> object:
     return body.get("response_format") if body else None
+
+
+def _awaited_events(path: str, messages: Messages) -> list[tuple[str, ...]]:
+    """Returns, in order, the events that must arrive before all messages are answered, each as the types it may have.
+
+    The speech socket answers each input.done, and stays open. An input.cancel may cut those before it, so only its own
+    answer is sure to come.
+    """
+    kinds = [message.get("type") for message in messages if isinstance(message, Mapping)]
+    cancels = kinds.count("input.cancel") if path == _SPEECH_SOCKET else 0
+    uncut = list(takewhile(lambda kind: kind != "input.cancel", reversed(kinds))) if cancels else kinds
+    awaited = [("input.cancelled",)] * cancels + [_final_events(path)] * uncut.count("input.done")
+    return awaited or [_final_events(path)]
 
 
 def _final_events(path: str) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ _PLACEHOLDER = "<media>"
 _PCM = ("pcm", "pcm16", "audio/pcm")
 _RATE = re.compile(r";\s*rate=(\d{1,6})\b")
 _TELEPHONE = {name: SPEECH_FORMATS[name].content_type for name in ("ulaw", "alaw")}
-_JOINABLE = ("wav", *_PCM)
+_JOINABLE = ("wav", *_PCM, *_TELEPHONE)
 # These events carry the next chunk of audio, under one of these keys.
 _AUDIO_EVENTS = ("speech.audio.delta", "audio.chunk", "response.audio.delta", "response.output_audio.delta")
 _AUDIO_KEYS = ("audio", "audio_b64", "data", "delta")
@@ -57,6 +57,7 @@ class _Track:
     format: str | None = None
     rate: int | None = None
     pieces: list[bytes] = field(default_factory=list)
+    channels: int = 1
 
     def finish(self) -> Media:
         # Samples can look like any file's first bytes, so PCM is never sniffed.
@@ -66,7 +67,7 @@ class _Track:
             return Media(str(law), b"".join(self.pieces))
         kind = "audio/wav" if self.format in _PCM else media.sniff_type(self.pieces[0])
         if kind == "audio/wav":
-            return Media(kind, wav.join(self.pieces, self.rate or 0))
+            return Media(kind, wav.join(self.pieces, self.rate or 0, self.channels))
         declared = self.format if self.format and "/" in self.format else media.UNKNOWN_TYPE
         return Media(kind or declared, b"".join(self.pieces))
 
@@ -81,11 +82,13 @@ class ReplyParser:
         self._text: list[str] = []
         self._documents: list[Any] = []
         self._failures: list[str] = []
+        self._truncated = False
 
     def result(self) -> Result:
         files = tuple(track.finish() for track in self._tracks if track.pieces)
         ignored = [name for document in _objects(self._documents[:1]) for name in document.get("ignored_fields", ())]
-        return Result(files, "".join(self._text), tuple(self._documents), tuple(self._failures), tuple(ignored))
+        documents, failures = tuple(self._documents), tuple(self._failures)
+        return Result(files, "".join(self._text), documents, failures, tuple(ignored), self._truncated)
 
     def add_body(self, kind: str, body: bytes, asked_format: Any, rate: int | None) -> None:
         if not body:
@@ -108,7 +111,7 @@ class ReplyParser:
         kind = str(event.get("type", ""))
         _raise_if_error(kind, event)
         if kind in ("audio.start", "video.start"):
-            self._begin(event.get("format"), event.get("sample_rate"))
+            self._begin(event.get("format"), event.get("sample_rate"), event.get("channels") or 1)
         elif kind in _AUDIO_EVENTS:
             track = self._open or self._begin(event.get("response_format") or event.get("format") or "pcm")
             track.rate = event.get("sample_rate") or event.get("sample_rate_hz") or track.rate
@@ -125,14 +128,17 @@ class ReplyParser:
         if data:
             (self._open or self._begin(None)).pieces.append(data)
 
-    def _begin(self, form: str | None, rate: int | None = None) -> _Track:
-        """Starts a track, or continues the open one for WAV and PCM.
+    def _begin(self, form: str | None, rate: int | None = None, channels: int = 1) -> _Track:
+        """Starts a track, or continues the open one if both hold uncompressed samples of one kind.
 
-        Compressed audio cannot be concatenated, so each of its sentences gets its own file.
+        Compressed audio cannot be concatenated, so each of its sentences gets its own file. A sentence without audio
+        states no rate.
         """
-        if not (self._open and form in _JOINABLE and self._open.format == form):
-            self._open = _Track(form, rate)
-            self._tracks.append(self._open)
+        last = self._open
+        if last and form in _JOINABLE and last.format == form and rate in (None, last.rate):
+            return last
+        self._open = _Track(form, rate, channels=channels)
+        self._tracks.append(self._open)
         return self._open
 
     def _add_document(self, document: Any) -> None:
@@ -140,7 +146,9 @@ class ReplyParser:
         if isinstance(document, dict):
             for choice in _objects(document.get("choices")):
                 self._add_choice(choice, document.get("modality"))
-            for item in _objects(document.get("results")):
+            items = _objects(document.get("results"))
+            self._truncated |= any(holder.get("truncated") is True for holder in (document, *items))
+            for item in items:
                 if item.get("status") == "error":
                     self._failures.append(f"Item {item.get('index')} failed: {item.get('error')}")
         self._take_files(document)

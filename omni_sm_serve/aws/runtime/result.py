@@ -33,6 +33,8 @@ class Result:
     failures: tuple[str, ...] = ()
     # The server ignored these fields of the request. An asynchronous call learns them only from a JSON reply.
     ignored: tuple[str, ...] = ()
+    # The request's own `max_new_tokens` has cut the speech. An asynchronous call learns that only from JSON or events.
+    truncated: bool = False
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
         """Writes the media and returns the files. A missing suffix is added; several files get -0, -1 and so on."""

@@ -9,14 +9,14 @@ from omni_sm_serve.protocol.media import sniff_type
 _UNKNOWN_SIZES = (0, 0xFFFFFFFF)
 
 
-def join(pieces: Sequence[bytes], rate: int = 0) -> bytes:
+def join(pieces: Sequence[bytes], rate: int = 0, channels: int = 1) -> bytes:
     """Returns one WAV from pieces, each of which is a whole WAV, a WAV whose header has no sizes, or bare samples.
 
-    If none has a header, they are 16-bit mono at `rate`.
+    If none has a header, they are 16-bit samples of `channels` at `rate`.
     """
     if len(pieces) == 1 and pieces[0][:8] == b"RIFF" + struct.pack("<I", max(0, len(pieces[0]) - 8)):
         return pieces[0]
-    form = struct.pack("<HHIIHH", 1, 1, rate, rate * 2, 2, 16)
+    form = struct.pack("<HHIIHH", 1, channels, rate, rate * channels * 2, channels * 2, 16)
     parts = []
     for piece in pieces:
         if sniff_type(piece) == "audio/wav":
