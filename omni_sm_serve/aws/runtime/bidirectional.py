@@ -17,6 +17,7 @@ from smithy_core.exceptions import SmithyError
 from smithy_http.aio.crt import AWSCRTHTTPClient
 
 from omni_sm_serve.aws.runtime import transport
+from omni_sm_serve.aws.runtime.cancellation import on_cancel
 from omni_sm_serve.aws.runtime.transport import Socket
 from omni_sm_serve.errors import InvocationError
 from omni_sm_serve.logs import log
@@ -39,8 +40,13 @@ def open_socket(name: str, route: str, region: str, keys: ReadOnlyCredentials, t
         model_query_string=query or None,
     )
     opening = _open(call, region, keys, min(timeout, transport.CONNECT_SECONDS))
-    with start_blocking_portal() as portal, portal.wrap_async_context_manager(opening) as stream:
-        yield _EventSocket(portal, stream, timeout)
+    with (
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(opening) as stream,
+        contextlib.closing(_EventSocket(portal, stream, timeout)) as socket,
+        on_cancel(socket.close),
+    ):
+        yield socket
 
 
 @contextlib.asynccontextmanager
@@ -82,17 +88,31 @@ async def _open(
 
 
 class _EventSocket:
+    close_reason = ""
+
     def __init__(self, portal: BlockingPortal, stream: _Duplex, timeout: float) -> None:
         self._portal = portal
         self._stream = stream
         self._timeout = timeout
         self._reading: asyncio.Future[Any] | None = None
+        self._closed: asyncio.Future[None] = portal.call(asyncio.get_running_loop).create_future()
 
     def send(self, frame: str | bytes) -> None:
-        self._portal.call(self._send, frame)
+        if not self._closed.done():
+            self._portal.call(self._send, frame)
 
     def receive(self) -> str | bytes | None:
-        return self._portal.call(self._receive)
+        return None if self._closed.done() else self._portal.call(self._receive)
+
+    def close(self, code: int = 1000, reason: str = "") -> None:
+        if not self._closed.done():
+            self._portal.call(self._close)
+
+    async def _close(self) -> None:
+        if not self._closed.done():
+            self._closed.set_result(None)
+        with contextlib.suppress(*_BROKEN):
+            await asyncio.wait_for(self._stream.input_stream.close(), _CLOSE_SECONDS)
 
     async def _send(self, frame: str | bytes) -> None:
         data, kind = (frame.encode(), "UTF8") if isinstance(frame, str) else (frame, "BINARY")
@@ -118,7 +138,9 @@ class _EventSocket:
         assert self._stream.output_stream
         # A read outlives a time-out, as awscrt cannot cancel one cleanly.
         reading = self._reading = self._reading or asyncio.ensure_future(self._stream.output_stream.receive())
-        await asyncio.wait([reading], timeout=self._timeout)
+        await asyncio.wait([reading, self._closed], timeout=self._timeout, return_when=asyncio.FIRST_COMPLETED)
+        if self._closed.done():
+            return None
         if not reading.done():
             raise transport.timeout_error(self._timeout)
         self._reading = None
@@ -126,6 +148,7 @@ class _EventSocket:
             return reading.result()
         except models.ModelStreamError as error:
             code = int(error.error_code) if error.error_code and error.error_code.isdecimal() else None
+            self.close_reason = error.message or ""
             if code == 1000:  # AWS does not say whether a normal close is reported
                 return None
             raise transport.closed_error(code, error.message) from error

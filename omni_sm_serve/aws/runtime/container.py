@@ -1,14 +1,18 @@
 """Calls a container directly, as SageMaker would."""
 
 import contextlib
+import socket
 import ssl
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import httpx
 from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
 from omni_sm_serve.aws.runtime import transport
+from omni_sm_serve.aws.runtime.cancellation import on_cancel
 from omni_sm_serve.aws.runtime.transport import Reply, Request, Socket, Stream
 from omni_sm_serve.errors import InvocationError, UndeliveredError, quoted
 from omni_sm_serve.protocol.attributes import HEADER
@@ -44,7 +48,8 @@ class Container:
             # Each call connects anew: a kept connection can go stale, and HTTPX's pool is slow under many threads.
             client = stack.enter_context(httpx.Client(timeout=timeout, verify=self._tls or False, trust_env=False))
             with self._errors():
-                call = client.stream("POST", f"{self._url}/invocations", headers=headers, content=request.body)
+                url, extensions = f"{self._url}/invocations", {"trace": partial(_shut_down_on_cancel, stack)}
+                call = client.stream("POST", url, headers=headers, content=request.body, extensions=extensions)
                 response = stack.enter_context(call)
                 if not response.is_success:
                     raise transport.status_error(response.status_code, response.read())
@@ -71,7 +76,9 @@ class Container:
                 connection = stack.enter_context(opening)
             except (OSError, WebSocketException) as error:
                 raise InvocationError(f"Could not open {url}: {error}") from error
-            yield _WebSocket(connection, self._timeout)
+            opened = _WebSocket(connection, self._timeout)
+            stack.enter_context(on_cancel(opened.close))
+            yield opened
 
     def _chunks(self, response: httpx.Response) -> Iterator[bytes]:
         with self._errors():
@@ -89,7 +96,21 @@ class Container:
             raise InvocationError(f"The reply from {self._url} broke off: {error}") from error
 
 
+def _shut_down_on_cancel(stack: contextlib.ExitStack, event: str, details: dict[str, Any]) -> None:
+    """Takes the socket from HTTPX's trace of a call, so that the wait for a reply's head can be stopped too."""
+    if event in ("connection.connect_tcp.complete", "connection.start_tls.complete"):
+        stack.enter_context(on_cancel(partial(_shut_down, details["return_value"].get_extra_info("socket"))))
+
+
+def _shut_down(connection: socket.socket) -> None:
+    """Wakes the thread that waits on the socket, which closing it would not."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
 class _WebSocket:
+    close_reason = ""
+
     def __init__(self, connection: ClientConnection, timeout: float) -> None:
         self._connection = connection
         self._timeout = timeout
@@ -106,6 +127,10 @@ class _WebSocket:
         except ConnectionClosed as closed:
             if closed.rcvd is None:
                 raise transport.closed_error(None, "the container dropped the connection.") from closed
+            self.close_reason = closed.rcvd.reason
             if closed.rcvd.code == 1000:
                 return None
             raise transport.closed_error(int(closed.rcvd.code), closed.rcvd.reason) from None
+
+    def close(self, code: int = 1000, reason: str = "") -> None:
+        self._connection.close(code, reason)

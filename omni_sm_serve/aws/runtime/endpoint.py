@@ -9,13 +9,16 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from boto3.session import Session
+from botocore.awsrequest import AWSResponse
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError, IncompleteReadError, ReadTimeoutError
+from urllib3 import BaseHTTPResponse
 from urllib3 import exceptions as urllib3_errors
 
 from omni_sm_serve.aws import sdk
 from omni_sm_serve.aws.runtime import transport
 from omni_sm_serve.aws.runtime.async_inference import AsyncInference
+from omni_sm_serve.aws.runtime.cancellation import on_cancel
 from omni_sm_serve.aws.runtime.receipts import Receipt
 from omni_sm_serve.aws.runtime.transport import Reply, Request, Socket, Stream
 from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, OmniError, UndeliveredError, install_hint
@@ -47,6 +50,7 @@ class Endpoint:
         )
         with sdk.configuring():
             self._runtime = session.client("sagemaker-runtime", config=config)
+        self._runtime.meta.events.register("after-call.*.InvokeEndpointWithResponseStream", _keep_raw_response)
         self._async = AsyncInference(session, self._runtime)
 
     def send(self, request: Request) -> Reply:
@@ -66,10 +70,10 @@ class Endpoint:
     def open_stream(self, request: Request) -> Iterator[Stream]:
         request = replace(request, attributes=",".join(filter(None, (request.attributes, "stream=true"))))
         with self._errors():
-            response = self._runtime.invoke_endpoint_with_response_stream(
+            response: Any = self._runtime.invoke_endpoint_with_response_stream(
                 **self._parameters(request), Body=request.body
             )
-        with contextlib.closing(response["Body"]) as events:
+        with contextlib.closing(response["Body"]) as events, on_cancel(lambda: _shut_down(response["Raw"])):
             yield Stream(response.get("ContentType", ""), self._chunks(events), response.get("CustomAttributes", ""))
 
     def connect(self, route: str) -> contextlib.AbstractContextManager[Socket]:
@@ -113,6 +117,16 @@ class Endpoint:
         except (BotoCoreError, urllib3_errors.HTTPError) as error:
             kind = InvocationError if isinstance(error, _BROKEN_OFF) else UndeliveredError
             raise kind(f"The call to {self._name} failed: {error}") from error
+
+
+def _keep_raw_response(http_response: AWSResponse, parsed: dict[str, Any], **_: object) -> None:
+    parsed["Raw"] = http_response.raw
+
+
+def _shut_down(response: BaseHTTPResponse) -> None:
+    """Wakes the thread that reads the response. Closing it would wait for that read."""
+    with contextlib.suppress(OSError, RuntimeError, ValueError):  # it has been read to its end
+        response.shutdown()
 
 
 def _explain(error: ClientError) -> InvocationError:

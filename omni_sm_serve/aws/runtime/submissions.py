@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from omni_sm_serve.aws.runtime import cancellation
 from omni_sm_serve.aws.runtime.receipts import Receipt
 from omni_sm_serve.aws.runtime.reply_parser import read_reply
 from omni_sm_serve.aws.runtime.result import Result
@@ -71,7 +72,7 @@ class Submission(ABC):
                 raise InvocationTimeoutError(
                     f"No result after {self._timeout:g} s.{more} {self._receipt.location_hint}"
                 )
-            time.sleep(min(pause, left))
+            cancellation.sleep(min(pause, left))
             pause = min(pause * 1.5, _LONGEST_PAUSE)
 
 
@@ -169,7 +170,7 @@ class VideoJob(Submission):
                     raise InvocationError(f"{error} {self._receipt.location_hint}", status=error.status) from error
                 if on_progress:
                     on_progress(f"Asking again for the job {self.id}. {error}")
-                time.sleep(min(_LONGEST_PAUSE, OUTAGE_SECONDS / 10))
+                cancellation.sleep(min(_LONGEST_PAUSE, OUTAGE_SECONDS / 10))
 
 
 def job_in(reply: Reply) -> dict[str, Any]:

@@ -61,11 +61,17 @@ class Stream:
 class Socket(Protocol):
     """Sends and receives on a bidirectional stream. Text frames are `str`, and binary frames are `bytes`."""
 
+    # This is the reason that the other side gave, once `receive` has met its close.
+    close_reason: str
+
     def send(self, frame: str | bytes) -> None:
         """Sends one frame. It does nothing once the other side has closed: `receive` then says why."""
 
     def receive(self) -> str | bytes | None:
         """Returns the next whole frame, or None after a normal close. Any other close raises InvocationError."""
+
+    def close(self, code: int = 1000, reason: str = "") -> None:
+        """Closes the socket, and ends a `receive` in another thread. SageMaker passes on no code or reason."""
 
 
 def status_error(status: int, body: bytes) -> InvocationError:
