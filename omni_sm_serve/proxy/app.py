@@ -1,30 +1,27 @@
-"""Implements the proxy as an ASGI app. AWS's client blocks, so each call runs in a thread."""
+"""Implements the proxy as an ASGI app."""
 
 import contextlib
-import functools
 import re
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator
 from importlib.resources import files
-from typing import TypeVar
 from urllib.parse import quote
 
-import anyio
 import msgspec
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
+from starlette.websockets import WebSocket
 
-from omni_sm_serve.aws import Client, Reply, Stream
+from omni_sm_serve.aws import AsyncClient, AsyncStream, Client, Reply
+from omni_sm_serve.concurrency import offload
 from omni_sm_serve.errors import ForbiddenError, InvocationError, OmniError, UnauthorizedError, quoted
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol.attributes import HEADER
-from omni_sm_serve.proxy import translation
+from omni_sm_serve.proxy import sockets, translation
 
-_T = TypeVar("_T")
-_CALLS_AT_ONCE = 1024
 _UPSTREAM_PAGE = "/playground/upstream.json"
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _PAGE_POLICY = (
@@ -48,34 +45,52 @@ class Upstream(msgspec.Struct, frozen=True):
 
 
 class Proxy:
-    """Serves the playground's files, and relays every other request to the target's /invocations."""
+    """Serves the playground's files, and relays every other request, and every WebSocket, to the target."""
 
     def __init__(self, client: Client, upstream: Upstream, key: str | None) -> None:
         """Takes the `key` that callers must send, as any program on this machine could otherwise use the target."""
         self._key = key
-        self._client = client
+        self._client = AsyncClient.from_client(client)
         self._upstream = upstream
         self._pages = _pages(upstream)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = HttpRequest(scope, receive)
-        page = self._pages.get(scope["path"]) if call.method in ("GET", "HEAD") else None
-        with contextlib.ExitStack() as stack, contextlib.suppress(ClientDisconnect):
+        if scope["type"] == "websocket":
+            await self._serve_socket(WebSocket(scope, receive, send))
+        else:
+            with contextlib.suppress(ClientDisconnect):
+                await self._serve_http(HttpRequest(scope, receive), send)
+
+    def playground_at(self, url: str) -> str:
+        """Returns the playground's address. A browser sends no fragment, so the key stays out of logs and referrers."""
+        return f"{url}/#key={quote(self._key, safe='')}" if self._key else f"{url}/"
+
+    async def _serve_http(self, call: HttpRequest, send: Send) -> None:
+        path = call.scope["path"]
+        page = self._pages.get(path) if call.method in ("GET", "HEAD") else None
+        async with contextlib.AsyncExitStack() as stack:
             try:
-                _check_origin(call.headers, is_page=scope["path"] == "/" and page is not None)
-                if page is None or scope["path"] == _UPSTREAM_PAGE:
+                _check_origin(call.headers, is_page=path == "/" and page is not None)
+                if page is None or path == _UPSTREAM_PAGE:
                     self._check_key(call.headers)
                 response = page or await self._relay(call, await call.body(), stack)
             except OmniError as error:
                 response = translation.error_response(error)
             try:
-                await response(scope, receive, send)
+                await response(call.scope, call.receive, send)
             except InvocationError as error:  # the caller sees the failure as a truncated reply
                 log.warning("A reply broke off. %s", error)
 
-    def playground_at(self, url: str) -> str:
-        """Returns the playground's address. A browser sends no fragment, so the key stays out of logs and referrers."""
-        return f"{url}/#key={quote(self._key, safe='')}" if self._key else f"{url}/"
+    async def _serve_socket(self, caller: WebSocket) -> None:
+        try:
+            _check_origin(caller.headers, is_page=False)
+            self._check_key(caller.headers)
+            if self._upstream.is_async:
+                await sockets.refuse(caller, "The proxy runs with --mode async, and an async endpoint has no sockets.")
+            else:
+                await sockets.relay(caller, self._client)
+        except OmniError as error:
+            await sockets.deny(caller, error)
 
     def _check_key(self, headers: Headers) -> None:
         scheme, _, given = headers.get("authorization", "").partition(" ")
@@ -85,42 +100,31 @@ class Proxy:
                 "The proxy needs the key that it printed at start, as OPENAI_API_KEY or in the playground's address."
             )
 
-    async def _relay(self, call: HttpRequest, body: bytes, stack: contextlib.ExitStack) -> Response:
-        request = await self._in_thread(lambda: translation.invocation_of(call, body))
+    async def _relay(self, call: HttpRequest, body: bytes, stack: contextlib.AsyncExitStack) -> Response:
+        request = await offload(len(body), translation.invocation_of, call, body, not self._upstream.is_async)
         if self._upstream.is_async:
-            reply = await self._in_thread(lambda: self._client.send_async(request, s3_input=self._upstream.s3_input))
-        elif await self._in_thread(lambda: translation.needs_stream(request)):
-            stream = await self._in_thread(lambda: stack.enter_context(self._client.open_stream(request)))
-            return StreamingResponse(self._chunks(stream), headers=_headers(stream))
+            reply = await self._client.send_async(request, s3_input=self._upstream.s3_input)
+        elif await offload(len(body), translation.needs_stream, request):
+            stream = await stack.enter_async_context(self._client.open_stream(request))
+            chunks = _whole_events(stream) if stream.content_type.startswith("text/event-stream") else stream
+            return StreamingResponse(chunks, headers=_headers(stream))
         else:
-            reply = await self._in_thread(lambda: self._client.send(request))
+            reply = await self._client.send(request)
         return Response(reply.body, headers=_headers(reply))
-
-    async def _chunks(self, stream: Stream) -> AsyncIterator[bytes]:
-        chunks = _whole_events(stream) if stream.content_type.startswith("text/event-stream") else iter(stream)
-        while (chunk := await self._in_thread(lambda: next(chunks, None))) is not None:
-            yield chunk
-
-    async def _in_thread(self, call: Callable[[], _T]) -> _T:
-        return await anyio.to_thread.run_sync(call, limiter=self._limiter)
-
-    @functools.cached_property
-    def _limiter(self) -> anyio.CapacityLimiter:
-        return anyio.CapacityLimiter(_CALLS_AT_ONCE)
 
 
 def new_key() -> str:
     return f"sk-{secrets.token_hex(16)}"
 
 
-def _whole_events(stream: Stream) -> Iterator[bytes]:
+async def _whole_events(stream: AsyncStream) -> AsyncIterator[bytes]:
     """Yields only whole events, so that an error event can follow them.
 
     OpenAI's clients raise that event with its message.
     """
     begun = bytearray()
     try:
-        for chunk in stream:
+        async for chunk in stream:
             begun += chunk
             if (end := begun.rfind(b"\n\n", max(0, len(begun) - len(chunk) - 1))) >= 0:
                 yield bytes(begun[: end + 2])
@@ -130,7 +134,7 @@ def _whole_events(stream: Stream) -> Iterator[bytes]:
         yield b"data: %s\n\n" % translation.error_of(error)[1]
 
 
-def _headers(reply: Reply | Stream) -> dict[str, str]:
+def _headers(reply: Reply | AsyncStream) -> dict[str, str]:
     given = {"content-type": reply.content_type, HEADER.decode(): reply.custom_attributes}
     return _REPLY_HEADERS | {name: value for name, value in given.items() if value}
 

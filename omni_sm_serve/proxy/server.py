@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import uvicorn
 
 from omni_sm_serve.errors import StartupError
+from omni_sm_serve.protocol import limits
 from omni_sm_serve.proxy.app import Proxy
 
 _HOST = "127.0.0.1"
@@ -25,7 +26,16 @@ def serving(proxy: Proxy, port: int) -> Iterator[str]:
     except OSError as error:
         reason = os.strerror(error.errno or 0)
         raise StartupError(f"Cannot listen on {_HOST}:{port} ({reason}). Choose another with --port.") from None
-    config = uvicorn.Config(proxy, lifespan="off", ws="none", log_config=None, timeout_keep_alive=620)
+    config = uvicorn.Config(
+        proxy,
+        lifespan="off",
+        log_config=None,
+        timeout_keep_alive=620,
+        ws="websockets-sansio",
+        ws_max_size=limits.SOCKET_MESSAGE_BYTES,
+        ws_per_message_deflate=False,
+        ws_ping_timeout=None,  # a pong cannot pass a message that waits for the target
+    )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
     address = f"http://{_HOST}:{listener.getsockname()[1]}"

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from python_multipart.multipart import parse_options_header
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
+from starlette.types import Scope
 
 from omni_sm_serve.aws import Request
 from omni_sm_serve.aws.runtime.transport import is_retryable
@@ -28,34 +29,43 @@ from omni_sm_serve.protocol.multipart import read_multipart
 from omni_sm_serve.protocol.routes import SPEECH
 
 _JSON = "application/json"
+_OPENAI_SPEECH_FIELDS = {"model", "input", "voice", "instructions", "response_format", "speed"}
 _VIDEO_CONTENT = re.compile(r"/v1/videos/[^/]+/content(\?.*)?")
 
 
-def invocation_of(call: HttpRequest, body: bytes) -> Request:
+def invocation_of(call: HttpRequest, body: bytes, can_stream: bool) -> Request:
     if call.method not in ("GET", "POST", "DELETE"):
         raise MethodNotAllowedError(f"The proxy takes GET, POST and DELETE, not {call.method}.")
-    # The route is percent-encoded, so that no part of a URL can pass for another custom attribute.
-    query = quote(call.scope["query_string"], safe="=&%+")
-    route = quote(call.scope["path"]) + (query and f"?{query}")
     attributes = ",".join([f"method={call.method}", *call.headers.getlist(HEADER.decode())])
     content_type = call.headers.get("content-type", _JSON) if body else _JSON
     try:
-        return _with_default_format(Request(route, body or b"{}", content_type, attributes))
+        return _with_openai_defaults(Request(route_of(call.scope), body or b"{}", content_type, attributes), can_stream)
     except InvocationError as error:
         raise BadRequestError(str(error)) from None
 
 
-def _with_default_format(request: Request) -> Request:
-    """Asks for MP3 speech by default, as OpenAI does; the engine's default is WAV.
+def route_of(scope: Scope) -> str:
+    """Returns the path and query, percent-encoded so that no part of a URL can pass for another custom attribute."""
+    query = quote(scope["query_string"], safe="=&%+")
+    return quote(scope["path"]) + (query and f"?{query}")
 
-    Streams are left alone, as WAV begins sooner.
+
+def _with_openai_defaults(request: Request, can_stream: bool) -> Request:
+    """Asks for speech as OpenAI gives it: MP3 where no format is named, and raw samples as they are made.
+
+    A stream keeps the engine's WAV, which begins sooner. Pipecat asks for PCM and no stream, and gives up after 3 s of
+    silence. A request with a field that OpenAI lacks may need a whole reply, and gets one.
     """
     if request.route != SPEECH.path or parse_attributes(request.attributes).output:
         return request
     with contextlib.suppress(ValueError, TypeError, RecursionError):  # the container says what is wrong
         fields = json.loads(request.body)
-        if isinstance(fields, dict) and fields.get("response_format") is None and not asks_for_stream(fields):
+        if not isinstance(fields, dict) or asks_for_stream(fields):
+            return request
+        if fields.get("response_format") is None:
             return replace(request, body=json.dumps(fields | {"response_format": "mp3"}).encode())
+        if can_stream and fields["response_format"] == "pcm" and fields.keys() <= _OPENAI_SPEECH_FIELDS:
+            return replace(request, body=json.dumps(fields | {"stream_format": "audio"}).encode())
     return request
 
 

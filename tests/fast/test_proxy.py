@@ -3,23 +3,27 @@
 import asyncio
 import contextlib
 import json
+import socket
 import threading
 
 import httpx
 import openai
 import pytest
 from starlette.responses import JSONResponse, Response, StreamingResponse
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
 from omni_sm_serve import aws
 from omni_sm_serve.proxy.app import Proxy, Upstream
+from omni_sm_serve.proxy.server import serving
 from omni_sm_serve.serve.child import free_port
 from tests.support.fake_engine import opened
 from tests.support.media import png
 from tests.support.sagemaker import local_sagemaker
-from tests.support.servers import ATTRIBUTES, Client, error_of, run_app, wait_until
+from tests.support.servers import ATTRIBUTES, Client, closing_of, error_of, wait_until
 from tests.support.stateful_engine import SPEECH, VOICES, VideoEngine, refusal
 
-CHAT = "/v1/chat/completions"
+CHAT, SOCKET = "/v1/chat/completions", "/v1/realtime/robot/openpi"
 HELLO = {"model": "base", "messages": [{"role": "user", "content": "Hi"}]}
 
 
@@ -29,14 +33,32 @@ def proxy():
     with contextlib.ExitStack() as stack:
 
         def proxy(target, is_async=False, key=None, **options):
-            url = stack.enter_context(
-                run_app(Proxy(aws.Client(target, **options), Upstream(str(target), is_async), key), lifespan="off")
-            )
+            app = Proxy(aws.Client(target, **options), Upstream(str(target), is_async), key)
+            url = stack.enter_context(serving(app, 0))
             client = stack.enter_context(Client(url))
             client.sdk = stack.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key="not for the container"))
             return client
 
         yield proxy
+
+
+@pytest.fixture
+def socket_target(target):
+    if "://" not in target:
+        pytest.importorskip("aws_sdk_sagemaker_runtime_http2")
+    return target
+
+
+def handshake(front, headers):
+    """Returns the answer to a socket's handshake with these headers, of which Host replaces the usual one."""
+    headers = dict(headers)
+    url = f"ws://{headers.pop('Host', front.base_url.netloc.decode())}{SOCKET}"
+    with socket.create_connection(("127.0.0.1", front.base_url.port)) as connection:
+        try:
+            with connect(url, sock=connection, additional_headers=headers) as opened:
+                return opened.response
+        except InvalidStatus as error:
+            return error.response
 
 
 def event(text):
@@ -60,6 +82,12 @@ def test_speech_is_mp3_unless_asked_otherwise_or_streamed(engine, client, proxy)
     for more, expected in (({}, "mp3"), ({"response_format": "wav"}, "wav"), ({"stream_format": "audio"}, None)):
         front.post(SPEECH, json={"input": "Hé", **more})
         assert (engine.last.fields["input"], engine.last.fields.get("response_format")) == ("Hé", expected)
+
+
+def test_openais_request_for_samples_is_streamed(engine, proxy):
+    for is_async, more, expected in ((False, {}, "audio"), (False, {"stream": False}, None), (True, {}, None)):
+        proxy(engine.url, is_async).post(SPEECH, json={"input": "Hi", "voice": "ana", "response_format": "pcm", **more})
+        assert engine.last.fields.get("stream_format") == expected
 
 
 def test_suffix_of_an_output_chooses_the_format(engine, start, bucket, proxy):
@@ -156,7 +184,8 @@ def test_sdk_resends_no_generation(engine, target, proxy):
 def test_only_the_proxys_own_page_may_call(engine, client, proxy, headers, status):
     front = proxy(client.url)
     assert front.get(VOICES, headers=headers).status_code == status
-    assert len(engine.seen) == (status == 200)
+    assert handshake(front, headers).status_code == (101 if status == 200 else status)
+    wait_until(lambda: len(engine.seen) == 2 * (status == 200))
 
 
 def test_a_link_opens_the_page_and_no_reply_runs_as_one(engine, client, proxy):
@@ -174,3 +203,61 @@ def test_only_the_playgrounds_files_are_served_without_the_key(engine, client, p
             assert "OPENAI_API_KEY" in error_of(front.get(path, headers=headers), 401)
         assert front.get("/", headers=headers).status_code == 200
     assert [card.id for card in front.sdk.with_options(api_key="sk-right").models.list()] == ["base"]
+
+
+def test_socket_needs_the_key_which_goes_no_further(engine, proxy, logged):
+    logged.set_level("INFO")
+    front = proxy(engine.url, key="sk-right")
+    for headers in ({}, {"Authorization": "Bearer sk-wrong"}):
+        answer = handshake(front, headers)
+        assert (answer.status_code, b"OPENAI_API_KEY" in answer.body, engine.seen) == (401, True, [])
+    assert handshake(front, {"Authorization": "Bearer sk-right"}).status_code == 101
+    assert "sk-right" not in f"{engine.last}{logged.text}"
+
+
+def test_socket_carries_both_kinds_of_frame_both_ways_at_once(engine, socket_target, proxy):
+    async def greet_and_echo(websocket):
+        await websocket.send_text("first")
+        await engine._echo(websocket)
+
+    engine.handlers[SOCKET], frames = greet_and_echo, ["grüß", b"\x00\xff", b"text", bytes(2**21)]
+    with proxy(socket_target).socket(f"{SOCKET}?a=b%20c&d=1") as caller:
+        assert caller.recv(30) == "first"
+        for frame in frames:
+            caller.send(frame)
+        assert [caller.recv(30) for _ in frames] == frames
+    assert engine.last.query == "a=b%20c&d=1"
+    wait_until(lambda: engine.frames[-1][0] == 1000)
+
+
+@pytest.mark.parametrize(("code", "reason"), [(4000, "Zu spät."), (1011, "x" * 123), (1000, "Done.")])
+def test_targets_close_reaches_the_caller(engine, socket_target, proxy, code, reason):
+    async def close(websocket):
+        await websocket.send_bytes(b"last")
+        await websocket.close(code, reason)
+
+    engine.handlers[SOCKET] = close
+    is_lost = code == 1000 and "://" not in socket_target  # SageMaker reports no normal close
+    with proxy(socket_target).socket(SOCKET) as caller:
+        assert closing_of(caller) == ([b"last"], code, "" if is_lost else reason)
+
+
+def test_callers_close_reaches_a_container_and_so_does_a_lost_connection(engine, proxy):
+    front = proxy(engine.url)
+    with front.socket(SOCKET) as caller:
+        caller.close(4001, "Hung up.")
+    wait_until(lambda: engine.frames == [(4001, "Hung up.")])
+    with front.socket(SOCKET) as caller:
+        caller.socket.shutdown(socket.SHUT_RDWR)
+    wait_until(lambda: engine.frames[1:] == [(1001, "")])
+
+
+def test_socket_that_cannot_be_served_says_why(engine, proxy):
+    with proxy(engine.url, is_async=True).socket(SOCKET) as caller:
+        _, code, reason = closing_of(caller)
+    assert (code, "--mode async" in reason, engine.seen) == (1008, True, [])
+    answer = handshake(proxy(f"http://127.0.0.1:{free_port()}"), {})
+    assert (answer.status_code, b"Could not open" in answer.body) == (502, True)
+    with proxy(engine.url, timeout=0.5).socket(SOCKET) as caller:
+        _, code, reason = closing_of(caller)
+    assert (code, reason[:15]) == (1011, "Nothing arrived")

@@ -1,5 +1,6 @@
 """OpenAI's SDK, unchanged, through the proxy and the local SageMaker; and `batch` the same way."""
 
+import asyncio
 import base64
 import contextlib
 import json
@@ -8,7 +9,9 @@ import sys
 
 import openai
 import pytest
+from websockets.asyncio.client import connect
 
+from omni_sm_serve import aws
 from tests.support.media import frames_of, pixels, sound_of, wav
 from tests.support.sagemaker import local_s3, local_sagemaker
 
@@ -62,6 +65,35 @@ def test_voices_and_speech(sdk_for):
         events = [json.loads(line[5:]) for line in reply.iter_lines() if line.startswith("data: {")]
     assert (len(base64.b64decode(events[0]["audio"])) > 0, events[-1]["type"]) == (True, "speech.audio.done")
     assert sdk.delete("/audio/voices/proxied", cast_to=object)["success"]
+
+
+@pytest.mark.model("tts")
+def test_speech_socket_is_interrupted_and_then_speaks_as_it_does_to_the_async_client(sdk_for):
+    pytest.importorskip("aws_sdk_sagemaker_runtime_http2")
+    sdk, config = sdk_for("tts"), {"voice": "ryan", "seed": 1, "response_format": "pcm", "stream_audio": True}
+
+    async def hear_until(socket, last):
+        frames = []
+        while isinstance(frame := await socket.recv(), bytes) or json.loads(frame)["type"] not in (last, "error"):
+            frames.append(frame)
+        assert json.loads(frame)["type"] == last
+        return b"".join(frame for frame in frames if isinstance(frame, bytes))
+
+    async def main():
+        url = f"{sdk.base_url}audio/speech/stream".replace("http", "ws")
+        async with connect(url, additional_headers={"Authorization": f"Bearer {sdk.api_key}"}, proxy=None) as socket:
+            await socket.send(json.dumps({"type": "session.config", **config}))
+            await socket.send(json.dumps({"type": "input.text", "text": "This goes on. " * 50}))
+            await hear_until(socket, "audio.start")
+            await socket.send('{"type": "input.cancel"}')
+            await hear_until(socket, "input.cancelled")
+            await socket.send('{"type": "input.text", "text": "Hello."}')
+            await socket.send('{"type": "input.done"}')
+            heard = await hear_until(socket, "session.done")
+        result = await aws.AsyncClient("tts").converse("/v1/audio/speech/stream", {"input": "Hello.", **config})
+        assert len(heard) == sound_of(result.media[0].data)[1].nbytes > 0
+
+    asyncio.run(main())
 
 
 @pytest.mark.model("omni")
