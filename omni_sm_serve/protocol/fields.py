@@ -115,6 +115,7 @@ _ANY_SPEECH: tuple[Body, ...] = ("speech", "speech batch")
 _SPEECH: tuple[Body, ...] = (*_ANY_SPEECH, "chat")
 _OMNI_CHAT: tuple[Body, ...] = ("omni chat",)
 _DIFFUSION_CHAT: tuple[Body, ...] = ("diffusion chat",)
+_OPENAI_SPEECH = {"model", "input", "voice", "instructions", "response_format", "speed"}
 _IMAGE_COUNTS = ("num_outputs_per_prompt", "num_images_per_prompt")
 
 
@@ -270,6 +271,14 @@ def _counted_by(name: str) -> Counted | None:
 
 def asks_for_stream(fields: Fields) -> bool:
     return str(fields.get("stream")).lower() in ("true", "1") or bool(fields.get("stream_format"))
+
+
+def expects_streamed_pcm(fields: Fields) -> bool:
+    """Returns whether this is a request of OpenAI's for raw samples, which OpenAI sends as they are made.
+
+    Pipecat asks for no stream, and gives up after 3 s of silence. A field that OpenAI lacks may need a whole reply.
+    """
+    return fields.get("response_format") == "pcm" and fields.keys() <= _OPENAI_SPEECH
 
 
 def nested_values(holder: Fields) -> Iterator[tuple[str, Any]]:

@@ -24,12 +24,11 @@ from omni_sm_serve.errors import (
 )
 from omni_sm_serve.protocol.attributes import HEADER, parse_attributes
 from omni_sm_serve.protocol.error_shape import error_body
-from omni_sm_serve.protocol.fields import asks_for_stream
+from omni_sm_serve.protocol.fields import asks_for_stream, expects_streamed_pcm
 from omni_sm_serve.protocol.multipart import read_multipart
 from omni_sm_serve.protocol.routes import SPEECH
 
 _JSON = "application/json"
-_OPENAI_SPEECH_FIELDS = {"model", "input", "voice", "instructions", "response_format", "speed"}
 _VIDEO_CONTENT = re.compile(r"/v1/videos/[^/]+/content(\?.*)?")
 
 
@@ -53,8 +52,7 @@ def route_of(scope: Scope) -> str:
 def _with_openai_defaults(request: Request, can_stream: bool) -> Request:
     """Asks for speech as OpenAI gives it: MP3 where no format is named, and raw samples as they are made.
 
-    A stream keeps the engine's WAV, which begins sooner. Pipecat asks for PCM and no stream, and gives up after 3 s of
-    silence. A request with a field that OpenAI lacks may need a whole reply, and gets one.
+    A stream keeps the engine's WAV, which begins sooner.
     """
     if request.route != SPEECH.path or parse_attributes(request.attributes).output:
         return request
@@ -64,7 +62,7 @@ def _with_openai_defaults(request: Request, can_stream: bool) -> Request:
             return request
         if fields.get("response_format") is None:
             return replace(request, body=json.dumps(fields | {"response_format": "mp3"}).encode())
-        if can_stream and fields["response_format"] == "pcm" and fields.keys() <= _OPENAI_SPEECH_FIELDS:
+        if can_stream and expects_streamed_pcm(fields):
             return replace(request, body=json.dumps(fields | {"stream_format": "audio"}).encode())
     return request
 

@@ -19,7 +19,7 @@ from omni_sm_serve.cli import app
 from omni_sm_serve.errors import InvocationError
 from omni_sm_serve.serve.child import free_port
 from tests.support.fake_engine import opened
-from tests.support.media import b64, png
+from tests.support.media import b64, png, wav
 from tests.support.sagemaker import local_sagemaker
 from tests.support.servers import wait_until
 from tests.support.stateful_engine import JOBS, SPEECH, VideoEngine, refusal
@@ -98,13 +98,14 @@ def test_result_stays_until_its_edited_line_succeeds(engine, client):
 
 
 def test_part_of_a_result_replaces_no_whole_one(engine, client):
-    for text, second in (("whole", {"status": "success", "audio_data": b64(b"x")}), ("part", {"status": "error"})):
-        items = [{"status": "success", "audio_data": b64(text.encode())}, second]
-        items = [{"index": index, "media_type": "audio/wav", **item} for index, item in enumerate(items)]
-        engine.reply(f"{SPEECH}/batch", JSONResponse({"results": items}))
-        write({"id": "a", "items": [{"input": text}]})
+    async def speak(request, seen):
+        return Response(wav(len(seen.fields["input"]))) if seen.fields["input"] else JSONResponse({}, 400)
+
+    engine.handlers[SPEECH] = speak
+    for texts in (("a", "bb"), ("ccc", "")):
+        write({"id": "a", "items": [{"input": text} for text in texts]})
         batch(client.url, route=f"{SPEECH}/batch")
-    assert results() == [[b"part"], [b"whole", b"x"]]
+    assert results() == [[wav(3)], [wav(1), wav(2)]]
 
 
 def test_line_whose_object_was_overwritten_is_done_again(start, bucket):

@@ -381,6 +381,12 @@ def test_openais_names_and_language_codes_mean_the_models_own(start, engine, mod
     assert engine.last.fields == {"input": "Hi.", "voice": "vivian", "language": "English"}
 
 
+def test_openais_request_for_pcm_is_streamed_only_on_its_own_path(client, engine):
+    body = {"input": "Hi.", "model": "gpt-4o-mini-tts", "voice": "alloy", "response_format": "pcm"}
+    client.post(SPEECH, json=body), client.post(SPEECH, json=body | {"stream": False}), client.invoke(SPEECH, body)
+    assert [seen.fields.get("stream_format") for seen in engine.seen] == ["audio", None, None]
+
+
 def test_model_that_only_clones_lists_no_default_voice(start, engine):
     engine.profile = replace(engine.profile, abilities=Abilities(("audio",), voice_source="clip"))
     engine.reply(VOICES, JSONResponse({"voices": ["anna", "default"], "uploaded_voices": []}))

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+import time
 from importlib.resources import files
 
 import numpy as np
@@ -126,9 +127,11 @@ def test_every_caller_who_leaves_a_stream_stops_its_generation(served):
 @pytest.mark.model("tts")
 def test_cancel_frees_the_engine_and_leaves_the_socket_usable(served, stream_audio):
     client, before = served("tts"), aborted(served("tts"))
+    begun = client.server.log.read_text().count("TTS speech request")
     with client.socket(f"{SPEECH}/stream") as websocket:
         send(websocket, ENDLESS | {"stream_audio": stream_audio}, "A finished sentence. ")
-        wait_until(lambda: client.metric("vllm_omni:num_requests_running"))
+        wait_until(lambda: client.server.log.read_text().count("TTS speech request") > begun)
+        time.sleep(0.5)  # that line comes just before the stage has the request
         send(websocket, "input.cancel")
         read_until(websocket, "input.cancelled")
         wait_until(lambda: len(aborted(client) - before) == 1)
@@ -195,7 +198,7 @@ def test_speech_that_the_models_length_cuts_is_an_error(served):
 
 @pytest.mark.model("tts")
 def test_speech_that_the_deploy_files_limit_cuts_is_an_error(served):
-    assert "limit of 500 tokens" in error_of(served("tts").invoke(SPEECH, HELLO | UNSTOPPING | {"split": False}), 500)
+    assert "limit of 300 tokens" in error_of(served("tts").invoke(SPEECH, HELLO | UNSTOPPING | {"split": False}), 500)
 
 
 @pytest.mark.newest

@@ -22,11 +22,17 @@ from omni_sm_serve.gateway.speech.synthesis import Synthesis
 from omni_sm_serve.models import reports_token_limit
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.error_shape import error_body
+from omni_sm_serve.protocol.fields import expects_streamed_pcm
+from omni_sm_serve.protocol.routes import SPEECH
 from omni_sm_serve.protocol.values import Fields
 
 
 async def speak(core: Core, exchange: Exchange) -> None:
     checked = await forward.read_and_check(core, exchange)
+    # Through SageMaker, the caller's choice of API says whether a stream is wanted.
+    is_direct = exchange.scope["path"].endswith(SPEECH.path) and not exchange.call.attributes.output
+    if is_direct and expects_streamed_pcm(checked.fields):
+        checked.fields["stream_format"] = "audio"
     plan = await offload(exchange.reservation.size, plan_for, checked, core.facts.profile)
     if limit := truncation.limit_in(checked.fields):
         exchange.responder.wrap(functools.partial(truncation.marking, limit))
