@@ -186,7 +186,7 @@ def test_docs_list_each_route_and_limit():
         "JSON nesting": f"{limits.JSON_DEPTH} levels",
         "JSON elements": f"{limits.JSON_ELEMENTS:,}",
         "JSON besides base64 strings of 64 KiB or more": f"{limits.JSON_TEXT_BYTES // limits.MIB} MiB",
-        "A prompt, a text to speak, `instructions`, or an utterance on a socket": f"{limits.PROMPT_CHARS:,} characters",
+        "A prompt, a text to speak in one piece, or `instructions`": f"{limits.PROMPT_CHARS:,} characters",
         "A language model's messages or prompt, and its `tools`": f"{limits.CONVERSATION_CHARS:,} characters",
         "All texts of a batch of speech": f"{limits.BATCH_CHARS:,} characters",
         "`ref_text`": f"{limits.TRANSCRIPT_CHARS:,} characters",
