@@ -15,7 +15,7 @@ _REASON_BYTES = 123  # the protocol's limit
 
 async def relay(caller: WebSocket, client: AsyncClient) -> None:
     """Passes frames both ways until either side closes, and then closes the other with the same code and reason."""
-    async with client.connect(translation.route_of(caller.scope)) as target:
+    async with client.connect(translation.route_of(caller.scope), paced=True) as target:
         with contextlib.suppress(WebSocketDisconnect, OSError):  # the caller has left
             await caller.accept()
             async with asyncio.TaskGroup() as tasks:

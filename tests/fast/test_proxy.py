@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import json
+import os
 import socket
 import threading
+import time
 
 import httpx
 import openai
@@ -240,6 +242,21 @@ def test_targets_close_reaches_the_caller(engine, socket_target, proxy, code, re
     is_lost = code == 1000 and "://" not in socket_target  # SageMaker reports no normal close
     with proxy(socket_target).socket(SOCKET) as caller:
         assert closing_of(caller) == ([b"last"], code, "" if is_lost else reason)
+
+
+def test_container_waits_for_a_caller_who_does_not_read(engine, proxy):
+    async def flood(websocket):
+        for _ in range(120):
+            await websocket.send_bytes(os.urandom(2**20))
+            engine.frames.append(None)
+
+    engine.handlers[SOCKET] = flood
+    with proxy(engine.url).socket(SOCKET, max_queue=1, compression=None) as caller:
+        sent = 0
+        while sent != (sent := len(wait_until(lambda: engine.frames))):
+            time.sleep(0.5)
+        assert sent < 80
+        assert len(closing_of(caller)[0]) == 120
 
 
 def test_callers_close_reaches_a_container_and_so_does_a_lost_connection(engine, proxy):

@@ -60,7 +60,7 @@ def test_batch_item_inherits_what_it_does_not_set(client, engine, batch, item, p
     ("given", "name", "code"),
     [
         *((given, "English", "en") for given in ("en", "EN_us", " english ", "eng", "en-Latn-GB")),
-        *((given, "Chinese", "zh") for given in ("zh-Hant-TW", "Mandarin", "cmn")),
+        *((given, "Chinese", "zh") for given in ("zh-Hant-TW", "Mandarin", "Mandarin Chinese", "cmn")),
         ("ger", "German", "de"),
         ("el-GR", "Greek", "el"),
         ("Cantonese", "Cantonese", "yue"),

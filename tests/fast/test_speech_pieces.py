@@ -342,6 +342,12 @@ def test_bad_batch_is_refused_before_the_engine(client, engine, items, said):
     assert (said in error_of(client.invoke(f"{SPEECH}/batch", {"items": items}), 400), engine.seen) == (True, [])
 
 
+def test_batch_item_with_an_unknown_language_fails_alone(client):
+    items = [{"input": "Hi.", "language": language} for language in ("Klingon", "de")]
+    bad, good = client.invoke(f"{SPEECH}/batch", {"items": items}).json()["results"]
+    assert ("not a known language" in bad["error"], good["status"]) == (True, "success")
+
+
 def test_unknown_model_fails_a_whole_batch(client, engine):
     engine.reply(SPEECH, JSONResponse({"detail": "No such model."}, 404))
     assert "No such" in error_of(client.invoke(f"{SPEECH}/batch", {"model": "x", "items": [{"input": "a"}] * 2}), 404)

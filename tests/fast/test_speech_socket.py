@@ -103,6 +103,11 @@ def spoken(messages, language="en", **options):
         ("en", "See| example|.|com|.| Really|?|!| Yes", ["See example.com. ", "Really?! ", "Yes"]),
         ("en", "One. Two. And a third", ["One. Two. And a third"]),
         ("en", "One. Two. And| a third", ["One. Two. ", "And a third"]),
+        (
+            "en",
+            "Ask |Dr. |Lee |or |Mr. |J. |Doe, |e.g. |in |the |U.S. |Army. |Go",
+            ["Ask Dr. Lee or Mr. J. Doe, e.g. in the U.S. Army. ", "Go"],
+        ),
         ("en", "One. |Two. ", ["One. ", "Two. ", ""]),
         ("en", "...| |Well|.| So", ["... Well. ", "So"]),
         ("de", "Am| 3|.| Mai| z|.| B|.| nicht|.| Gut", ["Am 3. Mai z. B. nicht. ", "Gut"]),
@@ -153,6 +158,26 @@ def test_finished_sentence_is_spoken_without_input_done(websocket, config, text)
     events, audio = read_until(websocket, "audio.done")
     assert (sentences_in(events), audio[-RATE:]) == (["Number 1 is here."], tone("1"))
     assert say(websocket, " \N{THUMBS UP SIGN}")[0][-1]["total_sentences"] == 1 + text.endswith("And")
+
+
+@pytest.mark.parametrize("text", ["We close at 9.", "That is $3.50.", "Call 911. "])
+def test_sentence_that_ends_in_a_number_is_spoken_without_input_done(websocket, text):
+    send(websocket, {}, text)
+    assert sentences_in(read_until(websocket, "audio.done")[0]) == [text.strip()]
+
+
+def test_sign_after_the_last_sentence_and_a_sentence_before_the_close_are_spoken(websocket, no_pause):
+    assert sentences_in(say(websocket, {}, "Press it. ", "#")[0]) == ["Press it.", "#"]
+    send(websocket, "One is here. Two is", "session.close")
+    assert sentences_in(read_until(websocket, "audio.done")[0]) == ["One is here."]
+
+
+def test_cancel_passes_a_large_configuration(websocket, running):
+    send(websocket, PCM, "An endless one. ", {"ref_audio": b64(as_wav(tone("") * 99)), "ref_text": "Hi."})
+    wait_until(lambda: running)
+    send(websocket, "input.cancel")
+    read_until(websocket, "input.cancelled")
+    wait_until(lambda: not running)
 
 
 def test_sentences_join_without_a_click(websocket):

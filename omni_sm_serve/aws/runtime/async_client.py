@@ -160,10 +160,10 @@ class AsyncClient:
         return await threads.run_reporting(lambda report: call(on_progress=report), on_progress)
 
     @contextlib.asynccontextmanager
-    async def connect(self, route: str) -> AsyncIterator[AsyncSocket]:
+    async def connect(self, route: str, *, paced: bool = False) -> AsyncIterator[AsyncSocket]:
         client = await self._client()
         async with threads.block() as block:
-            yield AsyncSocket(await block.enter(lambda: client.connect(route)))
+            yield AsyncSocket(await block.enter(lambda: client.connect(route, paced=paced)))
 
     async def _client(self) -> Client:
         if self._created is None:

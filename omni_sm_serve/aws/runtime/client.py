@@ -166,8 +166,14 @@ class Client:
             return self.send(request)
         return AsyncRequest(self._target.enqueue(request, s3_input), self._timeout, self._target).reply(on_progress)
 
-    def connect(self, route: str) -> AbstractContextManager[Socket]:
-        """Calls InvokeEndpointWithBidirectionalStream. Use it in `with`. The route may have a query string."""
+    def connect(self, route: str, *, paced: bool = False) -> AbstractContextManager[Socket]:
+        """Calls InvokeEndpointWithBidirectionalStream. Use it in `with`. The route may have a query string.
+
+        Frames are taken in as they come, so that a caller may send everything before it receives. With `paced`, a
+        container has to wait for `receive` instead. AWS's client has no such control for an endpoint.
+        """
+        if isinstance(self._target, Container):
+            return self._target.connect(route, paced=paced)
         return self._target.connect(route)
 
     @property

@@ -17,6 +17,8 @@ from omni_sm_serve.aws.runtime.transport import Reply, Request, Socket, Stream
 from omni_sm_serve.errors import InvocationError, UndeliveredError, quoted
 from omni_sm_serve.protocol.attributes import HEADER
 
+_PACED_FRAMES = 16
+
 
 class Container:
     """Sends requests to a container's /invocations, and opens WebSockets to it."""
@@ -60,7 +62,7 @@ class Container:
             )
 
     @contextlib.contextmanager
-    def connect(self, route: str) -> Iterator[Socket]:
+    def connect(self, route: str, *, paced: bool) -> Iterator[Socket]:
         url = f"ws{self._url.removeprefix('http')}/{route.lstrip('/')}"
         with contextlib.ExitStack() as stack:
             try:
@@ -71,7 +73,7 @@ class Container:
                     proxy=None,
                     open_timeout=min(self._timeout, transport.CONNECT_SECONDS),
                     max_size=None,
-                    max_queue=None,  # so that replies are taken in while the caller is still sending
+                    max_queue=_PACED_FRAMES if paced else None,
                 )
                 connection = stack.enter_context(opening)
             except (OSError, WebSocketException) as error:

@@ -37,7 +37,9 @@ async def speak_batch(core: Core, exchange: Exchange) -> None:
     exchange.note_sent()
     at_once = asyncio.Semaphore(core.admission.policy.capacity if core.admission else len(plans))
 
-    async def speak(index: int, plan: Plan, audio: IO[bytes]) -> Fields:
+    async def speak(index: int, plan: Plan | str, audio: IO[bytes]) -> Fields:
+        if isinstance(plan, str):
+            return {"index": index, "status": "error", "error": plan}
         async with at_once:
             synthesis = Synthesis(core, exchange.scope, plan, waits_for_room=index > 0)
             return {"index": index} | await _speak(synthesis, audio)
@@ -51,8 +53,11 @@ async def speak_batch(core: Core, exchange: Exchange) -> None:
         await exchange.responder.file("application/json", reply)
 
 
-def _plans_for(checked: CheckedRequest, facts: EngineFacts) -> list[Plan]:
-    """Returns a plan for each item, which inherits from the batch what it does not set."""
+def _plans_for(checked: CheckedRequest, facts: EngineFacts) -> list[Plan | str]:
+    """Returns a plan for each item, which inherits from the batch what it does not set.
+
+    An item with an unknown language gets its error instead, and fails alone, like one that the model does not speak.
+    """
     items, most = checked.fields.get("items"), facts.profile.speech_batch_items
     if not isinstance(items, list) or not 1 <= len(items) <= most:
         raise BadRequestError(f"items takes a list of 1 to {most} (SM_VLLM_TTS_BATCH_MAX_ITEMS).", param="items")
@@ -62,7 +67,8 @@ def _plans_for(checked: CheckedRequest, facts: EngineFacts) -> list[Plan]:
         given = {name: value for name, value in fields.items() if value is not None and name != "items"}
         return {name: value for name, value in given.items() if known is None or prefix + name in known}
 
-    plans, call = [], checked.call.posting_to(SPEECH)
+    plans: list[Plan | str] = []
+    call = checked.call.posting_to(SPEECH)
     for index, item in enumerate(items):
         try:
             if not isinstance(item, dict) or not isinstance(item.get("input"), str | Blob):
@@ -70,7 +76,9 @@ def _plans_for(checked: CheckedRequest, facts: EngineFacts) -> list[Plan]:
             fields = read(checked.fields) | read(item, "items.") | {"stream": False, "stream_format": None}
             plans.append(plan_for(dataclasses.replace(checked, call=call, fields=fields), facts.profile))
         except RequestError as error:
-            raise type(error)(f"Item {index}: {error}", param=error.param) from None
+            if error.param != "language":
+                raise type(error)(f"Item {index}: {error}", param=error.param) from None
+            plans.append(str(error))
     return plans
 
 

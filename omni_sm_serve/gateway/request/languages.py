@@ -14,8 +14,8 @@ _LEFT_TO_THE_MODEL = ("", "auto", "none")
 # The usual names of languages that ISO 639 calls otherwise, or does not count as living.
 _NAMES = {"el": "Greek", "yue": "Cantonese", "tok": "Toki Pona"}
 _ALIASES = {
-    "cmn": "zh", "mandarin": "zh", "farsi": "fa", "dhivehi": "dv", "punjabi": "pa", "pashto": "ps", "kyrgyz": "ky",
-    "uyghur": "ug",
+    "cmn": "zh", "mandarin": "zh", "mandarin chinese": "zh", "farsi": "fa", "dhivehi": "dv", "punjabi": "pa",
+    "pashto": "ps", "kyrgyz": "ky", "uyghur": "ug",
 }  # fmt: skip
 _TAG = re.compile(r"([a-z]{2,3})([-_][a-z0-9]{2,8})+")
 
@@ -44,7 +44,7 @@ def for_model(given: str, abilities: Abilities) -> str | None:
 
 
 def find(text: str) -> Language | None:
-    text = text.lower()
+    text = text.strip().lower()
     return table().get(text) or (table().get(tag[1]) if (tag := _TAG.fullmatch(text)) else None)
 
 

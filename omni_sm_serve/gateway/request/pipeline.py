@@ -127,7 +127,7 @@ class Pipeline:
         """Takes the adapter out of the fields, validates the rest, and puts their media in place."""
         selected = None
         if call.route.speaks:
-            translate_names(fields, self._settings.voice_aliases, self._facts.profile.abilities)
+            translate_names(fields, self._settings.voice_aliases)
         if requested := await offload(reservation.size, self._take_adapter_request, call, fields):
             selected = await self._selector.resolve(call.route, requested, so_far)
         if trace:

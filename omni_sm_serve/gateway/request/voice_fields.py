@@ -7,15 +7,14 @@ import re
 from collections.abc import Mapping
 
 from omni_sm_serve.engine_info import Abilities
-from omni_sm_serve.gateway.request import languages
 from omni_sm_serve.protocol.values import Fields, each
 
 _OPENAI_MODELS = re.compile(r"tts-1(-hd)?(-\d+)?|gpt-[\w.-]+-tts[\d-]*")
 _TASKS_WITHOUT_CLIP = ("CustomVoice", "VoiceDesign")
 
 
-def translate_names(fields: Fields, aliases: Mapping[str, str], abilities: Abilities) -> None:
-    """Replaces OpenAI's model names, voice aliases and language codes, in place, by what the model takes.
+def translate_names(fields: Fields, aliases: Mapping[str, str]) -> None:
+    """Replaces OpenAI's model names and voice aliases, in place, by what the model takes.
 
     Afterwards a voice's name is in `voice`, even if it came as `speaker` or as OpenAI's {"id": NAME}.
     """
@@ -26,8 +25,6 @@ def translate_names(fields: Fields, aliases: Mapping[str, str], abilities: Abili
         if (voice := holder.get("voice") or speaker) is not None:
             voice = voice.get("id", voice) if isinstance(voice, dict) else voice
             holder["voice"] = aliases.get(voice.strip().lower(), voice) if isinstance(voice, str) else voice
-        if isinstance(language := holder.get("language"), str):
-            holder["language"] = languages.for_model(language, abilities) or ""
 
 
 def has_default_voice(abilities: Abilities) -> bool:
@@ -40,10 +37,8 @@ def speaking_voices(names: list[str], abilities: Abilities) -> list[str]:
     return [name for name in names if name != "default" or has_default_voice(abilities)]
 
 
-def drop_unused(fields: Fields) -> None:
-    """Removes a language that is left to the model, and the voice's name if a clip or an embedding decides it."""
-    if fields.get("language") == "":
-        del fields["language"]
+def drop_unused_voice(fields: Fields) -> None:
+    """Removes the voice's name if a clip or an embedding decides the voice."""
     clones = fields.get("ref_audio") and fields.get("task_type") not in _TASKS_WITHOUT_CLIP
     if clones or fields.get("speaker_embedding"):
         fields.pop("voice", None)

@@ -7,7 +7,7 @@ from omni_sm_serve.engine_info import EngineProfile
 from omni_sm_serve.errors import BadRequestError, TooLargeError, quoted
 from omni_sm_serve.gateway.request import languages
 from omni_sm_serve.gateway.request.call import CheckedRequest
-from omni_sm_serve.gateway.request.voice_fields import drop_unused
+from omni_sm_serve.gateway.request.voice_fields import drop_unused_voice
 from omni_sm_serve.gateway.speech import splitting
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.fields import asks_for_stream, names_where
@@ -41,9 +41,13 @@ class Plan:
 
 
 def plan_for(checked: CheckedRequest, profile: EngineProfile) -> Plan:
-    """Returns the plan. It removes from the request the fields that the engine is not to get."""
+    """Returns the plan. It leaves in the request only what the engine is to get, as the model wants it."""
     fields = checked.fields
-    drop_unused(fields)
+    drop_unused_voice(fields)
+    if isinstance(fields.get("language"), str) and (
+        language := languages.for_model(fields.pop("language"), profile.abilities)
+    ):
+        fields["language"] = language
     split, name = fields.pop("split", True), fields.get("response_format", "wav")
     if not isinstance(split, bool):
         raise BadRequestError("split takes true or false.", param="split")

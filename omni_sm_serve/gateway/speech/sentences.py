@@ -34,6 +34,10 @@ class SentenceBuffer:
             ready.append(self.take_held())
         return ready
 
+    @property
+    def may_be_in_a_number(self) -> bool:
+        return self.text[-2:-1].isdigit() and self.text[-1] == "."
+
     def take_held(self) -> str:
         return self._take(self.held)
 
@@ -46,9 +50,8 @@ class SentenceBuffer:
 
 
 def _ends_in(text: str, language: str, *, at_clauses: bool) -> list[int]:
-    """Returns where the sentences end. A word is added, so that the library judges the end of the text too."""
-    may_be_a_number = text[-2:-1].isdigit() and text[-1] in ".,:"
-    parts = sentencex.segment(language, text + ("0" if may_be_a_number else " Next"))[:-1]
+    """Returns where the sentences end. A name is added, so that the library judges the end of the text too."""
+    parts = sentencex.segment(language, text + ("Lee" if text[-1:].isspace() else " Lee"))[:-1]
     ends = {min(end, len(text)) for end in itertools.accumulate(map(len, parts))}
     if at_clauses:
         ends.update(found.end() for found in splitting.CLAUSE_END.finditer(text))

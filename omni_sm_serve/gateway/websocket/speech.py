@@ -26,12 +26,12 @@ from omni_sm_serve.gateway.websocket.utterance import Utterance
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.values import Blob, Fields, as_text
 
-# Finished sentences wait this long for the next message.
+# Finished sentences wait this long for the next message, and longer after a digit and a full stop.
 PAUSE_SECONDS = 0.15
+_PAUSE_IN_NUMBER_SECONDS = 0.6
 # A shutdown waits this long for more of an utterance that has begun.
 WRITING_SECONDS = 5.0
 _AHEAD_BYTES = 2 * limits.MIB
-_MESSAGE_OVERHEAD = 64
 _TYPES = ("session.config", "input.text", "input.done", "input.cancel", "session.close")
 
 
@@ -93,7 +93,7 @@ class SpeechSession:
             if isinstance(content, dict) and content["type"] == "input.cancel":
                 self._cancels += 1
                 self._speaking.interrupt(_CancelledError())
-            self._waiting_bytes += len(data) + _MESSAGE_OVERHEAD
+            self._waiting_bytes += _weight_of(len(data))
             del message, data, content
             while self._waiting_bytes > _AHEAD_BYTES:
                 self._has_room.clear()
@@ -104,7 +104,7 @@ class SpeechSession:
         while self._caller.code is None and not self._caller.is_gone:
             await asyncio.sleep(0)  # a backlog of messages must not hold the loop
             content, reservation = await self._next()
-            self._waiting_bytes -= reservation.size + _MESSAGE_OVERHEAD
+            self._waiting_bytes -= _weight_of(reservation.size)
             self._has_room.set()
             with reservation, self._busy():
                 if isinstance(content, RequestError):
@@ -114,7 +114,8 @@ class SpeechSession:
 
     async def _next(self) -> _Received:
         if self._buffer.held:
-            if received := await self._next_within(PAUSE_SECONDS):
+            pause = PAUSE_SECONDS + _PAUSE_IN_NUMBER_SECONDS * self._buffer.may_be_in_a_number
+            if received := await self._next_within(pause):
                 return received
             with self._busy():
                 await self._speak(self._buffer.take_held())
@@ -150,6 +151,7 @@ class SpeechSession:
             self._config_bytes.release()
             self._config_bytes = reservation.handed_over()
         elif kind == "session.close":
+            await self._speak(self._buffer.take_held())
             await self._caller.close(1000, "")
         elif self._config is None:
             raise BadRequestError(f"Expected session.config, got: {kind}")
@@ -188,6 +190,11 @@ class SpeechSession:
                 await self._utterance.speak(text, self._config)
         except _CancelledError:
             await self._utterance.end_sentence(cancelled=True)
+
+
+def _weight_of(size: int) -> int:
+    """Returns what a waiting message counts for. A large one, such as a clip, is bounded by the budget for bodies."""
+    return min(size, limits.SMALL_BODY_BYTES) + 64
 
 
 async def _parse(data: bytes) -> Fields | RequestError:

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import re
 import tempfile
 
 import msgspec
@@ -19,6 +20,8 @@ from omni_sm_serve.gateway.websocket.speech_config import SpeechConfig
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.values import Fields
 
+_SPOKEN_SIGN = re.compile(r"[#$%&@+=£€¥°]")
+
 
 class Utterance:
     """Speaks what a caller sends up to one input.done. A "sentence" is whatever is handed to `speak` at once."""
@@ -33,7 +36,7 @@ class Utterance:
 
     async def speak(self, text: str, config: SpeechConfig) -> None:
         # An emoji or a closing mark after the last sentence has nothing to say.
-        if not (splitting.has_words(text) if self._sentences else text.strip()):
+        if not (splitting.has_words(text) or _SPOKEN_SIGN.search(text) if self._sentences else text.strip()):
             return
         # The engine reports the times of only about 70 words.
         is_split = config.has_timestamps and config.granularity != "none"
