@@ -6,24 +6,20 @@ before it has loaded any adapter, since its first one slows every later request.
 
 import argparse
 import asyncio
-import contextlib
 import itertools
-import os
 import re
 import statistics
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import aiohttp
 import numpy as np
 
+from benchmarks import sides
 from benchmarks.graphs import check_replays, measure_busy_share, measure_stop
 from benchmarks.images import ROUTE, Target, check_own_adapter
-from omni_sm_serve.engine.process import free_port
 from omni_sm_serve.serve.child import LaunchedServer
 
 BURST = 32
@@ -131,26 +127,6 @@ async def measure(server: LaunchedServer, engine: LaunchedServer, options: argpa
             print(*_OUR_NOTES.findall(server.log.read_text()), sep="\n")
 
 
-@contextlib.contextmanager
-def servers(options: argparse.Namespace) -> Iterator[tuple[LaunchedServer, LaunchedServer]]:
-    """Ours, and the bare engine."""
-    port, batch = free_port(), str(options.batch)
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(options.model), "--omni"]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--max-num-seqs", batch]
-    theirs = {"OMNI_SM_FUSE_LORA": "false", "OMNI_SM_GUARD_STAGES": "false", "OMNI_SM_CUDA_GRAPHS": "off"}
-    theirs |= {"VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600", "VLLM_NO_USAGE_STATS": "1"}
-    ours = {"SM_VLLM_MODEL": str(options.model), "SM_VLLM_ENABLE_LORA": "true", "SM_VLLM_MAX_NUM_SEQS": batch}
-    with tempfile.TemporaryDirectory() as scratch:
-        for side, settings in (("ours", ours), ("theirs", theirs)):  # neither gains from the other's compilation
-            for cache in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-                settings[cache] = os.path.join(scratch, side, cache)
-        with (
-            LaunchedServer(ours, options.log) as server,
-            LaunchedServer(theirs, options.log.with_suffix(".bare.log"), port=port, command=command) as engine,
-        ):
-            yield server, engine
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=lambda path: Path(path).resolve())
@@ -167,7 +143,11 @@ def main() -> None:
     parser.add_argument("--plain-seconds", type=float, default=600, help="for the comparisons without adapters")
     parser.add_argument("--log", type=Path, default=Path(tempfile.gettempdir(), "omni-sm-benchmark.log"))
     options = parser.parse_args()
-    with servers(options) as (server, engine):
+    model, batch = options.model, str(options.batch)
+    with (
+        sides.ours(model, options.log, SM_VLLM_ENABLE_LORA="true", SM_VLLM_MAX_NUM_SEQS=batch) as server,
+        sides.bare(model, options.log.with_suffix(".bare.log"), ["--max-num-seqs", batch]) as engine,
+    ):
         asyncio.run(measure(server, engine, options))
 
 

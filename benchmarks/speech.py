@@ -9,7 +9,6 @@ import functools
 import itertools
 import json
 import random
-import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator
@@ -21,8 +20,7 @@ import aiohttp
 import numpy as np
 import yaml
 
-from omni_sm_serve.engine.process import free_port
-from omni_sm_serve.serve.child import LaunchedServer
+from benchmarks import sides
 
 ROUTE = "/v1/audio/speech"
 FRAMES = 75  # 6 s
@@ -186,25 +184,14 @@ def main() -> None:
     parser.add_argument("--deploy-config", help="for both sides, on top of the file that the engine ships")
     parser.add_argument("--logs", type=Path, help="a folder in which to keep both logs")
     options = parser.parse_args()
-    port, settings = free_port(), {"SM_VLLM_MODEL": str(options.model)}
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(options.model), "--omni"]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--disable-uvicorn-access-log"]
-    bare_settings = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600"}
-
     with tempfile.TemporaryDirectory() as scratch:
-
-        def own_caches(side: str) -> dict[str, str]:
-            """Each side compiles for itself, or the first burst of one would warm up the other."""
-            names = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "VLLM_CACHE_ROOT")
-            return {name: f"{scratch}/{side}/{name}" for name in names}
-
-        deploy = functools.partial(write_deploy_file, model=options.model, base=options.deploy_config)
-        settings["SM_VLLM_DEPLOY_CONFIG"] = deploy(Path(scratch, "ours.yaml"), frames=CHAPTER_FRAMES // CHAPTER_PIECES)
-        command += ["--deploy-config", deploy(Path(scratch, "bare.yaml"), frames=CHAPTER_FRAMES)]
-        logs = options.logs or Path(scratch)
+        model, logs = options.model, options.logs or Path(scratch)
+        deploy = functools.partial(write_deploy_file, model=model, base=options.deploy_config)
+        own_file = deploy(Path(scratch, "ours.yaml"), frames=CHAPTER_FRAMES // CHAPTER_PIECES)
+        flags = ["--deploy-config", deploy(Path(scratch, "bare.yaml"), frames=CHAPTER_FRAMES)]
         with (
-            LaunchedServer(settings | own_caches("ours"), logs / "serve.log") as server,
-            LaunchedServer(bare_settings | own_caches("bare"), logs / "bare.log", port=port, command=command) as engine,
+            sides.ours(model, logs / "serve.log", SM_VLLM_DEPLOY_CONFIG=own_file) as server,
+            sides.bare(model, logs / "bare.log", [*flags, "--disable-uvicorn-access-log"]) as engine,
         ):
             server.wait_until_ready()
             engine.wait_until_ready()

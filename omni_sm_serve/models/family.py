@@ -9,6 +9,21 @@ LayerNames = dict[str, str]
 QKV = "attn.to_q attn.to_k attn.to_v"
 ADDED_QKV = "attn.add_q_proj attn.add_k_proj attn.add_v_proj"
 
+# The parts in `plugins/speedups`. docs/performance.md says what each does, and what it takes for granted.
+Speedup = Literal[
+    "denoiser graphs",
+    "text encoder graphs",
+    "remembered negative prompts",
+    "unpadded text",
+    "short audio decoding",
+    "fused video decoder",
+    "kept memory",
+    "image bytes",
+    "video bytes",
+]
+# These check by themselves whether they fit a model. Select any other only after reading its pipeline.
+USUAL_SPEEDUPS: tuple[Speedup, ...] = ("denoiser graphs", "text encoder graphs", "remembered negative prompts")
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -29,9 +44,7 @@ class Traits:
     batches_several_outputs: bool = True
     # The submodules that it calls in every step, unless it names them itself.
     denoisers: tuple[str, ...] = ("transformer", "transformer_2", "unet", "dit")
-    # A CUDA graph freezes whatever Python decided during its capture, so the denoiser must decide by shapes alone.
-    # Set this after reading its `forward` and post-processing, and passing `benchmarks.adapters --only graphs`.
-    cuda_graphs: bool = False
+    speedups: tuple[Speedup, ...] = USUAL_SPEEDUPS
 
 
 @dataclass(frozen=True)

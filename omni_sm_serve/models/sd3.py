@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from omni_sm_serve.models.family import ADDED_QKV, QKV, Family, Traits, nested
+from omni_sm_serve.models.family import ADDED_QKV, QKV, USUAL_SPEEDUPS, Family, Traits, nested
 
 LAYERS = {
     "x_embedder.proj": "pos_embed.proj",
@@ -46,7 +46,9 @@ FAMILY = Family(
     "sd3",
     pipelines={
         # In a batch it repeats the noise for each output, and not the prompts.
-        "StableDiffusion3Pipeline": Traits(image_input="never", batches_several_outputs=False, cuda_graphs=True)
+        "StableDiffusion3Pipeline": Traits(
+            image_input="never", batches_several_outputs=False, speedups=(*USUAL_SPEEDUPS, "image bytes")
+        )
     },
     read_pipeline=_read_pipeline,
     original_layer_names=(LAYERS,),

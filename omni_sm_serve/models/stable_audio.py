@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from omni_sm_serve.models.family import Family, Traits
+from omni_sm_serve.models.family import USUAL_SPEEDUPS, Family, Traits
+
+_SOUND = Traits(image_input="never", speedups=(*USUAL_SPEEDUPS, "unpadded text", "short audio decoding"))
 
 
 def _read_pipeline(pipeline: Any) -> dict[str, Any]:
     return {"sample_rate": int(pipeline.vae.config.sampling_rate)}
 
 
-FAMILY = Family(
-    "stable_audio", pipelines={"StableAudioPipeline": Traits(image_input="never")}, read_pipeline=_read_pipeline
-)
+FAMILY = Family("stable_audio", pipelines={"StableAudioPipeline": _SOUND}, read_pipeline=_read_pipeline)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from omni_sm_serve.models.family import Family, Traits, nested
+from omni_sm_serve.models.family import USUAL_SPEEDUPS, Family, Traits, nested
 
 _ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "norm_q": "norm_q", "norm_k": "norm_k"}
 _IMAGE_ATTENTION = {"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": "norm_added_k"}
@@ -33,7 +33,11 @@ LAYERS = {
 }
 
 
-_VIDEO = Traits(usual_frames=81, chat_obstacle="A chat reply cannot hold this model's video.")
+_VIDEO = Traits(
+    usual_frames=81,
+    chat_obstacle="A chat reply cannot hold this model's video.",
+    speedups=(*USUAL_SPEEDUPS, "unpadded text", "fused video decoder", "kept memory", "video bytes"),
+)
 
 
 def _read_pipeline(pipeline: Any) -> dict[str, Any]:
@@ -48,7 +52,9 @@ def _read_pipeline(pipeline: Any) -> dict[str, Any]:
 FAMILY = Family(
     "wan",
     pipelines={
-        "WanS2VPipeline": replace(_VIDEO, image_input="needed", usual_frames=None, chooses_length=True),
+        "WanS2VPipeline": replace(
+            _VIDEO, image_input="needed", usual_frames=None, chooses_length=True, speedups=USUAL_SPEEDUPS
+        ),
         "WanImageToVideoPipeline": replace(_VIDEO, image_input="needed"),
         "WanI2VDMD2Pipeline": replace(_VIDEO, image_input="needed"),
         "Wan*": _VIDEO,

@@ -3,7 +3,7 @@
 No version is compared, so an engine that we have never seen gets each feature whose targets match. Features are applied
 in the order of `features()`, so where two wrap one function, the later one is the outer one and is called first:
 
-    DiffusionWorker.__init__             CUDA graphs, then cancellation
+    DiffusionWorker.__init__             speed-ups, then cancellation
     AsyncOmni.generate                   progress, then request checks
     OmniEngineArgs.create_engine_config  streaming settings, then named adapters
 """
@@ -249,25 +249,27 @@ _LARGE_PARTS = Feature(
         ),
     ),
 )
-_GRAPHS = Feature(
-    "CUDA graphs",
+_SPEEDUPS = Feature(
+    "speed-ups",
     GRAPHS_SWITCH,
     patches=(
         Patch(
             f"{_WORKER}.__init__",
             "(self, ...)",
-            f"{_OURS}.speedups.worker:add_graphs",
-            "The engine launches every kernel of every step from Python.",
+            f"{_OURS}.speedups.worker:add_speedups",
+            "The engine launches every kernel from Python, and computes much that it then throws away.",
         ),
     ),
     uses=(
         (_DIFFUSION_CONFIG, "diffusion_compile_granularity distributed_executor_backend output_type"),
+        (_DIFFUSION_CONFIG, "custom_pipeline_args diffusion_load_format enforce_eager step_execution"),
+        ("diffusers.models.autoencoders.autoencoder_kl_wan:WanCausalConv3d", "_padding"),
         ("vllm_omni.diffusion.attention.layer:Attention", "attn_backend"),
     ),
 )
 _OF_ALL_MODELS = (
     *(_CPU, _FUSING, _REQUEST_CHECKS, _NAMED_ADAPTERS, _STREAM_ABORTS, _STREAMING_SETTINGS),
-    *(_CANCELLATION, _PROGRESS, _VOICE_ERRORS, _LOOPBACK_PORTS, _LARGE_PARTS, _GRAPHS),
+    *(_CANCELLATION, _PROGRESS, _VOICE_ERRORS, _LOOPBACK_PORTS, _LARGE_PARTS, _SPEEDUPS),
 )
 
 

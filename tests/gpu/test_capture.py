@@ -13,11 +13,11 @@ class Denoiser(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(200)))
-        self.calls = 0
+        self.calls = []
         self.meanwhile = lambda _: None
 
     def forward(self, hidden_states, timestep, return_dict):
-        self.calls += 1
+        self.calls.append(None)
         self.meanwhile(timestep)
         for layer in self.layers:
             hidden_states = hidden_states + 0.05 * layer(hidden_states) * timestep
@@ -31,17 +31,17 @@ def denoiser():
 
 
 def replayer_for(denoiser):
-    return Replayer(denoiser.forward, CudaRecorder(torch.device("cuda", 0)))
+    return Replayer("denoiser", denoiser, CudaRecorder(torch.device("cuda", 0), 0.1))
 
 
 def render(replayer, denoiser, rows=8):
     """Checks three steps, and returns how often the replayer ran Python for them."""
     replayer.begin_render()
-    before = denoiser.calls
+    before = len(denoiser.calls)
     for _ in range(3):
         inputs = {"hidden_states": torch.randn(rows, 64, device="cuda"), "timestep": torch.rand(1, device="cuda")}
         assert torch.equal(replayer(**inputs, return_dict=False)[0], denoiser(**inputs, return_dict=False)[0])
-    return denoiser.calls - before - 3
+    return len(denoiser.calls) - before - 3
 
 
 def test_a_replay_follows_inputs_and_weights(denoiser):
@@ -99,4 +99,4 @@ def test_another_thread_may_fetch_an_image_during_a_capture(denoiser):
     denoiser.meanwhile = fetch
     replayer = replayer_for(denoiser)
     assert [render(replayer, denoiser) for _ in range(3)][-1] == 0
-    assert fetched == [3 * 64 * 32] * denoiser.calls
+    assert fetched == [3 * 64 * 32] * len(denoiser.calls)

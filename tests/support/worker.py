@@ -65,15 +65,14 @@ class Worker:
     def weights(self):
         return {name: value.detach().clone() for name, value in self.pipeline.named_parameters()}
 
-    def render(self, *scaled):
+    def render(self, *scaled, prompt="a red fox", negative=None, request_id="test", **more):
         lora, scale = request_for(*scaled)
-        settings = OmniDiffusionSamplingParams(
-            height=32, width=32, num_frames=1, num_inference_steps=4, seed=7, lora_request=lora, lora_scale=scale
-        )
-        prompt = {"prompt": "a red fox"}
+        usual = {"height": 32, "width": 32, "num_frames": 1, "num_inference_steps": 4, "seed": 7}
+        settings = OmniDiffusionSamplingParams(**usual | more, lora_request=lora, lora_scale=scale)
+        prompt = {"prompt": prompt} | ({"negative_prompt": negative} if negative else {})
         if "Kontext" in self.config.model_class_name:
             prompt["multi_modal_data"] = {"image": Image.linear_gradient("L").resize((32, 32)).convert("RGB")}
-        request = OmniDiffusionRequest(prompt=prompt, sampling_params=settings, request_id="test")
+        request = OmniDiffusionRequest(prompt=prompt, sampling_params=settings, request_id=request_id)
         prepare = get_diffusion_pre_process_func(self.config)
         result = self.engine.execute_model(prepare(request) if prepare else request, self.config)
         assert not result.error

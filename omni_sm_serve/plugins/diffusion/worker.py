@@ -1,6 +1,5 @@
 """Patches a diffusion worker so that a render reports each step, and stops at the next once its callers have left."""
 
-import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from vllm_omni.errors import OmniClientError
 from omni_sm_serve import models
 from omni_sm_serve.logs import log
 from omni_sm_serve.plugin_api import ABILITIES_METHOD
-from omni_sm_serve.plugins.diffusion import status_files
+from omni_sm_serve.plugins.diffusion import components, status_files
 from omni_sm_serve.plugins.models import hook
 
 # Waiting for a step leaves the GPU idle until the next is launched, about a millisecond.
@@ -41,14 +40,6 @@ def _log_untracked(reason: str) -> None:
     log.info("Renders are not stopped, report no progress and are not watched for a hang, because %s.", reason)
 
 
-def _denoisers(pipeline: Any, usual: tuple[str, ...]) -> list[Any]:
-    found = []
-    for name in getattr(pipeline, "_dit_modules", None) or usual:
-        with contextlib.suppress(AttributeError):
-            found.append(pipeline.get_submodule(name))
-    return found
-
-
 def _stop_obstacle(parallel: Any) -> str | None:
     for kind in ("cfg", "pipeline", "data"):
         if getattr(parallel, f"{kind}_parallel_size") > 1:
@@ -62,13 +53,13 @@ class _Render:
     def __init__(self, pipeline: Any, worker: Any) -> None:
         self._pipeline = pipeline
         self._forward = pipeline.forward
-        family, traits = models.of_pipeline(type(pipeline).__name__)
+        family, _ = models.of_pipeline(type(pipeline).__name__)
         self._prepare_request = hook(family.name, "prepare_request")
         self._request_ids: list[str] = []
         self._on_gpu = worker.device.type == "cuda"
         self._launched: Any = None
         self._step_seconds = self._paced_at = 0.0
-        parallel, denoisers = worker.od_config.parallel_config, _denoisers(pipeline, traits.denoisers)
+        parallel, denoisers = worker.od_config.parallel_config, components.denoisers(pipeline).values()
         self._has_peers = parallel.world_size > 1
         self._bar: Any = None
         self._has_stepped = False

@@ -1,1 +1,1 @@
-"""Speeds up diffusion models with CUDA graphs, and with less work on the host."""
+"""Makes diffusion pipelines faster, in named parts that each model's family selects."""

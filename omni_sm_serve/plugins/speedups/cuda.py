@@ -3,25 +3,23 @@
 import contextlib
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from omni_sm_serve.plugins.speedups.replayer import Recording
 
-# The part of the GPU memory left by the loaded model that graphs may use. The rest is for the requests.
-_BUDGET_FRACTION = 0.1
-
 
 class CudaRecorder:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, share: float) -> None:
+        """Takes the `share` of the GPU's unused memory that its graphs may have."""
         self._device = device
         self._stream = torch.cuda.Stream(device)
         free, _ = torch.cuda.mem_get_info(device)
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        self.budget = int((free + cached) * _BUDGET_FRACTION)
+        self.budget = int((free + cached) * share)
 
-    def record(self, call: Callable[[], Tensor]) -> Recording:
+    def record(self, call: Callable[[], Any]) -> Recording:
         """Captures the call in a memory pool of its own, so that dropping the graph frees its memory."""
         graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
         torch.cuda.current_stream(self._device).synchronize()
@@ -53,7 +51,7 @@ class CudaRecorder:
         finally:
             torch._C._cuda_clearCublasWorkspaces()
 
-    def timed(self, call: Callable[[], Tensor]) -> tuple[Tensor, float]:
+    def timed(self, call: Callable[[], Any]) -> tuple[Any, float]:
         stream = torch.cuda.current_stream(self._device)
         stream.synchronize()
         started = time.perf_counter()

@@ -1,87 +1,54 @@
-"""Hooks the speed-ups into a diffusion worker, if a CUDA graph is safe for its model and settings."""
+"""Gives a diffusion worker the speed-ups that its model's family selects, as far as its settings allow them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from vllm_omni.diffusion.attention.layer import Attention
-
 from omni_sm_serve import models
 from omni_sm_serve.logs import log
-from omni_sm_serve.plugin_api import WAY_METHOD
+from omni_sm_serve.models.family import Speedup
 from omni_sm_serve.plugins.models import hook
-from omni_sm_serve.plugins.speedups import pixels
-from omni_sm_serve.plugins.speedups.cuda import CudaRecorder
-from omni_sm_serve.plugins.speedups.replayer import Recorder, Replayer
+from omni_sm_serve.plugins.speedups import audio_decoder, graphs, memory, pixels, text, video_decoder
 
-# Other attention backends may decide by the number of the step, which a graph would freeze.
-_DENSE_ATTENTION = ("SDPA", "FLASH_ATTN", "CUDNN_ATTN")
-_CONFLICTING_OPTIONS = (
-    "enforce_eager",
-    "cache_backend",
-    "diffusion_kv_cache_dtype",
-    "step_execution",
-    "enable_sleep_mode",
-    "enable_diffusion_pipeline_profiler",
-    "custom_pipeline_args",
+# Each gets the worker, and returns why it cannot be used, if so. A later one wraps the earlier ones.
+PARTS: dict[Speedup, Callable[[Any], str | None]] = {
+    "denoiser graphs": graphs.for_denoisers,
+    "text encoder graphs": graphs.for_text_encoders,
+    "unpadded text": text.drop_padding,
+    "remembered negative prompts": text.remember_negative_prompts,
+    "short audio decoding": audio_decoder.attach,
+    "fused video decoder": video_decoder.attach,
+    "kept memory": memory.keep_cache,
+    "image bytes": pixels.for_images,
+    "video bytes": pixels.for_videos,
+}
+_EAGER_COST = (
+    "--enforce-eager is set, so nothing is compiled and no CUDA graph is used. On a GPU, small renders then take about "
+    "two to four times as long. Unset SM_VLLM_ENFORCE_EAGER unless this model fails without it."
 )
 
 
-def add_graphs(initialise: Callable[..., None], worker: Any, *arguments: Any, **options: Any) -> None:
+def add_speedups(initialise: Callable[..., None], worker: Any, *arguments: Any, **options: Any) -> None:
     initialise(worker, *arguments, **options)
-    if reason := obstacle(worker):
-        _log_not_used(reason)
+    config, pipeline = worker.od_config, worker.model_runner.pipeline
+    if config.enforce_eager and worker.device.type == "cuda":
+        log.warning(_EAGER_COST)
+    if obstacle := _obstacle_to_all(config):
+        log.info("No speed-ups are used, because %s.", obstacle)
         return
-    pipeline = worker.model_runner.pipeline
-    engine_is_here = worker.od_config.distributed_executor_backend in (None, "uni")
-    if engine_is_here and worker.od_config.output_type == "pil":
-        pixels.attach(pipeline)
-    if worker.device.type != "cuda" or torch.version.hip:
-        _log_not_used("the model is not on an NVIDIA GPU")
-    else:
-        attach(pipeline, CudaRecorder(worker.device))
-        family, _ = models.of_pipeline(type(pipeline).__name__)
-        if speed_up := hook(family.name, "speed_up"):
-            speed_up(pipeline, worker.lora_manager)
+    family, traits = models.of_pipeline(type(pipeline).__name__)
+    obstacles = {name: attach(worker) for name, attach in PARTS.items() if name in traits.speedups}
+    for obstacle in dict.fromkeys(obstacles.values()):
+        names = ", ".join(name for name, own in obstacles.items() if own == obstacle)
+        log.info("%s: %s.", f"Speed-ups that are not used, because {obstacle}" if obstacle else "Speed-ups", names)
+    if obstacles.get("denoiser graphs", "unselected") is None and (speed_up := hook(family.name, "speed_up")):
+        speed_up(pipeline, worker.lora_manager)
 
 
-def _log_not_used(reason: str) -> None:
-    log.info("CUDA graphs are not used, because %s.", reason)
-
-
-def obstacle(worker: Any) -> str | None:
-    """Returns why a CUDA graph is not safe for this worker, or None if it is."""
-    pipeline, config = worker.model_runner.pipeline, worker.od_config
-    for option in _CONFLICTING_OPTIONS:
-        if getattr(config, option, None) not in (None, False, "none", "auto"):
-            return f"--{option.replace('_', '-')} is set"
-    if config.diffusion_compile_granularity != "regional":  # torch.compile would trace the replayer itself
-        return "--diffusion-compile-granularity is not regional"
-    if not models.of_pipeline(type(pipeline).__name__)[1].cuda_graphs:
-        return f"they have not been verified for {type(pipeline).__name__}"
+def _obstacle_to_all(config: Any) -> str | None:
+    if config.custom_pipeline_args or config.diffusion_load_format == "diffusers":
+        return "the pipeline is not one of the engine's own"
     if config.parallel_config.world_size > 1:
         return "the model runs on several GPUs"
-    if not hasattr(worker, WAY_METHOD) or getattr(worker, WAY_METHOD)()["way"] != "fused":
-        return "adapters are not fused into the weights"
-    for module in pipeline.transformer.modules():
-        if isinstance(module, Attention) and module.attn_backend.get_name() not in _DENSE_ATTENTION:
-            return f"the attention backend is {module.attn_backend.get_name()}"
+    if config.step_execution:
+        return "--step-execution is set"
     return None
-
-
-def attach(pipeline: Any, recorder: Recorder) -> None:
-    replayer = Replayer(pipeline.transformer.forward, recorder)
-    render = pipeline.forward
-
-    @functools.wraps(render)
-    def counting_renders(*arguments: Any, **options: Any) -> Any:
-        replayer.begin_render()
-        try:
-            return render(*arguments, **options)
-        except torch.OutOfMemoryError:
-            replayer.give_back_memory()  # so that the caller's next try has it
-            raise
-
-    pipeline.transformer.forward = replayer
-    pipeline.forward = counting_renders

@@ -1,0 +1,18 @@
+"""Finds the denoisers and the text encoders of a pipeline."""
+
+import contextlib
+from typing import Any
+
+from omni_sm_serve import models
+
+
+def denoisers(pipeline: Any) -> dict[str, Any]:
+    found = {}
+    for name in getattr(pipeline, "_dit_modules", None) or models.of_pipeline(type(pipeline).__name__)[1].denoisers:
+        with contextlib.suppress(AttributeError):
+            found[name] = pipeline.get_submodule(name)
+    return found
+
+
+def text_encoders(pipeline: Any) -> dict[str, Any]:
+    return {name: module for name, module in pipeline.named_children() if name.startswith("text_encoder")}
