@@ -87,6 +87,15 @@ class Side:
             await socket.send_json({"type": "input.done"})
             return await listen(audio(), started)
 
+    async def connect(self, count: int) -> None:
+        """Opens connections, as SageMaker keeps its own open."""
+
+        async def ping() -> None:
+            async with self.session.get(f"{self.origin}/ping") as reply:
+                await reply.read()
+
+        await asyncio.gather(*(ping() for _ in range(count)))
+
     async def burst(self) -> float:
         """Returns the median time to the first audio, for 16 callers at once."""
         replies = await asyncio.gather(*(self.speak() for _ in range(16)))
@@ -123,6 +132,7 @@ def report(what: str, ours: float, bare: float, more: str = "") -> None:
 async def burst(ours: Side, bare: Side) -> None:
     """It has to come first, while the servers have had no callers."""
     for name, side in (("ours", ours), ("bare", bare)):
+        await side.connect(16)
         first, *later = [await side.burst() for _ in range(4)]
         report(f"{name}, first audio of the first burst and of later ones, s", first, float(np.median(later)))
 
@@ -151,12 +161,12 @@ async def chapter(ours: Side, bare: Side) -> None:
         text = " ".join(f"{sentence()[:-1]:x<179}." for _ in range(CHAPTER_PIECES))
         return await side.speak(stream=False, input=text, max_new_tokens=None)
 
-    own, theirs = [[await read(side) for _ in range(2)][-1] for side in (ours, bare)]
+    own, theirs = await read(ours), await read(bare)
     lengths = f"; s of audio: {own.audio_seconds:.1f} against {theirs.audio_seconds:.1f}"
     report("a long text, whole, s", own.seconds, theirs.seconds, lengths)
 
 
-PARTS = {part.__name__: part for part in (burst, arrivals, throughput, alone, chapter)}
+PARTS = {part.__name__: part for part in (burst, chapter, throughput, arrivals, alone)}
 
 
 async def compare(ours: str, bare: str, parts: list[str]) -> None:

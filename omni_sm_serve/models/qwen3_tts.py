@@ -10,10 +10,10 @@ _CHECKPOINTS: dict[str, dict[str, Any]] = {
     "base": {"voice_source": "clip"},
 }
 # A frame is 80 ms. The engine's file sends one frame and then 25, so a player runs dry after the first. With this ramp
-# each chunk is made while the earlier ones play, as long as a frame takes under 40 ms.
+# each chunk is made while the earlier ones play, as long as a frame takes under 47 ms.
 _STREAMING = Streaming(
     "qwen3_tts.yaml",
-    {"codec_chunk_ramp": [2, 4, 8, 16, 25]},
+    {"codec_chunk_ramp": [2, 2, 4, 4, 8, 16, 25]},
     without_them="streamed speech may fall silent after its first 80 ms",
 )
 _NO_SUCH_VOICE = (

@@ -107,7 +107,7 @@ def test_warm_up_finds_what_the_speech_model_needs(start, engine, logged, varian
     engine.reply("/v1/audio/voices", JSONResponse({"voices": voices}))
     start(OMNI_SM_WARMUP="")
     streamed = ["stream" in seen.fields for seen in engine.seen if seen.path == SPEECH]
-    assert ("warm-up on" in logged.text, streamed) == (False, [False] * tries + [True] * (3 + 16))
+    assert ("warm-up on" in logged.text, streamed) == (False, [False] * tries + [True] * (3 + 16 + 16))
     assert engine.last.fields.get("voice", "ana") == "ana"
     if clip := engine.last.fields.get("ref_audio"):
         rate, samples = sound_of(base64.b64decode(clip.partition(",")[2]))

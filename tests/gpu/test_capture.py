@@ -53,6 +53,7 @@ def test_a_replay_follows_inputs_and_weights(denoiser):
 
 
 def test_a_failed_capture_leaves_the_gpu_usable(denoiser, caplog):
+    caplog.set_level("INFO")
     denoiser.meanwhile = lambda timestep: timestep.item()
     replayer = replayer_for(denoiser)
     assert [render(replayer, denoiser) for _ in range(3)][-1] == 3

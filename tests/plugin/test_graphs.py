@@ -11,6 +11,7 @@ from omni_sm_serve.logs import log
 from omni_sm_serve.plugins.diffusion import components
 from omni_sm_serve.plugins.speedups import graphs
 from omni_sm_serve.plugins.speedups import replayer as rules
+from omni_sm_serve.plugins.speedups.cuda import ScalarsOnDevice
 from omni_sm_serve.plugins.speedups.replayer import Recording, Replayer
 
 
@@ -180,6 +181,13 @@ def test_graphs_end_when_the_engine_puts_its_lora_layers_in():
     replays, manager._lora_modules["to_q"] = tracer.replays, object()
     pipeline.forward(None)
     assert tracer.replays == replays > 0
+
+
+def test_numbers_become_tensors_without_a_copy_from_the_host():
+    with ScalarsOnDevice(), Trace() as trace:
+        made = torch.tensor(0.5, device="cpu", dtype=torch.bfloat16)
+    assert (made.item(), made.shape, made.dtype) == (0.5, (), torch.bfloat16)
+    assert [operation[0] for operation in trace.operations] == [torch.ops.aten.full.default]
 
 
 def test_no_larger_shape_is_captured_after_one_that_gained_nothing():

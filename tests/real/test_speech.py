@@ -79,7 +79,7 @@ def test_engines_own_deploy_file_gets_growing_chunks(launch, models, tmp_path):
     with launch("tts", SM_VLLM_DEPLOY_CONFIG=str(tmp_path / "deploy.yaml")) as server, Client(server.url) as client:
         server.wait_until_ready(550)
         body = {"voice": "ryan", "response_format": "pcm", "max_new_tokens": 60, **UNSTOPPING}
-        assert frames_in_chunks(client, **body)[:5] == [2, 4, 8, 16, 25]
+        assert frames_in_chunks(client, **body)[:6] == [2, 2, 4, 4, 8, 16]
         assert frames_in_chunks(client, **body, initial_codec_chunk_frames=7)[:2] == [7, 25]
         whole, streamed = (
             np.frombuffer(speak(client, **body, **how), "<i2").astype(int) for how in ({}, {"stream_format": "audio"})

@@ -29,7 +29,7 @@ from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.settings import Settings, WarmupRequest
 
 REQUEST_SECONDS = 900.0
-_SPEECH_BURSTS = (3, 16)
+_SPEECH_BURSTS = (3, 16, 16)
 
 # A stream, and a batch of speech, fail inside a 200.
 _LATE_ERROR = re.compile(rb'"error": ?(?:\{[^{}]*?"message": ?)?"((?:[^"\\]|\\.){1,1000})')

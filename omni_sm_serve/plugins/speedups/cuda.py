@@ -6,13 +6,26 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from omni_sm_serve.plugins.speedups.replayer import Recording
 
+Mode = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+class ScalarsOnDevice(TorchFunctionMode):  # type: ignore[misc]
+    """Makes one number a tensor on its device. transformers copies it from the host, which no capture allows."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.tensor and args and isinstance(args[0], int | float):
+            return torch.full((), *args, **kwargs or {})
+        return function(*args, **kwargs or {})
+
 
 class CudaRecorder:
-    def __init__(self, device: torch.device, share: float) -> None:
-        """Takes the `share` of the GPU's unused memory that its graphs may have."""
+    def __init__(self, device: torch.device, share: float, mode: Mode = contextlib.nullcontext) -> None:
+        """Takes the `share` of the unused GPU memory that its graphs may have, and a `mode` for captured calls."""
+        self._mode = mode
         self._device = device
         self._stream = torch.cuda.Stream(device)
         free, _ = torch.cuda.mem_get_info(device)
@@ -30,7 +43,8 @@ class CudaRecorder:
             # The engine's other threads may use the GPU meanwhile.
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
-                output = call()
+                with self._mode():
+                    output = call()
             finally:
                 self._end(graph, pool)
         size = sum(part["total_size"] for part in torch.cuda.memory_snapshot() if part["segment_pool_id"] == pool)

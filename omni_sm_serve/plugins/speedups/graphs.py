@@ -10,7 +10,7 @@ from vllm_omni.diffusion.attention.layer import Attention
 from omni_sm_serve.plugin_api import weights_obstacle
 from omni_sm_serve.plugins.diffusion import components
 from omni_sm_serve.plugins.speedups import renders
-from omni_sm_serve.plugins.speedups.cuda import CudaRecorder
+from omni_sm_serve.plugins.speedups.cuda import CudaRecorder, Mode, ScalarsOnDevice
 from omni_sm_serve.plugins.speedups.replayer import Recorder, Replayer
 
 # Other attention backends may decide by the number of the step, which a graph would freeze.
@@ -31,16 +31,19 @@ def for_denoisers(worker: Any) -> str | None:
 
 
 def for_text_encoders(worker: Any) -> str | None:
-    return _attach_on_gpu(worker, components.text_encoders(worker.model_runner.pipeline), _TEXT_ENCODERS_SHARE)
+    encoders = components.text_encoders(worker.model_runner.pipeline)
+    return _attach_on_gpu(worker, encoders, _TEXT_ENCODERS_SHARE, ScalarsOnDevice)
 
 
-def _attach_on_gpu(worker: Any, modules: dict[str, Any], share: float) -> str | None:
+def _attach_on_gpu(
+    worker: Any, modules: dict[str, Any], share: float, mode: Mode = contextlib.nullcontext
+) -> str | None:
     if reason := obstacle(worker, modules):
         return reason
     if worker.device.type != "cuda" or torch.version.hip:
         return "the model is not on an NVIDIA GPU"
     for name, module in modules.items():
-        attach(worker, name, module, CudaRecorder(worker.device, share / len(modules)))
+        attach(worker, name, module, CudaRecorder(worker.device, share / len(modules), mode))
     return None
 
 
