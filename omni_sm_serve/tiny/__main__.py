@@ -1,6 +1,7 @@
 """Builds the tiny models that the command line names, and prints their folders."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from omni_sm_serve import tiny
@@ -15,7 +16,12 @@ def main() -> None:
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"no tiny model {', '.join(sorted(unknown))}; choose from {', '.join(NAMES)}")
     for name in arguments.names or NAMES:
-        print(build(name, arguments.dir))
+        try:
+            print(build(name, arguments.dir))
+        except ModuleNotFoundError as error:
+            if arguments.names or error.name != "onnx":  # which engine 0.28 does not install
+                raise
+            print(f"{name} is left out, as it needs the package onnx.", file=sys.stderr)
 
 
 if __name__ == "__main__":

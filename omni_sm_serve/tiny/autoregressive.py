@@ -22,6 +22,6 @@ def byte_tokenizer(words: list[str], **options: Any) -> Any:
 
 def packaged_deploy_file(name: str) -> dict[str, Any]:
     config: dict[str, Any] = yaml.safe_load((files("vllm_omni") / f"deploy/{name}.yaml").read_bytes())
-    del config["platforms"]
+    config.pop("platforms", None)
     config.pop("model_runner", None)  # 0.30 asks for its second runner, which needs a GPU
     return config

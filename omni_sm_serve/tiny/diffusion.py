@@ -194,6 +194,16 @@ def video(out: Path) -> None:
     wan(out, diffusers.WanPipeline, 16)
 
 
+def video_pair(out: Path) -> None:
+    """Builds Wan 2.2, which has one expert for high noise and one for low."""
+    video(out)
+    config = diffusers.WanTransformer3DModel.load_config(out / "transformer")
+    diffusers.WanTransformer3DModel.from_config(config).save_pretrained(out / "transformer_2")
+    index = json.loads((out / "model_index.json").read_text())
+    index |= {"transformer_2": index["transformer"], "boundary_ratio": 0.875}
+    (out / "model_index.json").write_text(json.dumps(index))
+
+
 def image_to_video(out: Path) -> None:
     wan(out, diffusers.WanImageToVideoPipeline, 16 + 4 + 16)  # noise, a mask, and the image's latents
     index = json.loads((out / "model_index.json").read_text())

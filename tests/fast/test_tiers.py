@@ -14,6 +14,7 @@ from tests.support import cache, tiers
         (["served"], [], ["default", "ci", "full"]),
         (["served"], [pytest.mark.model("video", "edit")], ["ci", "full"]),
         (["served"], [pytest.mark.tier("full")], ["full"]),
+        (["served"], [pytest.mark.model("edit", "ernie")], ["full"]),
         (["launch"], [], ["full"]),
         (["launch"], [pytest.mark.tier("ci")], ["ci", "full"]),
     ],

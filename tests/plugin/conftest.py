@@ -7,7 +7,7 @@ import pytest
 
 from omni_sm_serve import logs
 from omni_sm_serve.settings import CPU_ENVIRONMENT
-from tests.support.cache import copy_zoo
+from tests.support.cache import Models, copy_zoo
 
 os.environ.update(CPU_ENVIRONMENT, OMNI_SM_CPU="true", OMNI_SM_FUSE_LORA="true")
 
@@ -20,8 +20,8 @@ def zoo(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def models(zoo):
-    """The folder of the tiny models, with video-pair among them."""
-    return zoo.parent / "models"
+    """`models / name` is the folder of any tiny model."""
+    return Models(zoo.parent / "models")
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import pytest
 
 from omni_sm_serve import tiny
 from omni_sm_serve.serve.child import LaunchedServer
-from tests.support.cache import copy_models
+from tests.support.cache import Models, copy_models
 from tests.support.files import OWN_HOST
 from tests.support.servers import Client
 from tests.support.tiers import DEFAULT_MODELS, models_of
@@ -71,8 +71,8 @@ def pytest_runtest_teardown(item):
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """The folder of all tiny models."""
-    return copy_models(tmp_path_factory.mktemp("models"))
+    """`models / name` is the folder of any tiny model."""
+    return Models(copy_models(tmp_path_factory.mktemp("models")))
 
 
 @pytest.fixture(scope="session")

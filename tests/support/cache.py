@@ -8,11 +8,32 @@ import subprocess
 import sys
 from pathlib import Path
 
+from omni_sm_serve import tiny
 from omni_sm_serve.engine_info import engine_version
+from tests.support.tiers import CI_MODELS
 
 ROOT = Path(__file__).parents[2]
 CACHE = ROOT / ".cache"
-_MODEL_SOURCES = ("omni_sm_serve/tiny/**/*.py", "constraints/*.txt", "tests/support/cache.py")
+# One process builds these, as starting it costs more than a model. Each of the others is built when a test asks for it.
+_ALWAYS_BUILT = (*CI_MODELS, "video-pair")
+
+
+class Models(os.PathLike):
+    """A folder of tiny models, in which `models / name` adds a model that is not there yet."""
+
+    def __init__(self, folder):
+        self._folder = folder
+
+    def __fspath__(self):
+        return str(self._folder)
+
+    __str__ = __fspath__
+
+    def __truediv__(self, path):
+        name = Path(path).parts[0]
+        if name in tiny.NAMES and not (self._folder / name).exists():
+            _copy_models(name, [name], self._folder)
+        return self._folder / path
 
 
 def copy_cached(name, sources, build, destination):
@@ -38,8 +59,8 @@ def copy_cached(name, sources, build, destination):
 
 
 def copy_models(destination):
-    """Puts each tiny model in `destination`/NAME."""
-    return _copy_built("models", _MODEL_SOURCES, lambda folder: _run("omni_sm_serve.tiny", folder), destination)
+    """Puts the usual tiny models in `destination`/NAME."""
+    return _copy_models("models", _ALWAYS_BUILT, destination)
 
 
 def copy_zoo(destination):
@@ -48,12 +69,23 @@ def copy_zoo(destination):
     def build(folder):
         _run("tests.support.zoo", copy_models(folder / "models"), folder / "zoo")
 
-    return _copy_built("zoo", (*_MODEL_SOURCES, "tests/support/zoo.py"), build, destination)
+    return _copy_built("zoo", [*_sources(_ALWAYS_BUILT), ROOT / "tests/support/zoo.py"], build, destination)
 
 
-def _copy_built(name, patterns, build, destination):
+def _copy_models(entry, names, destination):
+    return _copy_built(entry, _sources(names), lambda folder: _run("omni_sm_serve.tiny", folder, *names), destination)
+
+
+def _sources(names):
+    """Returns the files that these models depend on, which leaves out the builders of those that are built apart."""
+    modules = {name: builder.partition(":")[0] for name, builder in tiny.BUILDERS.items()}
+    others = set(modules.values()) - {modules[name] for name in (*_ALWAYS_BUILT, *names)}
+    builders = [file for file in ROOT.glob("omni_sm_serve/tiny/*.py") if file.stem not in others]
+    return [*builders, *ROOT.glob("constraints/*.txt"), Path(__file__)]
+
+
+def _copy_built(name, sources, build, destination):
     assert engine_version(), "vLLM-Omni is not installed. scripts/test installs it."
-    sources = [file for pattern in patterns for file in ROOT.glob(pattern)]
     return copy_cached(f"{name}-{engine_version()}", sources, build, destination)
 
 

@@ -4,7 +4,8 @@ import pytest
 
 TIERS = ("default", "ci", "full")
 DEFAULT_MODELS = ("image", "video", "tts-base")
-AUTOREGRESSIVE_MODELS = ("tts-base", "tts", "omni", "text")
+CI_MODELS = (*DEFAULT_MODELS, "klein", "edit", "image-to-video", "speech", "audio", "tts", "omni", "text")
+AUTOREGRESSIVE_MODELS = ("tts-base", "tts", "omni", "text", "bagel", "cosyvoice3")
 
 
 def on(model, *values, marks=None):
@@ -25,7 +26,7 @@ def tier_of(item):
         (tier,) = marker.args
         assert tier in TIERS, f"{item.nodeid} names the tier {tier!r}. Choose from {TIERS}."
         return tier
-    if "launch" in item.fixturenames:
+    if "launch" in item.fixturenames or not set(models_of(item)) <= set(CI_MODELS):
         return "full"
     return "default" if set(models_of(item)) <= set(DEFAULT_MODELS) else "ci"
 

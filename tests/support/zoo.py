@@ -280,21 +280,10 @@ class Maker:
         self.record("Ink_LOW_v2", {key: value for key, value in delta.items() if key.startswith("transformer_2.")})
 
 
-def two_experts(video, out):
-    shutil.copytree(video, out, ignore=shutil.ignore_patterns("adapters", "uploads"), dirs_exist_ok=True)
-    torch.manual_seed(1)
-    config = diffusers.WanTransformer3DModel.load_config(video / "transformer")
-    diffusers.WanTransformer3DModel.from_config(config).save_pretrained(out / "transformer_2")
-    index = json.loads((out / "model_index.json").read_text())
-    index |= {"transformer_2": index["transformer"], "boundary_ratio": 0.875}
-    (out / "model_index.json").write_text(json.dumps(index))
-    return out
-
-
 def main(models, out):
     for kind in USUAL:
         Maker(kind, models / kind, out / kind).all()
-    Maker("video", two_experts(models / "video", models / "video-pair"), out / "video-pair").pairs()
+    Maker("video", models / "video-pair", out / "video-pair").pairs()
 
 
 if __name__ == "__main__":
