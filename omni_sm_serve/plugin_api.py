@@ -36,6 +36,8 @@ FUSING_FAILED = f"Fused adapters failed their proof, so this model and engine ne
 WAY_METHOD = "omni_sm_lora_way"
 PLACE_METHOD = "omni_sm_place_adapter"
 ABILITIES_METHOD = "omni_sm_abilities"
+# The key in a video's `extra_params` that says what each of its `input_references` is.
+INPUT_ROLES = "omni_sm_input_roles"
 # The engine's API key covers /v1, and the gateway closes /v1/omni to callers.
 PLACE_PATH = "/v1/omni/sm-serve/place-adapter"
 
@@ -105,6 +107,12 @@ def describe(way: LoraWay, reason: str) -> str:
     if way == "layers":
         return f"Adapters are read by the plugin and run in the engine's LoRA layers, because {reason}."
     return f"Adapters are left to the engine's own loader and LoRA layers, because {reason}."
+
+
+def distilled_refusal(reason: str, consequence: str) -> str:
+    return (
+        f"SM_VLLM_LORA_BACKEND=distill cannot be used. The plugin cannot fuse it because {reason}, and {consequence}."
+    )
 
 
 async def ask_workers(state: Any, method: str, *arguments: object) -> list[Any]:

@@ -1,7 +1,7 @@
 """Maps a delta to the model's parameters. Dots and underscores count alike, as kohya's names have no dots."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from omni_sm_serve.adapters.deltas import Delta, Shapes, size_of
@@ -49,8 +49,12 @@ class Names:
     `shapes` has every parameter under its component, as in `transformer.blocks.0.attn1.to_q.weight`.
     """
 
-    def __init__(self, shapes: Shapes, *, has_experts: bool = False) -> None:
-        """`has_experts` is for a model with two experts, of which only one may have been loaded."""
+    def __init__(self, shapes: Shapes, *, has_experts: bool = False, prefixes: Sequence[str] = ()) -> None:
+        """`has_experts` is for a model with two experts, of which only one may have been loaded.
+
+        `prefixes` are further names by which adapters know the denoiser.
+        """
+        self._prefixes = [f"{_flat(prefix)}_" for prefix in prefixes]
         self._sizes = {name: size_of(shape) for name, shape in shapes.items()}
         self._by_flat = {_flat(name): name for name in shapes}
         components = {name.partition(".")[0] for name in shapes}
@@ -71,6 +75,7 @@ class Names:
     def portions(self, delta: Delta, denoiser: str) -> list[Portion]:
         """Returns where the delta's rows go, or [] if the model has no such layer. Raises if the size differs."""
         name = _WRAPPERS.sub("", _flat(delta.layer), count=1)
+        name = next((name.removeprefix(prefix) for prefix in self._prefixes if name.startswith(prefix)), name)
         for layer in _native_candidates(name, denoiser):
             if parameter := self._parameter(layer, delta):
                 return self._split(delta, [parameter])

@@ -16,6 +16,7 @@ from omni_sm_serve.plugin_api import FeatureStatus, LoraWay
 from omni_sm_serve.settings import Settings
 
 _DEFAULT = "default adapter"
+_DISTILLED = "distilled adapter"
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,11 @@ def check_adapters(settings: Settings, statuses: Mapping[str, FeatureStatus]) ->
             yield Finding("warn", _DEFAULT, f"{default} is a single file, which usually needs the LoRA plugin.")
         else:
             candidates.append(_Candidate(_DEFAULT, _DEFAULT, default))
-    if not candidates and not settings.adapter_sources:
+    if settings.lora_backend == "distill" and way != "engine":
+        candidates += [_Candidate(_DISTILLED, _DISTILLED, settings.locate(path)) for path in settings.lora_paths]
+    elif settings.lora_backend == "distill":
+        yield _check_distilled_by_engine(settings, reason)
+    if not candidates and not settings.adapter_sources and not settings.lora_paths:
         yield Finding("ok", "adapters", "none")
     if candidates or settings.enable_lora:
         caveat = "" if way == "engine" else " The log confirms or corrects this once the model has loaded."
@@ -64,6 +69,13 @@ def _check_candidate(
     return Finding("ok", candidate.subject, adapter.source + detail)
 
 
+def _check_distilled_by_engine(settings: Settings, reason: str) -> Finding:
+    if settings.lora_scale != 1:
+        refusal = plugin_api.distilled_refusal(reason, "the engine would ignore SM_VLLM_LORA_SCALE")
+        return Finding("fail", _DISTILLED, refusal)
+    return Finding("warn", _DISTILLED, f"Because {reason}, it is left to the engine, which fuses it on few models.")
+
+
 def _unused(settings: Settings, used: list[str]) -> Iterator[Finding]:
     for root in settings.model_dirs:
         unused = [str(path) for path in unused_files(root / "adapters", used)]
@@ -78,21 +90,20 @@ def _expected_way(settings: Settings, statuses: Mapping[str, FeatureStatus]) -> 
     """
     if obstacle := plugin_api.fusing_obstacle(switched_on=settings.fuse_lora, found=statuses):
         return "engine", obstacle
-    if settings.lora_backend != "peft":
-        return "engine", "the engine fuses its LoRA permanently"
     model = Path(settings.model or "")
-    if model.is_dir() and (model / "config.json").is_file() and not (model / "model_index.json").is_file():
+    is_pipeline = (model / "model_index.json").is_file() or "vae_config" in _config_keys(model)
+    if model.is_dir() and (model / "config.json").is_file() and not is_pipeline:
         return "engine", "the model is not a diffusers pipeline"
     options = {name.replace("-", "_"): value for name, value in settings.engine_options.items()}
-    given = {name for name, value in options.items() if value.lower() != "false"} | _config_keys(model)
+    given = {name for name, value in options.items() if value.lower() != "false"} | _config_keys(model / "transformer")
     if obstacle := plugin_api.weights_obstacle(given.__contains__):
         return "layers", obstacle
     return "fused", ""
 
 
-def _config_keys(model: Path) -> set[str]:
-    """Returns the keys of the denoiser's config.json, which show whether the checkpoint is quantised."""
+def _config_keys(folder: Path) -> set[str]:
+    """Returns the keys of the folder's config.json, which show whether a checkpoint draws, or is quantised."""
     try:
-        return set(json.loads((model / "transformer" / "config.json").read_bytes()))
+        return set(json.loads((folder / "config.json").read_bytes()))
     except (OSError, ValueError, TypeError):
         return set()

@@ -101,6 +101,8 @@ class Core:
         await self.fact_loader.load()
         profile, registry = self.facts.profile, self.registry
         self._check_guards(profile.missing_guards)
+        if self.selector.is_distilled and profile.kind == "autoregressive":
+            raise StartupError("SM_VLLM_LORA_BACKEND=distill cannot be used. Only a diffusion model takes it.")
         if profile.lora_path and profile.lora_backend == "peft" and not registry.default:
             plugin_reads = profile.lora_way != "engine"
             await on_disk(registry.set_default, profile.lora_path, profile.lora_scale, plugin_reads=plugin_reads)

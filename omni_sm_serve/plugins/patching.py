@@ -18,6 +18,7 @@ from omni_sm_serve.logs import configure_logging, log
 from omni_sm_serve.plugin_api import CPU_SWITCH, GRAPHS_SWITCH, STAGES_SWITCH, SWITCH, FeatureStatus
 from omni_sm_serve.plugins.cpu import tiny_sizes
 from omni_sm_serve.plugins.feature import Feature, MismatchError, Patch, mentions
+from omni_sm_serve.plugins.lora import features as lora
 from omni_sm_serve.plugins.lora.recompile_limit import raise_recompile_limit
 from omni_sm_serve.plugins.models import features_of
 from omni_sm_serve.settings import switched_on
@@ -272,6 +273,7 @@ _OF_ALL_MODELS = (
     *tiny_sizes.FEATURES,
     *(_CPU, _FUSING, _REQUEST_CHECKS, _NAMED_ADAPTERS, _STREAM_ABORTS, _STREAMING_SETTINGS),
     *(_CANCELLATION, _PROGRESS, _VOICE_ERRORS, _LOOPBACK_PORTS, _LARGE_PARTS, _SPEEDUPS),
+    *lora.FEATURES,
 )
 
 

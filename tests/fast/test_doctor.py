@@ -174,6 +174,20 @@ def test_a_model_path_must_exist_and_a_hub_id_need_not(machine, tmp_path, monkey
     assert [finding.subject for finding in examine() if finding.level == "fail"] == ["model"]
 
 
+@pytest.mark.parametrize(
+    ("path", "variables", "level"),
+    [
+        ("adapters/ink", {"SM_VLLM_LORA_SCALE": "0.5"}, "ok"),
+        ("gone", {}, "fail"),
+        ("adapters/ink", {"OMNI_SM_FUSE_LORA": "false"}, "warn"),
+        ("adapters/ink", {"OMNI_SM_FUSE_LORA": "false", "SM_VLLM_LORA_SCALE": "0.5"}, "fail"),
+    ],
+)
+def test_distilled_adapter_is_checked(machine, model_dir, path, variables, level):
+    findings = machine(SM_VLLM_LORA_BACKEND="distill", SM_VLLM_LORA_PATH=str(model_dir / path), **variables)
+    assert findings["distilled adapter"].level == level
+
+
 def test_each_broken_adapter_is_reported(machine, model_dir, tmp_path):
     write_adapter(model_dir / "adapters" / "foreign", layer="transformer_blocks.9.attn.to_q")
     findings = machine(SM_VLLM_LORA_MODULES="hub=org/name", SM_VLLM_LORA_PATH=str(tmp_path / "gone"))

@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse
 
 from omni_sm_serve.errors import StartupError
 from tests.support.adapters import write_adapter, write_safetensors
-from tests.support.fake_engine import AUTOREGRESSIVE, DIFFUSION
+from tests.support.fake_engine import AUTOREGRESSIVE, DIFFUSION, FUSED
 from tests.support.servers import error_of, wait_until
 
 IMAGES, CHAT, SYNC = "/v1/images/generations", "/v1/chat/completions", "/v1/videos/sync"
@@ -312,7 +312,22 @@ def test_default_adapter_stays_on(start, engine, model_dir, given_by):
     assert client.invoke("/v1/audio/voices", {"name": "x"}).status_code == 200
 
 
-def test_distill_backend_refuses_other_adapters(start, engine):
+def test_distill_backend_takes_other_adapters_and_is_no_default(start, engine):
+    engine.profile = replace(FUSED, lora_backend="distill", lora_path="/fused.safetensors")
+    client = start(SM_VLLM_ENABLE_LORA="true")
+    client.invoke(IMAGES, {"lora": "ink"})
+    assert engine.last.lora["name"] == "ink"
+    client.invoke(IMAGES, {})
+    assert engine.last.fields == {}
+
+
+def test_distill_backend_stops_start_up_of_an_autoregressive_model(start, engine):
+    engine.profile = replace(AUTOREGRESSIVE, lora_backend="distill", lora_path="/fused.safetensors")
+    client = start(ready=False)
+    wait_until(lambda: "distill cannot be used" in client.get("/ping").text)
+
+
+def test_distill_backend_refuses_other_adapters_without_the_plugin(start, engine):
     engine.profile = replace(DIFFUSION, lora_backend="distill", lora_path="/fused.safetensors")
     client = start(SM_VLLM_ENABLE_LORA="true")
     assert "distill" in error_of(client.invoke(IMAGES, {"lora": "ink"}), 400)

@@ -62,6 +62,10 @@ class Selector:
     settings: Settings
     facts: EngineFacts
 
+    @property
+    def is_distilled(self) -> bool:
+        return "distill" in (self.facts.profile.lora_backend, self.settings.lora_backend)
+
     def take_adapter_request(
         self, route: Route, fields: Fields, attributes: Attributes, header: str | None
     ) -> AdapterRequest | None:
@@ -204,8 +208,11 @@ class Selector:
     def obstacle(self, route: Route) -> str | None:
         """Returns why the engine would ignore an adapter on this route, or None if it would use it."""
         kind = self.facts.profile.kind
-        if "distill" in (self.facts.profile.lora_backend, self.settings.lora_backend):
-            return "With the distill backend the engine fuses its LoRA at start-up and ignores all others."
+        if self.is_distilled and self.facts.profile.lora_way == "engine":
+            return (
+                "Beside the adapter of the distill backend, the engine ignores all others. The plugin, which takes "
+                f"them, is not in use because {self.facts.profile.lora_way_reason}."
+            )
         if kind == "unknown" and route.lora in (Lora.MODEL, Lora.EITHER):
             return (
                 f"To use an adapter on {route.path}, the gateway must know the kind of model. Start the engine with "

@@ -6,7 +6,7 @@ on a copy that has no data.
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 
 from omni_sm_serve.adapters.deltas import Shapes, size_of
 from omni_sm_serve.adapters.names import DENOISERS, Names
+from omni_sm_serve.plugins.lora import language_model
 
 ALL = slice(None)
 
@@ -39,19 +40,29 @@ class CheckpointMap:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.feeds: dict[str, list[Feed]] = {}
         followed: set[str] = set()
+        is_language_model = language_model.is_denoiser(pipeline)
         for name, component in pipeline.named_children():
             if name in DENOISERS or name.startswith("text_encoder"):
                 self._note_own_names(name, component)
-                feeds = _trace(name, component, checkpoint)
-                self.feeds |= feeds
-                self.shapes |= {key: tuple(checkpoint[key]) for key in feeds}
-                followed |= {feed.parameter for own in feeds.values() for feed in own}
-        self.names = Names(self.shapes, has_experts=getattr(pipeline, "has_transformer_2", False))
+                followed |= self._note_feeds(_trace(name, component, checkpoint), checkpoint)
+        if is_language_model:
+            followed |= self._note_feeds(*_trace_decoder(pipeline, checkpoint))
+        self.names = Names(
+            self.shapes,
+            has_experts=getattr(pipeline, "has_transformer_2", False),
+            prefixes=language_model.PREFIXES if is_language_model else (),
+        )
         if not self.names.denoisers:
             raise LookupError(f"it has none of {', '.join(DENOISERS)}")
         for name in self.linears:
             if name.partition(".")[0] in DENOISERS and f"{name}.weight" not in followed:
                 raise LookupError(f"no tensor of the checkpoint is loaded into {name}")
+
+    def _note_feeds(self, feeds: dict[str, list[Feed]], checkpoint: Shapes) -> set[str]:
+        """Adds the checkpoint's names, and returns the parameters that they are loaded into."""
+        self.feeds |= feeds
+        self.shapes |= {key: tuple(checkpoint[key]) for key in feeds}
+        return {feed.parameter for own in feeds.values() for feed in own}
 
     def _note_own_names(self, prefix: str, component: nn.Module) -> None:
         """Maps each parameter's own name to itself.
@@ -117,6 +128,17 @@ def _trace(prefix: str, component: nn.Module, checkpoint: Shapes) -> dict[str, l
         parameter.weight_loader = functools.partial(note, name)
     meta_copy.load_weights(_without(prefix, tensors))
     return feeds
+
+
+def _trace_decoder(pipeline: Any, checkpoint: Shapes) -> tuple[dict[str, list[Feed]], Shapes]:
+    """Traces the language model that loads the denoiser, and returns its feeds and shapes under the denoiser's name."""
+    rename, owner = language_model.as_denoiser, language_model.OWNER
+    shapes = {name: shape for name, shape in checkpoint.items() if name.startswith(f"{language_model.DECODER}.")}
+    feeds = {
+        rename(name): [replace(feed, parameter=rename(feed.parameter)) for feed in own]
+        for name, own in _trace(owner, pipeline.get_submodule(owner), shapes).items()
+    }
+    return feeds, {rename(name): shape for name, shape in shapes.items()}
 
 
 def _without(prefix: str, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

@@ -1,6 +1,5 @@
 """Fuses adapters into the weights in place. The model's modules never change, so nothing is recompiled."""
 
-import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -91,8 +90,7 @@ class FusedManager:
             place.weights.copy_(self._originals[place], non_blocking=True)
         self._changed -= stale
         for place, own in terms.items():
-            seed = zlib.crc32(f"{place.name}{place.start}".encode()) >> 2
-            self._adder.add(place.weights, self._originals[place], own, seed)
+            self._adder.add(place.weights, self._originals[place], own, place.seed)
 
     def _load(self, member: Member) -> _Loaded:
         loaded: _Loaded | None = self._cache.get(member.id)
@@ -105,12 +103,7 @@ class FusedManager:
             named = [pair for pair in _probe_terms(self._model, device, self._dtype) if self._slices.cuts(pair[0])]
         else:
             named = self.reader.read(member.path, member.id, device, self._dtype)
-        terms = []
-        for name, term in named:
-            cuts = self._slices.cuts(name)
-            if not cuts:
-                raise ValueError(f"the engine reshapes or quantises the weights that the tensor {term.key} is for")
-            terms += [(cut.place, _in_kernel_layout(term.cut(cut.rows, cut.columns))) for cut in cuts]
+        terms = list(self._slices.place(named))
         # No slice is changed before its original is saved, so these still hold the original weights.
         if new := list(dict.fromkeys(place for place, _ in terms if place not in self._originals)):
             self._originals.update(zip(new, memory.keep([place.weights for place in new], self._device), strict=True))
@@ -155,10 +148,3 @@ def _probe_terms(model: CheckpointMap, device: torch.device, dtype: torch.dtype)
             up, down = (torch.randn(size, generator=random).to(device, dtype) for size in ((rows, 1), (1, columns)))
             terms.append((name, Term(name, up, down, columns**-0.5)))
     return terms
-
-
-def _in_kernel_layout(term: Term) -> Term:
-    """Returns the term with `up` column-major and `down` row-major, as the kernel reads them."""
-    if term.down is None:
-        return term
-    return replace(term, up=term.up.T.contiguous().T, down=term.down.contiguous())

@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError
@@ -16,10 +16,12 @@ from torch import Tensor
 from vllm.lora.utils import get_adapter_absolute_path
 
 from omni_sm_serve.adapters.deltas import Delta, read_deltas, size_of
-from omni_sm_serve.adapters.files import WeightsFile, cache_id, read_header, weights_files
-from omni_sm_serve.adapters.names import Names, Portion, no_place
+from omni_sm_serve.adapters.files import Expert, WeightsFile, cache_id, read_header, weights_files
+from omni_sm_serve.adapters.names import Portion, no_place
 from omni_sm_serve.adapters.strength import file_strengths
 from omni_sm_serve.logs import log
+from omni_sm_serve.plugins.lora.checkpoint_map import CheckpointMap
+from omni_sm_serve.plugins.lora.language_model import runs_in_earlier_stage
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,8 @@ class Term:
 class Reader:
     """Reads and validates adapters for one model, and refuses files that changed after they were verified."""
 
-    def __init__(self, names: Names) -> None:
-        self._names = names
+    def __init__(self, model: CheckpointMap, config: Any) -> None:
+        self._names, self._pipeline, self._config = model.names, model.pipeline, config
         # The gateway's ids come from the files' times, which differ between hosts. So this worker keeps its own.
         self._pinned: dict[int, int] = {}
 
@@ -51,8 +53,13 @@ class Reader:
         before, self._pinned[adapter_id] = self._pinned.get(adapter_id), cache_id(path)
         return before not in (None, self._pinned[adapter_id])
 
-    def read(self, path: str, adapter_id: int, device: torch.device, dtype: torch.dtype) -> list[tuple[str, Term]]:
-        """Returns each term of the adapter, with its parameter's name in the checkpoint."""
+    def read(
+        self, path: str, adapter_id: int, device: torch.device, dtype: torch.dtype, expert: Expert | None = None
+    ) -> list[tuple[str, Term]]:
+        """Returns each term of the adapter, with its parameter's name in the checkpoint.
+
+        `expert` is the one that it must be for.
+        """
         try:
             local = get_adapter_absolute_path(path)
         except Exception as error:  # the hub's clients have errors of their own
@@ -60,6 +67,12 @@ class Reader:
         expected = self._pinned.get(adapter_id) or cache_id(path)
         try:
             files = weights_files(Path(local), label=Path(path).name)
+            if expert:
+                if any(file.expert not in (None, expert) for file in files):
+                    raise ValueError(
+                        f"{path} stands in the place of the expert for {expert} noise, but names the other"
+                    )
+                files = [replace(file, expert=expert) for file in files]
             if len(files) > len(self._names.denoisers):
                 raise ValueError("it has a file for each of two experts, but the engine has loaded only one")
             terms = [term for file in files for term in self._read_file(file, device, dtype)]
@@ -82,6 +95,11 @@ class Reader:
         for delta in deltas:
             if not portions[delta]:
                 raise no_place(delta)
+            if any(runs_in_earlier_stage(self._pipeline, self._config, own.parameter) for own in portions[delta]):
+                raise ValueError(
+                    f"the tensor {delta.key} is for a layer that reads the prompt, which runs in another stage; serve "
+                    "the model as one stage, or adapt only its layers that draw"
+                )
         self._log_expert(file, {portion.parameter.partition(".")[0] for own in portions.values() for portion in own})
         alphas = {delta.alpha for delta in deltas}
         for key, tensor in tensors.items():

@@ -3,8 +3,9 @@
 Under tensor parallelism, a worker holds only a part of most layers.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from omni_sm_serve.adapters.deltas import size_of
 from omni_sm_serve.plugins.lora.checkpoint_map import ALL, CheckpointMap, Feed, meta_tensor, whole_of, window
+from omni_sm_serve.plugins.lora.reader import Term
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ class WeightSlice:
         """Returns a view of the rows. It is looked up each time, as some pipelines move a component between devices."""
         weights: Tensor = self.parameter.data
         return weights[self.start : self.stop]
+
+    @property
+    def seed(self) -> int:
+        """Returns the seed of the noise with which these rows are rounded."""
+        return zlib.crc32(f"{self.name}{self.start}".encode()) >> 2
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,13 @@ class SliceFinder:
             self._cuts[name] = [cut for cuts in found for cut in cuts] if all(found) else []
         return self._cuts[name]
 
+    def place(self, named: Iterable[tuple[str, Term]]) -> Iterator[tuple[WeightSlice, Term]]:
+        """Yields this worker's parts of the terms, each with the slice that it changes."""
+        for name, term in named:
+            if not (cuts := self.cuts(name)):
+                raise ValueError(f"the engine reshapes or quantises the weights that the tensor {term.key} is for")
+            yield from ((cut.place, _in_kernel_layout(term.cut(cut.rows, cut.columns))) for cut in cuts)
+
     def _trace(self, name: str, feed: Feed) -> list[Cut]:
         parameter, whole = self._model.parameters[feed.parameter], meta_tensor(self._model.shapes[name])
         if not parameter.dim() or not parameter.is_floating_point() or parameter.element_size() < 2:
@@ -81,7 +95,7 @@ class SliceFinder:
         if loader is None:
             if given.shape != parameter.shape:
                 return []
-            return [Cut(self._place(parameter, slice(0, len(parameter))), feed.rows, ALL)]
+            return [Cut(self._slice(parameter, slice(0, len(parameter))), feed.rows, ALL)]
         with _CopyRecorder() as copies:
             loader(parameter, given, *([] if feed.shard is None else [feed.shard]))
         cuts = []
@@ -90,8 +104,15 @@ class SliceFinder:
             out_of = window(source, whole) if whole_of(source) is whole else None
             if into is None or out_of is None or size_of(target.shape)[1] != size_of(parameter.shape)[1]:
                 return []
-            cuts.append(Cut(self._place(parameter, into[0]), *out_of))
+            cuts.append(Cut(self._slice(parameter, into[0]), *out_of))
         return cuts
 
-    def _place(self, parameter: nn.Parameter, rows: slice) -> WeightSlice:
+    def _slice(self, parameter: nn.Parameter, rows: slice) -> WeightSlice:
         return WeightSlice(self._first_names[id(parameter)], rows.start, rows.stop, parameter)
+
+
+def _in_kernel_layout(term: Term) -> Term:
+    """Returns the term with `up` column-major and `down` row-major, as the kernel reads them."""
+    if term.down is None:
+        return term
+    return replace(term, up=term.up.T.contiguous().T, down=term.down.contiguous())

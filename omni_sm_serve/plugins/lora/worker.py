@@ -5,29 +5,18 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from vllm.lora.request import LoRARequest
 from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
 from vllm_omni.lora.utils import stable_lora_int_id
 
-from omni_sm_serve.adapters.names import DENOISERS
 from omni_sm_serve.plugin_api import PLACE_METHOD, WAY_METHOD, LoraWay, weights_obstacle
-from omni_sm_serve.plugins.lora.checkpoint_map import CheckpointMap
+from omni_sm_serve.plugins.lora import distilled, language_model
 from omni_sm_serve.plugins.lora.fused import FusedManager
 from omni_sm_serve.plugins.lora.layered import LayeredManager
+from omni_sm_serve.plugins.lora.obstacles import ObstacleError, checkpoint_shapes, map_checkpoint
 from omni_sm_serve.plugins.lora.reader import Reader
 from omni_sm_serve.plugins.lora.recompile_limit import raise_recompile_limit
-
-# A pipeline with one of these works with the engine's manager in ways that ours do not know.
-_OWN_ADAPTER_CODE = (
-    "_load_diffusion_lora_adapter",
-    "_bind_diffusion_lora_manager",
-    "_create_diffusion_merged_lora",
-    "diffusion_lora_fixed_adapter",
-)
-# Maps each pipeline to its checkpoint's names and shapes, of which the engine keeps no record.
-_checkpoint_shapes: WeakKeyDictionary[Any, dict[str, tuple[int, ...]]] = WeakKeyDictionary()
 
 
 def check_manager() -> None:
@@ -40,7 +29,7 @@ def check_manager() -> None:
 def note_shapes(
     get_all_weights: Callable[..., Any], loader: Any, model: Any, *arguments: Any, **options: Any
 ) -> Iterator[tuple[str, Any]]:
-    shapes = _checkpoint_shapes.setdefault(model, {})
+    shapes = checkpoint_shapes.setdefault(model, {})
     for name, tensor in get_all_weights(loader, model, *arguments, **options):
         shapes[name] = tuple(tensor.shape)
         yield name, tensor
@@ -49,6 +38,7 @@ def note_shapes(
 def choose_manager(init_lora_manager: Callable[..., None], worker: Any) -> None:
     if worker.lora_manager and worker.lora_manager.pipeline is worker.model_runner.pipeline:
         return  # the engine may ask again for a pipeline that has its manager
+    distilled.check_applied(worker, "it did not see the weights load")
     way, reason = _take_over(worker)
     setattr(worker, WAY_METHOD, lambda: {"way": way, "reason": reason})
     setattr(worker, PLACE_METHOD, functools.partial(_place, worker))
@@ -56,40 +46,33 @@ def choose_manager(init_lora_manager: Callable[..., None], worker: Any) -> None:
         raise_recompile_limit()
     if way == "engine":
         init_lora_manager(worker)
-    else:
+    elif not distilled.is_fused(worker.model_runner.pipeline):
         _preload(worker)
 
 
 def _take_over(worker: Any) -> tuple[LoraWay, str]:
     """Gives the worker one of our adapter managers, if one can serve it. Returns the method chosen, and why."""
     pipeline, config = worker.model_runner.pipeline, worker.od_config
-    if obstacle := _why_engine_must_apply(pipeline, config):
-        return "engine", obstacle
+    if pipeline is None:
+        return "engine", "the worker has no pipeline"
+    has_engine_fused = config.lora_backend != "peft" or getattr(pipeline, "lora_is_fused", False)
+    if has_engine_fused and not distilled.is_fused(pipeline):
+        return "engine", "the engine fuses a LoRA for good"
     try:
-        model = CheckpointMap(pipeline, _checkpoint_shapes.pop(pipeline, {}))
-    except Exception as error:  # each model's load_weights may do as it likes
-        return "engine", f"the plugin cannot follow how {type(pipeline).__name__} loads its weights ({error!r:.200})"
-    reader = Reader(model.names)
+        model = map_checkpoint(pipeline, config)
+    except ObstacleError as error:
+        return "engine", str(error)
+    reader = Reader(model, config)
     obstacle = weights_obstacle(lambda name: getattr(config, name, None) or getattr(config.parallel_config, name, None))
     if obstacle := obstacle or model.in_place_obstacle():
+        if language_model.is_denoiser(pipeline):  # LayeredManager does not know its layers, which hold two weights
+            return "engine", obstacle
         worker.lora_manager = LayeredManager(model, reader, worker.device, config)
         return "layers", obstacle
     worker.lora_manager = FusedManager(
         model, reader, worker.device, config.dtype, worker.model_runner.prompt_embed_cache
     )
     return "fused", ""
-
-
-def _why_engine_must_apply(pipeline: Any, config: Any) -> str | None:
-    """Returns why only the engine's own loader can apply this pipeline's adapters, or None."""
-    if pipeline is None or config.lora_backend != "peft" or getattr(pipeline, "lora_is_fused", False):
-        return "the engine has fused a LoRA permanently, or takes no adapters"
-    adapted = {*(getattr(pipeline, "_dit_modules", None) or ()), *(getattr(pipeline, "_lora_components", None) or ())}
-    if any(getattr(pipeline, name, None) for name in _OWN_ADAPTER_CODE) or not adapted.issubset(DENOISERS):
-        return f"{type(pipeline).__name__} loads adapters in its own way"
-    if config.parallel_config.pipeline_parallel_size > 1:
-        return "with pipeline parallelism no worker has all layers"
-    return None
 
 
 def _preload(worker: Any) -> None:
