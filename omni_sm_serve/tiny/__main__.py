@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import textwrap
 from pathlib import Path
 
 from omni_sm_serve import tiny
@@ -9,9 +10,12 @@ from omni_sm_serve.tiny import NAMES, build
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m omni_sm_serve.tiny", description=tiny.__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m omni_sm_serve.tiny", description=tiny.__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    names = textwrap.fill(f"{', '.join(NAMES)} (default: all)", 64, break_on_hyphens=False)
     parser.add_argument("dir", type=Path)
-    parser.add_argument("names", nargs="*", metavar="name", help=f"{', '.join(NAMES)} (default: all)")
+    parser.add_argument("names", nargs="*", metavar="name", help=names)
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"no tiny model {', '.join(sorted(unknown))}; choose from {', '.join(NAMES)}")
