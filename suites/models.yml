@@ -27,7 +27,7 @@ smoke-test:
       validate: binary_size_gt:24000
 
     - name: cosyvoice3
-      extra_args: --trust-remote-code --enforce-eager
+      extra_args: --trust-remote-code
       route: /v1/audio/speech
       test_request: {input: The next ferry leaves at half past nine., ref_audio_s3: *voice, ref_text: *transcript}
       validate: binary_size_gt:24000
@@ -73,7 +73,7 @@ smoke-test:
       validate: binary_size_gt:4000
 
     - name: stable-audio-open
-      extra_args: --trust-remote-code --enforce-eager
+      extra_args: --trust-remote-code
       route: /v1/audio/generate
       test_request: {input: rain on a tin roof, audio_length: 4.0, num_inference_steps: 30, seed: 1}
       validate: binary_size_gt:300000
@@ -130,7 +130,7 @@ benchmark:
         {concurrency: 8, num_prompts: 40, task_type: Base, language: English, ref_audio_s3: *voice, ref_text: *transcript}
 
     - name: cosyvoice3
-      extra_args: --trust-remote-code --enforce-eager
+      extra_args: --trust-remote-code
       benchmark_type: tts-base
       benchmark_config: {concurrency: 2, num_prompts: 24, ref_audio_s3: *voice, ref_text: *transcript}
 
@@ -162,7 +162,7 @@ benchmark:
       benchmark_config: {num_prompts: 10, size: 832x480, num_frames: 9, num_inference_steps: 6}
 
     - name: stable-audio-open
-      extra_args: --trust-remote-code --enforce-eager
+      extra_args: --trust-remote-code
       benchmark_type: audio-generate
       benchmark_config: {num_prompts: 10, audio_length: 4.0, num_inference_steps: 30}
 

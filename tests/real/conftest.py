@@ -15,7 +15,7 @@ HOOKS = "tests.support.engine_hooks"
 ENGINES = pytest.StashKey()
 SPECIAL = {
     "image": {"SM_VLLM_MAX_NUM_SEQS": "8", "SM_VLLM_MIDDLEWARE": f"{HOOKS}.DumpRoutes"},
-    **{name: {"SM_VLLM_ENABLE_LORA": "true"} for name in ("tts-base", "omni")},
+    **{name: {"SM_VLLM_ENABLE_LORA": "true"} for name in ("tts-base", "omni", "bagel")},
     "tts": {"SM_VLLM_ENABLE_LORA": "true", "OMNI_SM_VOICE_ALIASES": "alloy=ryan,ash=ryan"},
     "edit": OWN_HOST,
     "text": {"OMNI_SM_MAX_CONCURRENCY": "2"},

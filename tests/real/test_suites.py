@@ -1,4 +1,4 @@
-"""suites/tiny.yml against the real engine."""
+"""suites/tiny.yml and AWS's requests against the real engine."""
 
 import json
 import os
@@ -15,6 +15,8 @@ from tests.support.tiers import on
 
 SUITE = Path(__file__).parents[2] / "suites/tiny.yml"
 SMOKE, BENCH = ([item.entry for item in load(SUITE, kind)] for kind in (SmokeEntry, BenchEntry))
+AWS_SUITE = Path(__file__).with_name("aws_requests.yml")
+AWS = [item.entry for item in load(AWS_SUITE, SmokeEntry)]
 DECODED = {
     "image": "96x64 PNG",
     "video": "96x64, 9 frames",
@@ -23,6 +25,15 @@ DECODED = {
     "audio": "1.00 s at 44100 Hz",
     "tts": "s at 24000 Hz",
     "tts-base": "s at 24000 Hz",
+    "cosyvoice3": "s at 24000 Hz",
+    **dict.fromkeys(("ernie", "qwen-image", "qwen-image-edit", "z-image", "bagel"), "96x64 PNG"),
+    **dict.fromkeys(("video-pair", "vace"), "96x64, 9 frames"),
+}
+DECODED_FOR_AWS = {
+    **dict.fromkeys(("tts", "tts-base", "cosyvoice3", "omni"), "s at 24000 Hz"),
+    **dict.fromkeys(("image", "klein", "ernie", "bagel"), "512x512 PNG"),
+    **dict.fromkeys(("video", "vace", "image-to-video"), "480x320, 17 frames"),
+    "audio": "5.00 s at 44100 Hz",
 }
 
 
@@ -31,16 +42,16 @@ def models_of(entries):
     return [on(name) for name in dict.fromkeys(entry.model for entry in entries if entry.model != "omni")]
 
 
-def run(command, *options, **variables):
-    arguments = [sys.executable, "-m", "omni_sm_serve", command, SUITE, "--json", *options]
+def run(command, *options, suite=SUITE, **variables):
+    arguments = [sys.executable, "-m", "omni_sm_serve", command, suite, "--json", *options]
     done = subprocess.run(arguments, env=os.environ | variables, capture_output=True, text=True, check=False)
     assert done.stdout, done.stderr
     return done, json.loads(done.stdout)["entries"]
 
 
-def passed_entries(command, entries, model, served):
+def passed_entries(command, entries, model, served, suite=SUITE):
     names = [entry.name for entry in entries if entry.model == model]
-    done, results = run(command, "--url", served(model).url, *(f"--only={name}" for name in names))
+    done, results = run(command, "--url", served(model).url, *(f"--only={name}" for name in names), suite=suite)
     assert done.returncode == 0, done.stderr
     assert [(result["name"], result["status"]) for result in results] == [(name, "passed") for name in names]
     return results
@@ -50,6 +61,18 @@ def passed_entries(command, entries, model, served):
 def test_smoke(served, model):
     for result in passed_entries("smoke", SMOKE, model, served):
         assert result["checks"][-1]["measured"].endswith(DECODED[model])
+
+
+@pytest.mark.tier("full")
+@pytest.mark.parametrize("model", [on(name) for name in dict.fromkeys(entry.model for entry in AWS)])
+def test_aws_request(served, model):
+    for result in passed_entries("smoke", AWS, model, served, AWS_SUITE):
+        assert result["checks"][-1]["measured"].endswith(DECODED_FOR_AWS[model])
+
+
+def test_every_trained_model_has_an_aws_request():
+    trained = {item.entry.model for item in load(SUITE.with_name("models.yml"), SmokeEntry)}
+    assert trained <= {entry.name for entry in AWS}
 
 
 @pytest.mark.parametrize("model", models_of(BENCH))

@@ -36,7 +36,13 @@ FEATURES = (
                 "vllm_omni.transformers_utils.configs.cosyvoice3:CosyVoice3Config.__init__",
                 "(self, ...)",
                 f"{__name__}:configure_cosyvoice3",
-                "CosyVoice3's sizes are all in this class, and its speech tokenizer is downloaded.",
+                "CosyVoice3's sizes are all in this class.",
+            ),
+            Patch(
+                "vllm.multimodal.processing:BaseMultiModalProcessor.__init__",
+                "(self, info, ...)",
+                f"{__name__}:build_processor",
+                "CosyVoice3's processor downloads its speech tokenizer, unless a file has the published checksum.",
             ),
         ),
     ),
@@ -69,11 +75,17 @@ def build_stage(initialize: Callable[..., Any], vllm_config: Any, **options: Any
 
 def configure_cosyvoice3(initialize: Callable[..., None], config: Any, **given: Any) -> None:
     initialize(config, **given)
-    if sizes := given.get(TINY_SIZES_KEY):
+    overlay(vars(config), given.get(TINY_SIZES_KEY, {}))
+
+
+def build_processor(
+    initialize: Callable[..., None], processor: Any, info: Any, *arguments: Any, **options: Any
+) -> None:
+    if hasattr(info.ctx.model_config.hf_config, TINY_SIZES_KEY):
         import s3tokenizer
 
-        overlay(vars(config), sizes)
         s3tokenizer.load_model = _random_speech_tokenizer
+    initialize(processor, info, *arguments, **options)
 
 
 def _sizes_in(model: str) -> dict[str, Any]:
