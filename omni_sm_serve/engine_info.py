@@ -1,13 +1,15 @@
 """Finds out what the running engine and its model can do. The engine registers every route for every model."""
 
 import contextlib
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any, Literal
 
 from omni_sm_serve import models
-from omni_sm_serve.models.family import Traits
+from omni_sm_serve.models.family import Guidance, Traits
 from omni_sm_serve.plugin_api import (
     ABILITIES_METHOD,
     ALL_MODELS,
@@ -36,6 +38,11 @@ class Abilities:
     outputs: tuple[str, ...] | None = None
     # "usual" is a guess from the pipeline's name, which guides the warm-up and refuses nothing.
     image_input: Literal["never", "usual", "needed"] | None = None
+    most_images: int | None = None
+    reads_video: bool = True
+    image_fit: Literal["crop", "resize"] | None = None
+    # Whether it takes references, a source video and a mask, alone or together.
+    takes_conditions: bool = False
     # Whether it reads an edit's mask_image and reference_image, and the largest result that it then makes.
     reads_mask: bool | None = None
     max_masked_pixels: int | None = None
@@ -45,7 +52,12 @@ class Abilities:
     rounds_size: bool = True
     max_pixels: int | None = None
     usual_frames: int | None = None
+    # A video has one frame more than a multiple of this.
+    frame_multiple: int | None = None
     chooses_length: bool = False
+    guidance: Guidance | None = None
+    unread_fields: tuple[str, ...] = ()
+    outputs_at_once: int | None = None
     sample_rate: int | None = None
     # Where a speech model's voice must come from, and the `task_type` that its requests must have.
     voice_source: Literal["built_in", "clip", "description"] | None = None
@@ -84,6 +96,8 @@ class EngineProfile:
     stages: int = 1
     # Whether the first stage, if it is autoregressive, runs with LoRA.
     takes_named_adapters: bool = True
+    # For the diffusion stage: --default-sampling-params, over the published settings of a distilled model.
+    sampling_defaults: dict[str, int | float] = field(default_factory=dict)
     abilities: Abilities = field(default_factory=Abilities)
     # A sentence for each guard that the model needs, but that does not fit the engine.
     missing_guards: tuple[str, ...] = ()
@@ -165,9 +179,21 @@ async def read_profile(state: Any) -> EngineProfile | None:
         lora_way_reason=reason,
         stages=len(stages),
         takes_named_adapters=takes_named_adapters,
+        sampling_defaults=_sampling_defaults(state.args, pipeline, diffusion.index(True)) if any(diffusion) else {},
         abilities=abilities,
         missing_guards=missing_guards(kinds) if switched_on(STAGES_SWITCH) else (),
     )
+
+
+def _sampling_defaults(arguments: Any, pipeline: str, stage: int) -> dict[str, int | float]:
+    given = vars(arguments)
+    names = [str(given.get(name) or "") for name in ("model", "model_tag", "served_model_name")]
+    with contextlib.suppress(OSError, ValueError):  # on SageMaker, only this may still hold the hub id
+        names.append(str(json.loads(Path(names[0], "model_index.json").read_bytes()).get("_name_or_path")))
+    paths = given.get("lora_path") or () if given.get("lora_backend") == "distill" else ()
+    own = json.loads(given.get("default_sampling_params") or "{}").get(str(stage), {})
+    published = models.distilled_settings(pipeline, names, [paths] if isinstance(paths, str) else paths)
+    return published | {name: value for name, value in own.items() if type(value) in (int, float)}
 
 
 async def _abilities(
@@ -187,7 +213,8 @@ async def _abilities(
         own = (chat._diffusion_serving_root_fields, chat._diffusion_root_field_aliases)
         found["chat_fields"] = tuple(sorted(chat._get_diffusion_extra_body_params().union(*own)))
     if not is_diffusion:
-        found["uses_alpha"] = False
+        family, traits = models.of_pipeline(pipeline)
+        found |= {"uses_alpha": False} | (_declared(traits) if family.pipelines else {})
     elif setting("custom_pipeline_args") or setting("diffusion_load_format") == "diffusers":
         found["chooses_length"] = True
     else:

@@ -46,6 +46,7 @@ async def read_and_check(core: Core, exchange: Exchange) -> CheckedRequest:
     checked = await exchange.unless_left(core.pipeline.check(exchange.call, body, exchange.reservation, exchange.entry))
     if exchange.entry.ignored_fields:
         exchange.responder.ignored_fields = exchange.entry.ignored_fields
+    exchange.responder.changes = checked.changes
     if checked.is_stream:
         set_deadline(core, exchange.work, is_stream=True)
     return checked

@@ -55,6 +55,7 @@ class Responder:
         self.status = 0
         self.headers: Headers = []
         self.ignored_fields: list[str] = []
+        self.changes: dict[str, str] = {}
         # The rate to state for raw PCM, which has no header of its own.
         self.sample_rate: int | None = None
         self.started = False
@@ -149,14 +150,14 @@ class Responder:
         if self.finished:
             return None
         body = b"".join(self._held or [])
-        self._held = None
+        size, limit = self._held_bytes, self._hold_limit
+        self._held, self._held_bytes, self._hold_limit = None, 0, 0  # the handler may send another request
         if self.status >= 400:
-            self._hold_limit = self._held_bytes = 0  # the handler may still find another answer
             raise engine_error(self.status, body)
         if not self._complete:
             raise IncompleteReplyError
-        if self._held_bytes > self._hold_limit:
-            raise TooLargeError(f"The result has {self._held_bytes:,} bytes, over the limit of OMNI_SM_MAX_BODY_MB.")
+        if size > limit:
+            raise TooLargeError(f"The result has {size:,} bytes, over the limit of OMNI_SM_MAX_BODY_MB.")
         return body
 
     async def whole(self, status: int, body: bytes, content_type: bytes = b"application/json") -> None:
@@ -205,8 +206,10 @@ class Responder:
 
     async def _start(self) -> None:
         self.started = True
-        if self.ignored_fields:
-            own = (attributes.HEADER, ignored_fields.attribute(self.ignored_fields))
+        said = [ignored_fields.attribute(self.ignored_fields)] if self.ignored_fields else []
+        said += [f"{name}={value}".encode() for name, value in sorted(self.changes.items()) if self.status < 400]
+        if said:
+            own = (attributes.HEADER, b";".join(said))
             self.headers = [*_fit(self.headers, limits.RESPONSE_HEADER_BYTES - 100 - len(own[1])), own]
         await self._send({"type": "http.response.start", "status": self.status, "headers": self.headers})
 

@@ -8,6 +8,7 @@ import functools
 import os
 import pkgutil
 import re
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from importlib import import_module
 
@@ -16,6 +17,7 @@ from omni_sm_serve.models.family import Family, Traits
 # The engine does not say which route a pipeline serves, but the names of its classes follow a convention.
 _TAKES_AN_IMAGE = re.compile("Edit|Kontext|Layered|ImageToVideo|I2V")
 _MAKES_SOUND = re.compile("Audio|Sound")
+_STEPS_IN_NAME = re.compile(r"(?<![\d.])([1-9]\d?)[-_]?steps?(?![a-z])", re.IGNORECASE)
 _UNKNOWN = Family("unknown")
 
 
@@ -46,6 +48,17 @@ def usually_takes_an_image(pipeline: str) -> bool:
 
 def makes_sound_effects(pipeline: str) -> bool:
     return bool(_MAKES_SOUND.search(pipeline))
+
+
+def distilled_settings(pipeline: str, names: Iterable[str], adapters: Iterable[str]) -> dict[str, float]:
+    """Returns the published settings if one of the checkpoint's names, or a distilling adapter's, shows which apply."""
+    family, traits = of_pipeline(pipeline)
+    for adapter in adapters:
+        if found := _STEPS_IN_NAME.search(os.path.basename(adapter.rstrip("/"))):
+            no_guidance = {traits.guidance.field: traits.guidance.off_at} if traits.guidance else {}
+            return {"num_inference_steps": int(found[1]), **no_guidance}
+    text = " ".join(names).lower()
+    return next((dict(settings) for pattern, settings in family.distilled.items() if re.search(pattern, text)), {})
 
 
 def required_folder_name(model: str) -> str | None:

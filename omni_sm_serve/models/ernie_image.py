@@ -1,5 +1,17 @@
 """ERNIE-Image makes images from text."""
 
-from omni_sm_serve.models.family import Family, Traits
+from typing import Any
 
-FAMILY = Family("ernie_image", pipelines={"ErnieImagePipeline": Traits(image_input="never")})
+from omni_sm_serve.models.family import Family, Guidance, Traits
+
+
+def _read_pipeline(pipeline: Any) -> dict[str, Any]:
+    return {"size_multiple": pipeline.vae_scale_factor}
+
+
+FAMILY = Family(
+    "ernie_image",
+    pipelines={"ErnieImagePipeline": Traits(image_input="never", guidance=Guidance(usual=1))},
+    read_pipeline=_read_pipeline,
+    distilled={"ernie.image.turbo": {"num_inference_steps": 8, "guidance_scale": 1.0}},
+)

@@ -26,11 +26,27 @@ USUAL_SPEEDUPS: tuple[Speedup, ...] = ("denoiser graphs", "text encoder graphs",
 
 
 @dataclass(frozen=True)
+class Guidance:
+    """Says when a pipeline reads the negative prompt: while the request's `field` is above `off_at`."""
+
+    # What the field is if the request leaves it out.
+    usual: float
+    field: str = "guidance_scale"
+    off_at: float = 1
+
+
+@dataclass(frozen=True)
 class Traits:
     """Describes one diffusion pipeline. tests/plugin/test_abilities.py checks this against the pipeline's source."""
 
     # None if an input image is optional, or if that is not known.
     image_input: Literal["never", "needed"] | None = None
+    # How many input images it reads, if it would drop further ones.
+    most_images: int | None = None
+    # False if it takes images, but would ignore a video.
+    reads_video: bool = True
+    # "crop" if it stretches an image to the result's size, and "resize" if the result gets the image's size instead.
+    image_fit: Literal["crop", "resize"] | None = None
     # Set if it reads an edit's mask_image and reference_image: the largest result that it makes with a mask.
     max_masked_pixels: int | None = None
     uses_alpha: bool = False
@@ -38,6 +54,11 @@ class Traits:
     usual_frames: int | None = None
     # Whether it decides a video's length itself.
     chooses_length: bool = False
+    guidance: Guidance | None = None
+    # Fields that the engine's routes take, and that never reach this pipeline or that it never reads.
+    unread_fields: tuple[str, ...] = ()
+    # Set if it makes one image, whatever `n` is.
+    outputs_at_once: Literal[1] | None = None
     # Why /v1/chat/completions cannot serve it, as a sentence for the caller.
     chat_obstacle: str | None = None
     # Whether requests for several outputs each can share a batch.
@@ -69,6 +90,8 @@ class Family:
     pipelines: Mapping[str, Traits] = field(default_factory=dict)
     # Reads the fields of `Abilities` that depend on the checkpoint from a loaded pipeline.
     read_pipeline: Callable[[Any], dict[str, Any]] = lambda pipeline: {}
+    # The published sampling settings of each distilled checkpoint, by a regular expression for its name in lower case.
+    distilled: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     # The names that layers had before diffusers renamed them, which kohya, musubi, ComfyUI and LightX2V use.
     # diffusers' own converters drop what they do not know. Names that diffusers kept need no entry.
     original_layer_names: tuple[LayerNames, ...] = ()

@@ -1,6 +1,15 @@
 """FLUX.1 makes images, and its Kontext model edits them."""
 
-from omni_sm_serve.models.family import ADDED_QKV, QKV, Family, LayerNames, Traits, nested, size_of_packed_latents
+from omni_sm_serve.models.family import (
+    ADDED_QKV,
+    QKV,
+    Family,
+    Guidance,
+    LayerNames,
+    Traits,
+    nested,
+    size_of_packed_latents,
+)
 
 
 def shared_layers(embedders: str, first: str, second: str) -> LayerNames:
@@ -55,10 +64,12 @@ _XLABS_LAYERS = nested(
     {"qkv_lora1": QKV, "qkv_lora2": ADDED_QKV, "proj_lora1": "attn.to_out.0", "proj_lora2": "attn.to_add_out"},
 )
 
+_FROM_TEXT = Traits(image_input="never", guidance=Guidance(usual=1, field="true_cfg_scale"))
 
 FAMILY = Family(
     "flux",
-    pipelines={"FluxPipeline": Traits(image_input="never"), "Flux[!2]*": Traits()},
+    pipelines={"FluxPipeline": _FROM_TEXT, "FluxDMD2Pipeline": Traits(image_input="never"), "Flux[!2]*": Traits()},
     read_pipeline=size_of_packed_latents,
+    distilled={r"flux\.1.schnell": {"num_inference_steps": 4, "guidance_scale": 0.0}},
     original_layer_names=(LAYERS, _XLABS_LAYERS),
 )

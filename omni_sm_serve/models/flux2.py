@@ -21,5 +21,6 @@ FAMILY = Family(
         "Flux2*": Traits(),
     },
     read_pipeline=size_of_packed_latents,
+    distilled={r"flux\.2.klein.\d+b": {"num_inference_steps": 4, "guidance_scale": 1.0}},
     original_layer_names=(LAYERS,),
 )

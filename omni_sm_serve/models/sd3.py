@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from omni_sm_serve.models.family import ADDED_QKV, QKV, USUAL_SPEEDUPS, Family, Traits, nested
+from omni_sm_serve.models.family import ADDED_QKV, QKV, USUAL_SPEEDUPS, Family, Guidance, Traits, nested
 
 LAYERS = {
     "x_embedder.proj": "pos_embed.proj",
@@ -47,9 +47,13 @@ FAMILY = Family(
     pipelines={
         # In a batch it repeats the noise for each output, and not the prompts.
         "StableDiffusion3Pipeline": Traits(
-            image_input="never", batches_several_outputs=False, speedups=(*USUAL_SPEEDUPS, "image bytes")
+            image_input="never",
+            guidance=Guidance(usual=1),
+            batches_several_outputs=False,
+            speedups=(*USUAL_SPEEDUPS, "image bytes"),
         )
     },
     read_pipeline=_read_pipeline,
+    distilled={r"stable.diffusion.3\.5.large.turbo": {"num_inference_steps": 4, "guidance_scale": 0.0}},
     original_layer_names=(LAYERS,),
 )

@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from omni_sm_serve.models.family import USUAL_SPEEDUPS, Family, Traits
+from omni_sm_serve.models.family import USUAL_SPEEDUPS, Family, Guidance, Traits
 
-_SOUND = Traits(image_input="never", speedups=(*USUAL_SPEEDUPS, "unpadded text", "short audio decoding"))
+_SOUND = Traits(
+    image_input="never", guidance=Guidance(usual=7), speedups=(*USUAL_SPEEDUPS, "unpadded text", "short audio decoding")
+)
 
 
 def _read_pipeline(pipeline: Any) -> dict[str, Any]:

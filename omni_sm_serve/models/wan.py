@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from omni_sm_serve.models.family import USUAL_SPEEDUPS, Family, Traits, nested
+from omni_sm_serve.models.family import USUAL_SPEEDUPS, Family, Guidance, Traits, nested
 
 _ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "norm_q": "norm_q", "norm_k": "norm_k"}
 _IMAGE_ATTENTION = {"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": "norm_added_k"}
@@ -34,10 +34,24 @@ LAYERS = {
 
 
 _VIDEO = Traits(
+    most_images=1,
+    reads_video=False,
+    image_fit="crop",
     usual_frames=81,
+    guidance=Guidance(usual=4),
+    unread_fields=("aspect_ratio", "short_edge", "start_time_seconds", "generate_sound", "sound_duration"),
     chat_obstacle="A chat reply cannot hold this model's video.",
     speedups=(*USUAL_SPEEDUPS, "unpadded text", "fused video decoder", "kept memory", "video bytes"),
 )
+_VACE = replace(
+    _VIDEO,
+    most_images=None,
+    reads_video=True,
+    image_fit=None,
+    guidance=Guidance(usual=5),
+    unread_fields=(*_VIDEO.unread_fields, "flow_shift", "guidance_scale_2"),
+)
+_SPEECH = Traits(image_input="needed", chooses_length=True, chat_obstacle=_VIDEO.chat_obstacle)
 
 
 def _read_pipeline(pipeline: Any) -> dict[str, Any]:
@@ -46,17 +60,21 @@ def _read_pipeline(pipeline: Any) -> dict[str, Any]:
         return {}
     # Of the checkpoints that Wan22Pipeline loads, only those for both text and image (TI2V) read an image.
     text_only = {"image_input": "never"} if name == "Wan22Pipeline" and not pipeline.expand_timesteps else {}
-    return {"size_multiple": pipeline.vae_scale_factor_spatial * 2, **text_only}
+    multiples = {
+        "size_multiple": pipeline.vae_scale_factor_spatial * 2,
+        "frame_multiple": pipeline.vae_scale_factor_temporal,
+    }
+    return multiples | text_only | {"takes_conditions": name == "Wan22VACEPipeline"}
 
 
 FAMILY = Family(
     "wan",
     pipelines={
-        "WanS2VPipeline": replace(
-            _VIDEO, image_input="needed", usual_frames=None, chooses_length=True, speedups=USUAL_SPEEDUPS
-        ),
-        "WanImageToVideoPipeline": replace(_VIDEO, image_input="needed"),
-        "WanI2VDMD2Pipeline": replace(_VIDEO, image_input="needed"),
+        "WanS2VPipeline": _SPEECH,
+        "WanImageToVideoPipeline": replace(_VIDEO, image_input="needed", guidance=None),
+        "WanI2VDMD2Pipeline": replace(_VIDEO, image_input="needed", guidance=None),
+        "WanT2VDMD2Pipeline": replace(_VIDEO, image_input="never", guidance=None),
+        "WanVACEPipeline": _VACE,
         "Wan*": _VIDEO,
     },
     read_pipeline=_read_pipeline,

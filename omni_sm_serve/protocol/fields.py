@@ -169,6 +169,7 @@ FIELDS: dict[str, Field] = {
     "input_references": Field(_VIDEO, part="file", repeated=True, media=Role.IMAGE_OR_VIDEO),
     "video_reference": Field(_VIDEO_TOO_ON_SOCKETS, part="json", media=Role.VIDEO, url_key="video_url"),
     "audio_reference": Field(_VIDEO_TOO_ON_SOCKETS, part="json", media=Role.AUDIO, url_key="audio_url"),
+    "mask": Field(_VIDEO, unlisted_in=_VIDEO, part="file", media=Role.MASK, schema={"type": "string"}),
     "source_video": Field(_VIDEO, part="file", media=Role.VIDEO),
     "source_audio": Field(_VIDEO, part="file", media=Role.AUDIO),
     "timeline_guides": Field(_VIDEO, part="json"),

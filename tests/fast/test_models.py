@@ -62,8 +62,8 @@ def test_unknown_models_get_the_defaults():
     ("pipeline", "family", "trait", "value"),
     [
         ("FluxKontextPipeline", "flux", "image_input", None),
-        ("Flux2Pipeline", "flux2", "cuda_graphs", False),
-        ("Flux2KleinPipeline", "flux2", "cuda_graphs", True),
+        ("Flux2Pipeline", "flux2", "max_masked_pixels", None),
+        ("Flux2KleinPipeline", "flux2", "max_masked_pixels", 2**20),
         ("WanVACEPipeline", "wan", "usual_frames", 81),
         ("WanS2VPipeline", "wan", "usual_frames", None),
     ],
@@ -71,6 +71,27 @@ def test_unknown_models_get_the_defaults():
 def test_the_first_matching_pattern_counts(pipeline, family, trait, value):
     found, traits = models.of_pipeline(pipeline)
     assert (found.name, getattr(traits, trait)) == (family, value)
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "name", "adapter", "expected"),
+    [
+        ("ErnieImagePipeline", "baidu/ERNIE-Image-Turbo", None, {"num_inference_steps": 8, "guidance_scale": 1}),
+        ("ErnieImagePipeline", "baidu/ERNIE-Image", None, {}),
+        ("ZImagePipeline", "/data/Z_Image_Turbo", None, {"num_inference_steps": 9, "guidance_scale": 0}),
+        ("Flux2KleinPipeline", "black-forest-labs/FLUX.2-klein-base-4B", None, {}),
+        (
+            "QwenImagePipeline",
+            "",
+            "/m/Qwen-Image-Lightning-8steps-V1.1.safetensors",
+            {"num_inference_steps": 8, "true_cfg_scale": 1},
+        ),
+        ("WanPipeline", "", "/m/wan2.2_t2v_lightx2v_4step_high", {"num_inference_steps": 4, "guidance_scale": 1}),
+        ("QwenImagePipeline", "", "/4steps/ink-2500steps.safetensors", {}),
+    ],
+)
+def test_distilled_settings_follow_from_a_name(pipeline, name, adapter, expected):
+    assert models.distilled_settings(pipeline, [name], [adapter] if adapter else []) == expected
 
 
 def test_each_family_is_named_for_its_module_and_so_is_its_plugin():

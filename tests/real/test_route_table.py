@@ -68,8 +68,10 @@ def test_forms_have_the_engines_fields(engine):
     assert schemas.keys() == FORM_DATA_ROUTES
     for path, fields in schemas.items():
         form = RouteTable().find(path).form
-        later = absent() | (
-            {"return_stage_metrics"} if engine_version().startswith("0.28") and "videos" in path else set()
+        later = (
+            absent()
+            | {"mask"}
+            | ({"return_stage_metrics"} if engine_version().startswith("0.28") and "videos" in path else set())
         )
         text = {name: json.dumps(schema) for name, schema in fields.items()}
         assert (form.text | form.files | form.json) - later == fields.keys()

@@ -85,3 +85,15 @@ def recording(container, codec, seconds=2.0, rate=48000):
         stream = file.add_stream(codec, rate, layout="mono")
         file.mux([*stream.encode(frame), *stream.encode(None)])
     return buffer.getvalue()
+
+
+def mp4(frames, width=48, height=32, rate=16, seed=0):
+    """Noise, unless `frames` holds the arrays."""
+    if isinstance(frames, int):
+        frames = np.random.default_rng(seed).integers(0, 256, (frames, height, width, 3), np.uint8)
+    with av.open(buffer := io.BytesIO(), "w", "mp4") as file:
+        stream = file.add_stream("libx264", rate, {"qp": "0"}, width=frames[0].shape[1], height=frames[0].shape[0])
+        for frame in frames:
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        file.mux(stream.encode(None))
+    return buffer.getvalue()

@@ -8,6 +8,7 @@ from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.handlers import adapters, default, models, openapi, transform
 from omni_sm_serve.gateway.handlers.engine_videos import VideoJobs
 from omni_sm_serve.gateway.handlers.engine_voices import EngineVoices, list_voices
+from omni_sm_serve.gateway.handlers.images import draw
 from omni_sm_serve.gateway.handlers.speech import speak
 from omni_sm_serve.gateway.handlers.speech_batch import speak_batch
 from omni_sm_serve.gateway.handlers.stored_videos import StoredVideos
@@ -27,6 +28,8 @@ def handler_table(core: Core, dispatch: transform.Dispatch) -> dict[tuple[routes
         (routes.ADAPTERS, "POST"): adapters.register,
         (routes.ADAPTER, "DELETE"): adapters.unregister,
         (routes.MODELS, "GET"): models.list_models,
+        (routes.IMAGES, "POST"): draw,
+        (routes.EDITS, "POST"): draw,
         (routes.SPEECH, "POST"): speak,
         (routes.SPEECH_BATCH, "POST"): speak_batch,
         (routes.VOICES, "POST"): EngineVoices().upload,

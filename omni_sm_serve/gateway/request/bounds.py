@@ -97,7 +97,7 @@ def complete_render(route: Route, fields: Fields, abilities: Abilities) -> None:
     if fields.get("size"):
         fields["size"] = _size_to_request(fields["size"], abilities, is_video=is_video)
     if is_video:
-        _set_video_length(fields, abilities)
+        set_video_length(fields, abilities)
 
 
 def _validated_number(name: str, wanted: Type, value: Any) -> float:
@@ -137,7 +137,8 @@ def is_made_as_asked(fields: Fields, abilities: Abilities) -> bool:
     return bool(size and multiple and not (size[0] % multiple or size[1] % multiple))
 
 
-def _set_video_length(fields: Fields, abilities: Abilities) -> None:
+def set_video_length(fields: Fields, abilities: Abilities) -> None:
+    """Writes the frames that the model will make, and the seconds that a job reports for them."""
     if _largest(fields.get("num_outputs_per_prompt")) > 1:
         raise BadRequestError(
             "The engine would render several videos and return only the first. Send one request for each video.",
@@ -145,10 +146,14 @@ def _set_video_length(fields: Fields, abilities: Abilities) -> None:
         )
     if given := fields.get("seconds"):
         fields["seconds"] = str(_validated_number("seconds", Type.WHOLE, given))
-    if "video" not in (abilities.outputs or ()) or abilities.chooses_length or (given and not lengths_differ(fields)):
+    if "video" not in (abilities.outputs or ()) or abilities.chooses_length:
         return
-    if not fields.get("num_frames") and abilities.usual_frames:
+    if not (given or fields.get("num_frames")) and abilities.usual_frames:
         fields["num_frames"] = str(abilities.usual_frames)
+    if (multiple := abilities.frame_multiple) and 0 < (frames := frames_asked(fields)) < 2**31:
+        fields["num_frames"] = str(int(frames) // multiple * multiple + 1)
+    if given and not lengths_differ(fields):
+        return
     # A job reports `seconds`, and 4 if it is missing. Given both, the engine goes by the frames.
     seconds = _seconds_of_frames(fields)
     fields["seconds"] = str(max(1, round(seconds)) if seconds else _USUAL_SECONDS)
@@ -178,9 +183,17 @@ def _largest(value: Any) -> float:
     return max((number for number in map(_number, each(value)) if number > 0), default=0)
 
 
-def _frames_of(holder: Fields) -> float:
+def frames_asked(holder: Fields) -> float:
     seconds = _largest(holder.get("seconds")) or _largest(holder.get("duration"))
-    frames = _largest(holder.get("num_frames")) or seconds * (_largest(holder.get("fps")) or _ENGINE_FPS)
+    return _largest(holder.get("num_frames")) or seconds * (_largest(holder.get("fps")) or _ENGINE_FPS)
+
+
+def number_in(fields: Fields, name: str, usual: float) -> float:
+    return usual if fields.get(name) in (None, "") else _largest(fields[name])
+
+
+def _frames_of(holder: Fields) -> float:
+    frames = frames_asked(holder)
     if str(holder.get("enable_frame_interpolation")).lower() in ("true", "1", "on", "yes", "t", "y"):
         return float(max(1, frames) * 2 ** min(64, _largest(holder.get("frame_interpolation_exp")) or 1))
     return frames

@@ -121,6 +121,8 @@ class CheckedRequest:
     selected: SelectedAdapter | None
     events: Events | None = None
     is_stream: bool = False
+    # The values that the gateway has chosen or rounded, which the reply states.
+    changes: dict[str, str] = dataclasses.field(default_factory=dict)
     # The original body, if it goes to the engine unparsed.
     unread: bytes | None = None
 

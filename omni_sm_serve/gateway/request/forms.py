@@ -88,6 +88,11 @@ def normalize(fields: Fields, form: Form) -> None:
         del fields[name]
     if form.knows("mask_image"):
         _rename(fields, "mask", "mask_image")
+        _rename(fields, "images", "image")
+        for name in fields.keys() & {"image", "mask_image"}:  # OpenAI's JSON has {"image_url": URL} for each file
+            files = [item.get("image_url", item) if isinstance(item, dict) else item for item in each(fields[name])]
+            files = [item.get("url", item) if isinstance(item, dict) else item for item in files]
+            fields[name] = type(fields[name])(files) if isinstance(fields[name], list) else files[0]
     if form.knows("input_reference"):
         for name, key in _REFERENCES.items():
             if isinstance(reference := fields.get("input_reference"), dict) and key in reference:

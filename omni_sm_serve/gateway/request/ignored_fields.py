@@ -6,13 +6,13 @@ import re
 from functools import lru_cache
 from urllib.parse import quote
 
-from omni_sm_serve.engine_info import EngineFacts
+from omni_sm_serve.engine_info import Abilities, EngineFacts
 from omni_sm_serve.errors import BadRequestError, quoted
 from omni_sm_serve.gateway.request import bounds, chat_messages
-from omni_sm_serve.gateway.request.normalize import size_in
+from omni_sm_serve.gateway.request.normalize import draws, size_in
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.fields import CONTAINERS, unlisted_in
-from omni_sm_serve.protocol.routes import CHAT, SPEECH_BATCH, Route
+from omni_sm_serve.protocol.routes import AUDIO, CHAT, SPEECH_BATCH, Route
 from omni_sm_serve.protocol.values import Fields, each
 
 # Plain text that is sent as a form parses to one long name, and that must not be logged.
@@ -68,7 +68,18 @@ def find(route: Route, fields: Fields, facts: EngineFacts) -> list[str]:
     most = facts.profile.abilities.max_masked_pixels
     if most and "mask_image" in fields and math.prod(size_in(fields.get("size")) or ()) > most:
         names.append("size")
+    if draws(route, facts.profile) or route is AUDIO:
+        names += [name for name in _unread_by_model(fields, facts.profile.abilities) if name not in names]
     return names + _overruled(route, fields, known)
+
+
+def _unread_by_model(fields: Fields, abilities: Abilities) -> list[str]:
+    names = [name for name in abilities.unread_fields if fields.get(name) not in (None, "", False, "false")]
+    if fields.get("negative_prompt") and (guidance := abilities.guidance):
+        scale = bounds.number_in(fields, guidance.field, guidance.usual)
+        second = 0 if "guidance_scale_2" in names else bounds.number_in(fields, "guidance_scale_2", 0)
+        names += ["negative_prompt"] if max(scale, second) <= guidance.off_at else []
+    return names
 
 
 def _overruled(route: Route, fields: Fields, known: frozenset[str]) -> list[str]:
@@ -84,7 +95,11 @@ def _overruled(route: Route, fields: Fields, known: frozenset[str]) -> list[str]
 def refusal(name: str, route: Route, facts: EngineFacts) -> BadRequestError:
     """Returns the error for an ignored field under `strict=true`, with a hint at what was meant."""
     known = sorted(known_names(route, facts) or ())
-    if name in known or name.partition(".")[0] in CONTAINERS:
+    if name == "negative_prompt" and (guidance := facts.profile.abilities.guidance):
+        hint = f"It applies only while {guidance.field} is above {guidance.off_at:g}."
+    elif name in facts.profile.abilities.unread_fields:
+        hint = "This model does not read it."
+    elif name in known or name.partition(".")[0] in CONTAINERS:
         hint = "Another field contradicts it, or is missing."
     elif name.startswith("messages."):
         hint = "This model reads only the text and media of the user's messages."
@@ -108,7 +123,7 @@ def shown(names: list[str]) -> list[str]:
     """Returns the names for the log and the header. Any that is not a plain name, or does not fit, is only counted."""
     listed: list[str] = []
     for name in filter(_FIELD_NAME.fullmatch, names):
-        if len(listed) == _MAX_LISTED or len(attribute([*listed, name])) > limits.ATTRIBUTE_CHARS - 20:
+        if len(listed) == _MAX_LISTED or len(attribute([*listed, name])) > limits.ATTRIBUTE_CHARS - 70:
             break
         listed.append(name)
     return listed if len(listed) == len(names) else [*listed, f"{len(names) - len(listed)}_more"]

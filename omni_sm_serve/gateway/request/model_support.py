@@ -74,6 +74,8 @@ def unread_inputs(route: Route, profile: EngineProfile) -> list[str]:
     abilities = profile.abilities
     if route.form and abilities.image_input == "never":
         return list(media_in(route.body))
+    if route.form and route.makes == "video":
+        return ["mask"] * (not abilities.takes_conditions) + ["video_reference"] * (not abilities.reads_video)
     return ["mask_image", "reference_image"] if route is EDITS and abilities.reads_mask is False else []
 
 
@@ -84,5 +86,11 @@ def check_inputs(route: Route, inputs: list[MediaInput], profile: EngineProfile)
         if image_input == "never" or name in unread_inputs(route, profile):
             reason = "works from text alone, and " if image_input == "never" else ""
             raise BadRequestError(f"This model {reason}would ignore {name}. Leave it out.", param=name)
+    images = [item for item in inputs if item.role in (Role.IMAGE, Role.IMAGE_OR_VIDEO)]
+    if (most := profile.abilities.most_images) and len(images) > most:
+        raise BadRequestError(
+            f"This model reads {most} input image, and would ignore the other {len(images) - most}.",
+            param=images[most].field,
+        )
     if image_input == "needed" and route in _WHERE_IMAGES_GO and all(item.role is Role.AUDIO for item in inputs):
         raise BadRequestError(f"This model needs an input image. {_WHERE_IMAGES_GO[route]}")

@@ -9,13 +9,14 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from omni_sm_serve.concurrency import offload, on_disk
+from omni_sm_serve.concurrency import offload, on_disk, on_media
 from omni_sm_serve.engine_info import EngineFacts
 from omni_sm_serve.errors import BadRequestError
 from omni_sm_serve.gateway.lora.select import ADAPTER_HEADER, AdapterRequest, SelectedAdapter, Selector
 from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.request import (
     bounds,
+    defaults,
     forms,
     ignored_fields,
     model_support,
@@ -27,6 +28,7 @@ from omni_sm_serve.gateway.request.batch_key import settings_key
 from omni_sm_serve.gateway.request.body import parse_body
 from omni_sm_serve.gateway.request.call import Call, CheckedRequest, EngineRequest
 from omni_sm_serve.gateway.request.guards import Guards, Sources
+from omni_sm_serve.gateway.request.media import conditions
 from omni_sm_serve.gateway.request.media.fetch import Fetcher
 from omni_sm_serve.gateway.request.media.locate import MediaInput, find_media
 from omni_sm_serve.gateway.request.media.prepare import MediaPreparer
@@ -86,6 +88,7 @@ class Pipeline:
         model_support.check_route(call.route, self._facts.profile)
         if call.route is SPEECH or (call.route.renders and fields.get("type") == "session.start"):
             normalize.translate(call.route, fields, self._facts.profile)
+            defaults.apply(call.route, fields, self._facts.profile)
         return await self._check_fields(call, fields, reservation, so_far, trace)
 
     async def encode(self, checked: CheckedRequest, size: int = 0) -> EngineRequest:
@@ -114,6 +117,7 @@ class Pipeline:
             normalize.translate(call.route, fields, self._facts.profile)
         if call.route.form:
             forms.normalize(fields, call.route.form)
+        defaults.apply(call.route, fields, self._facts.profile)
         return call, fields
 
     async def _check_fields(
@@ -132,6 +136,8 @@ class Pipeline:
             selected = await self._selector.resolve(call.route, requested, so_far)
         if trace:
             trace.selected = selected
+        is_video, abilities = call.route in (VIDEO, VIDEO_JOBS), self._facts.profile.abilities
+        asked = _size_and_frames(fields) if is_video else {}
         inputs, sources = await offload(reservation.size, self._validate, call, fields, trace)
         local = await on_disk(self._guards.resolve_paths, sources.on_disk) if sources.on_disk else set()
         if sources.in_s3:
@@ -139,7 +145,10 @@ class Pipeline:
         if inputs:
             await self._media.prepare(call.route, fields, inputs, local, self._facts.profile, reservation)
         await self._media.inline_urls(sources.on_web, reservation)
-        return CheckedRequest(call, fields, selected)
+        if inputs and is_video and abilities.takes_conditions:
+            await on_media(conditions.lay_out, fields, inputs, abilities, has_length="num_frames" in asked)
+        made = _size_and_frames(fields) if is_video else {}
+        return CheckedRequest(call, fields, selected, changes=dict(made.items() - asked.items()))
 
     def _take_adapter_request(self, call: Call, fields: Fields) -> AdapterRequest | None:
         if call.query:
@@ -190,3 +199,10 @@ class Pipeline:
             request.headers[b"content-type"] = b"application/json"
             request.body = jsoncodec.encode(fields)
         return request
+
+
+def _size_and_frames(fields: Fields) -> dict[str, str]:
+    frames = bounds.frames_asked(fields)
+    return {
+        name: str(it) for name, it in (("size", fields.get("size")), ("num_frames", frames and f"{frames:g}")) if it
+    }

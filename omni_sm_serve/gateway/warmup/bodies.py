@@ -8,6 +8,7 @@ import wave
 from PIL import Image
 
 from omni_sm_serve.engine_info import EngineProfile
+from omni_sm_serve.gateway.request import defaults
 from omni_sm_serve.protocol.media import to_data_url
 from omni_sm_serve.protocol.routes import AUDIO, CHAT, EDITS, IMAGES, SPEECH, VIDEO, Route
 from omni_sm_serve.protocol.values import Fields
@@ -24,7 +25,7 @@ _RENDER = {**_STEPS, "seed": 1}
 
 def samples_for(route: Route, profile: EngineProfile, voices: list[str], *, cpu: bool) -> list[Fields]:
     """Returns bodies to try in turn, as the engine does not say for certain what its model needs."""
-    render = {"size": _CPU_SIZE if cpu else f"{_WIDTH}x{_HEIGHT}", **_RENDER}
+    render = defaults.for_route(route, profile) | {"size": _CPU_SIZE if cpu else f"{_WIDTH}x{_HEIGHT}", **_RENDER}
     text = {"prompt": _PROMPT, **render}
     if route is IMAGES:
         return [text]
@@ -37,7 +38,7 @@ def samples_for(route: Route, profile: EngineProfile, voices: list[str], *, cpu:
     if route is SPEECH:
         return _speech(profile, voices)
     if route is AUDIO:
-        return [{"input": _PROMPT, "audio_length": 1.0, **_RENDER}]
+        return [defaults.for_route(route, profile) | {"input": _PROMPT, "audio_length": 1.0, **_RENDER}]
     if route is CHAT:
         return [_chat(profile) | render]
     return []

@@ -9,6 +9,7 @@ from vllm_omni.errors import OmniClientError
 from omni_sm_serve import models
 from omni_sm_serve.logs import log
 from omni_sm_serve.plugins.diffusion import status_files
+from omni_sm_serve.plugins.models import hook
 from omni_sm_serve.protocol.values import each
 
 
@@ -16,7 +17,8 @@ def wrap_execution(initialise: Callable[..., None], engine: Any, *arguments: Any
     initialise(engine, *arguments, **options)
     engine.execute_fn = _Execution(engine)
     if engine.pre_process_func:
-        engine.pre_process_func = _as_client_errors(engine.pre_process_func)
+        family, _ = models.of_pipeline(engine.od_config.model_class_name)
+        engine.pre_process_func = _as_client_errors(engine.pre_process_func, hook(family.name, "read_inputs"))
 
 
 def abort_and_mark(abort: Callable[..., None], engine: Any, request_id: Any) -> None:
@@ -26,12 +28,14 @@ def abort_and_mark(abort: Callable[..., None], engine: Any, request_id: Any) -> 
         status_files.mark_cancelled(cancelled_id)
 
 
-def _as_client_errors(prepare: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _as_client_errors(prepare: Callable[[Any], Any], read_inputs: Callable[[Any], None] | None) -> Callable[[Any], Any]:
     """Wraps the pre-processing so that its ValueErrors count as the request's fault, and not the engine's."""
 
     @functools.wraps(prepare)
     def wrapped(request: Any) -> Any:
         try:
+            if read_inputs:
+                read_inputs(request)
             return prepare(request)
         except OmniClientError:
             raise

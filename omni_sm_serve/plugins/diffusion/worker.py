@@ -76,7 +76,7 @@ class _Render:
         self._request_ids = [request.request_id for request in batch.requests]
         try:
             if self._prepare_request:
-                self._prepare_request(batch.requests[0], self._pipeline)
+                options |= self._prepare_request(batch.requests[0], self._pipeline) or {}
             outputs = self._forward(batch, *arguments, **options)
         except _RenderCancelledError:
             log.info("A render was stopped at %s%%: its callers have left.", self._percent())

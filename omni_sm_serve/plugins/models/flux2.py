@@ -4,22 +4,21 @@ import functools
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image, ImageOps
 
 from omni_sm_serve import models
 from omni_sm_serve.plugin_api import CANCELLATION, STAGES_SWITCH
 from omni_sm_serve.plugins.feature import Feature
+from omni_sm_serve.plugins.models.inputs import white_where_edited
 from omni_sm_serve.plugins.speedups import host_time
 
 # `prepare_request` is called by the hooks of cancellation. Without it, an OpenAI mask would edit the wrong pixels.
 FEATURES = (Feature("FLUX.2 masks", STAGES_SWITCH, needs=(CANCELLATION,), guards="flux2"),)
-_WHITE = 250
 
 
 def prepare_request(request: Any, pipeline: Any) -> None:
-    """Resizes a masked edit's image and mask to the size of the result, without which klein fails."""
+    """Fits a masked edit's image and mask to the size of the result, without which klein fails."""
     most = models.of_pipeline(type(pipeline).__name__)[1].max_masked_pixels
     inputs = request.prompt.get("multi_modal_data") if isinstance(request.prompt, dict) else None
     if not most or not inputs or inputs.get("mask_image") is None or not isinstance(inputs.get("image"), list):
@@ -31,20 +30,8 @@ def prepare_request(request: Any, pipeline: Any) -> None:
     size = settings.width, settings.height = tuple(
         max(1, int(side * scale) // multiple) * multiple for side in (width, height)
     )
-    inputs["image"][0] = image.resize(size, Image.Resampling.LANCZOS)
-    inputs["mask_image"] = _white_where_edited(inputs["mask_image"]).resize(size)  # the pipeline would crop it
-
-
-def _white_where_edited(mask: Any) -> Any:
-    """Returns a mask that is white where the image is to be edited, as klein reads only brightness.
-
-    OpenAI's masks are transparent in those places. A canvas gives white strokes on transparent black instead.
-    """
-    if "A" not in mask.getbands() or (shows := np.asarray(mask.getchannel("A")) >= 128).all():
-        return mask.convert("L")
-    is_white = np.asarray(mask.convert("L")) >= _WHITE
-    has_strokes = shows.any() and is_white[shows].all() and not is_white.all()
-    return mask.getchannel("A") if has_strokes else ImageOps.invert(mask.getchannel("A"))
+    inputs["image"][0] = ImageOps.fit(image, size, Image.Resampling.LANCZOS)
+    inputs["mask_image"] = ImageOps.fit(white_where_edited(inputs["mask_image"]).resize(image.size), size)
 
 
 def speed_up(pipeline: Any, adapters: Any) -> None:

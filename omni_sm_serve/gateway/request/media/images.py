@@ -5,6 +5,7 @@ import io
 import math
 import struct
 from dataclasses import dataclass
+from typing import Literal
 
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
@@ -25,6 +26,17 @@ class Wanted:
     size: tuple[int, int] = (0, 0)
     # An image with more pixels is scaled down.
     shrinks_above: int | None = None
+    # Whether an image is cropped to the shape of `size`, or also resized to it.
+    fit: Literal["crop", "resize"] | None = None
+    # Whether a video can stand in for an image.
+    reads_video: bool = True
+
+    def fitted(self, image: Image.Image) -> Image.Image:
+        width, height = self.size
+        has_shape = abs(image.width * height - image.height * width) <= max(self.size)  # to within a pixel
+        if not (self.fit and width) or image.size == self.size or (has_shape and self.fit == "crop"):
+            return image
+        return ImageOps.fit(image, self.size, Image.Resampling.LANCZOS)
 
     def scale_for(self, width: int, height: int) -> float:
         if self.shrinks_above is None or width * height <= self.shrinks_above:
@@ -52,7 +64,7 @@ def cleaned(data: bytes, name: str, wanted: Wanted, *, is_mask: bool = False) ->
             if scale < 1:
                 is_turned = (image.width > image.height) != (original.width > original.height)
                 image = image.resize(size[::-1] if is_turned else size, Image.Resampling.LANCZOS, reducing_gap=2)
-            if image is original:
+            if (image := wanted.fitted(image)) is original:
                 return None
             image.info = {}
             image.save(buffer := io.BytesIO(), "PNG", compress_level=1)

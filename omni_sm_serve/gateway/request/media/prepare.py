@@ -46,8 +46,8 @@ class MediaPreparer:
                 if not is_local and not media.is_web_url(value):
                     await on_large_media(_convert_if_image, route, item, wanted, reservation)
                 continue
-            if is_local and item.role in (Role.VIDEO, Role.AUDIO):  # the engine reads those itself
-                continue
+            if is_local and item.role in (Role.VIDEO, Role.AUDIO) and not abilities.takes_conditions:
+                continue  # the engine reads those itself
             if is_local:
                 path = Path(unquote(value.removeprefix("file://")) if value.startswith("file://") else value)
                 data = await self._fetcher.from_disk(path, item.field, reservation)
@@ -77,7 +77,13 @@ def _wanted_images(route: Route, fields: Fields, profile: EngineProfile) -> imag
         return images.Wanted(keeps_alpha)
     if size is None and route is EDITS:  # the result then gets the image's size, unless that is over the limit
         return images.Wanted(keeps_alpha, shrinks_above=profile.abilities.max_pixels)
-    return images.Wanted(keeps_alpha, size or (0, 0), shrinks_above=2 * limits.USEFUL_PIXELS)
+    return images.Wanted(
+        keeps_alpha,
+        size or (0, 0),
+        2 * limits.USEFUL_PIXELS,
+        profile.abilities.image_fit,
+        profile.abilities.reads_video,
+    )
 
 
 def _is_large(data: bytes) -> bool:
@@ -122,6 +128,10 @@ def _validate_and_convert(
     role, name, kind = item.role, item.field, media.sniff_type(data) or ""
     if role is Role.IMAGE_OR_VIDEO and kind.startswith(("video/", "audio/")):
         role = Role.VIDEO if kind.startswith("video/") else Role.AUDIO
+    if role is Role.MASK and route.makes == "video" and kind.startswith("video/"):
+        role = Role.VIDEO
+    if role is Role.VIDEO and route.makes == "video" and not wanted.reads_video:
+        raise BadRequestError(f"This model takes an image, and would ignore the video in {name}.", param=name)
     if role not in (Role.AUDIO, Role.VIDEO):
         png = images.cleaned(data, name, wanted, is_mask=role is Role.MASK)
         return png, "image/png" if png or not kind.startswith("image/") else kind

@@ -27,6 +27,14 @@ def check(data: bytes, name: str, kind: Literal["audio", "video"]) -> None:
         next(container.decode(getattr(container.streams, kind)[0]))
 
 
+def length_of(data: bytes, name: str, most: int) -> tuple[int, int]:
+    """Returns a video's frames, counted up to `most`, and its whole frames a second."""
+    with _opened(data, name, "video") as container:
+        stream = container.streams.video[0]
+        packets = (packet for packet in container.demux(stream) if packet.size)
+        return sum(1 for _ in itertools.islice(packets, most)), max(1, round(float(stream.guessed_rate or 24)))
+
+
 def check_has_sound(data: bytes, name: str) -> None:
     """Raises if a clip to clone is silent, as from a muted microphone. The model would make up a voice."""
     with _opened(data, name, "audio") as container:
