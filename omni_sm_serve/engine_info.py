@@ -154,6 +154,8 @@ async def read_profile(state: Any) -> EngineProfile | None:
 
     pipeline = setting("model_class_name", "")
     outputs = {stage.final_output_type for stage in stages if stage.final_output}
+    if models.of_pipeline(pipeline)[1].makes_video:
+        outputs = {"video" if kind == "image" else kind for kind in outputs}
     lora_path = setting("lora_path")
     way, reason = await _lora_way(state, has_diffusion=any(diffusion))
     first_stage = None if diffusion[0] else client.vllm_config
@@ -166,7 +168,7 @@ async def read_profile(state: Any) -> EngineProfile | None:
     return EngineProfile(
         version=engine_version(),
         kind="diffusion" if diffusion == [True] else "mixed" if any(diffusion) else "autoregressive",
-        main_route=_main_route(outputs, pipeline, abilities),
+        main_route=_main_route(outputs, pipeline, abilities, has_diffusion=any(diffusion)),
         mixed_references=bool(setting("supports_mixed_reference_inputs")),
         takes_large_parts=is_applied(LARGE_PARTS),
         batch_size=int(setting("max_num_seqs", 1)),
@@ -241,12 +243,12 @@ async def _lora_way(state: Any, *, has_diffusion: bool) -> tuple[LoraWay, str]:
     return await way_of_workers(state)
 
 
-def _main_route(outputs: set[str], pipeline: str, abilities: Abilities) -> str | None:
+def _main_route(outputs: set[str], pipeline: str, abilities: Abilities, *, has_diffusion: bool) -> str | None:
     if outputs & {"video", "videos"}:
         return "/v1/videos/sync"
-    if "image" in outputs:
+    if "image" in outputs and has_diffusion:  # the image routes need such a stage, and chat does not
         return "/v1/images/edits" if abilities.image_input in ("usual", "needed") else "/v1/images/generations"
-    if "text" in outputs:
+    if outputs & {"text", "image"}:
         return "/v1/chat/completions"
     if "audio" in outputs:
         return "/v1/audio/generate" if models.makes_sound_effects(pipeline) else "/v1/audio/speech"

@@ -1,5 +1,5 @@
-"""Cosmos makes video, of a length that it chooses itself."""
+"""Cosmos makes video."""
 
 from omni_sm_serve.models.family import Family, Traits
 
-FAMILY = Family("cosmos", pipelines={"Cosmos*": Traits(chooses_length=True)})
+FAMILY = Family("cosmos", pipelines={"Cosmos*": Traits(usual_frames=189)})

@@ -50,6 +50,8 @@ class Traits:
     # Set if it reads an edit's mask_image and reference_image: the largest result that it makes with a mask.
     max_masked_pixels: int | None = None
     uses_alpha: bool = False
+    # Set for pipelines that vLLM-Omni 0.28 takes for image models, as its own table lacks some of them.
+    makes_video: bool = False
     # The engine asks for one frame unless it is told more, so a pipeline's own default never applies.
     usual_frames: int | None = None
     # Whether it decides a video's length itself.

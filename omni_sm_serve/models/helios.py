@@ -2,4 +2,4 @@
 
 from omni_sm_serve.models.family import Family, Traits
 
-FAMILY = Family("helios", pipelines={"Helios*": Traits(usual_frames=132)})
+FAMILY = Family("helios", pipelines={"Helios*": Traits(image_input="never", usual_frames=132)})

@@ -2,4 +2,10 @@
 
 from omni_sm_serve.models.family import Family, Traits
 
-FAMILY = Family("lingbot", pipelines={"LingBot*": Traits(chooses_length=True)})
+FAMILY = Family(
+    "lingbot",
+    pipelines={
+        "LingBotWorld*": Traits(image_input="needed", chooses_length=True),
+        "LingBot*": Traits(chooses_length=True),
+    },
+)

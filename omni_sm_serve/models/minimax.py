@@ -2,4 +2,4 @@
 
 from omni_sm_serve.models.family import Family, Traits
 
-FAMILY = Family("minimax", pipelines={"MiniMax*": Traits(chooses_length=True)})
+FAMILY = Family("minimax", pipelines={"MiniMaxH3Decoder*": Traits(), "MiniMax*": Traits(chooses_length=True)})

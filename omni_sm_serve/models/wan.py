@@ -76,6 +76,7 @@ FAMILY = Family(
         "WanT2VDMD2Pipeline": replace(_VIDEO, image_input="never", guidance=None),
         "WanVACEPipeline": _VACE,
         "Wan*": _VIDEO,
+        "CausVidWan*": Traits(image_input="never"),
     },
     read_pipeline=_read_pipeline,
     original_layer_names=(LAYERS,),
