@@ -14,7 +14,7 @@ from omni_sm_serve.models.family import Traits
 
 PACKAGE = Path(models.__file__).parents[1]
 # The tiny models are built by name, and doctor/stack.py has to run without the package.
-MAY_NAME_MODELS = ("models/", "plugins/models/", "tiny/", "doctor/stack.py")
+MAY_NAME_MODELS = ("models/", "plugins/models/", "tiny/", "plugins/cpu/tiny_sizes.py", "doctor/stack.py")
 
 NEW_FAMILY = """
 from omni_sm_serve.models.family import Family, Traits
