@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from omni_sm_serve import models
+from omni_sm_serve.adapters.engine_names import check_names
 from omni_sm_serve.models.family import Traits
 
 PACKAGE = Path(models.__file__).parents[1]
@@ -112,3 +113,9 @@ def test_no_other_module_holds_the_name_of_a_model():
         if node.value in types or re.fullmatch(r"\w+Pipeline", node.value)
     ]
     assert found == []
+
+
+def test_the_engines_own_loader_is_not_given_a_bagel_adapter_that_it_would_leave_out():
+    with pytest.raises(ValueError, match=r"change language_model\.model to transformer"):
+        check_names(["language_model.model.layers.0.self_attn.q_proj_moe_gen"])
+    check_names(["transformer.layers.0.self_attn.q_proj_moe_gen", "language_model.model.layers.0.self_attn.q_proj"])
