@@ -264,7 +264,7 @@ def test_image_to_video_names_the_field_for_its_image(served, fields):
         on("audio", IMAGES, BODY),
         on("audio", SPEECH, {"input": "Hi."}),
         on("speech", f"{CHAT}/batch", {"messages": [chat_about()]}),
-        on("speech", f"{SPEECH}/batch", {"items": [{"input": "Hi."}]}),
+        on("audio", f"{SPEECH}/batch", {"items": [{"input": "Hi."}]}),
     ],
 )
 def test_sound_models_name_their_own_route(served, model, route, body):
