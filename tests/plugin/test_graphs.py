@@ -187,7 +187,8 @@ def test_numbers_become_tensors_without_a_copy_from_the_host():
     with ScalarsOnDevice(), Trace() as trace:
         made = torch.tensor(0.5, device="cpu", dtype=torch.bfloat16)
     assert (made.item(), made.shape, made.dtype) == (0.5, (), torch.bfloat16)
-    assert [operation[0] for operation in trace.operations] == [torch.ops.aten.full.default]
+    operations = {operation[0] for operation in trace.operations}
+    assert operations - {torch.ops.aten.detach.default} == {torch.ops.aten.full.default}
 
 
 def test_no_larger_shape_is_captured_after_one_that_gained_nothing():

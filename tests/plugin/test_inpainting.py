@@ -50,10 +50,12 @@ def test_transparent_hole_and_white_strokes_both_mark_what_is_edited(edit):
         assert torch.equal(expected, edit(halves("RGBA", left, right)))
 
 
-def test_mask_is_stretched_with_its_image_and_not_cropped(edit):
-    untouched, at_the_edge = Image.new("L", (192, 64)), Image.new("L", (192, 64))
+def test_mask_is_cropped_with_its_image(edit):
+    untouched, at_the_edge, in_the_middle = (Image.new("L", (192, 64)) for _ in range(3))
     at_the_edge.paste(255, (0, 0, 48, 64))
-    assert not torch.equal(edit(at_the_edge), edit(untouched))
+    in_the_middle.paste(255, (64, 0, 96, 64))
+    assert torch.equal(edit(at_the_edge), edit(untouched))
+    assert not torch.equal(edit(in_the_middle), edit(untouched))
 
 
 def test_image_is_scaled_to_the_result_and_that_to_a_megapixel(edit, monkeypatch):
