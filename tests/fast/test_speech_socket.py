@@ -111,11 +111,24 @@ def spoken(messages, language="en", **options):
         ("en", "One. |Two. ", ["One. ", "Two. ", ""]),
         ("en", "...| |Well|.| So", ["... Well. ", "So"]),
         ("de", "Am| 3|.| Mai| z|.| B|.| nicht|.| Gut", ["Am 3. Mai z. B. nicht. ", "Gut"]),
+        ("en", "We open at 9 |a.m. |tomorrow. |Go", ["We open at 9 a.m. tomorrow. ", "Go"]),
+        ("en", '"Why?" |she asked. |Well... |maybe', ['"Why?" she asked. ', "Well... maybe"]),
+        ("en", "Ask Dr|.| |Lee|.| Go", ["Ask Dr. Lee. ", "Go"]),
+        ("de", "Am |3. |Oktober |kam er. |Gut", ["Am 3. Oktober kam er. ", "Gut"]),
+        ("ja", "\uff13|\uff0e|\uff15|円|。|は", ["\uff13\uff0e\uff15円。", "は"]),
         ("zh", "你好|。|再|见|。", ["你好。", "再见。"]),
     ],
 )
 def test_sentences_are_found_in_a_models_tokens(language, messages, expected):
     assert spoken(messages.split("|"), language) == expected
+
+
+@pytest.mark.parametrize(
+    "text", ["Thanks for telling me. ", "No. ", "OK.", "See you in May.", "Take plan B.", "I am 25."]
+)
+def test_sentence_that_ends_like_an_abbreviation_is_spoken_without_more_text(websocket, engine, text):
+    send(websocket, {}, text), read_until(websocket, "audio.done")
+    assert engine.last.fields["input"] == text.strip()
 
 
 def test_clauses_are_spoken_early_if_asked():

@@ -1,10 +1,15 @@
 """Finds the finished sentences in a text that is still being written."""
 
 import itertools
+import re
 
 import sentencex
 
 from omni_sm_serve.gateway.speech import splitting
+
+# After a number, initials, an ellipsis or a quotation, only the next word shows whether the sentence has ended.
+_OPEN_ENDING = re.compile(r"""(\d[.\uff0e]|\.\w\.|\.\.|…|[?!]["”»])$""")
+_WIDE_DECIMAL_POINT = re.compile(r"\d\uff0e(?=\d)")
 
 
 class SentenceBuffer:
@@ -18,25 +23,25 @@ class SentenceBuffer:
         self.text = ""
         # Where the held sentences end, or 0.
         self.held = 0
+        # Whether the text ends in what could be either a sentence's end or its middle, as "3." or "no." could.
+        self.may_go_on = False
 
     def add(self, text: str, language: str, *, at_clauses: bool = False) -> list[str]:
         """Appends the text, and returns what is to be spoken now."""
         self.text += text
         ends = _ends_in(self.text, language, at_clauses=at_clauses)
+        self.may_go_on = len(self.text) in ends and _may_go_on(self.text, language)
+        is_closed = self.text[-1:].isspace() and not self.may_go_on  # no later message can change the last end
         # A closing quote or a second mark may have moved the end.
         cut = next((end for end in ends if end >= self.held and not splitting.has_words(self.text[self.held : end])), 0)
         ready = []
-        if self.held and cut and (cut < len(self.text) or self.text[-1].isspace()):
+        if self.held and cut and (cut < len(self.text) or is_closed):
             ready.append(self._take(cut))
             ends = [end - cut for end in ends if splitting.has_words(self.text[: max(0, end - cut)])]
         self.held = max(ends, default=0)
-        if self.held == len(self.text) and self.text[-1:].isspace():  # no later message can change this
+        if is_closed and 0 < self.held == len(self.text):
             ready.append(self.take_held())
         return ready
-
-    @property
-    def may_be_in_a_number(self) -> bool:
-        return self.text[-2:-1].isdigit() and self.text[-1] == "."
 
     def take_held(self) -> str:
         return self._take(self.held)
@@ -49,10 +54,23 @@ class SentenceBuffer:
         return taken
 
 
+def _may_go_on(text: str, language: str) -> bool:
+    """Returns whether the last sentence could go on. The library ends none between an abbreviation and a name."""
+    ending = text.rstrip()
+    return bool(_OPEN_ENDING.search(ending[-3:])) or (
+        ending.endswith(".") and len(text) not in _ends_before("Lee", text, language)
+    )
+
+
+def _ends_before(word: str, text: str, language: str) -> set[int]:
+    """Returns where the sentences end if this word comes next, so that the library judges the end of the text too."""
+    parts = sentencex.segment(language, text + (word if text[-1:].isspace() else f" {word}"))[:-1]
+    return {min(end, len(text)) for end in itertools.accumulate(map(len, parts))}
+
+
 def _ends_in(text: str, language: str, *, at_clauses: bool) -> list[int]:
-    """Returns where the sentences end. A name is added, so that the library judges the end of the text too."""
-    parts = sentencex.segment(language, text + ("Lee" if text[-1:].isspace() else " Lee"))[:-1]
-    ends = {min(end, len(text)) for end in itertools.accumulate(map(len, parts))}
+    """Returns where the sentences end, or would if another began after the text."""
+    ends = _ends_before("Next", text, language) - {found.end() for found in _WIDE_DECIMAL_POINT.finditer(text)}
     if at_clauses:
         ends.update(found.end() for found in splitting.CLAUSE_END.finditer(text))
     last = max(ends, default=0)

@@ -28,7 +28,7 @@ from omni_sm_serve.protocol.values import Blob, Fields, as_text
 
 # Finished sentences wait this long for the next message, and longer after a digit and a full stop.
 PAUSE_SECONDS = 0.15
-_PAUSE_IN_NUMBER_SECONDS = 0.6
+_PAUSE_IN_DOUBT_SECONDS = 0.6
 # A shutdown waits this long for more of an utterance that has begun.
 WRITING_SECONDS = 5.0
 _AHEAD_BYTES = 2 * limits.MIB
@@ -114,7 +114,7 @@ class SpeechSession:
 
     async def _next(self) -> _Received:
         if self._buffer.held:
-            pause = PAUSE_SECONDS + _PAUSE_IN_NUMBER_SECONDS * self._buffer.may_be_in_a_number
+            pause = PAUSE_SECONDS + _PAUSE_IN_DOUBT_SECONDS * self._buffer.may_go_on
             if received := await self._next_within(pause):
                 return received
             with self._busy():
