@@ -115,6 +115,7 @@ def spoken(messages, language="en", **options):
         ("en", '"Why?" |she asked. |Well... |maybe', ['"Why?" she asked. ', "Well... maybe"]),
         ("en", "Ask Dr|.| |Lee|.| Go", ["Ask Dr. Lee. ", "Go"]),
         ("de", "Am |3. |Oktober |kam er. |Gut", ["Am 3. Oktober kam er. ", "Gut"]),
+        ("de", "Am| 3|.| O|kt|ober| kam er|.| Gut", ["Am 3. Oktober kam er. ", "Gut"]),
         ("ja", "\uff13|\uff0e|\uff15|円|。|は", ["\uff13\uff0e\uff15円。", "は"]),
         ("zh", "你好|。|再|见|。", ["你好。", "再见。"]),
     ],

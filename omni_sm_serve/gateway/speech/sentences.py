@@ -9,6 +9,8 @@ from omni_sm_serve.gateway.speech import splitting
 
 # After a number, initials, an ellipsis or a quotation, only the next word shows whether the sentence has ended.
 _OPEN_ENDING = re.compile(r"""(\d[.\uff0e]|\.\w\.|\.\.|…|[?!]["”»])$""")
+# Half a word does not show it: "Am 3. Okt" is a date in the making.
+_NUMBER_AND_WORD = re.compile(r"\d\. \w+")
 _WIDE_DECIMAL_POINT = re.compile(r"\d\uff0e(?=\d)")
 
 
@@ -35,7 +37,8 @@ class SentenceBuffer:
         # A closing quote or a second mark may have moved the end.
         cut = next((end for end in ends if end >= self.held and not splitting.has_words(self.text[self.held : end])), 0)
         ready = []
-        if self.held and cut and (cut < len(self.text) or is_closed):
+        is_undecided = _NUMBER_AND_WORD.fullmatch(self.text, max(0, cut - 3))
+        if self.held and cut and (cut < len(self.text) or is_closed) and not is_undecided:
             ready.append(self._take(cut))
             ends = [end - cut for end in ends if splitting.has_words(self.text[: max(0, end - cut)])]
         self.held = max(ends, default=0)

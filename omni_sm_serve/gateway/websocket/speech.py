@@ -26,7 +26,7 @@ from omni_sm_serve.gateway.websocket.utterance import Utterance
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.values import Blob, Fields, as_text
 
-# Finished sentences wait this long for the next message, and longer after a digit and a full stop.
+# Finished sentences wait this long for the next message, and longer if the last of them may go on.
 PAUSE_SECONDS = 0.15
 _PAUSE_IN_DOUBT_SECONDS = 0.6
 # A shutdown waits this long for more of an utterance that has begun.
