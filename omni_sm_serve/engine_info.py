@@ -188,11 +188,12 @@ async def read_profile(state: Any) -> EngineProfile | None:
 
 
 def _sampling_defaults(arguments: Any, pipeline: str, stage: int) -> dict[str, int | float]:
+    """Returns a distilled model's published settings, overruled by the numbers in --default-sampling-params."""
     given = vars(arguments)
     names = [str(given.get(name) or "") for name in ("model", "model_tag", "served_model_name")]
     with contextlib.suppress(OSError, ValueError):  # on SageMaker, only this may still hold the hub id
         names.append(str(json.loads(Path(names[0], "model_index.json").read_bytes()).get("_name_or_path")))
-    paths = given.get("lora_path") or () if given.get("lora_backend") == "distill" else ()
+    paths = (given.get("lora_path") or ()) if given.get("lora_backend") == "distill" else ()
     own = json.loads(given.get("default_sampling_params") or "{}").get(str(stage), {})
     published = models.distilled_settings(pipeline, names, [paths] if isinstance(paths, str) else paths)
     return published | {name: value for name, value in own.items() if type(value) in (int, float)}

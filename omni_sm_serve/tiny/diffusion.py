@@ -178,6 +178,12 @@ def wan(out: Path, pipeline: Any, in_channels: int) -> None:
     transformer = diffusers.WanTransformer3DModel(
         in_channels=in_channels, out_channels=16, text_dim=32, freq_dim=32, ffn_dim=64, num_layers=2, **HEADS
     )
+    save_wan(out, pipeline, transformer)
+    adapter(out / "adapters" / "film", transformer)
+
+
+def save_wan(out: Path, pipeline: Any, transformer: Any) -> None:
+    """Saves a Wan pipeline that has this transformer, with a tiny text encoder and VAE."""
     pipeline(
         tokenizer=t5_tokenizer(),
         text_encoder=transformers.UMT5EncoderModel(transformers.UMT5Config(**t5_sizes(32))),
@@ -187,7 +193,6 @@ def wan(out: Path, pipeline: Any, in_channels: int) -> None:
             prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
         ),
     ).save_pretrained(out)
-    adapter(out / "adapters" / "film", transformer)
 
 
 def video(out: Path) -> None:

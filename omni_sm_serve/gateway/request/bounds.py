@@ -189,6 +189,7 @@ def frames_asked(holder: Fields) -> float:
 
 
 def number_in(fields: Fields, name: str, usual: float) -> float:
+    """Returns the field's number, or `usual` if it is left out. Anything that is not a positive number gives 0."""
     return usual if fields.get(name) in (None, "") else _largest(fields[name])
 
 

@@ -18,6 +18,8 @@ from omni_sm_serve.protocol.values import Fields, each
 # Plain text that is sent as a form parses to one long name, and that must not be logged.
 _FIELD_NAME = re.compile(r"[\w\[\].-]{1,60}")
 _MAY_BE_OVERRULED = frozenset({"width", "height", "seconds"})
+# The header also has to hold the count of further names, and the attributes for a rounded size or length.
+_RESERVED_CHARS = 70
 _MAX_LISTED = 20
 
 
@@ -123,7 +125,7 @@ def shown(names: list[str]) -> list[str]:
     """Returns the names for the log and the header. Any that is not a plain name, or does not fit, is only counted."""
     listed: list[str] = []
     for name in filter(_FIELD_NAME.fullmatch, names):
-        if len(listed) == _MAX_LISTED or len(attribute([*listed, name])) > limits.ATTRIBUTE_CHARS - 70:
+        if len(listed) == _MAX_LISTED or len(attribute([*listed, name])) > limits.ATTRIBUTE_CHARS - _RESERVED_CHARS:
             break
         listed.append(name)
     return listed if len(listed) == len(names) else [*listed, f"{len(names) - len(listed)}_more"]

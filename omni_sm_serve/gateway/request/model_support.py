@@ -75,7 +75,8 @@ def unread_inputs(route: Route, profile: EngineProfile) -> list[str]:
     if route.form and abilities.image_input == "never":
         return list(media_in(route.body))
     if route.form and route.makes == "video":
-        return ["mask"] * (not abilities.takes_conditions) + ["video_reference"] * (not abilities.reads_video)
+        is_read = {"mask": abilities.takes_conditions, "video_reference": abilities.reads_video}
+        return [name for name in is_read if not is_read[name]]
     return ["mask_image", "reference_image"] if route is EDITS and abilities.reads_mask is False else []
 
 
