@@ -4,6 +4,7 @@ DIR has the folders `audio`, `wan` and `vace` from benchmarks.full_size_model. E
 """
 
 import argparse
+import collections
 import contextlib
 import io
 import itertools
@@ -23,6 +24,7 @@ from benchmarks import sides
 from omni_sm_serve.serve.child import LaunchedServer
 
 NUMBERS = itertools.count()
+COMPARED_PROMPTS = 3
 # So that videos are compared as they were before the encoder, which magnifies any difference in noise.
 LOSSLESS = {"extra_params": json.dumps({"video_codec_options": {"preset": "ultrafast", "qp": "0"}})}
 OUR_NOTES = re.compile(r'"message":"([^"]*(?:CUDA graph|Speed-ups)[^"]*)"')
@@ -66,19 +68,34 @@ def samples_of(file: bytes) -> np.ndarray:
         return np.concatenate([frame.to_ndarray().ravel() for frame in container.decode()]).astype(float)
 
 
-def compare(client: httpx.Client, name: str, case: Case, servers: dict[str, LaunchedServer]) -> None:
-    """Prints each side's time, and how far its result is from the bare engine's."""
-    times: dict[str, list[float]] = {side: [] for side in servers}
+def compare_times(client: httpx.Client, name: str, case: Case, servers: dict[str, LaunchedServer]) -> None:
+    """Prints each side's time. The sides take turns."""
+    times: dict[str, list[float]] = {side: [] for side in servers if side != "float32"}
     for _ in range(2 + case.rounds):  # the first two compile and capture
-        for side, server in servers.items():
-            times[side].append(render(client, server, new_prompt(), case.fields)[0])
-    prompt, fields = new_prompt(), case.fields | ({} if name == "audio" else LOSSLESS)
-    results = {side: samples_of(render(client, server, prompt, fields)[1]) for side, server in servers.items()}
+        for side, own in times.items():
+            own.append(render(client, servers[side], new_prompt(), case.fields)[0])
     seconds = {side: statistics.median(own[2:]) for side, own in times.items()}
-    for side in servers:
-        distance = np.sqrt(np.mean((results[side] - results["bare"]) ** 2)) / results["bare"].std()
-        speed = f"{seconds[side]:.3f} s, {seconds['bare'] / seconds[side]:.2f} times as fast as bare"
-        print(f"{name}, {case.what}, {side}: {speed}; its result differs by {distance:.2%} of the spread", flush=True)
+    for side, own in seconds.items():
+        print(
+            f"{name}, {case.what}, {side}: {own:.3f} s, {seconds['bare'] / own:.2f} times as fast as bare", flush=True
+        )
+
+
+def compare_results(client: httpx.Client, name: str, case: Case, servers: dict[str, LaunchedServer]) -> None:
+    """Prints how far each side's result is from the bare engine's, and from its result in float32.
+
+    Random weights magnify rounding, so only the second says whether ours is as good as the bare engine's.
+    """
+    distances = collections.defaultdict(list)
+    for _ in range(COMPARED_PROMPTS):
+        prompt, fields = new_prompt(), case.fields | ({} if name == "audio" else LOSSLESS)
+        results = {side: samples_of(render(client, server, prompt, fields)[1]) for side, server in servers.items()}
+        for side, other in itertools.product(servers, ("bare", "float32")):
+            if side not in (other, "float32"):
+                distance = np.sqrt(np.mean((results[side] - results[other]) ** 2)) / results[other].std()
+                distances[side, other].append(f"{distance:.1%}")
+    for (side, other), own in distances.items():
+        print(f"{name}, {side} differs from {other} by {', '.join(own)} of the spread", flush=True)
 
 
 def main() -> None:
@@ -96,6 +113,7 @@ def main() -> None:
             starts = {
                 "ours": sides.ours(model, logs / f"{name}.log"),
                 "bare": sides.bare(model, logs / f"{name}.bare.log"),
+                "float32": sides.bare(model, logs / f"{name}.float32.log", ["--enforce-eager", "--dtype", "float32"]),
             }
             if name in options.eager:
                 starts["eager"] = sides.bare(model, logs / f"{name}.eager.log", ["--enforce-eager"])
@@ -104,7 +122,8 @@ def main() -> None:
             server.wait_until_ready()
         for name, servers in running.items():
             for case in CASES[name]:
-                compare(client, name, case, servers)
+                compare_times(client, name, case, servers)
+            compare_results(client, name, CASES[name][0], servers)
             print(*OUR_NOTES.findall(servers["ours"].log.read_text()), sep="\n", flush=True)
             for server in servers.values():
                 server.process.terminate()

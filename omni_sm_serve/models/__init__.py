@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from importlib import import_module
+from pathlib import Path
 
 from omni_sm_serve.models.family import Family, Traits
 
@@ -67,8 +68,8 @@ def required_folder_name(model: str) -> str | None:
     On SageMaker the folder is always called `model`.
     """
     for family in families():
-        for name, files in family.folder_names.items():
-            if all(os.path.isfile(f"{model}/{file}") for file in files):
+        for name, fits in family.folder_names.items():
+            if fits(Path(model)):
                 return name
     return None
 

@@ -1,7 +1,9 @@
 """Defines the types with which a module in `models` describes its family."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 # Maps a layer's original name to the diffusers layers whose rows it stacks. "#" stands for a block's number.
@@ -65,8 +67,8 @@ class Traits:
     chat_obstacle: str | None = None
     # Whether requests for several outputs each can share a batch.
     batches_several_outputs: bool = True
-    # The submodules that it calls in every step, unless it names them itself.
-    denoisers: tuple[str, ...] = ("transformer", "transformer_2", "unet", "dit")
+    # The submodules that it calls in every step, if those are neither the ones that it names nor the usual ones.
+    denoisers: tuple[str, ...] = ()
     speedups: tuple[Speedup, ...] = USUAL_SPEEDUPS
 
 
@@ -108,14 +110,18 @@ class Family:
     streaming: Streaming | None = None
     # The room that a prompt must leave in the context.
     min_output_tokens: int = 1
-    # For models that the engine recognises only by their folder's name: that name, and files that only such
-    # checkpoints have. The first match counts.
-    folder_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # For models that the engine recognises only by their folder's name: that name, and a test of the folder that
+    # only such checkpoints pass. The first match counts.
+    folder_names: Mapping[str, Callable[[Path], bool]] = field(default_factory=dict)
 
     # Misleading errors of the engine, as regular expressions, and what callers read instead.
     clearer_errors: Mapping[str, str] = field(default_factory=dict)
     # Parts of the engine's errors for speech that has ended at its limit of tokens. Every stage has run then.
     token_limit_errors: tuple[str, ...] = ()
+
+
+def has_files(*names: str) -> Callable[[Path], bool]:
+    return lambda folder: all(os.path.isfile(folder / name) for name in names)
 
 
 def nested(original: str, own: str, layers: LayerNames) -> LayerNames:

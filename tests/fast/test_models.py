@@ -18,13 +18,13 @@ PACKAGE = Path(models.__file__).parents[1]
 MAY_NAME_MODELS = ("models/", "plugins/models/", "tiny/", "plugins/cpu/tiny_sizes.py", "doctor/stack.py")
 
 NEW_FAMILY = """
-from omni_sm_serve.models.family import Family, Traits
+from omni_sm_serve.models.family import Family, Traits, has_files
 
 FAMILY = Family(
     "acme",
     pipelines={"Acme*": Traits(usual_frames=33)},
     original_layer_names=({"old.#.mix": "blocks.#.mixer", "stem": "proj_in"},),
-    folder_names={"acme_tts": ("acme.bin",)},
+    folder_names={"acme_tts": has_files("acme.bin")},
     clearer_errors={"E42.*": "Choose a voice."},
 )
 """

@@ -103,3 +103,8 @@ def test_only_the_listed_pipelines_read_a_mask_or_alpha(sources):
     assert {name for name, source in sources.items() if re.search(r'color_format.* = "RGBA"', source)} == having(
         sources, lambda traits: traits.uses_alpha
     )
+
+
+def test_nextstep_calls_the_module_that_stands_for_its_denoiser(sources):
+    [name] = models.of_pipeline("NextStep11Pipeline")[1].denoisers
+    assert f"self.{name}(" in sources["NextStep11Pipeline"]

@@ -5,10 +5,13 @@ from typing import Any
 
 from omni_sm_serve import models
 
+_USUAL_DENOISERS = ("transformer", "transformer_2", "unet", "dit")
+
 
 def denoisers(pipeline: Any) -> dict[str, Any]:
     found = {}
-    for name in getattr(pipeline, "_dit_modules", None) or models.of_pipeline(type(pipeline).__name__)[1].denoisers:
+    _, traits = models.of_pipeline(type(pipeline).__name__)
+    for name in traits.denoisers or getattr(pipeline, "_dit_modules", None) or _USUAL_DENOISERS:
         with contextlib.suppress(AttributeError):
             found[name] = pipeline.get_submodule(name)
     return found
