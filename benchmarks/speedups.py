@@ -26,7 +26,7 @@ from omni_sm_serve.serve.child import LaunchedServer
 NUMBERS = itertools.count()
 COMPARED_PROMPTS = 3
 # So that videos are compared as they were before the encoder, which magnifies any difference in noise.
-LOSSLESS = {"extra_params": json.dumps({"video_codec_options": {"preset": "ultrafast", "qp": "0"}})}
+LOSSLESS = {"extra_params": json.dumps({"video_codec_options": {"preset": "ultrafast", "crf": "0"}})}
 OUR_NOTES = re.compile(r'"message":"([^"]*(?:CUDA graph|Speed-ups)[^"]*)"')
 
 
