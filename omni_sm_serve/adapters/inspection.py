@@ -32,6 +32,9 @@ class Adapter:
     engine_fault: str | None = None
     # The adapters of a stack. A single adapter has none.
     members: tuple["Adapter", ...] = ()
+    # For one from OMNI_SM_ADAPTERS: where `path` was copied from, and which version of the files there it holds.
+    origin: str | None = None
+    version: str | None = None
 
     @property
     def on_hub(self) -> bool:
@@ -39,7 +42,7 @@ class Adapter:
 
     @property
     def source(self) -> str:
-        return f"{self.path} (no such directory, so taken for a hub id)" if self.on_hub else self.path
+        return f"{self.path} (no such directory, so taken for a hub id)" if self.on_hub else self.origin or self.path
 
     @property
     def parts(self) -> tuple["Adapter", ...]:
@@ -66,7 +69,7 @@ class Adapter:
         )
 
 
-def inspect_adapter(name: str, path: str, model: ModelLayers) -> Adapter:
+def inspect_adapter(name: str, path: str, model: ModelLayers, origin: str | None = None) -> Adapter:
     """Validates the files for the plugin and for the engine's own loader, and raises if neither could load them.
 
     A hub id has no files to check, and is left to the engine.
@@ -74,7 +77,7 @@ def inspect_adapter(name: str, path: str, model: ModelLayers) -> Adapter:
     if _HUB_ID.fullmatch(path):
         return Adapter(name, path, cache_id(path), targets=frozenset([path]))
     path = resolved(path)
-    adapter = Adapter(name, path, cache_id(path))
+    adapter = Adapter(name, path, cache_id(path), origin=origin)
     for field, check in (("plugin_fault", _check_for_plugin), ("engine_fault", check_for_engine)):
         try:
             rank, targets = check(Path(path), model)
