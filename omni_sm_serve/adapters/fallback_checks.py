@@ -6,10 +6,12 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from omni_sm_serve.adapters.deltas import method_of
 from omni_sm_serve.adapters.engine_names import check_names
+from omni_sm_serve.adapters.experts import Expert, no_expert
 from omni_sm_serve.adapters.files import CONFIG, PEFT_WEIGHTS, read_header, weights_files
 from omni_sm_serve.adapters.layers import ModelLayers, Size
-from omni_sm_serve.adapters.strength import PEFT_PREFIX, Config, by_config, read_config
+from omni_sm_serve.adapters.strength import PEFT_PREFIX, Config, by_config, peft_type, read_config
 from omni_sm_serve.errors import quoted
 from omni_sm_serve.protocol.values import each
 
@@ -28,6 +30,8 @@ def check_for_engine(path: Path, model: ModelLayers) -> tuple[int, set[str]]:
     _check_one_strength(config, layers)
     check_names(layers)
     _check_short_names(layers, model)
+    if model.has_experts:
+        _check_expert(layers, weights.expert)
     return config["r"], {*map(str, each(config["target_modules"])), *layers}
 
 
@@ -37,6 +41,8 @@ def _config(file: Path) -> Config:
         json.loads(file.read_text(encoding="utf-8"))  # as the engine does
     except ValueError:
         raise ValueError(f"{CONFIG} is not JSON in plain UTF-8") from None
+    if config.get("use_dora") or peft_type(config) != "LORA":
+        raise _not_plain("use_dora" if config.get("use_dora") else f"the peft_type {peft_type(config)}")
     if "target_modules" not in config:
         raise ValueError(f"{CONFIG} lacks target_modules")
     if type(config["r"]) is not int or not 1 <= config["r"] <= MAX_RANK:
@@ -44,10 +50,16 @@ def _config(file: Path) -> Config:
     return config
 
 
+def _not_plain(sign: str) -> ValueError:
+    return ValueError(f"it has {sign}, and the engine's own loader takes only plain LoRA")
+
+
 def _layers(file: Path) -> dict[str, Size]:
     tensors = read_header(file).tensors
     pairs: dict[str, dict[str, list[int]]] = {}
-    for key, (_, shape) in tensors.items():
+    for key, (_, shape, _) in tensors.items():
+        if (method := method_of(key)) not in (None, "LoRA"):
+            raise _not_plain(f"the {method} tensor {key}")
         if (matrix := _MATRIX.fullmatch(key)) and len(shape) >= 2:
             pairs.setdefault(matrix[1], {})[matrix[2]] = shape
     if not pairs:
@@ -61,6 +73,21 @@ def _layers(file: Path) -> dict[str, Size]:
         if len(pair["A"]) > 2:
             raise ValueError(f"{layer} is a convolution, which the engine would leave out")
     return {layer: (pair["B"][0], pair["A"][1]) for layer, pair in pairs.items()}
+
+
+def _check_expert(layers: Collection[str], expert: Expert | None) -> None:
+    """Raises unless the layers go to the expert that they are for. The engine reads only their prefixes."""
+    prefixes = {layer.removeprefix(PEFT_PREFIX).partition(".")[0] for layer in layers}
+    if "transformer_2" in prefixes:
+        return
+    if expert is None:
+        raise no_expert()
+    own = "transformer" if expert == "high" else "transformer_2"
+    if prefixes - {own}:
+        raise ValueError(
+            f"it is for the expert for {expert} noise, which the engine's own loader can tell only if its layers' "
+            f"names begin with '{own}.'"
+        )
 
 
 def _check_one_strength(config: Config, layers: Collection[str]) -> None:

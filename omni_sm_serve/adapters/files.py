@@ -3,21 +3,20 @@
 import contextlib
 import hashlib
 import json
+import math
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
+
+from omni_sm_serve.adapters.experts import Expert, expert_in_pair, expert_of_file, expert_of_folder
 
 CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")  # in the engine's order
 _STANDARD_WEIGHTS = (*PEFT_WEIGHTS, "pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin")
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-
-# Wan 2.2 has one denoiser for the steps with high noise, and a second for the rest.
-Expert = Literal["high", "low"]
+_CHUNK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,8 @@ class WeightsFile:
 class Tensor(NamedTuple):
     dtype: str
     shape: list[int]
+    # Where its bytes are in the file.
+    span: range
 
 
 class Header(NamedTuple):
@@ -47,7 +48,7 @@ def resolved(path: str) -> str:
     A cache keeps a file under its hash, so only the link's name and its neighbours say what it is.
     """
     link = Path(path)
-    if os.path.isfile(path) or _expert_for_noise(link.name):
+    if os.path.isfile(path) or expert_of_folder(link.name):
         return os.path.join(os.path.realpath(link.parent), link.name)
     return os.path.realpath(path)
 
@@ -67,7 +68,7 @@ def weights_files(path: Path, label: str | None = None) -> list[WeightsFile]:
         raise ValueError(f"there is no {PEFT_WEIGHTS[0]}, and no other safetensors file")
     if len(files) == 1:
         return [_only_file(files[0], label or path.name)]
-    high, low = ([file for file in files if _expert_in_pair(file.stem) == expert] for expert in ("high", "low"))
+    high, low = ([file for file in files if expert_in_pair(file.stem) == expert] for expert in ("high", "low"))
     if len(files) != 2 or not (high and low):
         raise ValueError(
             f"it holds several adapters ({', '.join(file.name for file in files[:4])}); keep one, or one with 'high' "
@@ -84,7 +85,7 @@ def _only_file(file: Path, folder_name: str | None) -> WeightsFile:
     target = file.resolve()
     expert, config = None, None
     for path, folder in ((file, folder_name), (target, _own_folder(target))):
-        expert = expert or _expert_in_name(path.stem) or _expert_for_noise(folder or "")
+        expert = expert or expert_of_file(path.stem) or expert_of_folder(folder or "")
         if folder is not None:
             config = config or _config_in(path.parent)
     if config is None and (file.name in PEFT_WEIGHTS or target.name in PEFT_WEIGHTS):
@@ -98,36 +99,6 @@ def _own_folder(file: Path) -> str | None:
 
 def _config_in(folder: Path) -> Path | None:
     return folder / CONFIG if (folder / CONFIG).is_file() else None
-
-
-def _words(name: str) -> str:
-    return " ".join(_WORD.findall(name)).lower()
-
-
-def _expert(pattern: str, text: str) -> Expert | None:
-    """Returns the expert that the pattern's last match names."""
-    found = re.findall(pattern, text)
-    if not found:
-        return None
-    return "high" if found[-1].lower() == "high" else "low"
-
-
-def _expert_for_noise(name: str) -> Expert | None:
-    return _expert(r"\b(high|low) ?noise\b", _words(name))
-
-
-def _expert_in_name(name: str) -> Expert | None:
-    """Returns the expert that a name such as `ink_low_noise`, `ink-low-v2` or `ink_LOW_fp16` states.
-
-    `low_poly` and `LOW_POLY` state none.
-    """
-    at_the_end = _expert(r"\b(high|low)(?: v)?$", _words(name))
-    in_capitals = _expert(r"(?<=[^A-Za-z])(HIGH|LOW)(?![A-Za-z])", name)
-    return _expert_for_noise(name) or at_the_end or in_capitals
-
-
-def _expert_in_pair(name: str) -> Expert | None:
-    return _expert_in_name(name) or _expert(r"\b(high|low)\b", _words(name))
 
 
 def used_files(path: str) -> list[Path]:
@@ -171,10 +142,27 @@ def read_header(file: Path) -> Header:
         try:
             header: dict[str, Any] = json.loads(stream.read(length) if length <= min(size, _MAX_HEADER_BYTES) else b"")
             metadata = dict(header.pop("__metadata__", None) or {})
-            tensors = {key: Tensor(entry["dtype"], list(map(int, entry["shape"]))) for key, entry in header.items()}
-            end = 8 + length + max((entry["data_offsets"][1] for entry in header.values()), default=0)
+            tensors = {key: _tensor(entry, 8 + length) for key, entry in header.items()}
+            end = max((tensor.span.stop for tensor in tensors.values()), default=8 + length)
         except (ValueError, LookupError, TypeError, AttributeError):
             raise ValueError(f"{file.name} is not a safetensors file (is it a Git LFS pointer?)") from None
     if end != size:
         raise ValueError(f"{file.name} has {size:,} bytes where its header says {end:,}; copy it again")
     return Header(tensors, metadata)
+
+
+def _tensor(entry: dict[str, Any], start: int) -> Tensor:
+    first, last = entry["data_offsets"]
+    return Tensor(entry["dtype"], list(map(int, entry["shape"])), range(start + first, start + last))
+
+
+def is_zero(file: Path, tensor: Tensor) -> bool:
+    """Returns whether a tensor of floating-point numbers is all zero, whatever their signs."""
+    width = max(1, len(tensor.span) // max(1, math.prod(tensor.shape)))
+    with file.open("rb") as stream:
+        for start in tensor.span[::_CHUNK_BYTES]:
+            stream.seek(start)
+            data = stream.read(min(_CHUNK_BYTES, tensor.span.stop - start))
+            if data.count(0) + data[width - 1 :: width].count(0x80) < len(data):
+                return False
+    return True

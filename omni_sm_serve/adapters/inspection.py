@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from omni_sm_serve.adapters.deltas import read_deltas
+from omni_sm_serve.adapters.deltas import Delta, read_deltas
 from omni_sm_serve.adapters.fallback_checks import check_for_engine
-from omni_sm_serve.adapters.files import cache_id, read_header, resolved, weights_files
+from omni_sm_serve.adapters.files import WeightsFile, cache_id, is_zero, read_header, resolved, weights_files
 from omni_sm_serve.adapters.layers import ModelLayers
-from omni_sm_serve.adapters.strength import file_strengths
+from omni_sm_serve.adapters.strength import Strengths
 from omni_sm_serve.errors import BadRequestError, ConflictError, quoted
 from omni_sm_serve.plugin_api import LoraWay
 
@@ -92,15 +92,16 @@ def inspect_adapter(name: str, path: str, model: ModelLayers, origin: str | None
 
 def _check_for_plugin(path: Path, model: ModelLayers) -> tuple[int, set[str]]:
     """Returns the highest rank, and the layers."""
-    ranks, layers = [0], set()
-    for file in weights_files(path):
-        if file.is_pickle:  # only torch can read it
-            file_strengths(file.config, {})
-            continue
-        header = read_header(file.path)
-        shapes = {key: tensor.shape for key, tensor in header.tensors.items()}
-        deltas = read_deltas(shapes, file_strengths(file.config, header.metadata))
-        model.check_deltas(deltas, file.expert)
-        ranks += [shapes[delta.down][0] for delta in deltas if delta.down]
-        layers |= {delta.layer for delta in deltas}
-    return max(ranks), layers
+    deltas = [delta for file in weights_files(path) for delta in _checked_deltas(file, model)]
+    return max((delta.rank for delta in deltas), default=0), {delta.layer for delta in deltas}
+
+
+def _checked_deltas(file: WeightsFile, model: ModelLayers) -> list[Delta]:
+    if file.is_pickle:  # only torch can read it
+        Strengths(file.config, {})
+        return []
+    tensors, metadata = read_header(file.path)
+    shapes = {key: tensor.shape for key, tensor in tensors.items()}
+    deltas = read_deltas(shapes, Strengths(file.config, metadata, shapes))
+    model.check_deltas(deltas, file.expert, lambda key: is_zero(file.path, tensors[key]))
+    return deltas

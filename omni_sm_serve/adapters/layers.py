@@ -2,13 +2,15 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from omni_sm_serve.adapters.deltas import Delta
-from omni_sm_serve.adapters.files import CONFIG, Expert, Tensor, read_header
+from omni_sm_serve.adapters.experts import Expert
+from omni_sm_serve.adapters.files import CONFIG, Tensor, read_header
 from omni_sm_serve.adapters.names import Names, no_place
 from omni_sm_serve.adapters.strength import PEFT_PREFIX
 
@@ -16,7 +18,7 @@ _BLOCK = re.compile(r"(?:^|\.)(\w+\.\d+)\.")
 _DENOISERS = ("transformer", "unet", "dit")
 # An unknown layer with one of these prefixes is an error. Any other may have the engine's own name for it, which the
 # checkpoint does not show.
-_OTHER_TOOLS = ("lora_unet_", "lora_transformer_", "diffusion_model.")
+_OTHER_TOOLS = ("lora_unet_", "lora_transformer_", "lycoris_", "diffusion_model.")
 
 # A layer's outputs and inputs.
 Size = tuple[int, int]
@@ -31,6 +33,8 @@ class ModelLayers:
     sizes: dict[str, Size] = field(default_factory=dict)
     # The shape of every parameter, by its name with the component in front.
     shapes: dict[str, list[int]] = field(default_factory=dict)
+    # The expert of a file that names none, where its place in a list of two says so.
+    unnamed_expert: Expert | None = None
 
     @classmethod
     def read(cls, model: str | None) -> Self:
@@ -49,7 +53,7 @@ class ModelLayers:
         return layers
 
     def _note(self, component: str, tensors: dict[str, Tensor], *, is_denoiser: bool) -> None:
-        for key, (dtype, shape) in tensors.items():
+        for key, (dtype, shape, _) in tensors.items():
             self.blocks.update(_BLOCK.findall(key)[:1])
             # Packed 4-bit weights are integers or one long column, and do not show their layer's size.
             if dtype not in ("F32", "F16", "BF16", "F8_E4M3") or shape[1:] == [1]:
@@ -63,13 +67,18 @@ class ModelLayers:
     def _names(self) -> Names:
         return Names(self.shapes)
 
-    def check_deltas(self, deltas: list[Delta], expert: Expert | None) -> None:
+    @property
+    def has_experts(self) -> bool:
+        return self._names.has_experts
+
+    def check_deltas(self, deltas: list[Delta], expert: Expert | None, is_zero: Callable[[str], bool]) -> None:
         """Raises for a delta that certainly does not fit the model. The plugin makes the final check."""
         if not self._names.denoisers:
             return
-        denoiser = self._names.denoiser_for(expert, deltas)
-        for delta in deltas:
-            if self._names.portions(delta, denoiser):
+        denoiser = self._names.denoiser_for(expert or self.unnamed_expert, deltas)
+        unplaced = [delta for delta in deltas if not self._names.portions(delta, denoiser)]
+        for delta in unplaced:
+            if len(unplaced) < len(deltas) and self._names.is_harmless(delta, denoiser, is_zero):
                 continue
             if delta.layer.startswith(_OTHER_TOOLS):
                 raise no_place(delta)

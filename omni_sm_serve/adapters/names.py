@@ -1,16 +1,18 @@
 """Maps a delta to the model's parameters. Dots and underscores count alike, as kohya's names have no dots."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from omni_sm_serve.adapters.deltas import Delta, Shapes, size_of
-from omni_sm_serve.adapters.files import Expert
+from omni_sm_serve.adapters.experts import Expert, no_expert
 from omni_sm_serve.models import families
 
 DENOISERS = ("transformer", "transformer_2", "unet")
 
-_WRAPPERS = re.compile(r"(base_model_model_|(model_)?diffusion_model_|lora_unet_|lora_(?=transformer_)|_orig_mod_)*")
+_WRAPPERS = re.compile(
+    r"(base_model_model_|(model_)?diffusion_model_|lora_unet_|lora_(?=transformer_)|lycoris_|_orig_mod_)*"
+)
 _DENOISER_PREFIX = re.compile(r"^(transformer|unet)_(_orig_mod_)?")
 _BLOCK_NUMBER = re.compile(r"(?<=blocks_)\d+(?!.*blocks_\d)")
 # The components that a prefix can mean, in order. FLUX's T5 is the second encoder, and the third to kohya.
@@ -31,6 +33,7 @@ _ORIGINAL = [
     for family in families()
     for table in family.original_layer_names
 ]
+_OPTIONAL = [{_flat(name): [usual] for name, usual in family.optional_layers.items()} for family in families()]
 
 
 @dataclass(frozen=True)
@@ -64,27 +67,39 @@ class Names:
     def denoiser_for(self, expert: Expert | None, deltas: list[Delta]) -> str:
         """Returns the denoiser that a file means by `transformer` or by no prefix.
 
-        A file that names `transformer_2` itself covers both experts, so `expert` does not apply to it.
+        A file that names `transformer_2` itself covers both experts, so `expert` does not apply to it. Raises if
+        the file could be for either expert.
         """
         if any("transformer_2." in delta.layer for delta in deltas):
             return "transformer"
         if self.has_experts and expert:
             return "transformer" if expert == "high" else "transformer_2"
+        if self.has_experts and not all(_is_for_text_encoder(delta) for delta in deltas):
+            raise no_expert()
         return self.denoisers[0]
 
     def portions(self, delta: Delta, denoiser: str) -> list[Portion]:
         """Returns where the delta's rows go, or [] if the model has no such layer. Raises if the size differs."""
-        name = _WRAPPERS.sub("", _flat(delta.layer), count=1)
-        name = next((name.removeprefix(prefix) for prefix in self._prefixes if name.startswith(prefix)), name)
+        name = self._unwrapped(delta)
         for layer in _native_candidates(name, denoiser):
             if parameter := self._parameter(layer, delta):
                 return self._split(delta, [parameter])
-        for layers in _original_candidates(name, denoiser):
+        for layers in _look_up(_ORIGINAL, name, denoiser):
             parameters = [self._parameter(layer, delta) for layer in layers]
             if all(parameters):
                 swapped = name.endswith("adaLN_modulation_1") and self._is_shift_and_scale(layers[0])
                 return [replace(portion, halves_swapped=swapped) for portion in self._split(delta, parameters)]
         return []
+
+    def is_harmless(self, delta: Delta, denoiser: str, is_zero: Callable[[str], bool]) -> bool:
+        """Returns whether a delta that has no place can be left out: its layer is optional, or it changes nothing."""
+        if any(f"{usual}.weight" in self._sizes for (usual,) in _look_up(_OPTIONAL, self._unwrapped(delta), denoiser)):
+            return True
+        return not delta.magnitudes and any(map(is_zero, delta.factor_keys))
+
+    def _unwrapped(self, delta: Delta) -> str:
+        name = _WRAPPERS.sub("", _flat(delta.layer), count=1)
+        return next((name.removeprefix(prefix) for prefix in self._prefixes if name.startswith(prefix)), name)
 
     def _is_shift_and_scale(self, layer: str) -> bool:
         """Returns whether a modulation has only a shift and a scale. Those with gates as well keep their order."""
@@ -112,6 +127,10 @@ class Names:
         return portions
 
 
+def _is_for_text_encoder(delta: Delta) -> bool:
+    return _WRAPPERS.sub("", _flat(delta.layer), count=1).startswith(("text_encoder", "lora_te"))
+
+
 def _native_candidates(name: str, denoiser: str) -> Iterator[str]:
     """Yields the layers that the name could mean in the model's own naming, the likeliest first."""
     for prefix, components in _TEXT_ENCODERS.items():
@@ -120,12 +139,12 @@ def _native_candidates(name: str, denoiser: str) -> Iterator[str]:
     yield from (f"{denoiser}_{name}", f"{denoiser}_{_DENOISER_PREFIX.sub('', name)}", name)
 
 
-def _original_candidates(name: str, denoiser: str) -> Iterator[list[str]]:
-    """Yields, for each original naming that has the name, the layers whose rows it stacks."""
+def _look_up(tables: list[dict[str, list[str]]], name: str, denoiser: str) -> Iterator[list[str]]:
+    """Yields, for each of the families' tables that has the name, the denoiser's layers that it lists."""
     inner = _DENOISER_PREFIX.sub("", name)
     number = _BLOCK_NUMBER.search(inner)
     template = _BLOCK_NUMBER.sub("#", inner)
-    for table in _ORIGINAL:
+    for table in tables:
         # In SDXL, a layer outside the inner blocks has only the number that is part of its name.
         if parts := table.get(template) or table.get(inner):
             yield [f"{denoiser}.{part.replace('#', number[0] if number else '')}" for part in parts]

@@ -99,6 +99,10 @@ class Family:
     # The names that layers had before diffusers renamed them, which kohya, musubi, ComfyUI and LightX2V use.
     # diffusers' own converters drop what they do not know. Names that diffusers kept need no entry.
     original_layer_names: tuple[LayerNames, ...] = ()
+    # Layers that only some checkpoints have, and that an adapter works without, each with a layer that all have.
+    optional_layers: LayerNames = field(default_factory=dict)
+    # What people call the model in the names of its adapters. A `high` or `low` beside one of these names an expert.
+    file_name_tags: tuple[str, ...] = ()
     # Layers that the engine renames, so that its own LoRA loader would leave them out in silence: a regular
     # expression that identifies an adapter for this family, and each diffusers name with the engine's.
     renamed_layers: Mapping[str, Mapping[str, str]] = field(default_factory=dict)

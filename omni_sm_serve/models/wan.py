@@ -31,6 +31,13 @@ LAYERS = {
         {"0": "norm1", "1": "ff.net.0.proj", "3": "ff.net.2", "4": "norm2"},
     ),
 }
+# Only Wan 2.1's I2V reads an image encoder, through these. LightX2V's low-noise adapter for 2.2 still has them.
+_IMAGE_ENCODER_LAYERS = {
+    name: "blocks.0.attn2.to_k"
+    for original, own in LAYERS.items()
+    if original.startswith("img_emb.") or original.endswith("_img")
+    for name in (original, own)
+}
 
 
 _VIDEO = Traits(
@@ -80,6 +87,8 @@ FAMILY = Family(
     },
     read_pipeline=_read_pipeline,
     original_layer_names=(LAYERS,),
+    optional_layers=_IMAGE_ENCODER_LAYERS,
+    file_name_tags=("wan", "t2v", "i2v", "14b", "lightx2v", "lightning"),
     # Helios has the same blocks.
     renamed_layers={
         r"\.ffn\.net\.0\.proj$": {"ffn.net.0": "ffn.net_0", "ffn.net.2": "ffn.net_2", "to_out.0": "to_out"}

@@ -10,7 +10,7 @@ import diffusers
 import torch
 import transformers
 from diffusers.pipelines.stable_audio import StableAudioProjectionModel
-from safetensors.torch import save_file
+from safetensors.torch import load, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 CHARS = string.ascii_lowercase + string.digits
@@ -207,6 +207,9 @@ def video_pair(out: Path) -> None:
     index = json.loads((out / "model_index.json").read_text())
     index |= {"transformer_2": index["transformer"], "boundary_ratio": 0.875}
     (out / "model_index.json").write_text(json.dumps(index))
+    film = out / "adapters/film/adapter_model.safetensors"
+    high = load(film.read_bytes())
+    save_file(high | {key.replace(".transformer.", ".transformer_2."): -value for key, value in high.items()}, film)
 
 
 def image_to_video(out: Path) -> None:

@@ -43,6 +43,13 @@ def test_is_under_every_request_at_its_scale(models, worker, adapter, merged, op
     assert_same_render(served.render(), alone, both)
 
 
+@pytest.mark.parametrize("case", ["kohya-dora-inputs", pytest.param("kohya", marks=pytest.mark.tier("ci"))])
+def test_dora_on_top_is_measured_against_the_checkpoint(models, adapter, merged, case):
+    served = distilled(models / "image", adapter("image", case), scale=0.6)
+    served.use((adapter("image", "peft-dora"), 0.8))
+    assert_same_weights(served, merged("image", (case, 0.6), ("peft-dora", 0.8)))
+
+
 @pytest.mark.tier("ci")
 @pytest.mark.parametrize("names", [(HIGH, LOW), (LOW, HIGH), ("b.safetensors", "a.safetensors"), ("",)])
 def test_each_expert_gets_its_file_once(models, adapter, merged, tmp_path, names):

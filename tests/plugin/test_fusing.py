@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 from omni_sm_serve.adapters.files import cache_id
 from omni_sm_serve.plugin_api import PROBE_ADAPTER
 from omni_sm_serve.plugins.lora import arithmetic, memory
-from omni_sm_serve.plugins.lora.reader import Term
+from omni_sm_serve.plugins.lora.terms import Matrix, Term
 from tests.support.worker import Worker, differing
 
-MIXED = ["kohya-clip", "peft-all-linear", "peft-conv", "peft-lora-bias", "peft-qkv", "comfy"]
+MIXED = ["kohya-clip", "peft-all-linear", "peft-conv", "peft-lora-bias", "peft-qkv", "comfy", "peft-dora", "kohya-lokr"]
 
 
 @pytest.mark.parametrize("room", [True, False])
@@ -50,10 +50,10 @@ def test_rounding_keeps_a_small_change(dtype, size):
     change = up.float() @ down.float()
     strength = float(size * original.float().norm() / change.norm())
     weights = torch.empty_like(original)
-    arithmetic.add_with_torch(weights, original, [Term("", up, down, strength)], 1)
+    arithmetic.add_with_torch(weights, original, [Term("", Matrix(up, down), strength)], 1)
     kept = ((weights.float() - original.float()) * change).sum() / (strength * change.square().sum())
     assert kept == pytest.approx(1, abs=0.02)
-    arithmetic.add_with_torch(weights, original, [Term("", up, down, 0.0)], 1)
+    arithmetic.add_with_torch(weights, original, [Term("", Matrix(up, down), 0.0)], 1)
     assert weights.equal(original)
 
 
@@ -68,16 +68,33 @@ def test_small_scale_reaches_a_bfloat16_model(models, zoo, adapter):
     assert (moved[nearest == 0] * change[nearest == 0]).sum() > 0.7 * scale * change[nearest == 0].square().sum()
 
 
+@pytest.mark.parametrize("case", ["peft-dora", "kohya-lokr", "kohya-loha-dora"])
+def test_other_methods_in_a_bfloat16_model(worker, zoo, adapter, case):
+    video, name = worker("video", dtype=torch.bfloat16), "transformer.blocks.0.attn2.to_q.weight"
+    video.use()
+    base, change = video.weights()[name].float(), load_file(zoo / f"video/changes/{case}.safetensors")[name]
+    video.use((adapter("video", case), 1))
+    assert (video.weights()[name].float() - base - change).norm() < 0.02 * change.norm()
+
+
+def test_lokr_is_kept_as_its_factors(worker, adapter):
+    file = adapter("image", "kohya-lokr")
+    assert worker("image").fault_of(file) is None
+    terms = worker("image").manager._cache[cache_id(str(file))].terms
+    held = {tensor.data_ptr(): tensor.nbytes for _, term in terms for tensor in term.product.tensors}
+    assert 0 < sum(held.values()) < file.stat().st_size
+
+
 KERNEL = """
 import torch
 from omni_sm_serve.plugins.lora import arithmetic, kernel
-from omni_sm_serve.plugins.lora.reader import Term
+from omni_sm_serve.plugins.lora.terms import Matrix, Term
 torch.manual_seed(0)
 original = torch.randn(80, 144).half()
 up, down = torch.randint(-9, 9, (40, 80)).float(), torch.randint(-9, 9, (40, 144)).float()  # their sums are exact
 ours, reference = original.clone(), original.clone()
 kernel.add_with_triton(ours, ours, up, down, 2**-17, 12345)
-arithmetic.add_with_torch(reference, original, [Term("", up.T, down, 2**-17)], 12345)
+arithmetic.add_with_torch(reference, original, [Term("", Matrix(up.T, down), 2**-17)], 12345)
 assert ours.equal(reference) and (ours != original).float().mean() > 0.5
 """
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from omni_sm_serve.engine.process import free_port
+from omni_sm_serve.plugins.lora import arithmetic
 from tests.support import zoo as makers
 from tests.support.worker import Worker, assert_equals_merged, differing
 
@@ -18,27 +19,39 @@ EVERYWHERE = """
     peft-rslora peft-fp16 peft-bf16 peft-patterns peft-ranks peft-pickled diffusers-usual diffusers-no-metadata
     diffusers-all-linear diffusers-patterns diffusers-bare kohya comfy comfy-ab onetrainer ai-toolkit
 """.split()  # noqa: SIM905
+METHODS = ["peft-dora", "kohya-lokr", "kohya-dora", "kohya-dora-inputs", "kohya-loha-dora"]
+CONVOLUTIONS = ["peft-conv", "peft-conv-dora", "peft-conv-lokr", "peft-tucker-lokr", "peft-tucker-loha"]
+ON_KLEIN = """
+    peft-lokr peft-lokr-whole peft-loha diffusers-dora ai-toolkit-lokr ai-toolkit-dora kohya-loha simpletuner-lokr
+    simpletuner-lokr-dora
+""".split()  # noqa: SIM905
 WITH_CLIP = ["diffusers-clip", "peft-renamed-clip", "kohya-clip"]
 CASES = {
-    "image": [*EVERYWHERE, *WITH_CLIP, "peft-lora-bias", "peft-conv"],
-    "edit": [*EVERYWHERE, *WITH_CLIP, "peft-lora-bias"],
-    "klein": EVERYWHERE,
-    "video": [*EVERYWHERE, "peft-lora-bias", "diffsynth", "lightx2v-bias", "lightx2v-norms"],
-    "video-pair": ["peft-high-only", "pair", "Ink_LOW_v2"],
+    "image": [*EVERYWHERE, *METHODS, *WITH_CLIP, *CONVOLUTIONS, "peft-lora-bias", "header-alpha", "header-prefix"],
+    "edit": [*EVERYWHERE, *METHODS, *WITH_CLIP, "peft-lora-bias"],
+    "klein": [*EVERYWHERE, *METHODS, *ON_KLEIN],
+    "video": [
+        *EVERYWHERE,
+        *METHODS,
+        "peft-lora-bias",
+        "diffsynth",
+        "lightx2v-bias",
+        "lightx2v-norms",
+        "lightx2v-image",
+    ],
+    "video-pair": ["peft-high-noise", "pair", "wan22_low_drift"],
 }
 STACKS = {
     "image": [("peft-conv", 0.7), ("kohya-clip", -0.5), ("diffusers-clip", 1), ("peft-lora-bias", 0.3)],
     "edit": list(zip([*EVERYWHERE[-7:], "peft-all-linear"], (0.3, -0.2, 0, 0.4, 0.1, 0.5, 0.2, 0.6), strict=True)),
     "klein": [("kohya", 0.7), ("peft-patterns", 1), ("kohya", 0.1)],
     "video": [("lightx2v-norms", 0.5), ("lightx2v-bias", 1), ("peft-rslora", 0.8)],
-    "video-pair": [("pair", 0.7), ("peft-high-only", 1), ("Ink_LOW_v2", 0.5)],
+    "video-pair": [("pair", 0.7), ("peft-high-noise", 1), ("wan22_low_drift", 0.5)],
 }
 
 
 def test_the_cases_are_all_that_the_zoo_holds(zoo):
-    written = {
-        folder.name: {file.stem for file in folder.glob("changes/*")} - {"peft-dora"} for folder in zoo.iterdir()
-    }
+    written = {folder.name: {file.stem for file in folder.glob("changes/*")} for folder in zoo.iterdir()}
     assert written == {model: set(cases) for model, cases in CASES.items()}
 
 
@@ -47,7 +60,8 @@ def file_cases():
     for model, cases in CASES.items():
         for case in cases:
             is_core = model == "image" or case not in CASES["image"] or case == "kohya"
-            yield pytest.param(model, case, marks=pytest.mark.tier("default" if is_core else "ci"))
+            tier = "default" if is_core else "full" if case in METHODS and model != "klein" else "ci"
+            yield pytest.param(model, case, marks=pytest.mark.tier(tier))
 
 
 @pytest.mark.parametrize(("model", "case"), list(file_cases()))
@@ -63,6 +77,25 @@ def test_stack(worker, adapter, merged, model):
     assert_equals_merged(worker(model), merged(model, *STACKS[model]), *members)
 
 
+def test_stack_of_all_methods_is_the_sum_of_their_changes(worker, adapter, merged, monkeypatch):
+    """Another adapter is in the weights as the DoRAs are first used, and each layer is written in several chunks."""
+    monkeypatch.setattr(arithmetic, "_CHUNK_ELEMENTS", 200)
+    cases = ["kohya", "kohya-dora", "kohya-dora", "kohya-dora-inputs", "peft-dora", "kohya-lokr", "kohya-loha"]
+    scaled = list(zip(cases, (0.3, 0.7, 0.2, -0.5, 1.5, 1, 0.4), strict=True))
+    klein = worker("klein")
+    klein.use()
+    base = klein.weights()
+    for adapter_id in klein.manager.list_adapters():
+        klein.manager.remove_adapter(adapter_id)
+    klein.use((adapter("klein", "peft-all-linear"), 1))
+    klein.use(*(members := [(adapter("klein", case), scale) for case, scale in scaled]))
+    first = klein.weights()
+    assert_equals_merged(klein, merged("klein", *scaled), *members)
+    assert differing(first, klein.weights()) == []
+    klein.use((adapter("klein", "peft-dora"), 0))
+    assert differing(base, klein.weights()) == []
+
+
 @pytest.mark.parametrize(
     ("model", "scaled"),
     [
@@ -72,7 +105,7 @@ def test_stack(worker, adapter, merged, model):
         ("klein", [("diffusers-bare", 0.8)]),
         ("video", [("kohya", 0.8), ("diffsynth", 0.4)]),
         ("video-pair", [("pair", 0.8)]),
-        ("video-pair", [("peft-high-only", 1)]),
+        ("video-pair", [("peft-high-noise", 1)]),
     ],
 )
 def test_in_the_engines_layers(worker, adapter, merged, model, scaled):
@@ -112,10 +145,11 @@ def test_linear1_at_the_real_width(models, large_files):
 ONE_RANK = """
 import sys
 from tests.support.worker import Worker, assert_equals_merged
-rank, port, model, merged, *adapters = sys.argv[1:]
+rank, port, model, merged, distilled, *adapters = sys.argv[1:]
 options = {"rank": int(rank), "ranks": 2, "port": int(port)}
 scaled = [(path, 0.5) for path in adapters]
-worker, merged = Worker(model, **options), Worker(merged, **options)
+worker = Worker(model, lora_backend="distill", lora_path=[distilled], lora_scale=0.5, **options)
+merged = Worker(merged, **options)
 attention = worker.pipeline.transformer.blocks[0].attn1
 assert (worker.way, len(attention.to_qkv.weight), attention.to_out.weight.shape[1]) == ("fused", 48, 16)
 assert_equals_merged(worker, merged, *scaled)
@@ -124,8 +158,8 @@ assert_equals_merged(worker, merged, *scaled)
 
 @pytest.mark.tier("ci")
 def test_tensor_parallelism(models, zoo, adapter, tmp_path):
-    """Wan has layers cut by rows and by columns, and cuts its norms itself."""
-    cases = ["lightx2v-norms", "peft-all-linear"]
+    """Wan has layers cut by rows and by columns, and cuts its norms itself. The first case is the distilled one."""
+    cases = ["kohya-loha-dora", "lightx2v-norms", "peft-all-linear", "peft-dora", "kohya-dora-inputs", "kohya-lokr"]
     makers.merge(models / "video", tmp_path, [(zoo / f"video/changes/{case}.safetensors", 0.5) for case in cases])
     arguments = [str(free_port()), models / "video", tmp_path, *(adapter("video", case) for case in cases)]
     ranks = [subprocess.Popen([sys.executable, "-c", ONE_RANK, rank, *arguments]) for rank in "01"]

@@ -11,7 +11,7 @@ from vllm_omni.diffusion.lora.manager import DiffusionLoRAManager
 from vllm_omni.diffusion.models.sd3.pipeline_sd3 import StableDiffusion3Pipeline
 from vllm_omni.diffusion.models.sd3.sd3_transformer import SD3Transformer2DModel
 
-from omni_sm_serve.plugins.lora import memory
+from omni_sm_serve.plugins.lora import dora, memory
 from tests.support.worker import Worker, differing, request_for
 
 QKV = "lora_unet_joint_blocks_1_x_block_attn_qkv"
@@ -33,8 +33,10 @@ FAULTS = {
     f"{DOWN} has values that are not finite": lambda old: {DOWN: old[DOWN].index_fill(1, torch.tensor(0), torch.inf)},
     f"{QKV}.alpha has values that are not finite": lambda _: {f"{QKV}.alpha": torch.tensor(torch.inf)},
     f"{UP} is of type torch.int8": lambda old: {UP: old[UP].to(torch.int8)},
-    f"DoRA (it has the tensor {QKV}.dora_scale)": lambda _: {f"{QKV}.dora_scale": torch.ones(96, 1)},
-    f"LyCORIS adapter (it has the tensor {QKV}.lokr_w1)": lambda _: {f"{QKV}.lokr_w1": torch.ones(2, 2)},
+    f"{QKV}.dora_scale has the shape [32, 1]": lambda _: {f"{QKV}.dora_scale": torch.ones(32, 1)},
+    f"{QKV}.dora_scale has values that are not": lambda _: {f"{QKV}.dora_scale": torch.full((96, 1), torch.nan)},
+    f"OFT (it has the tensor {QKV}.oft_blocks)": lambda _: {f"{QKV}.oft_blocks": torch.ones(2, 2)},
+    "no place for the tensor blocks.0.cross_attn.k_img": with_layer("blocks.0.cross_attn.k_img"),
     "has no effect": lambda old: {key: value * 0 for key, value in old.items() if "lora_up" in key},
 }
 
@@ -53,9 +55,42 @@ def test_one_bad_tensor_refuses_the_adapter_and_its_stack(worker, adapter, tmp_p
     assert differing(base, image.weights()) == []
 
 
-@pytest.mark.parametrize("model", ["image", "edit", "klein", "video"])
-def test_dora_is_refused_by_name(worker, adapter, model):
-    assert "DoRA" in worker(model).fault_of(adapter(model, "peft-dora"))
+@pytest.mark.parametrize(
+    ("case", "method"), [("peft-dora", "DoRA"), ("kohya-lokr", "LoKr"), ("peft-tucker-loha", "LoHa")]
+)
+def test_other_methods_are_refused_by_name_in_the_engines_layers(worker, adapter, case, method):
+    offloaded = worker("image", enable_cpu_offload=True)
+    base = offloaded.render()
+    assert f"is part of a {method}" in offloaded.fault_of(adapter("image", case))
+    with pytest.raises(ValueError, match=method):
+        offloaded.use((adapter("image", "kohya"), 1), (adapter("image", case), 1))
+    assert offloaded.render().equal(base)
+
+
+def test_dora_is_refused_where_the_workers_hold_a_part_of_its_layer(worker, adapter, monkeypatch):
+    monkeypatch.setattr(dora, "_sum_over_workers", lambda values: values.div_(2))
+    worker("image").use()
+    with pytest.raises(ValueError, match="needs all of its layer"):
+        worker("image").use((adapter("image", "peft-dora"), 1))
+
+
+def test_harmless_surplus_is_named(worker, adapter, tmp_path, printed):
+    file = shutil.copy(adapter("video", "lightx2v-image"), tmp_path)
+    assert worker("video").fault_of(file) is None
+    (line,) = (line for line in printed().splitlines() if "left out" in line)
+    assert all(name in line for name in ("blocks.N.cross_attn.k_img", "v_img", "norm_k_img", "img_emb.proj.4"))
+    assert "no place" in worker("image").fault_of(file)
+    save_file({key: value for key, value in load_file(file).items() if "img" in key}, only := tmp_path / "only")
+    assert "no place" in worker("video").fault_of(only)
+
+
+def test_surplus_that_changes_nothing_is_left_out(worker, adapter, tmp_path, printed):
+    image, good = worker("image"), adapter("image", "kohya")
+    zero = {"lora_unet_more.lora_up.weight": -torch.zeros(8, 2), "lora_unet_more.lora_down.weight": torch.ones(2, 8)}
+    save_file(load_file(good / "kohya.safetensors") | zero, file := tmp_path / "more.safetensors")
+    image.check_as_gateway(file)
+    assert image.render((file, 1)).equal(image.render((good, 1)))
+    assert "lora_unet_more" in printed()
 
 
 def test_pair_needs_two_experts(worker, adapter):
@@ -95,11 +130,14 @@ def test_placing_an_id_again_takes_the_files_as_they_are_then(worker, adapter, t
     assert placed.equal(image.pipeline.transformer.transformer_blocks[0].attn.to_out[0](torch.ones(1, 32))[0])
 
 
-def test_log_says_where_an_adapter_without_an_expert_goes(models, adapter, printed):
-    worker = Worker(models / "video-pair")
-    for case, said in [("pair", False), ("Ink_LOW_v2", False), ("peft-high-only", True)]:
-        assert worker.fault_of(adapter("video-pair", case)) is None
-        assert ("names no expert" in printed()) is said
+@pytest.mark.parametrize("name", ["drift", "low_poly"])
+def test_file_that_names_no_expert_is_refused_only_where_there_are_two(worker, adapter, tmp_path, printed, name):
+    named = shutil.copy(adapter("video-pair", "wan22_low_drift"), tmp_path)
+    file = shutil.copy(named, tmp_path / f"{name}.safetensors")
+    assert "put high_noise or low_noise in the name" in worker("video-pair").fault_of(file)
+    assert worker("video-pair").fault_of(named) is None
+    assert "goes to the expert for low noise" in printed()
+    assert worker("video").render((file, 1)).equal(worker("video").render((named, 1)))
 
 
 @pytest.mark.parametrize(("case", "key"), [("peft-conv", "pos_embed.proj"), ("kohya-clip", "lora_te1_")])

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from omni_sm_serve.plugin_api import PLACE_PATH
+from tests.support.adapters import write_safetensors
 from tests.support.media import distance, image_of, pixels
 from tests.support.servers import Client, error_of
 
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.newest
 
 IMAGES = "/v1/images/generations"
 BODY = {"prompt": "a red fox", "size": "64x64", "num_inference_steps": 2, "seed": 7}
-STACK = [{"name": "kohya", "scale": 0.7}, "diffusers-bare"]
+STACK = [{"name": "kohya", "scale": 0.7}, "diffusers-bare", {"name": "kohya-dora", "scale": 0.5}]
 
 # In a process of its own, which gives torch's memory back.
 PREPARE = """
@@ -26,7 +27,8 @@ from tests.support import zoo
 model, out = map(Path, sys.argv[1:])
 zoo.Maker("klein", model, out / "klein").all()
 changes = out / "klein/changes"
-zoo.merge(model, out / "merged", [(changes / "kohya.safetensors", 0.7), (changes / "diffusers-bare.safetensors", 1)])
+scales = {"kohya": 0.7, "diffusers-bare": 1, "kohya-dora": 0.5}
+zoo.merge(model, out / "merged", [(changes / f"{case}.safetensors", scale) for case, scale in scales.items()])
 zoo.merge(model, out / "model", [])
 """
 
@@ -38,7 +40,8 @@ def folder(models, tmp_path_factory):
     adapters = folder / "model/adapters"
     shutil.copytree(folder / "klein/adapters/kohya", adapters / "kohya")
     shutil.copy(folder / "klein/adapters/diffusers-bare.safetensors", adapters)
-    shutil.copy(folder / "klein/adapters/peft-dora/adapter_model.safetensors", adapters / "dora.safetensors")
+    shutil.copy(folder / "klein/adapters/kohya-dora.safetensors", adapters)
+    write_safetensors(adapters / "oft.safetensors", {"lora_unet_single_blocks_0_linear1.oft_blocks": [2, 2]})
     return folder
 
 
@@ -56,7 +59,7 @@ def clients(launch, folder):
         yield first, second
 
 
-def test_stack_equals_a_model_with_both_merged_in(clients):
+def test_stack_equals_a_model_with_its_members_merged_in(clients):
     client, merged = clients
     expected, base = (image_of(server.invoke(IMAGES, BODY)) for server in (merged, client))
     assert distance(expected, base) > 0.5
@@ -85,9 +88,9 @@ def test_new_adapter_is_registered_without_a_render(clients, folder):
 
 
 def test_broken_file_in_adapters_is_named_and_the_server_runs(clients):
-    assert "DoRA" in error_of(clients[0].invoke(IMAGES, BODY | {"lora": ["kohya", "dora"]}), 400)
+    assert "OFT" in error_of(clients[0].invoke(IMAGES, BODY | {"lora": ["kohya", "oft"]}), 400)
     lines = [json.loads(line) for line in clients[0].server.log.read_text().splitlines() if line.startswith('{"time"')]
-    assert [line["level"] for line in lines if "DoRA" in line["message"]] == ["WARNING"]
+    assert [line["level"] for line in lines if "OFT" in line["message"]] == ["WARNING"]
 
 
 def test_placing_is_closed_to_callers(clients):

@@ -103,6 +103,40 @@ def original_names(kind, transformer):
     return {name: parts for name, parts in names.items() if all(part in present for part in parts)}
 
 
+def pair(rows, columns, rank):
+    return torch.randn(rows, rank) * 0.4, torch.randn(rank, columns) * 0.4
+
+
+def lora_layer(rows, columns):
+    """Each *_layer returns one layer's tensors by the ends of their names, and their change."""
+    up, down = pair(rows, columns, RANK)
+    return {"lora_up.weight": up, "lora_down.weight": down, "alpha": torch.tensor(1.0)}, up @ down / RANK
+
+
+def toolkit_layer(rows, columns):
+    up, down = pair(rows, columns, RANK)
+    return {"lora_B.weight": up * 0.2, "lora_A.weight": down}, up * 0.2 @ down
+
+
+def loha_layer(rows, columns):
+    (a, b), (c, d) = pair(rows, columns, RANK), pair(rows, columns, RANK)
+    tensors = {"hada_w1_a": a, "hada_w1_b": b, "hada_w2_a": c, "hada_w2_b": d, "alpha": torch.tensor(2.0)}
+    return tensors, (a @ b) * (c @ d) * 2 / RANK
+
+
+def lokr_layer(rows, columns):
+    """Four blocks of rows, so that q, k and v end inside one."""
+    outer, (up, down) = torch.randn(4, 2), pair(rows // 4, columns // 2, 2)
+    tensors = {"lokr_w1": outer, "lokr_w2_a": up, "lokr_w2_b": down, "alpha": torch.tensor(0.5)}
+    return tensors, torch.kron(outer, up @ down) * 0.5 / 2
+
+
+def whole_lokr_layer(rows, columns):
+    """Its alpha is the huge rank with which people ask for whole factors, and which float16 cannot hold."""
+    outer, inner = torch.randn(4, 4) * 0.3, torch.randn(rows // 4, columns // 4) * 0.3
+    return {"lokr_w1": outer, "lokr_w2": inner, "alpha": torch.tensor(1e10).half()}, torch.kron(outer, inner)
+
+
 class Maker:
     """Writes OUT/adapters/CASE or CASE.safetensors, and OUT/changes/CASE.safetensors."""
 
@@ -123,14 +157,17 @@ class Maker:
         file = self.out / "changes" / f"{case}.safetensors"
         save_file({key: value.detach().float().contiguous().clone() for key, value in delta.items()}, file)
 
-    def trained(self, module, component, targets, dtype=torch.float32, **config):
+    def trained(self, module, component, targets, dtype=torch.float32, method=peft.LoraConfig, **config):
         """Returns a PEFT model with random adapter weights, their tensors as saved, and the delta."""
-        config = peft.LoraConfig(**{"r": RANK, "lora_alpha": RANK, "target_modules": targets} | config)
+        usual = {"lora_alpha": RANK} if method is peft.LoraConfig else {}
+        config = method(**{"r": RANK, "target_modules": targets} | usual | config)
         model = peft.get_peft_model(copy.deepcopy(module), config)
         with torch.no_grad():
             for name, parameter in model.named_parameters():
-                if ".lora_A." in name or ".lora_B." in name:
+                if re.search(r"\.(lora_[AB]\.|lokr_|hada_)", name):
                     parameter.copy_((torch.randn_like(parameter) * 0.2).to(dtype))
+                elif "magnitude" in name:
+                    parameter.mul_(0.5 + torch.rand_like(parameter))
         before, after = module.state_dict(), copy.deepcopy(model).merge_and_unload().state_dict()
         delta = {f"{component}.{key}": after[key] - old for key, old in before.items() if not after[key].equal(old)}
         model.to(dtype)
@@ -196,6 +233,61 @@ class Maker:
         save_file(tensors, path / f"{case}.safetensors")
         self.record(case, delta)
 
+    def by_layer(self, case, names, key_of, layer, dora=None, metadata=None):
+        """A file of `layer`'s tensors. `dora` is the name and the shape of the magnitudes, with -1 for their axis."""
+        path, tensors, delta = self.begin(case).with_suffix(".safetensors"), {}, {}
+        for name, parts in names.items():
+            weights = [self.transformer.get_submodule(part).weight.detach() for part in parts]
+            base = torch.cat(weights)
+            own, change = layer(*base.shape)
+            if dora:
+                axis = 1 if dora[1][0] == -1 else 0
+                magnitudes = base.norm(dim=axis, keepdim=True)
+                magnitudes *= 0.5 + torch.rand_like(magnitudes)
+                own[dora[0]] = magnitudes.reshape(dora[1])
+                change = torch.nn.functional.normalize(base + change, dim=axis) * magnitudes - base
+            tensors |= {f"{key_of(name)}.{end}": value for end, value in own.items()}
+            rows = change.split([len(weight) for weight in weights])
+            delta |= {f"transformer.{part}.weight": value for part, value in zip(parts, rows, strict=True)}
+        save_file(tensors, path, metadata)
+        self.record(case, delta)
+
+    def restated(self, case, source, metadata, strength):
+        """The tensors of `source`, whose strength is 1, under a header that states another."""
+        path = self.begin(case).with_suffix(".safetensors")
+        (file,) = path.with_name(source).glob("*.safetensors")
+        save_file(load_file(file), path, metadata)
+        change = load_file(self.out / "changes" / f"{source}.safetensors")
+        self.record(case, {key: value * strength for key, value in change.items()})
+
+    def methods(self, original, same):
+        """LoKr, LoHa and DoRA."""
+        usual, comfy = USUAL[self.kind], "diffusion_model.{}".format
+        self.peft("peft-dora", usual, use_dora=True, lora_alpha=2)
+        self.by_layer("kohya-lokr", original, kohya, lokr_layer, metadata={"ss_network_alpha": "0.5"})
+        self.by_layer("kohya-dora", original, kohya, lora_layer, ("dora_scale", (-1, 1)))
+        self.by_layer("kohya-dora-inputs", original, kohya, lora_layer, ("dora_scale", (1, -1)))
+        self.by_layer("kohya-loha-dora", original, kohya, loha_layer, ("dora_scale", (-1, 1)))
+        if self.kind == "image":
+            conv = ["to_q", "pos_embed.proj"]
+            self.peft("peft-conv-dora", conv, use_dora=True)
+            self.peft("peft-conv-lokr", conv, method=peft.LoKrConfig, r=2, alpha=8)
+            self.peft("peft-tucker-lokr", conv, method=peft.LoKrConfig, r=2, alpha=32, use_effective_conv2d=True)
+            self.peft("peft-tucker-loha", conv, method=peft.LoHaConfig, alpha=64, use_effective_conv2d=True)
+        if self.kind != "klein":
+            return
+        self.peft("peft-lokr", usual, method=peft.LoKrConfig, r=1, alpha=16, decompose_both=True)
+        self.peft("peft-lokr-whole", usual, method=peft.LoKrConfig, r=64, alpha=32, alpha_pattern={"to_k": 128})
+        self.peft("peft-loha", usual, method=peft.LoHaConfig, alpha=16)
+        self.diffusers("diffusers-dora", usual, use_dora=True, use_rslora=True)
+        self.by_layer("ai-toolkit-lokr", original, comfy, whole_lokr_layer)
+        self.by_layer("ai-toolkit-dora", original, comfy, toolkit_layer, ("magnitude", (-1,)))
+        self.by_layer("kohya-loha", original, kohya, loha_layer)
+        header = {"lycoris_config": json.dumps({"algo": "lokr", "linear_dim": 10000, "linear_alpha": 1, "factor": 4})}
+        flat = lambda name: "lycoris_" + name.replace(".", "_")  # noqa: E731
+        self.by_layer("simpletuner-lokr", same, flat, whole_lokr_layer, metadata=header)
+        self.by_layer("simpletuner-lokr-dora", same, flat, lokr_layer, ("dora_scale", (-1, 1)), header)
+
     def encoder(self):
         return getattr(transformers, self.index["text_encoder"][1]).from_pretrained(self.model_dir / "text_encoder")
 
@@ -232,7 +324,6 @@ class Maker:
         if kind != "klein":  # which has no biases
             self.peft("peft-lora-bias", easy, lora_bias=True)
         self.peft("peft-pickled", easy, pickled=True, lora_alpha=2)
-        self.peft("peft-dora", easy, use_dora=True)
         if kind == "image":
             self.peft("peft-conv", [*easy, "pos_embed.proj"])
         self.diffusers("diffusers-usual", usual, lora_alpha=8)
@@ -252,6 +343,11 @@ class Maker:
         self.foreign("comfy", original, comfy)
         self.foreign("onetrainer", same, lambda name: "lora_transformer_" + name.replace(".", "_"))
         self.foreign("comfy-ab", original, comfy, **a_b)
+        self.methods(original, same)
+        if kind == "image":
+            self.restated("header-alpha", "comfy-ab", {"alpha": "0.5"}, 0.5 / RANK)
+            header = {"lora_adapter_metadata": json.dumps({"transformer.r": RANK, "transformer.lora_alpha": 2})}
+            self.restated("header-prefix", "comfy-ab", header, 2 / RANK)
         if kind != "video":
             self.foreign("ai-toolkit", same, "transformer.{}".format, **a_b)
             return
@@ -265,9 +361,24 @@ class Maker:
             if re.search(r"attn1\.norm_[qk]", name)
         }
         self.foreign("lightx2v-norms", original, comfy, alpha=False, extra=biases | norms)
+        self.with_image_layers("lightx2v-image", "lightx2v-norms")
+
+    def with_image_layers(self, case, source):
+        """As LightX2V's low-noise file for Wan 2.2 I2V, it also adapts layers that only Wan 2.1 I2V has."""
+        self.restated(case, source, None, 1)
+        tensors, blocks = {}, [f"blocks.{index}.cross_attn" for index in range(len(self.transformer.blocks))]
+        for layer in ("img_emb.proj.1", "img_emb.proj.3", *(f"{at}.{side}_img" for at in blocks for side in "kv")):
+            up, down = pair(32, 32, RANK)
+            tensors |= {f"{layer}.lora_up.weight": up, f"{layer}.lora_down.weight": down}
+            tensors[f"{layer}.diff_b"] = torch.randn(32)
+        for layer in ("img_emb.proj.0", "img_emb.proj.4", *(f"{at}.norm_k_img" for at in blocks)):
+            tensors[f"{layer}.diff"] = torch.randn(32)
+        file = self.out / "adapters" / f"{case}.safetensors"
+        own = {key: value.clone() for key, value in load_file(file).items()}
+        save_file(own | {f"diffusion_model.{key}": value for key, value in tensors.items()}, file)
 
     def pairs(self):
-        self.peft("peft-high-only", [*QKV, "ffn.net.2"])  # nothing in it says which expert it is for
+        self.peft("peft-high-noise", [*QKV, "ffn.net.2"], lora_alpha=16)  # only its folder names its expert
         path, delta = self.begin("pair"), {}
         path.mkdir(exist_ok=True)
         for component, noise in (("transformer", "high"), ("transformer_2", "low")):
@@ -276,8 +387,8 @@ class Maker:
             save_file(tensors, path / f"{noise}_noise_model.safetensors")
             delta |= more
         self.record("pair", delta)
-        shutil.copy(path / "low_noise_model.safetensors", path.with_name("Ink_LOW_v2.safetensors"))
-        self.record("Ink_LOW_v2", {key: value for key, value in delta.items() if key.startswith("transformer_2.")})
+        shutil.copy(path / "low_noise_model.safetensors", path.with_name("wan22_low_drift.safetensors"))
+        self.record("wan22_low_drift", {key: value for key, value in delta.items() if key.startswith("transformer_2.")})
 
 
 def main(models, out):

@@ -16,8 +16,7 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from omni_sm_serve.adapters.deltas import Shapes, size_of
 from omni_sm_serve.adapters.names import DENOISERS, Names
 from omni_sm_serve.plugins.lora import language_model
-
-ALL = slice(None)
+from omni_sm_serve.plugins.lora.terms import ALL
 
 
 @dataclass(frozen=True)

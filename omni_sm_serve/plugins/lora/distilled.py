@@ -1,10 +1,9 @@
 """Adds the adapter of `--lora-backend distill` into the weights for good, as soon as they are loaded.
 
-They are then not yet offloaded or sharded, and no copy of them is needed. Requests' adapters take them as their base.
+They are then not yet offloaded or sharded, and no copy of them is needed. Requests' adapters go on top.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -12,24 +11,32 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from vllm_omni.platforms import current_omni_platform
 
-from omni_sm_serve.adapters.files import Expert, weights_files
+from omni_sm_serve.adapters.experts import Expert
+from omni_sm_serve.adapters.files import weights_files
 from omni_sm_serve.logs import log
 from omni_sm_serve.plugin_api import SWITCH, distilled_refusal
+from omni_sm_serve.plugins.lora import dora
 from omni_sm_serve.plugins.lora.arithmetic import Adder, factor_dtype
 from omni_sm_serve.plugins.lora.checkpoint_map import CheckpointMap
 from omni_sm_serve.plugins.lora.memory import HOST
 from omni_sm_serve.plugins.lora.obstacles import ObstacleError, map_checkpoint
-from omni_sm_serve.plugins.lora.reader import Reader, Term
-from omni_sm_serve.plugins.lora.weight_slices import SliceFinder, WeightSlice
+from omni_sm_serve.plugins.lora.reader import Reader
+from omni_sm_serve.plugins.lora.weight_slices import Placed, SliceFinder
 
 _EXPERTS: dict[Expert, str] = {"high": "transformer", "low": "transformer_2"}
 _fused: WeakSet[Any] = WeakSet()
+_added: WeakKeyDictionary[Any, Placed] = WeakKeyDictionary()
 # Why the plugin has left a pipeline's distilled adapter to the engine.
 _obstacles: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def is_fused(pipeline: Any) -> bool:
     return pipeline in _fused
+
+
+def take_terms(pipeline: Any) -> Placed:
+    """Returns the terms that were added into the pipeline's weights, and leaves it to the caller to keep them."""
+    return _added.pop(pipeline, {})
 
 
 def fuse_after_loading(load_weights: Callable[..., Any], loader: Any, pipeline: Any, **options: Any) -> Any:
@@ -43,7 +50,7 @@ def fuse_after_loading(load_weights: Callable[..., Any], loader: Any, pipeline: 
     except ObstacleError as obstacle:
         _obstacles[pipeline] = str(obstacle)
         return loaded
-    _fuse(model, config)
+    _added[pipeline] = _fuse(model, config)
     _fused.add(pipeline)
     pipeline.lora_is_fused = True  # so that the engine does not add it again
     return loaded
@@ -77,28 +84,29 @@ def _listed(value: Any) -> list[Any]:
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
-def _fuse(model: CheckpointMap, config: Any) -> None:
-    paths = _listed(config.lora_path)
+def _fuse(model: CheckpointMap, config: Any) -> Placed:
+    paths, device = _listed(config.lora_path), current_omni_platform.get_torch_device()
     try:
         terms = _terms(model, config, paths)
+        terms = dora.with_gains(terms, {place: place.weights for place in terms}, {}, device)
     except (OSError, ValueError) as fault:
         raise ValueError(f"The distilled adapter in {' and '.join(paths)} cannot be used: {fault}.") from None
-    device = current_omni_platform.get_torch_device()
     adder = Adder(device, config.dtype)
     for place, own in terms.items():
         weights = place.weights.to(device)  # one that is to be offloaded lies on the host
         adder.add(weights, weights, own, place.seed ^ 1 << 29)  # with other noise than a request's adapter gets
         place.weights.copy_(weights)
     log.info("The distilled adapter in %s is in the weights, at scale %s.", " and ".join(paths), config.lora_scale)
+    return terms
 
 
-def _terms(model: CheckpointMap, config: Any, paths: list[str]) -> dict[WeightSlice, list[Term]]:
+def _terms(model: CheckpointMap, config: Any, paths: list[str]) -> Placed:
     reader, slices, scales = Reader(model, config), SliceFinder(model), _listed(config.lora_scale)
     scale_of = dict(zip(paths, scales * len(paths) if len(scales) == 1 else scales, strict=True))
-    terms: dict[WeightSlice, list[Term]] = {}
+    terms: Placed = {}
     for path, expert in _with_experts(model, paths):
         for place, term in slices.place(reader.read(path, 0, HOST, factor_dtype(config.dtype), expert)):
-            terms.setdefault(place, []).append(replace(term, strength=term.strength * scale_of[path]))
+            terms.setdefault(place, []).append(term.scaled(scale_of[path]))
     changed = {place.name.partition(".")[0] for place in terms}
     for expert, denoiser in _EXPERTS.items():
         if model.names.has_experts and denoiser in model.names.denoisers and denoiser not in changed:

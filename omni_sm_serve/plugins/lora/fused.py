@@ -1,6 +1,6 @@
 """Fuses adapters into the weights in place. The model's modules never change, so nothing is recompiled."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,12 @@ from torch import Tensor
 from omni_sm_serve.adapters.files import used_files
 from omni_sm_serve.adapters.stack import Member, members_in
 from omni_sm_serve.plugin_api import PROBE_ADAPTER
-from omni_sm_serve.plugins.lora import memory
+from omni_sm_serve.plugins.lora import dora, memory
 from omni_sm_serve.plugins.lora.arithmetic import Adder, factor_dtype
 from omni_sm_serve.plugins.lora.checkpoint_map import CheckpointMap
-from omni_sm_serve.plugins.lora.reader import Reader, Term
-from omni_sm_serve.plugins.lora.weight_slices import SliceFinder, WeightSlice
+from omni_sm_serve.plugins.lora.reader import Reader
+from omni_sm_serve.plugins.lora.terms import Matrix, Term
+from omni_sm_serve.plugins.lora.weight_slices import Placed, SliceFinder, WeightSlice
 
 _MOST_CACHED = 256
 _PROBED_LAYERS = 6
@@ -31,9 +32,19 @@ class FusedManager:
     """Stands in for the engine's DiffusionLoRAManager."""
 
     def __init__(
-        self, model: CheckpointMap, reader: Reader, device: torch.device, dtype: torch.dtype, prompts: Any
+        self,
+        model: CheckpointMap,
+        reader: Reader,
+        device: torch.device,
+        dtype: torch.dtype,
+        prompts: Any,
+        distilled: Placed,
     ) -> None:
-        """Takes in `prompts` the engine's cache of prompt embeddings, if it has one."""
+        """Takes in `prompts` the engine's cache of prompt embeddings, if it has one.
+
+        `distilled` has the terms that are in the weights for good, which a DoRA must not take for the checkpoint's.
+        """
+        self._distilled = distilled
         self.reader = reader
         self.pipeline = model.pipeline
         self._model = model
@@ -68,14 +79,14 @@ class FusedManager:
 
     set_request_adapter = set_active_adapter  # later engines call it by this name
 
-    def _terms(self, request: Any, scale: float) -> dict[WeightSlice, list[Term]]:
-        terms: dict[WeightSlice, list[Term]] = {}
+    def _terms(self, request: Any, scale: float) -> Placed:
+        terms: Placed = {}
         for member in members_in(request.lora_path, request.lora_int_id):
             for place, term in self._load(member).terms if member.scale else ():
-                terms.setdefault(place, []).append(replace(term, strength=term.strength * member.scale * scale))
-        return terms
+                terms.setdefault(place, []).append(term.scaled(member.scale * scale))
+        return dora.with_gains(terms, self._originals, self._distilled, self._device)
 
-    def _write(self, terms: dict[WeightSlice, list[Term]]) -> None:
+    def _write(self, terms: Placed) -> None:
         """Sets the weights to the originals plus `terms`.
 
         It always starts from the originals: subtracting an adapter would not give the same bits back.
@@ -90,7 +101,7 @@ class FusedManager:
             place.weights.copy_(self._originals[place], non_blocking=True)
         self._changed -= stale
         for place, own in terms.items():
-            self._adder.add(place.weights, self._originals[place], own, place.seed)
+            self._adder.add(place.weights, self._originals[place], own, place.seed, self._distilled.get(place, ()))
 
     def _load(self, member: Member) -> _Loaded:
         loaded: _Loaded | None = self._cache.get(member.id)
@@ -107,7 +118,7 @@ class FusedManager:
         # No slice is changed before its original is saved, so these still hold the original weights.
         if new := list(dict.fromkeys(place for place, _ in terms if place not in self._originals)):
             self._originals.update(zip(new, memory.keep([place.weights for place in new], self._device), strict=True))
-        tensors = [tensor for _, term in terms for tensor in (term.up, term.down) if tensor is not None]
+        tensors = [tensor for _, term in terms for tensor in term.product.tensors]
         self._cache[member.id] = loaded = _Loaded(terms, sum(tensor.nbytes for tensor in tensors))
         return loaded
 
@@ -134,6 +145,7 @@ class FusedManager:
         """Frees the adapters and the original weights, as the worker shuts down."""
         self._cache.clear()
         self._originals.clear()
+        self._distilled.clear()
 
 
 def _probe_terms(model: CheckpointMap, device: torch.device, dtype: torch.dtype) -> list[tuple[str, Term]]:
@@ -146,5 +158,5 @@ def _probe_terms(model: CheckpointMap, device: torch.device, dtype: torch.dtype)
         for layer in linear[:: max(1, len(linear) // _PROBED_LAYERS)]:
             rows, columns = model.shapes[name := f"{layer}.weight"]
             up, down = (torch.randn(size, generator=random).to(device, dtype) for size in ((rows, 1), (1, columns)))
-            terms.append((name, Term(name, up, down, columns**-0.5)))
+            terms.append((name, Term(name, Matrix(up, down), columns**-0.5)))
     return terms

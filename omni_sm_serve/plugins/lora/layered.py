@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -17,9 +17,11 @@ from omni_sm_serve.adapters.names import DENOISERS
 from omni_sm_serve.adapters.stack import members_in
 from omni_sm_serve.plugins.lora.checkpoint_map import CheckpointMap, Feed
 from omni_sm_serve.plugins.lora.memory import HOST
-from omni_sm_serve.plugins.lora.reader import Reader, Term
+from omni_sm_serve.plugins.lora.reader import Reader
+from omni_sm_serve.plugins.lora.terms import Hadamard, Kronecker, Term
 
 _SHARDS: dict[str | int, int] = {"q": 0, "k": 1, "v": 2}
+_METHODS: dict[type, str] = {Hadamard: "LoHa", Kronecker: "LoKr"}
 
 
 class LayeredManager(DiffusionLoRAManager):  # type: ignore[misc]
@@ -39,7 +41,7 @@ class LayeredManager(DiffusionLoRAManager):  # type: ignore[misc]
                 layer = self._layer_of(feed, term)
                 for index, part in self._slices(layer, feed, term.cut(feed.rows)):
                     layers.setdefault(layer, {}).setdefault(index, []).append(part)
-        rank = max(sum(term.up.shape[1] for term in terms) for own in layers.values() for terms in own.values())
+        rank = max(sum(map(_rank, terms)) for own in layers.values() for terms in own.values())
         config = PEFTHelper(r=rank, lora_alpha=rank, target_modules=f"^(?:{'|'.join(map(re.escape, layers))})$")
         self._replace_layers_with_lora(config)
         for layer, slices in layers.items():
@@ -51,11 +53,11 @@ class LayeredManager(DiffusionLoRAManager):  # type: ignore[misc]
     def _terms(self, request: Any) -> Iterator[tuple[str, Term]]:
         for member in members_in(request.lora_path, request.lora_int_id):
             for name, term in self.reader.read(member.path, member.id, HOST, torch.float32):
-                yield name, replace(term, strength=term.strength * member.scale)
+                yield name, term.scaled(member.scale)
 
     def _layer_of(self, feed: Feed, term: Term) -> str:
         layer = feed.parameter.removesuffix(".weight")
-        if term.down is None or layer not in self._model.linears or layer.partition(".")[0] not in DENOISERS:
+        if layer not in self._model.linears or layer.partition(".")[0] not in DENOISERS:
             raise _needs_fusing(term)
         return layer
 
@@ -69,9 +71,9 @@ class LayeredManager(DiffusionLoRAManager):  # type: ignore[misc]
         if feed.shard is not None:
             yield (feed.shard if isinstance(feed.shard, int) else _SHARDS[feed.shard]), term
             return
-        if sum(self._sizes(layer)) != len(term.up):
+        if sum(self._sizes(layer)) != len(_factors(term)[0]):
             raise _needs_fusing(term)
-        yield from enumerate(replace(term, up=up) for up in term.up.split(self._sizes(layer)))
+        yield from enumerate(term.cut(slice(*ends)) for ends in pairwise(accumulate(self._sizes(layer), initial=0)))
 
     def _weights(self, layer: str, slices: dict[int, list[Term]], rank: int) -> Any:
         """Returns one layer's LoRA weights. Alpha equals the rank, so that the engine does not scale them again."""
@@ -83,13 +85,27 @@ class LayeredManager(DiffusionLoRAManager):  # type: ignore[misc]
         return PackedLoRALayerWeights(layer, rank, [rank] * count, downs, ups, [1.0] * count)
 
     def _concatenate(self, terms: list[Term]) -> tuple[Tensor, Tensor]:
-        down = torch.cat([term.down for term in terms])
-        up = torch.cat([term.up * term.strength for term in terms], 1)
+        down = torch.cat([_factors(term)[1] for term in terms])
+        up = torch.cat([_factors(term)[0] * term.strength for term in terms], 1)
         return down.to(self.dtype), up.to(self.dtype)
 
 
+def _factors(term: Term) -> tuple[Tensor, Tensor]:
+    """Returns up and down, and raises for a term that is not a plain LoRA."""
+    if term.low_rank is None:
+        raise _needs_fusing(term)
+    return term.low_rank
+
+
+def _rank(term: Term) -> int:
+    return len(_factors(term)[1])
+
+
 def _needs_fusing(term: Term) -> ValueError:
+    method = "DoRA" if term.dora else _METHODS.get(type(term.product))
+    fault = "is for weights that the engine's LoRA layers do not reach"
+    if method:
+        fault = f"is part of a {method}, which the engine's LoRA layers cannot hold"
     return ValueError(
-        f"the tensor {term.key} is for weights that the engine's LoRA layers do not reach, and this model's weights "
-        "cannot be changed in place (the log says why)"
+        f"the tensor {term.key} {fault}, and this model's weights cannot be changed in place (the log says why)"
     )

@@ -4,10 +4,11 @@ Any fault raises ValueError, so that no adapter is applied in part.
 """
 
 import pickle
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -15,29 +16,17 @@ from safetensors.torch import load_file
 from torch import Tensor
 from vllm.lora.utils import get_adapter_absolute_path
 
-from omni_sm_serve.adapters.deltas import Delta, read_deltas, size_of
-from omni_sm_serve.adapters.files import Expert, WeightsFile, cache_id, read_header, weights_files
-from omni_sm_serve.adapters.names import Portion, no_place
-from omni_sm_serve.adapters.strength import file_strengths
+from omni_sm_serve.adapters.deltas import Delta, Factor, read_deltas, size_of
+from omni_sm_serve.adapters.experts import Expert
+from omni_sm_serve.adapters.files import WeightsFile, cache_id, read_header, weights_files
+from omni_sm_serve.adapters.names import DENOISERS, Portion, no_place
+from omni_sm_serve.adapters.strength import Strengths
 from omni_sm_serve.logs import log
 from omni_sm_serve.plugins.lora.checkpoint_map import CheckpointMap
 from omni_sm_serve.plugins.lora.language_model import runs_in_earlier_stage
+from omni_sm_serve.plugins.lora.terms import Dora, Hadamard, Kronecker, Magnitudes, Matrix, Product, Rows, Term, Window
 
-
-@dataclass(frozen=True)
-class Term:
-    """Adds strength * up @ down to a parameter, or strength * up where there is no `down`. Both are matrices."""
-
-    # Messages use this, the tensor's name in the file.
-    key: str
-    up: Tensor
-    down: Tensor | None
-    strength: float
-
-    def cut(self, rows: slice, columns: slice = slice(None)) -> Self:
-        if self.down is None:
-            return replace(self, up=self.up[rows, columns])
-        return replace(self, up=self.up[rows], down=self.down[:, columns])
+_BLOCK_NUMBER = re.compile(r"(?<=blocks[._])\d+")
 
 
 class Reader:
@@ -85,43 +74,41 @@ class Reader:
 
     def _read_file(self, file: WeightsFile, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Term]]:
         tensors, metadata = _load(file)
-        deltas = read_deltas(
-            {key: value.shape for key, value in tensors.items()}, file_strengths(file.config, metadata)
-        )
+        shapes = {key: value.shape for key, value in tensors.items()}
+        portions = self._portions(file, read_deltas(shapes, Strengths(file.config, metadata, shapes)), tensors)
+        for delta, own in portions.items():
+            term = _term(delta, tensors, device, dtype)
+            yield from ((portion.parameter, term.cut(_rows(portion))) for portion in own)
+
+    def _portions(
+        self, file: WeightsFile, deltas: list[Delta], tensors: dict[str, Tensor]
+    ) -> dict[Delta, list[Portion]]:
+        """Returns where each delta goes, and leaves out the harmless surplus."""
         denoiser = self._names.denoiser_for(file.expert, deltas)
         if denoiser not in self._names.denoisers:
             raise ValueError(f"{file.path.name} is for an expert that the engine has not loaded (see --boundary-ratio)")
-        portions = {delta: self._names.portions(delta, denoiser) for delta in deltas}
-        for delta in deltas:
-            if not portions[delta]:
+        portions = {delta: own for delta in deltas if (own := self._names.portions(delta, denoiser))}
+        surplus = [delta for delta in deltas if delta not in portions]
+        for delta in surplus:
+            if not portions or not self._names.is_harmless(delta, denoiser, lambda key: not tensors[key].float().any()):
                 raise no_place(delta)
-            if any(runs_in_earlier_stage(self._pipeline, self._config, own.parameter) for own in portions[delta]):
+        for delta, own in portions.items():
+            if any(runs_in_earlier_stage(self._pipeline, self._config, portion.parameter) for portion in own):
                 raise ValueError(
                     f"the tensor {delta.key} is for a layer that reads the prompt, which runs in another stage; serve "
                     "the model as one stage, or adapt only its layers that draw"
                 )
-        self._log_expert(file, {portion.parameter.partition(".")[0] for own in portions.values() for portion in own})
-        alphas = {delta.alpha for delta in deltas}
-        for key, tensor in tensors.items():
-            tensors[key] = tensor.double() if key in alphas else _as_matrix(key, tensor, device, dtype)
-        _check_finite(tensors)
-        for delta in deltas:
-            yield from ((portion.parameter, _term(delta, portion, tensors)) for portion in portions[delta])
-
-    def _log_expert(self, file: WeightsFile, components: set[str]) -> None:
-        experts = components & {"transformer", "transformer_2"}
-        if not self._names.has_experts or len(experts) != 1:
-            return
-        noise = "low" if "transformer_2" in experts else "high"
-        if file.expert:
-            log.info("%s goes to the expert for %s noise.", file.path, noise)
-        else:
-            log.info(
-                "The name of %s names no expert. It goes to the one for %s noise; high_noise or low_noise in its name "
-                "would choose.",
+        if surplus:
+            layers = ", ".join(sorted({_BLOCK_NUMBER.sub("N", delta.layer) for delta in surplus}))
+            log.warning(
+                "%s also has layers that this model lacks. They are left out, as it needs none of them: %s.",
                 file.path,
-                noise,
+                layers,
             )
+        experts = {portion.parameter.partition(".")[0] for own in portions.values() for portion in own} & {*DENOISERS}
+        if self._names.has_experts and len(experts) == 1:
+            log.info("%s goes to the expert for %s noise.", file.path, "low" if "transformer_2" in experts else "high")
+        return portions
 
 
 def _load(file: WeightsFile) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -143,26 +130,56 @@ def _load(file: WeightsFile) -> tuple[dict[str, Tensor], dict[str, str]]:
     return tensors, {}
 
 
-def _as_matrix(key: str, tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+def _term(delta: Delta, tensors: dict[str, Tensor], device: torch.device, dtype: torch.dtype) -> Term:
+    """Returns the term for a whole layer, and takes the factors out of `tensors`, so that none is held twice."""
+    factors = [_matrix(factor, tensors, device, dtype) for factor in delta.factors]
+    product: Product = factors[0]
+    if delta.method == "LoHa":
+        product = Hadamard(*factors)
+    elif delta.method == "LoKr":
+        product = Kronecker(factors[0], factors[1], Window.of(delta.size, device))
+    strength = delta.strength * (_finite(delta.alpha, tensors[delta.alpha].double()).item() if delta.alpha else 1)
+    if not delta.magnitudes:
+        return Term(delta.key, product, strength)
+    # In 16 bits, their rounding could be larger than all that training has changed.
+    values = _take(delta.magnitudes, tensors, device, torch.float32).flatten()
+    magnitudes = Magnitudes(values, delta.magnitudes_per_input, delta.size, strength)
+    return Term(delta.key, product, 1.0, Dora(magnitudes, Window.of(delta.size, device)))
+
+
+def _matrix(factor: Factor, tensors: dict[str, Tensor], device: torch.device, dtype: torch.dtype) -> Matrix:
+    up = _take(factor.up, tensors, device, dtype)
+    if factor.down is None:
+        return Matrix(up)
+    down = _take(factor.down, tensors, device, torch.float32 if factor.core else dtype)
+    if factor.core:
+        core = _take(factor.core, tensors, device, torch.float32).unflatten(1, (len(down), -1))
+        down = torch.einsum("ijk,jc->ick", core, down).flatten(1).to(dtype)
+    return Matrix(up.T if factor.is_up_transposed else up, down)
+
+
+def _take(key: str, tensors: dict[str, Tensor], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Removes a tensor from `tensors`, and returns it as a matrix."""
+    tensor = tensors.pop(key)
     if not tensor.is_floating_point():
         raise ValueError(f"the tensor {key} is of type {tensor.dtype}, and quantised adapters are not supported")
-    return tensor.detach().reshape(size_of(tensor.shape)).to(device).to(dtype)
+    return _finite(key, tensor.detach().reshape(size_of(tensor.shape)).to(device).to(dtype))
 
 
-def _check_finite(tensors: dict[str, Tensor]) -> None:
-    for key, tensor in tensors.items():
-        # This takes one pass and no temporary: a sum is not finite if any of its terms is not.
-        if not tensor.sum(dtype=torch.float32).isfinite():
-            raise ValueError(f"the tensor {key} has values that are not finite")
+def _finite(key: str, tensor: Tensor) -> Tensor:
+    # This takes one pass and no temporary: a sum is not finite if any of its terms is not.
+    if not tensor.sum(dtype=torch.float32).isfinite():
+        raise ValueError(f"the tensor {key} has values that are not finite")
+    return tensor
 
 
-def _term(delta: Delta, portion: Portion, tensors: dict[str, Tensor]) -> Term:
-    up = tensors[delta.key][portion.rows]
-    if portion.halves_swapped:
-        up = up.roll(len(up) // 2, 0)
-    strength = delta.strength * (tensors[delta.alpha].item() if delta.alpha else 1)
-    return Term(delta.key, up, tensors[delta.down] if delta.down else None, strength)
+def _rows(portion: Portion) -> Rows:
+    if not portion.halves_swapped:
+        return portion.rows
+    rows = torch.arange(portion.rows.start, portion.rows.stop, device="cpu")
+    return rows.roll(len(rows) // 2)
 
 
 def _has_effect(term: Term) -> bool:
-    return bool(term.strength and term.up.any() and (term.down is None or term.down.any()))
+    """Returns whether the term may change the weights. A DoRA's magnitudes alone can."""
+    return bool(term.dora or (term.strength and all(tensor.any() for tensor in term.product.tensors)))

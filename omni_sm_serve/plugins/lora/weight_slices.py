@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from omni_sm_serve.adapters.deltas import size_of
-from omni_sm_serve.plugins.lora.checkpoint_map import ALL, CheckpointMap, Feed, meta_tensor, whole_of, window
-from omni_sm_serve.plugins.lora.reader import Term
+from omni_sm_serve.plugins.lora.checkpoint_map import CheckpointMap, Feed, meta_tensor, whole_of, window
+from omni_sm_serve.plugins.lora.terms import ALL, Matrix, Term
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ class WeightSlice:
     def seed(self) -> int:
         """Returns the seed of the noise with which these rows are rounded."""
         return zlib.crc32(f"{self.name}{self.start}".encode()) >> 2
+
+
+# The terms for each slice.
+Placed = dict[WeightSlice, list[Term]]
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,7 @@ class SliceFinder:
 
 def _in_kernel_layout(term: Term) -> Term:
     """Returns the term with `up` column-major and `down` row-major, as the kernel reads them."""
-    if term.down is None:
+    if term.low_rank is None:
         return term
-    return replace(term, up=term.up.T.contiguous().T, down=term.down.contiguous())
+    up, down = term.low_rank
+    return replace(term, product=Matrix(up.T.contiguous().T, down.contiguous()))

@@ -55,6 +55,7 @@ def _take_over(worker: Any) -> tuple[LoraWay, str]:
     pipeline, config = worker.model_runner.pipeline, worker.od_config
     if pipeline is None:
         return "engine", "the worker has no pipeline"
+    added = distilled.take_terms(pipeline)
     has_engine_fused = config.lora_backend != "peft" or getattr(pipeline, "lora_is_fused", False)
     if has_engine_fused and not distilled.is_fused(pipeline):
         return "engine", "the engine fuses a LoRA for good"
@@ -70,7 +71,7 @@ def _take_over(worker: Any) -> tuple[LoraWay, str]:
         worker.lora_manager = LayeredManager(model, reader, worker.device, config)
         return "layers", obstacle
     worker.lora_manager = FusedManager(
-        model, reader, worker.device, config.dtype, worker.model_runner.prompt_embed_cache
+        model, reader, worker.device, config.dtype, worker.model_runner.prompt_embed_cache, added
     )
     return "fused", ""
 
