@@ -1,14 +1,14 @@
 """Defines what an adapter adds to a parameter. A term stays in factors, and is multiplied out a few rows at a time."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, TypeAlias
 
 import torch
 from torch import Tensor
 
 ALL = slice(None)
 # A range of rows, or their numbers.
-Rows = slice | Tensor
+Rows: TypeAlias = slice | Tensor
 
 
 @dataclass(frozen=True)
