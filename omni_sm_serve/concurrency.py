@@ -68,6 +68,10 @@ on_large_media = _Threads(2, "omni-sm-large").run  # each may hold a decoded ima
 on_results = _Threads(4, "omni-sm-results").run
 on_s3 = _Threads(S3_TRANSFERS, "omni-sm-s3").run
 on_store = _Threads(S3_TRANSFERS, "omni-sm-store").run
+on_hooks = _Threads(8, "omni-sm-hooks").run
+# Downloads of adapters have their own, so that they do not delay the checks of those that are cached.
+on_adapter_checks = _Threads(S3_TRANSFERS // 2, "omni-sm-checks").run
+on_adapter_fetches = _Threads(S3_TRANSFERS // 2, "omni-sm-fetches").run
 on_heartbeat = _Threads(4, "omni-sm-beat").run
 
 

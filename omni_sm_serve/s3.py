@@ -55,11 +55,10 @@ class RefusedError(TransferError):
     """S3 refused the call and a retry will not help, as when a KMS key is disabled."""
 
 
-def check_installed(prefixes: tuple[str, ...], store: str | None) -> None:
-    """Raises if a setting needs S3 and boto3 is not installed."""
-    setting = "OMNI_SM_S3_PREFIXES" if prefixes else "OMNI_SM_STORE" if (store or "").startswith(SCHEME) else None
-    if setting and not find_spec("boto3"):
-        raise SettingsError(f"{setting} needs boto3. {install_hint('aws')}")
+def check_installed(settings: list[str]) -> None:
+    """Raises if there are settings that need S3, and boto3 is not installed."""
+    if settings and not find_spec("boto3"):
+        raise SettingsError(f"{settings[0]} needs boto3. {install_hint('aws')}")
 
 
 def split(uri: str) -> tuple[str, str]:

@@ -32,6 +32,22 @@ _SECRETS = ("SM_VLLM_API_KEY", "VLLM_API_KEY")
 # Where SageMaker mounts inference components and extra data channels.
 _MODEL_MOUNTS = (Path("/opt/ml/models"), Path("/opt/ml/additional-model-data-sources"))
 PATH_MAX = 4096
+# The variables that take only paths, with what to do for files in S3.
+_IN_ARTIFACT = "Put the file in the model's artifact."
+_PATHS_ONLY = {
+    **dict.fromkeys(("OMNI_SM_LORA_DIRS", "SM_VLLM_LORA_MODULES"), "OMNI_SM_ADAPTERS takes adapters in S3."),
+    **dict.fromkeys(("OMNI_SM_MODEL_DIR", "SM_VLLM_DOWNLOAD_DIR"), "deploy's --model-data takes a model in S3."),
+    **dict.fromkeys(("OMNI_SM_HOOKS", "OMNI_SM_WARMUP", "SM_VLLM_LORA_PATH", "SM_VLLM_CHAT_TEMPLATE"), _IN_ARTIFACT),
+    **dict.fromkeys(("SM_VLLM_DEPLOY_CONFIG", "SM_VLLM_STAGE_CONFIGS_PATH", "SM_VLLM_CONFIG"), _IN_ARTIFACT),
+    **dict.fromkeys(
+        ("VLLM_OMNI_SERVER_STORAGE__PATH", "VLLM_OMNI_STORAGE_PATH", "SPEAKER_SAMPLES_DIR"),
+        "OMNI_SM_STORE keeps voices and videos in S3.",
+    ),
+    "SM_VLLM_ALLOWED_LOCAL_MEDIA_PATH": "OMNI_SM_S3_PREFIXES allows media in S3.",
+}
+# These hold requests or a template in place of a path, and any text may be in those.
+_INLINE_OR_PATH = ("OMNI_SM_WARMUP", "SM_VLLM_CHAT_TEMPLATE")
+_S3_URI = re.compile(r"(?<![\w/.-])s3:/", re.IGNORECASE)
 # With these, the engine's processes talk to each other on loopback.
 ONE_HOST_ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 # What OMNI_SM_CPU=true means to the engine. Not VLLM_TARGET_DEVICE=cpu: with that, vLLM passes over our platform.
@@ -74,7 +90,7 @@ def _s3_prefix(text: str) -> str:
     return text.rstrip("/") + "/"
 
 
-def _store(text: str) -> str:
+def _s3_prefix_or_directory(text: str) -> str:
     if text.startswith(s3.SCHEME):
         return _s3_prefix(text)
     if re.match(r"""["']|\w+:""", text):  # S3://, s3:/, an ARN or a URL would become a directory on one instance
@@ -126,6 +142,7 @@ def _warmup(text: str) -> Any:
 
 _EnginePath = Annotated[str, AfterValidator(_engine_path)]
 _Paths = Annotated[tuple[_EnginePath, ...], BeforeValidator(_words)]
+_Place = Annotated[str, AfterValidator(_s3_prefix_or_directory)]
 _Strings = Annotated[tuple[str, ...], BeforeValidator(_one_or_json_list)]
 
 
@@ -166,7 +183,11 @@ class Settings(BaseModel):
         (), alias="OMNI_SM_S3_PREFIXES"
     )
     voice_aliases: Annotated[dict[str, str], BeforeValidator(_voice_aliases)] = Field({}, alias="OMNI_SM_VOICE_ALIASES")
-    store: Annotated[str, AfterValidator(_store)] | None = Field(None, alias="OMNI_SM_STORE")
+    store: _Place | None = Field(None, alias="OMNI_SM_STORE")
+    adapters: _Place | None = Field(None, alias="OMNI_SM_ADAPTERS")
+    adapter_cache_gb: float = Field(20, gt=0, alias="OMNI_SM_ADAPTER_CACHE_GB")
+    require_tenant: bool = Field(False, alias="OMNI_SM_REQUIRE_TENANT")
+    hooks: str | None = Field(None, alias="OMNI_SM_HOOKS")
     cpu: bool = Field(False, alias="OMNI_SM_CPU")
     fuse_lora: bool = Field(True, alias="OMNI_SM_FUSE_LORA")
     guard_stages: bool = Field(True, alias="OMNI_SM_GUARD_STAGES")
@@ -210,15 +231,38 @@ class Settings(BaseModel):
         values = {name: value.strip() for name, value in environ.items() if value.strip()}
         _warn_of_empty(environ)
         _warn_of_unknown(values, [field.alias for field in cls.model_fields.values() if field.alias])
+        check_paths(values)
+        if "OMNI_SM_ADAPTERS" in values:
+            values.setdefault("SM_VLLM_ENABLE_LORA", "true")
         options = {
             name.removeprefix(_ENGINE).lower().replace("_", "-"): value
             for name, value in sorted(values.items())
             if name.startswith(_ENGINE) and name != _ENGINE
         }
         try:
-            return cls.model_validate({**values, "engine_options": options})
+            settings = cls.model_validate({**values, "engine_options": options})
         except ValidationError as error:
             raise _explain(error, values) from None
+        if settings.adapters and not settings.enable_lora:
+            raise SettingsError("OMNI_SM_ADAPTERS cannot be used while SM_VLLM_ENABLE_LORA is false. Unset that.")
+        return settings
+
+    @property
+    def closed_places(self) -> dict[str, str]:
+        """Returns the prefixes and directories that callers must not name, by their variable."""
+        places = {"OMNI_SM_STORE": self.store, "OMNI_SM_ADAPTERS": self.adapters}
+        return {name: place for name, place in places.items() if place}
+
+    @property
+    def can_link(self) -> bool:
+        """Says whether results can be given as links, which takes a store in S3."""
+        return (self.store or "").startswith(s3.SCHEME)
+
+    @property
+    def uses_s3(self) -> list[str]:
+        """Returns the variables that name something in S3."""
+        named = [name for name, place in self.closed_places.items() if place.startswith(s3.SCHEME)]
+        return ["OMNI_SM_S3_PREFIXES", *named] if self.s3_prefixes else named
 
     @property
     def max_body_bytes(self) -> int:
@@ -251,13 +295,19 @@ class Settings(BaseModel):
     def adapter_roots(self) -> tuple[Path, ...]:
         return (*self.model_dirs, *(path.resolve() for path in (*_MODEL_MOUNTS, *self.lora_dirs)))
 
+    @property
+    def adapter_folders(self) -> list[Path]:
+        """Returns the model's folders `adapters`, except one that OMNI_SM_ADAPTERS has taken over."""
+        folders = (root / "adapters" for root in self.model_dirs)
+        return [folder for folder in folders if os.path.realpath(folder) != self.adapters]
+
     @cached_property
     def adapter_sources(self) -> dict[str, str]:
         """Returns the location of each adapter known at start-up, by name.
 
         Where names collide, SM_VLLM_LORA_MODULES wins over a folder, and a folder over a file.
         """
-        entries = [entry for root in self.model_dirs for entry in sorted(root.glob("adapters/[!.]*"))]
+        entries = [entry for folder in self.adapter_folders for entry in sorted(folder.glob("[!.]*"))]
         files = {file.stem: str(file) for file in entries if file.suffix.lower() == ".safetensors" and file.is_file()}
         folders = {it.name: str(it) for it in entries if it.is_dir() and not it.name.startswith("__")}
         return files | folders | {name: self.locate(path) for name, path in self.lora_modules.items()}
@@ -272,6 +322,14 @@ class Settings(BaseModel):
             if os.path.exists(root / path):
                 return str(root / path)
         return path
+
+
+def check_paths(variables: Mapping[str, str]) -> None:
+    """Raises for an s3:// value in a variable that takes only paths, where it would be taken for a missing file."""
+    for name, advice in _PATHS_ONLY.items():
+        value = variables.get(name, "").strip()
+        if _S3_URI.match(value) if name in _INLINE_OR_PATH else _S3_URI.search(value):
+            raise SettingsError(f"{name} takes only paths in the container, and not s3://. {advice}")
 
 
 def inside(path: str, roots: tuple[Path, ...]) -> Path | None:

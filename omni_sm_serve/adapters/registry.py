@@ -1,22 +1,29 @@
 """Keeps the adapters that callers can select, by name and by path."""
 
 import contextlib
+import difflib
 import os
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 from omni_sm_serve.adapters.files import cache_id, resolved, unused_files
 from omni_sm_serve.adapters.inspection import Adapter, inspect_adapter
 from omni_sm_serve.adapters.layers import ModelLayers
+from omni_sm_serve.adapters.library import TENANTS
 from omni_sm_serve.errors import BadRequestError, ForbiddenError, NotFoundError, StartupError, quoted
 from omni_sm_serve.logs import log
 from omni_sm_serve.settings import Settings, inside
+
+_MOST_LISTED = 10
 
 
 class Registry:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._roots = settings.adapter_roots
+        # A path must not reach round the tenants' names.
+        self._closed = (Path(settings.adapters, TENANTS).resolve(),) if settings.adapters else ()
         self._by_path: dict[str, Adapter] = {}
         self.named: dict[str, Adapter] = {}
         # Bare files in adapters/ that cannot be used. A request for one is told why.
@@ -37,8 +44,8 @@ class Registry:
                 self.named[name] = self._load(name, path)
             except BadRequestError as error:
                 self.reject_at_startup(name, error)
-        for root in self._settings.model_dirs:
-            for file in unused_files(root / "adapters", [*sources.values()]):
+        for folder in self._settings.adapter_folders:
+            for file in unused_files(folder, [*sources.values()]):
                 log.info("%s is not used. An adapter is a folder or a safetensors file, and has one name.", file)
 
     def reject_at_startup(self, name: str, error: BadRequestError) -> None:
@@ -85,8 +92,19 @@ class Registry:
         if path := self._rejected.get(name):
             return self._load(name, path)
         self.check_enabled()
-        known = ", ".join(sorted(adapter.name for adapter in self.all())) or "none"
-        raise NotFoundError(f"Unknown adapter {quoted(name)}. Known adapters: {known}", param="lora")
+        raise NotFoundError(f"Unknown adapter {quoted(name)}. {self.hint_for(name)}", param="lora")
+
+    def hint_for(self, name: str) -> str:
+        """Returns a sentence that helps with an unknown name. It never names an adapter of OMNI_SM_ADAPTERS."""
+        names = sorted(adapter.name for adapter in self.all())
+        if len(names) <= _MOST_LISTED and not self._settings.adapters:
+            return f"Known adapters: {', '.join(names) or 'none'}"
+        nearest = difflib.get_close_matches(name[:128], names, 1)
+        return "".join(f"Did you mean {quoted(it)}? " for it in nearest) + "GET /v1/models lists the adapters."
+
+    def inspect_copy(self, name: str, path: str, origin: str) -> Adapter:
+        """Validates an adapter that was fetched from `origin`. Its cache keeps it, so it is not remembered here."""
+        return inspect_adapter(name, path, self._model_layers, origin)
 
     def by_path(self, name: str, path: str) -> Adapter:
         """Returns the adapter at a caller's path, which must be configured or lie inside an adapter root."""
@@ -95,7 +113,7 @@ class Registry:
             path = "" if "\0" in path else resolved(self._settings.locate(path))
         if path not in configured:
             self.check_enabled()
-            if not inside(path or "\0", self._roots):
+            if not inside(path or "\0", self._roots) or inside(path, self._closed):
                 raise ForbiddenError(
                     "An adapter's path must name something that exists inside the model directory, SageMaker's other "
                     "model mounts or OMNI_SM_LORA_DIRS.",

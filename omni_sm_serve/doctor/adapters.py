@@ -77,8 +77,8 @@ def _check_distilled_by_engine(settings: Settings, reason: str) -> Finding:
 
 
 def _unused(settings: Settings, used: list[str]) -> Iterator[Finding]:
-    for root in settings.model_dirs:
-        unused = [str(path) for path in unused_files(root / "adapters", used)]
+    for folder in settings.adapter_folders:
+        unused = [str(path) for path in unused_files(folder, used)]
         if unused:
             yield Finding("ok", "not used", ", ".join(unused))
 

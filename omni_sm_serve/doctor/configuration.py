@@ -9,6 +9,7 @@ from omni_sm_serve.doctor.adapters import check_adapters
 from omni_sm_serve.doctor.finding import Finding
 from omni_sm_serve.engine.command import engine_command
 from omni_sm_serve.errors import SettingsError
+from omni_sm_serve.hooks import Hooks
 from omni_sm_serve.plugin_api import FeatureStatus
 from omni_sm_serve.protocol.routes import route_table
 from omni_sm_serve.settings import Settings
@@ -22,7 +23,8 @@ def check_configuration(
         yield from _command(settings, environ, engine_version)
         yield from check_adapters(settings, statuses)
         route_table(settings)
-        s3.check_installed(settings.s3_prefixes, settings.store)
+        Hooks.load(settings)
+        s3.check_installed(settings.uses_s3)
     except (SettingsError, OSError) as error:
         yield Finding("fail", "settings", str(error))
 

@@ -2,18 +2,22 @@
 
 import asyncio
 from collections.abc import Callable
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 from starlette.types import ASGIApp
 
 from omni_sm_serve import plugin_api
+from omni_sm_serve.adapters.library import Library
 from omni_sm_serve.adapters.registry import Registry
 from omni_sm_serve.concurrency import on_disk, on_heartbeat
-from omni_sm_serve.errors import StartupError
+from omni_sm_serve.errors import BadRequestError, StartupError
 from omni_sm_serve.gateway.auth import ApiKeys
 from omni_sm_serve.gateway.jobs.heartbeats import Heartbeats
 from omni_sm_serve.gateway.jobs.runner import JobRunner
 from omni_sm_serve.gateway.jobs.stored_jobs import Jobs
+from omni_sm_serve.gateway.links import Links
+from omni_sm_serve.gateway.lora.cache import AdapterCache
 from omni_sm_serve.gateway.lora.select import Selector
 from omni_sm_serve.gateway.metrics import Metrics
 from omni_sm_serve.gateway.queue.admission import Admission
@@ -21,38 +25,46 @@ from omni_sm_serve.gateway.queue.backlog import Backlog
 from omni_sm_serve.gateway.queue.budget import BodyBudget
 from omni_sm_serve.gateway.queue.in_flight import InFlight
 from omni_sm_serve.gateway.request import languages, model_support
+from omni_sm_serve.gateway.request.call import Call
 from omni_sm_serve.gateway.request.media.s3_objects import S3Media
 from omni_sm_serve.gateway.request.pipeline import Pipeline
 from omni_sm_serve.gateway.upstream.client import EngineClient, FactLoader
 from omni_sm_serve.gateway.upstream.health import Health
+from omni_sm_serve.gateway.usage.clock import EngineClock
 from omni_sm_serve.gateway.voices.stored_voices import Voices
 from omni_sm_serve.gateway.warmup.precompile import Precompiler
 from omni_sm_serve.gateway.warmup.run import Warmup
 from omni_sm_serve.gateway.warmup.runner import WarmupRunner
 from omni_sm_serve.gateway.warmup.verify_adapters import AdapterVerifier
+from omni_sm_serve.hooks import Hooks
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.routes import SPEECH, VIDEO_JOBS, VOICES, route_table
 from omni_sm_serve.settings import Settings
 from omni_sm_serve.store.async_store import AsyncStore
+from omni_sm_serve.store.directory import Directory
 
 
 class Core:
     """Holds the gateway's shared components, and prepares them each time the engine comes up."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, busy: Callable[[], bool] | None) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, busy: Callable[[], bool] | None, scratch: Path) -> None:
+        """`scratch` is a directory for the cache of adapters and, if none is set, for a store that ends with it."""
         self.settings = settings
         self.table = route_table(settings)
+        self.hooks = Hooks.load(settings)
         self.engine = EngineClient(app, ApiKeys(settings.api_keys))
         self.fact_loader = FactLoader(self.engine)
         self.facts = self.fact_loader.facts
-        self.registry = Registry(settings)
-        self.selector = Selector(self.registry, settings, self.facts)
-        self.s3_media = S3Media(settings)
-        self.pipeline = Pipeline(settings, self.facts, self.selector, self.s3_media)
         self.in_flight = InFlight()
+        self.s3_media = S3Media(settings)
+        self.registry = Registry(settings)
+        self.adapter_cache = self._open_adapters(scratch / "adapters")
+        self.selector = Selector(self.registry, settings, self.facts, self.adapter_cache)
+        self.pipeline = Pipeline(settings, self.facts, self.selector, self.s3_media, self.hooks)
         self.health = Health(self.engine, self.in_flight, self._prepare_engine, busy)
         self.metrics = Metrics()
+        self.clock = EngineClock(self.facts)
         self.backlog = Backlog(settings.max_queue)
         self.budget = BodyBudget(settings.max_body_bytes)
         # Records have their own, as they would otherwise wait for the bytes that their bodies hold until they are done.
@@ -60,21 +72,37 @@ class Core:
         self.adapter_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.spare_pieces = asyncio.Semaphore(limits.SPARE_PIECES)
         self.admission: Admission | None = None
-        self.store: AsyncStore | None = None
-        self.voices: Voices | None = None
-        self.job_runner: JobRunner | None = None
-        if settings.store:
-            self.store = AsyncStore(settings.store, settings.max_body_bytes)
-            self.voices = Voices(self.store, self.engine, self.in_flight)
-            heartbeats = Heartbeats(
-                self.store.in_threads(on_heartbeat),
-                lambda: not model_support.route_obstacle(VIDEO_JOBS, self.facts.profile),
-            )
-            jobs = Jobs(self.store, heartbeats, settings.video_seconds)
-            self.job_runner = JobRunner(
-                jobs, self.engine, self.in_flight, self.s3_media, self.metrics, settings.max_queue
-            )
+        self.store = AsyncStore(settings.store or _new_store(scratch / "store"), settings.max_body_bytes)
+        self.links = Links(self.store) if settings.can_link else None
+        self.voices = Voices(self.store, self.engine, self.in_flight)
+        heartbeats = Heartbeats(
+            self.store.in_threads(on_heartbeat),
+            lambda: bool(settings.store) and not model_support.route_obstacle(VIDEO_JOBS, self.facts.profile),
+        )
+        self.job_runner = JobRunner(Jobs(self.store, heartbeats, settings.video_seconds), self, settings.max_queue)
         self._reset_engine_state()
+
+    def _open_adapters(self, folder: Path) -> AdapterCache | None:
+        if not self.settings.adapters:
+            return None
+        library, cap = Library(self.settings.adapters), int(self.settings.adapter_cache_gb * 2**30)
+        library.check()
+        return AdapterCache(library, folder.resolve(), cap, self.registry.inspect_copy, self.in_flight)
+
+    def voices_of(self, call: Call) -> Voices | None:
+        """Returns the stored voices, unless the engine keeps this caller's."""
+        return self.voices if call.tenant or self.settings.store else None
+
+    def check_tenant(self, call: Call) -> None:
+        if self.settings.require_tenant and not call.tenant:
+            raise BadRequestError(
+                "Name a tenant (OMNI_SM_REQUIRE_TENANT): the attribute tenant=acme, or ?tenant=acme on a socket.",
+                param="tenant",
+            )
+
+    async def run_upkeep(self) -> None:
+        """Removes what has expired in the store and writes heartbeats, until it is cancelled."""
+        await asyncio.gather(*(part.run_upkeep() for part in (self.job_runner, self.links) if part))
 
     async def check_ready(self) -> None:
         """Raises the error for the current phase unless the server is ready."""
@@ -112,9 +140,15 @@ class Core:
             log.info(plugin_api.describe(profile.lora_way, profile.lora_way_reason))
         if profile.main_route == SPEECH.path:
             await on_disk(languages.table)
-        if self.store:
+        self.voices.forget_engine()
+        if self.settings.store:
             await self.store.check()
-        if self.voices and not model_support.route_obstacle(VOICES, profile):
-            await self.voices.sync_with_engine()
+            if not model_support.route_obstacle(VOICES, profile):
+                await self.voices.in_engine(None)
         self._reset_engine_state()
         await Warmup(self.selector, self.fact_loader, self.runner, self.verifier, self.precompiler).run()
+
+
+def _new_store(folder: Path) -> str:
+    (store := Directory(str(folder))).create()
+    return store.location

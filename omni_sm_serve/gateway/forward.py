@@ -4,7 +4,7 @@ import asyncio
 import sys
 from collections.abc import Awaitable
 
-from starlette.types import Message, Receive, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from omni_sm_serve.concurrency import on_disk
 from omni_sm_serve.errors import CallerLeftError, ConflictError
@@ -15,6 +15,8 @@ from omni_sm_serve.gateway.queue.in_flight import Work
 from omni_sm_serve.gateway.request import model_support
 from omni_sm_serve.gateway.request.call import CheckedRequest, EngineRequest
 from omni_sm_serve.gateway.responder import Responder
+from omni_sm_serve.gateway.usage.streams import StreamMeter
+from omni_sm_serve.gateway.usage.whole import tokens_in_headers
 from omni_sm_serve.protocol import limits
 
 # These headers describe the caller's body, and not the one that the engine gets.
@@ -31,8 +33,8 @@ async def prepare(core: Core, exchange: Exchange) -> EngineRequest:
 
 
 async def encode(core: Core, exchange: Exchange, checked: CheckedRequest) -> EngineRequest:
-    if core.voices and checked.call.route.speaks:
-        await exchange.unless_left(core.voices.use_cached(checked.fields, exchange.work.at_end))
+    if checked.call.route.speaks and (voices := core.voices_of(checked.call)):
+        await exchange.unless_left(voices.use_cached(checked.fields, checked.call.tenant, exchange.work.at_end))
     return await core.pipeline.encode(checked, exchange.reservation.size)
 
 
@@ -47,6 +49,7 @@ async def read_and_check(core: Core, exchange: Exchange) -> CheckedRequest:
     if exchange.entry.ignored_fields:
         exchange.responder.ignored_fields = exchange.entry.ignored_fields
     exchange.responder.changes = checked.changes
+    exchange.call = exchange.call.changed(output=checked.call.attributes.output)
     if checked.is_stream:
         set_deadline(core, exchange.work, is_stream=True)
     return checked
@@ -89,7 +92,7 @@ async def collect_if_whole(core: Core, exchange: Exchange, request: EngineReques
 async def _forward(core: Core, exchange: Exchange, request: EngineRequest) -> None:
     call = request.call
     if request.selected:
-        await exchange.unless_left(core.verifier.wait_for(request.selected.adapter, call.route))
+        await exchange.unless_left(core.verifier.wait_for(request.selected.adapter, call))
     if core.admission and core.admission.holds(call.route) and call.method == "POST":
         await _send_in_turn(core, core.admission, exchange, request)
     else:
@@ -97,7 +100,7 @@ async def _forward(core: Core, exchange: Exchange, request: EngineRequest) -> No
 
 
 async def _send_in_turn(core: Core, admission: Admission, exchange: Exchange, request: EngineRequest) -> None:
-    with admission.arrive(request.batch_key) as turn:
+    with admission.arrive(request.batch_key, request.call.tenant) as turn:
         # A diffusion engine has finished once it starts to answer, however slowly the caller reads.
         if core.facts.profile.kind == "diffusion":
             exchange.responder.on_stream.append(turn.leave)
@@ -146,7 +149,34 @@ async def _send(core: Core, exchange: Exchange, request: EngineRequest, receive:
     exchange.responder.sample_rate = request.sample_rate
     exchange.note_sent()
     scope = core.engine.scope_for(call, exchange.scope, _headers(request, size))
-    await core.engine.app(scope, replay, _watching_files(core, request, exchange.responder))
+    send = _watching_files(core, request, exchange.responder)
+    if call.route.renders or call.route.decodes:
+        await _call_and_count(core, exchange, request, scope, replay, send)
+    else:
+        await core.engine.app(scope, replay, send)
+
+
+async def _call_and_count(
+    core: Core, exchange: Exchange, request: EngineRequest, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Calls the engine, and counts the request's share of its time, what was planned, and what a stream holds."""
+    usage = exchange.entry.usage
+    stop_clock = core.clock.start(usage, request.batch_key)
+
+    async def counting(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            headers = dict(message.get("headers", ()))
+            if b"content-length" in headers:  # the engine has finished, however slowly the caller reads
+                stop_clock()
+            if message["status"] == 200:
+                usage.add(request.planned | tokens_in_headers(headers))
+        await send(message)
+
+    try:
+        meter = StreamMeter(counting, usage, request.sample_rate, hides_usage=request.hides_usage)
+        await core.engine.app(scope, receive, counting if usage.is_for_time_alone else meter)
+    finally:
+        stop_clock()
 
 
 def _headers(request: EngineRequest, size: int) -> dict[bytes, bytes]:

@@ -22,12 +22,18 @@ from omni_sm_serve.protocol import limits, routes
 from omni_sm_serve.protocol.error_shape import error_body
 
 _ENGINE_METRICS_SECONDS = 2.0
+# These do no work, or are SageMaker's own calls. Records are checked one by one.
+_WITHOUT_TENANT = (
+    *(routes.EXECUTION_PARAMETERS, routes.ADAPTERS, routes.ADAPTER),
+    *(routes.MODELS, routes.OPENAPI, transform.RECORDS),
+)
 
 
 class HttpApp:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._handlers = handler_table(core, self._answer)
+        self._handlers = handler_table(core, self._answer, for_tenants=False)
+        self._tenants_handlers = handler_table(core, self._answer, for_tenants=True)
         # These are answered in every phase.
         self._monitors = {routes.PING: self._ping, routes.METRICS: self._metrics}
 
@@ -36,7 +42,8 @@ class HttpApp:
 
     async def _answer(self, call: Call, scope: Scope, receive: Receive, send: Send) -> str | None:
         """Answers a request or a record. Returns the gateway's own error, if it gave one."""
-        entry, responder = LogEntry(call), Responder(send)
+        entry = LogEntry(call)
+        responder = Responder(send, lambda: {} if entry.call.route.monitoring else entry.attributes())
         try:
             call = self._route(entry)
             if monitor := self._monitors.get(call.route):
@@ -63,13 +70,14 @@ class HttpApp:
             routes.check_method(call.route, call.method)
             if call.route.monitoring:
                 return call
-            entry.call = call = call.with_attributes()
+            entry.call = call = call.with_attributes().with_tenant_of_query()
             if call.route is routes.INVOCATIONS and transform.holds_records(call):
                 entry.call = call = call.with_route(transform.RECORDS)
             elif call.route is routes.INVOCATIONS and call.method == "POST":
                 target = call.attributes.route or core.settings.default_route or call.path
                 entry.call = call = call.redirected(target, core.table)
                 routes.check_method(call.route, call.method)
+            entry.call = call = call.with_tenant_of_query()
             return call
         finally:  # a caller without the key learns nothing, not even the routes
             if call.needs_key:
@@ -77,13 +85,17 @@ class HttpApp:
 
     async def _handle(self, entry: LogEntry, scope: Scope, receive: Receive, responder: Responder) -> None:
         core, call = self._core, entry.call
+        if call.route not in _WITHOUT_TENANT and call.method != "OPTIONS":
+            core.check_tenant(call)
         await core.check_ready()
         if call.attributes.output and call.route is not transform.RECORDS:
             core.s3_media.check_output(call.attributes.output, call.route, call.method)
             output_format.format_of_output(call.route, call.attributes.output)
-        handler = self._handlers.get((call.route, call.method), default.pass_on)
+        handlers = self._tenants_handlers if call.tenant else self._handlers
+        handler = handlers.get((call.route, call.method), default.pass_on)
         budget = core.record_budget if call.is_record else core.budget
-        with core.in_flight.begin() as work, ByteReservation(budget) as reservation:
+        with core.in_flight.begin() as work, ByteReservation(budget, call.tenant) as reservation:
+            entry.work = work
             forward.set_deadline(core, work, is_stream=call.attributes.stream)
             responder.on_stream.append(work.lift_deadline)  # a stream that has begun may run on
             await handler(core, Exchange(call, scope, receive, responder, work, reservation, entry))
@@ -117,8 +129,8 @@ class HttpApp:
         engine = await self._engine_metrics()
         readings = {
             "ready": core.health.status()[0] == "ready",
-            "queue_depth": core.backlog.count,
-            "queue_bytes": core.budget.used,
+            "queue_depth": core.backlog.total,
+            "queue_bytes": core.budget.total,
             "admitted_requests": core.admission.policy.inside if core.admission else 0,
             "engine_restarts": core.health.restarts,
             "log_lines_dropped": logs.output.dropped,

@@ -1,7 +1,11 @@
 """Wraps the engine's ASGI app in the gateway. These classes are the gateway's entry points."""
 
 import asyncio
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable
+from pathlib import Path
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -15,10 +19,17 @@ from omni_sm_serve.settings import Settings
 class Gateway:
     """Serves SageMaker's contract in front of `app`, which is the engine or a relay to it."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, busy: Callable[[], bool] | None = None) -> None:
-        """`busy` reports whether the engine's process is working, which tells a slow engine from a frozen one."""
+    def __init__(
+        self, app: ASGIApp, settings: Settings, busy: Callable[[], bool] | None = None, scratch: str | None = None
+    ) -> None:
+        """`busy` reports whether the engine's process is working, which tells a slow engine from a frozen one.
+
+        The gateway's own files go into a new folder in `scratch`, or else in the temporary directory.
+        """
         self._app = app
-        self._core = Core(app, settings, busy)
+        folder = tempfile.mkdtemp(prefix="omni-sm-gateway-", dir=scratch)
+        self._remove_folder = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self._core = Core(app, settings, busy, Path(folder))
         self._apps: dict[str, ASGIApp] = {"http": HttpApp(self._core), "websocket": WebSocketApp(self._core)}
         self._health = self._core.health
         self._started = False
@@ -35,8 +46,7 @@ class Gateway:
         self._started = True
         self._core.engine.mount_in(scope.get("app"))
         self._health.start()
-        if runner := self._core.job_runner:
-            self._upkeep = asyncio.create_task(runner.run_upkeep())
+        self._upkeep = asyncio.create_task(self._core.run_upkeep())
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def receive_event() -> Message:
@@ -45,6 +55,7 @@ class Gateway:
                 self._health.stop()
                 if self._upkeep:
                     self._upkeep.cancel()
+                self._remove_folder()  # uvicorn ends by a signal, which runs no finalizer
             return message
 
         async def send_event(message: Message) -> None:
@@ -66,8 +77,7 @@ class SupervisedGateway(Gateway):
 
     def skip_store_check(self) -> None:
         """Marks the store as checked, so that a brief outage does not waste the time that the model took to load."""
-        if self._core.store:
-            self._core.store.is_checked = True
+        self._core.store.is_checked = True
 
     def fail(self, cause: str) -> None:
         self._health.fail(cause)
@@ -79,8 +89,7 @@ class SupervisedGateway(Gateway):
 
     async def wait_for_jobs(self, seconds: float) -> None:
         """Gives the jobs that `drain` or `fail` has ended this long to record that in the store."""
-        if runner := self._core.job_runner:
-            await runner.wait_for_jobs(seconds)
+        await self._core.job_runner.wait_for_jobs(seconds)
 
 
 class SageMakerMiddleware(Gateway):

@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import IO
 
 import msgspec
@@ -41,8 +41,10 @@ def _fit(headers: Iterable[tuple[bytes, bytes]], room: int = limits.RESPONSE_HEA
 class Responder:
     """Acts as the engine's ASGI `send`. It buffers errors to reshape them, and after `hold` a success too."""
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, attributes: Callable[[], Mapping[str, str | None]] = dict) -> None:
+        """`attributes` returns more custom attributes for the reply, when that begins."""
         self._send = send
+        self._attributes = attributes
         self._hold_limit = 0
         self._whole_from: int | None = None
         self._held: list[bytes] | None = None
@@ -208,6 +210,7 @@ class Responder:
         self.started = True
         said = [ignored_fields.attribute(self.ignored_fields)] if self.ignored_fields else []
         said += [f"{name}={value}".encode() for name, value in sorted(self.changes.items()) if self.status < 400]
+        said += [f"{name}={value}".encode() for name, value in self._attributes().items() if value]
         if said:
             own = (attributes.HEADER, b";".join(said))
             self.headers = [*_fit(self.headers, limits.RESPONSE_HEADER_BYTES - 100 - len(own[1])), own]

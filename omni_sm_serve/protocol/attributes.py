@@ -17,7 +17,9 @@ _PAIR = re.compile(r"(?<![^\s,;])([^\s,;=]++)\s*=(?:\s++(?![\w.-]++\s*=))?([^\s,
 _QUOTED_OUTPUT = re.compile(r"""(?<![^\s,;])output\s*=\s*(["'])(.*?)\1(?![^\s,;])""", re.IGNORECASE)
 _LOOSE_WORD = re.compile(r"[\s,;]++([^\s,;=]++)(?!\s*=)")
 _MISSPELLED_ROUTE = re.compile(r"""(?:^|[\s,;{"'])route["']?\s*:|^\s*/v1/[^\s,;=]*\s*$""", re.IGNORECASE)
-_MISSPELLED_ADAPTER = re.compile(r"(?:^|[\s,;])adapter\s*:", re.IGNORECASE)
+_MISSPELLED_NAME = re.compile(r"""(?:^|[\s,;])(adapter)\s*:|(?:^|[\s,;{"'])(tenant)["']?\s*:""", re.IGNORECASE)
+# It becomes part of keys in S3, and of a socket's query string.
+_TENANT = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,7 @@ class Attributes:
     method: str | None = None
     adapter: str | None = None
     adapter_scale: str | None = None
+    tenant: str | None = None
     output: str | None = None
     strict: bool = False
     # Whether the call is for a response stream although its body does not say so.
@@ -57,8 +60,10 @@ def parse_attributes(header: str) -> Attributes:
             )
     if "route" not in found and _MISSPELLED_ROUTE.search(header):
         raise BadRequestError("Custom attributes are key=value pairs, such as route=/v1/audio/speech.", param="route")
-    if _MISSPELLED_ADAPTER.search(header):
-        raise BadRequestError("Custom attributes are key=value pairs, such as adapter=ink.", param="adapter")
+    if misspelled := _MISSPELLED_NAME.search(header):
+        key, example = ("adapter", "ink") if misspelled[1] else ("tenant", "acme")
+        raise BadRequestError(f"Custom attributes are key=value pairs, such as {key}={example}.", param=key)
+    one_tenant(found.get("tenant"))
     strict = found.pop("strict", "false").lower()
     if strict not in ("true", "false"):
         raise BadRequestError(f"strict= takes true or false, not {quoted(strict)}.", param="strict")
@@ -74,6 +79,25 @@ def parse_attributes(header: str) -> Attributes:
     )
 
 
+def one_tenant(*given: str | None) -> str | None:
+    """Returns the tenant that all these values name. Raises if one is not a tenant's name, or if they disagree."""
+    names = sorted({name for name in given if name is not None})
+    for name in names:
+        if not _TENANT.fullmatch(name):
+            raise _bad_tenant(name)
+    if len(names) > 1:
+        raise BadRequestError(f"Two tenants are named: {quoted(names[0])} and {quoted(names[1])}.", param="tenant")
+    return names[0] if names else None
+
+
+def _bad_tenant(name: str) -> BadRequestError:
+    return BadRequestError(
+        f"{quoted(name)} is not a tenant's name. That has up to 64 letters, digits and _.- and begins with a letter or "
+        "a digit.",
+        param="tenant",
+    )
+
+
 def _pairs(header: str) -> Iterator[tuple[str, str]]:
     for _, location in _QUOTED_OUTPUT.findall(header):
         yield "output", location
@@ -86,12 +110,27 @@ def _pairs(header: str) -> Iterator[tuple[str, str]]:
                 'in quotes: output="s3://my-bucket/red cat.png".',
                 param="output",
             )
+        if key == "tenant" and (word := _LOOSE_WORD.match(rest, pair.end())):  # "acme inc" must not become acme
+            raise _bad_tenant(rest[pair.start(2) : word.end()])
+        if key == "tenant" and value != pair[2] and pair[2] not in (f'"{value}"', f"'{value}'"):
+            raise _bad_tenant(pair[2])
         yield key, value
 
 
 def ignored_in(header: str) -> tuple[str, ...]:
     """Returns the fields that a reply's custom attributes list as ignored."""
     return tuple(unquote(name) for key, value in _pairs(header) if key == "ignored" for name in value.split("+"))
+
+
+def stated_in(header: str, name: str) -> str | None:
+    """Returns the value of one of a reply's custom attributes."""
+    return next((unquote(value) for key, value in _pairs(header) if key == name), None)
+
+
+def usage_in(header: str) -> dict[str, float]:
+    """Returns the counts that a reply's custom attributes give as `usage=images:1+pixels:4096`."""
+    counts = re.findall(r"(\w+):(\d+)(\.\d+)?", stated_in(header, "usage") or "")
+    return {name: float(whole + rest) if rest else int(whole) for name, whole, rest in counts}
 
 
 def is_truncated(header: str) -> bool:

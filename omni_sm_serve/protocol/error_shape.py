@@ -27,9 +27,8 @@ _PROBLEMS = (
 # How vLLM ends its refusal of a request, such as a prompt that is too long.
 _PARAMETER = re.compile(r"\(parameter=(\w+)[^()]*\)$")
 _SAMPLING = re.compile(r"\b(temperature|top_p|top_k) must be ")  # 0.30 names no parameter for these
-# The engine's list of voices is incomplete, as it has only the stored ones that were used lately. The atomic group
-# tries each line once, as an error may echo a long request.
-_SOME_VOICES = re.compile(rf"^(?>(.*?)Supported: ).*{CACHED_VOICE_SUFFIX.pattern}.*", re.MULTILINE)
+# The engine's list of voices has only the stored ones that were used lately, and may have other tenants'.
+_ALL_VOICES = re.compile(r"(?:Supported|Available)(?: \w+)?: .*")
 _SEE_LIST = "GET /v1/audio/voices lists the voices."
 _CLEARER = {re.compile(theirs): ours for family in families() for theirs, ours in family.clearer_errors.items()}
 _NO_FIELDS = ("body", "str", "int", "float", "bool", "none")
@@ -78,7 +77,9 @@ def rewrite_for_caller(message: str) -> str:
     """Rewords the engine's known errors, and replaces the names of cached voices by those that callers know."""
     for theirs, ours in _CLEARER.items():
         message = theirs.sub(ours, message)
-    return CACHED_VOICE_SUFFIX.sub("", _SOME_VOICES.sub(rf"\1{_SEE_LIST}", message))
+    if CACHED_VOICE_SUFFIX.search(message):
+        message = _ALL_VOICES.sub(_SEE_LIST, message)
+    return CACHED_VOICE_SUFFIX.sub("", message)
 
 
 def _field_at(location: str) -> str:

@@ -49,6 +49,13 @@ PAGE_ITEMS = 100
 VOICE_NAME_CHARS = 256
 VOICE_FRESH_SECONDS = 4.0  # how old an instance's knowledge of a stored voice may be
 JOB_LOST_SECONDS = 45.0
+LINK_SECONDS = 3600
+
+# For OMNI_SM_ADAPTERS.
+ADAPTER_FRESH_SECONDS = 4.0  # how old an instance's knowledge of an adapter may be
+ADAPTER_SETTLE_SECONDS = 3.0  # how long a folder's files must have been left alone
+ADAPTER_OUTAGE_SECONDS = 3600.0  # how long a cached adapter goes on while its place cannot be read
+ADAPTER_ROOM_SECONDS = 45.0  # how long a fetch waits for room in the cache
 
 QUEUE_BODIES = 10  # the gateway holds this many times OMNI_SM_MAX_BODY_MB
 SMALL_BODY_BYTES = 64 * KIB  # a body this small is accepted even when that budget is used up

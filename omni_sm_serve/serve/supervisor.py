@@ -82,7 +82,7 @@ def _run(settings: Settings, cache: CompileCache | None, signals: list[int], *, 
                 "To use an engine that runs elsewhere: OMNI_SM_UPSTREAM=URL uvicorn omni_sm_serve.app:app"
             )
         relay = (HeadlessStage if settings.headless else Relay)(f"http://127.0.0.1:{port}", KEEP_ALIVE_SECONDS)
-        gateway = SupervisedGateway(relay, settings, busy=lambda: engine.busy())
+        gateway = SupervisedGateway(relay, settings, busy=lambda: engine.busy(), scratch=scratch)
         server = _Server(_config(gateway, settings))
         with _listen(settings) as listener:
             if settings.store and checks_store:  # now, as the model takes minutes to load

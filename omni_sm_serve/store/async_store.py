@@ -14,6 +14,7 @@ from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.store import records
 from omni_sm_serve.store.base import ChangedError, Item, StoredKey
+from omni_sm_serve.store.bucket import Bucket
 
 T = TypeVar("T")
 
@@ -30,7 +31,14 @@ class AsyncStore:
         self._media_seconds = limits.s3_seconds(largest_media)
         self._for_lists = asyncio.Semaphore(_READS_FOR_LISTS)
         self._in_thread: Callable[..., Awaitable[Any]] = on_store
+        self._tenant: str | None = None
         self.is_checked = False
+
+    def of_tenant(self, tenant: str | None) -> "AsyncStore":
+        """Returns the same store, in which the keys of voices, jobs, videos and links stand for the tenant's own."""
+        other = copy.copy(self)
+        other._tenant = tenant
+        return other
 
     def in_threads(self, run: Callable[..., Awaitable[Any]]) -> "AsyncStore":
         """Returns the same store, with its calls made in another pool of threads."""
@@ -103,14 +111,21 @@ class AsyncStore:
         await self._call(limits.STORE_SECONDS, self._store.delete, key, version)
 
     async def entries(self, folder: str, after: str = "", limit: int | None = None) -> list[StoredKey]:
-        return await self._call(limits.STORE_SECONDS, self._store.entries, folder, after, limit)
+        own = records.of_tenant(folder, self._tenant)
+        after = records.of_tenant(after, self._tenant)
+        found = await self._call(limits.STORE_SECONDS, self._store.entries, folder, after, limit)
+        return [entry._replace(key=folder + entry.key.removeprefix(own)) for entry in found]
+
+    async def link_to(self, key: str, content_type: str) -> str:
+        assert isinstance(self._store, Bucket)
+        return await self._call(limits.STORE_SECONDS, self._store.link_to, key, content_type, limits.LINK_SECONDS)
 
     async def _start_of(self, key: str) -> Item | None:
         return await self._call(limits.STORE_SECONDS, self._store.read, key, _FIRST_LINE_BYTES)
 
-    async def _call(self, seconds: float, function: Callable[..., T], *arguments: Any) -> T:
+    async def _call(self, seconds: float, function: Callable[..., T], key: str, *arguments: Any) -> T:
         async with self._within(seconds):
-            result: T = await self._in_thread(function, *arguments)
+            result: T = await self._in_thread(function, records.of_tenant(key, self._tenant), *arguments)
             return result
 
     @contextlib.asynccontextmanager

@@ -48,4 +48,4 @@ class Store(Protocol):
         """Deletes the object. Raises ChangedError if a version is given, and the object is at another."""
 
     def entries(self, folder: str, after: str = "", limit: int | None = None) -> list[StoredKey]:
-        """Lists a folder's keys in order. Fewer than `limit` means that no more follow."""
+        """Lists a folder's keys in order, at any depth. Fewer than `limit` means that no more follow."""

@@ -65,6 +65,12 @@ class Bucket:
             for item in found
         ]
 
+    def link_to(self, key: str, content_type: str, seconds: int) -> str:
+        """Returns a presigned URL, with which anyone can download the object for this long."""
+        with self._client_for("read", key) as client:
+            names = {"Bucket": self._bucket, "Key": self._prefix + key, "ResponseContentType": content_type}
+            return client.generate_presigned_url("get_object", names, seconds)
+
     @contextlib.contextmanager
     def _client_for(self, verb: s3.Verb, key: str) -> Iterator["S3Client"]:
         try:
@@ -80,6 +86,7 @@ class Bucket:
             if self._s3 is None:
                 self._s3 = s3.client(
                     None,
+                    signature_version="s3v4",  # boto3 would presign with version 2, which new buckets and KMS refuse
                     max_pool_connections=limits.S3_TRANSFERS,
                     connect_timeout=3,
                     read_timeout=limits.STORE_SECONDS,

@@ -24,9 +24,10 @@ class Directory:
     def create(self) -> None:
         with _explained("make its directory"):
             (self._root / _DRAFTS).mkdir(parents=True, exist_ok=True)
-            for draft in self.entries(f"{_DRAFTS}/"):
-                if draft.modified < time.time() - _ABANDONED_SECONDS:  # its writer was killed
-                    shutil.rmtree(self._root / draft.key, ignore_errors=True)
+            for draft in (self._root / _DRAFTS).iterdir():
+                with contextlib.suppress(FileNotFoundError):
+                    if draft.stat().st_mtime < time.time() - _ABANDONED_SECONDS:  # its writer was killed
+                        shutil.rmtree(draft, ignore_errors=True)
 
     def read(self, key: str, most: int | None = None, start: int = 0) -> Item | None:
         with _explained(f"read {key}"):
@@ -65,8 +66,7 @@ class Directory:
         found: list[StoredKey] = []
         with _explained(f"list {folder}"):
             self._check_exists()
-            names = os.listdir(self._root / folder) if (self._root / folder).exists() else []
-            for key in sorted(folder + name for name in names if folder + name > after):
+            for key in sorted(key for key in self._keys_in(folder) if key > after):
                 if len(found) == limit:
                     break
                 with contextlib.suppress(FileNotFoundError):
@@ -74,13 +74,19 @@ class Directory:
                     found.append(StoredKey(key, status.st_mtime, status.st_size))
         return found
 
+    def _keys_in(self, folder: str) -> Iterator[str]:
+        with contextlib.suppress(FileNotFoundError), os.scandir(self._root / folder) as entries:
+            for entry in entries:
+                yield from self._keys_in(f"{folder}{entry.name}/") if entry.is_dir() else [folder + entry.name]
+
     def _check_exists(self) -> None:
         """Raises if the store's directory has gone, as after an unmount, so that it does not read as empty."""
         (self._root / _DRAFTS).stat()
 
     @contextlib.contextmanager
     def _locked(self, folder: Path) -> Iterator[None]:
-        folder.mkdir(exist_ok=True)
+        self._check_exists()
+        folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)

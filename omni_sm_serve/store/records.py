@@ -14,6 +14,8 @@ from omni_sm_serve.errors import StoreError
 
 FORMAT = 1
 VOICES, JOBS, VIDEOS, COMPILED, INSTANCES = "voices/", "jobs/", "videos/", "compiled/", "instances/"
+LINKS = "links/"
+_OF_TENANTS = (VOICES, JOBS, VIDEOS, LINKS)
 
 
 class Record(msgspec.Struct, kw_only=True):
@@ -90,10 +92,21 @@ def damaged(key: str) -> UnreadableError:
     return UnreadableError(f"The store's {key} is damaged. Delete or replace it.")
 
 
-def voice_key(name: str) -> str:
+def tenants_folder(folder: str) -> str:
+    """Returns the folder in which each tenant has its own part of this one."""
+    return f"tenant-{folder}"
+
+
+def of_tenant(key: str, tenant: str | None) -> str:
+    """Returns where a tenant keeps a key or a folder. A release that knows no tenants never looks there."""
+    folder, slash, name = key.partition("/")
+    return f"{tenants_folder(folder)}/{tenant}/{name}" if tenant and folder + slash in _OF_TENANTS else key
+
+
+def voice_key(name: str, tenant: str | None = None) -> str:
     """Returns a voice's key. Keys sort by name, and are short and plain enough for any file system."""
     plain = unicodedata.normalize("NFC", name.strip().lower()).encode(errors="replace")
-    return f"{VOICES}{quote(plain, safe='')[:150]}!{hashlib.sha256(plain).hexdigest()[:24]}"
+    return of_tenant(f"{VOICES}{quote(plain, safe='')[:150]}!{hashlib.sha256(plain).hexdigest()[:24]}", tenant)
 
 
 def job_key(job_id: str) -> str:

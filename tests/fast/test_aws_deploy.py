@@ -140,7 +140,7 @@ def test_gateway_queue_holds_the_default_concurrency_of_the_largest_requests(var
     for key in range(expected):
         ByteReservation(budget).add(settings.max_body_bytes)
         policy.arrive(Ticket(key, 0))
-    assert policy.inside + backlog.count == expected
+    assert policy.inside + backlog.total == expected
 
 
 @pytest.mark.parametrize(

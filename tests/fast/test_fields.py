@@ -18,7 +18,7 @@ from omni_sm_serve.protocol.fields import NESTS
 from tests.support.fake_engine import AUTOREGRESSIVE, KNOWN
 from tests.support.files import chat_about
 from tests.support.media import b64, data_url, pixels, png, saved
-from tests.support.servers import ATTRIBUTES, error_of, wait_until
+from tests.support.servers import ATTRIBUTES, error_of, remarks_of, wait_until
 
 IMAGES, CHAT, SYNC, BATCH = (
     "/v1/images/generations",
@@ -60,7 +60,7 @@ def known_engine(engine):
     ],
 )
 def test_ignored_fields_are_named_in_the_reply_and_refused_when_strict(client, engine, body, named):
-    assert client.invoke(IMAGES, body).headers[ATTRIBUTES] == f"ignored={named}"
+    assert remarks_of(client.invoke(IMAGES, body)) == f"ignored={named}"
     assert "secret" not in error_of(client.invoke(IMAGES, body, attributes="strict=True"), 400)
     assert len(engine.seen) == 1
 
@@ -68,7 +68,7 @@ def test_ignored_fields_are_named_in_the_reply_and_refused_when_strict(client, e
 def test_header_fits_sagemaker_and_the_client_reads_it(client, logged):
     body = {f"{'é' * 50}{index}": 1 for index in range(9)}
     assert len(client.invoke(IMAGES, body).headers[ATTRIBUTES]) <= limits.ATTRIBUTE_CHARS
-    assert aws.Client(client.url).invoke(IMAGES, body).ignored == (*list(body)[:3], "6_more")
+    assert aws.Client(client.url).invoke(IMAGES, body).ignored == (next(iter(body)), "8_more")
 
 
 def test_language_model_keeps_its_nulls_and_batch_items_are_looked_at(start, engine):
@@ -76,7 +76,7 @@ def test_language_model_keeps_its_nulls_and_batch_items_are_looked_at(start, eng
     client, body = start(), {"messages": [], "max_tokens": None, "n": 2, "modalities": ["text"]}
     assert (client.invoke(CHAT, body, attributes="strict=true").status_code, engine.last.fields) == (200, body)
     reply = client.invoke(BATCH, {"items": [{"input": "a", "seed": 1, "pitch": 2}]})
-    assert (reply.headers[ATTRIBUTES], reply.json()["ignored_fields"]) == ("ignored=items.pitch", ["items.pitch"])
+    assert (remarks_of(reply), reply.json()["ignored_fields"]) == ("ignored=items.pitch", ["items.pitch"])
     assert engine.last.fields == {"input": "a", "seed": 1, "response_format": "wav"}
 
 
@@ -105,7 +105,7 @@ def test_settings_that_have_passed_vouch_for_no_other_value(client):
     assert [client.invoke(IMAGES, body).status_code for _ in range(2)] == [200, 200]
     changes = [{"prompt": "a" * 40_000}, {"seed": 2**64}, {"size": "9999x9999"}, {"num_inference_steps": 2000}]
     assert [client.invoke(IMAGES, body | change).status_code for change in changes] == [413, 400, 400, 400]
-    assert [client.invoke(IMAGES, body | {"steps": 1}).headers[ATTRIBUTES] for _ in range(2)] == ["ignored=steps"] * 2
+    assert [remarks_of(client.invoke(IMAGES, body | {"steps": 1})) for _ in range(2)] == ["ignored=steps"] * 2
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_size_that_a_mask_rules_out_is_named(start, engine):
     engine.profile = replace(KNOWN, abilities=Abilities(("image",), reads_mask=True, max_masked_pixels=1024 * 1024))
     client, body = start(), {"image": PICTURE, "mask": PICTURE}
     replies = [client.invoke("/v1/images/edits", body | {"size": size}) for size in ("1024x1024", "1536x1024")]
-    assert [reply.headers.get(ATTRIBUTES) for reply in replies] == [None, "ignored=size"]
+    assert [remarks_of(reply) for reply in replies] == [None, "ignored=size"]
 
 
 def test_video_of_an_unlisted_model_lasts_four_seconds(start, engine):

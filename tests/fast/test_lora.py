@@ -51,7 +51,7 @@ def test_bad_choices_never_reach_the_engine(client, engine, model_dir, tmp_path)
     ink = str(model_dir / "adapters/ink")
     cases = [
         ({"lora": "inc"}, 404, "ink, oil"),
-        ({"model": "inc"}, 404, "base, ink, oil"),
+        ({"model": "inc"}, 404, "base. Known adapters: ink, oil"),
         ({"lora": "ink", "model": "oil"}, 400, "two adapters"),
         ({"lora": "ink", "extra_body": {"lora": "oil"}}, 400, "two adapters"),
         ({"lora": {"name": "oil", "path": ink}}, 400, "two adapters"),

@@ -12,10 +12,9 @@ from omni_sm_serve.models.family import Guidance
 from omni_sm_serve.plugin_api import INPUT_ROLES
 from tests.support.fake_engine import KNOWN
 from tests.support.media import b64, data_url, mp4, png, saved
-from tests.support.servers import error_of
+from tests.support.servers import error_of, remarks_of
 
 IMAGES, EDITS, SYNC = "/v1/images/generations", "/v1/images/edits", "/v1/videos/sync"
-ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
 SCHEMA_FIELDS = ("prompt", "negative_prompt", "guidance_scale", "aspect_ratio")
 
 
@@ -51,7 +50,7 @@ def test_fields_that_the_model_would_not_read_are_named(serving, engine, fields,
     body = {"content": {"application/json": {"schema": {"properties": {name: {} for name in SCHEMA_FIELDS}}}}}
     engine.schema = {"paths": {IMAGES: {"post": {"requestBody": body}}}}
     client = serving("image", guidance=Guidance(usual=1), unread_fields=("aspect_ratio",))
-    assert client.invoke(IMAGES, {"prompt": "a", **fields}).headers.get(ATTRIBUTES) == ignored
+    assert remarks_of(client.invoke(IMAGES, {"prompt": "a", **fields})) == ignored
 
 
 @pytest.mark.parametrize(
@@ -65,7 +64,7 @@ def test_fields_that_the_model_would_not_read_are_named(serving, engine, fields,
 )
 def test_a_rounded_size_or_length_is_reported(serving, fields, changed):
     client = serving("video", size_multiple=16, frame_multiple=4)
-    assert client.invoke(SYNC, {"prompt": "a", **fields}).headers.get(ATTRIBUTES) == changed
+    assert remarks_of(client.invoke(SYNC, {"prompt": "a", **fields})) == changed
 
 
 def test_a_photo_of_another_shape_is_cropped_to_its_middle(serving, engine):
@@ -92,6 +91,6 @@ def test_a_video_or_mask_that_the_model_would_ignore_is_refused(serving, engine)
 def test_conditions_reach_the_plugin_with_their_roles_and_the_sources_length(serving, engine):
     client = serving("video", takes_conditions=True, usual_frames=81, frame_multiple=4)
     body = {"prompt": "a", "input_reference": b64(mp4(9)), "mask": b64(png())}
-    assert client.invoke(SYNC, body).headers[ATTRIBUTES] == "num_frames=9"
+    assert remarks_of(client.invoke(SYNC, body)) == "num_frames=9"
     assert sorted(json.loads(engine.last.fields["extra_params"])[INPUT_ROLES]) == ["mask", "source"]
     assert "needs a source" in error_of(client.invoke(SYNC, {"prompt": "a", "mask": b64(png())}), 400)

@@ -38,7 +38,7 @@ def simulate(arrivals, batch_size=8, batch_seconds=2.0):
         for ticket in batch:
             queue.extend(rules.leave(ticket))
         assert rules.inside == len(queue) <= 2 * batch_size
-    assert backlog.count == 0
+    assert backlog.total == 0
     return batches
 
 
@@ -80,7 +80,7 @@ def test_slots_come_back_whoever_leaves_whenever(steps, batch_size, capacity, re
             admitted = rules.leave(present.pop(step % len(present)))
             assert set(admitted) == {ticket for ticket in waiting if ticket.group}
         inside = sum(ticket.group is not None for ticket in present)
-        assert (rules.inside, backlog.count) == (inside, len(present) - inside)
+        assert (rules.inside, backlog.total) == (inside, len(present) - inside)
         assert min(len(present), capacity, 2) <= inside <= capacity
 
 
@@ -89,7 +89,7 @@ def test_queue_is_bounded():
     assert [len(rules.arrive(Ticket("a", 0))) for _ in range(4)] == [1, 1, 0, 0]
     with pytest.raises(QueueFullError):
         rules.arrive(Ticket("a", 0))
-    assert backlog.count == 2
+    assert backlog.total == 2
 
 
 def test_key_is_everything_but_prompts_seed_and_media():

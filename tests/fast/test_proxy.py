@@ -194,8 +194,8 @@ def test_a_link_opens_the_page_and_no_reply_runs_as_one(engine, client, proxy):
     front = proxy(client.url)
     page = front.get("/", headers={"Sec-Fetch-Site": "cross-site"})
     assert (page.status_code, "frame-ancestors 'none'" in page.headers["content-security-policy"]) == (200, True)
-    engine.reply(VOICES, Response("<script></script>", media_type="text/html"))
-    assert front.get(VOICES).headers["content-security-policy"] == "sandbox"
+    engine.reply("/v1/responses/a", Response("<script></script>", media_type="text/html"))
+    assert front.get("/v1/responses/a").headers["content-security-policy"] == "sandbox"
 
 
 def test_only_the_playgrounds_files_are_served_without_the_key(engine, client, proxy):

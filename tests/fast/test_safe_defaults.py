@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse, Response
 from omni_sm_serve.engine.command import engine_command
 from omni_sm_serve.engine_info import Abilities
 from omni_sm_serve.gateway.handlers import transform
+from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.request.guards import Guards
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.serve.socket_protocol import bounded_protocol
@@ -267,7 +268,7 @@ def test_finished_render_is_stored_although_uploads_have_filled_the_budget(write
         reply = pool.submit(writer.invoke, SPEECH, {}, attributes=f"output=s3://{BUCKET}/done.wav")
         wait_until(lambda: engine.seen)
         budget = writer.gateway._core.budget
-        with budget.holding(budget.most):
+        with ByteReservation(budget).holding(budget.limit):
             engine.gate.set()
             assert reply.result().status_code == 200
     assert len(stored(bucket, "done.wav")) == 500_000
@@ -275,5 +276,5 @@ def test_finished_render_is_stored_although_uploads_have_filled_the_budget(write
 
 def test_records_with_output_are_not_held_up_by_the_bodies_in_the_gateway(writer, bucket):
     budget, line = writer.gateway._core.budget, json.dumps({"route": SPEECH, "output": f"s3://{BUCKET}/record/"})
-    with budget.holding(budget.most + 1):
+    with ByteReservation(budget).holding(budget.limit + 1):
         assert writer.post("/invocations", content=line, headers=LINES, timeout=20).json()["status"] == 200

@@ -24,7 +24,7 @@ from omni_sm_serve.protocol import limits
 from tests.support.fake_engine import opened
 from tests.support.media import b64
 from tests.support.sagemaker import BUCKET
-from tests.support.servers import error_of, wait_until
+from tests.support.servers import error_of, remarks_of, wait_until
 from tests.support.speech import CHAPTER, RATE, SPEAKER, SPEECH, VOICES, as_wav, decoded, event, pitch_of, speak, tone
 
 
@@ -208,7 +208,7 @@ def test_reply_has_the_sum_of_its_pieces_tokens_and_describes_its_sound(client):
 @pytest.mark.parametrize(("most", "is_cut"), [(5, True), (6, False)])
 def test_reply_says_whether_the_callers_own_limit_has_cut_it(client, how, most, is_cut):
     body = {"input": "Hi.", "max_new_tokens": most, **how}
-    said = client.invoke(SPEECH, body).headers.get("x-amzn-sagemaker-custom-attributes")
+    said = remarks_of(client.invoke(SPEECH, body))
     done = json.loads(client.invoke(SPEECH, body | {"stream_format": "sse"}).text.rpartition("data:")[2])
     assert (said, done.get("truncated")) == (("truncated=true", True) if is_cut else (None, None))
 

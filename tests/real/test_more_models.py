@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from tests.support.media import b64, data_url, distance, frames_of, image_of, mp4, pixels, png, saved
-from tests.support.servers import ATTRIBUTES, Client, error_of
+from tests.support.servers import Client, error_of, remarks_of
 
 pytestmark = pytest.mark.tier("full")
 
@@ -29,7 +29,7 @@ def test_vace_takes_a_source_by_any_field_and_keeps_its_length(served):
     client = served("vace")
     reply = client.invoke(SYNC, WAVES | {"video_reference": SOURCE})
     made = frames_of(reply.content)
-    assert (made.shape, reply.headers[ATTRIBUTES]) == ((9, 48, 64, 3), "num_frames=9")
+    assert (made.shape, remarks_of(reply)) == ((9, 48, 64, 3), "num_frames=9")
     for name, value in {"input_reference": SOURCE, "input_references": [SOURCE]}.items():
         assert np.array_equal(video(client, **{name: value}), made)
     assert distance(video(client, video_reference=data_url(mp4(9, 32, 24, seed=1), "video/mp4")), made) > 0
@@ -55,7 +55,7 @@ def test_vace_takes_references_a_source_and_a_mask_alone_and_together(served):
     assert np.array_equal(video(client, video_reference=SOURCE, mask=moving_mask), made[4])
     assert "needs a source" in error_of(client.invoke(SYNC, WAVES | {"mask": mask}), 400)
     reply = client.invoke(SYNC, WAVES | {"num_frames": 6, "size": "70x48", "flow_shift": 9})
-    assert reply.headers[ATTRIBUTES] == "ignored=flow_shift;num_frames=5;size=64x48"
+    assert remarks_of(reply) == "ignored=flow_shift;num_frames=5;size=64x48"
 
 
 @pytest.mark.model("ernie")

@@ -14,7 +14,7 @@ import yaml
 from omni_sm_serve.gateway.speech.splitting import pieces_of
 from tests.support.media import data_url, sound_of, wav
 from tests.support.sagemaker import local_sagemaker, runtime_client
-from tests.support.servers import Client, error_of, wait_until
+from tests.support.servers import Client, error_of, remarks_of, wait_until
 from tests.support.speech import read_until, say, send
 from tests.support.tiers import on
 
@@ -206,7 +206,7 @@ def test_speech_that_the_deploy_files_limit_cuts_is_an_error(served):
 def test_speech_that_the_callers_own_limit_cuts_says_so(served):
     client, body = served("tts-base"), HELLO | noise(1)
     whole, cut = (client.invoke(SPEECH, body | {"max_new_tokens": most}) for most in (500, 2))
-    said = [reply.headers.get("x-amzn-sagemaker-custom-attributes") for reply in (whole, cut)]
+    said = [remarks_of(reply) for reply in (whole, cut)]
     assert (cut.status_code, said) == (200, [None, "truncated=true"])
     assert 44 < len(cut.content) < len(whole.content)
     assert b'"truncated":true' in speak(client, **noise(1), max_new_tokens=2, stream_format="sse")

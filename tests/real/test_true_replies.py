@@ -29,7 +29,7 @@ from tests.support.media import (
     wav,
 )
 from tests.support.sagemaker import local_sagemaker
-from tests.support.servers import ATTRIBUTES, closing_of, error_of, wait_until
+from tests.support.servers import closing_of, error_of, remarks_of, wait_until
 from tests.support.tiers import on
 
 IMAGES, EDITS, CHAT = "/v1/images/generations", "/v1/images/edits", "/v1/chat/completions"
@@ -66,7 +66,7 @@ def test_image_other_spellings_give_the_same_picture(served):
     ):
         reply = client.invoke(IMAGES, body, attributes="strict=true")
         assert distance(expected, image_of(reply)) == 0
-        assert (reply.json()["size"], ATTRIBUTES in reply.headers) == ("96x64", False)
+        assert (reply.json()["size"], remarks_of(reply)) == ("96x64", None)
 
 
 @pytest.mark.newest
@@ -77,9 +77,9 @@ def test_image_ignored_fields_reach_the_caller_through_sagemaker(served):
         assert aws.Client("image").invoke_stream(CHAT, ASK | {"temperature": 1}).ignored == ("temperature",)
     assert "'num_inference_steps'" in error_of(client.invoke(IMAGES, body, attributes="strict=true"), 400)
     earlier = {"messages": [{"role": "assistant", "content": chat_about(b64(png()))[0]["content"]}, *chat_about()]}
-    assert client.invoke(CHAT, ASK | earlier).headers[ATTRIBUTES] == "ignored=messages.0"
+    assert remarks_of(client.invoke(CHAT, ASK | earlier)) == "ignored=messages.0"
     batch = client.invoke(f"{CHAT}/batch", ASK | {"messages": [chat_about()], "stream": True, "steps": 9})
-    assert (batch.status_code, batch.headers[ATTRIBUTES]) == (200, "ignored=stream+steps")
+    assert (batch.status_code, remarks_of(batch)) == (200, "ignored=stream+steps")
     assert client.invoke(CHAT, ASK | {"negative_prompt": "", "cfg_scale": 2}, attributes="strict=true").is_success
 
 
@@ -243,7 +243,7 @@ def test_video_socket_has_the_same_bounds_and_a_wrong_model_gets_a_usable_name(s
         assert "OMNI_SM_MAX_FRAMES" in closing_of(websocket)[0][0]
     assert SYNC in error_of(client.invoke(CHAT, ASK), 400)
     lone = client.invoke(JOBS, CLIP | {"seconds": 4.0, "width": 32})
-    assert (lone.json()["seconds"], lone.headers[ATTRIBUTES]) == ("1", "ignored=width+seconds")
+    assert (lone.json()["seconds"], remarks_of(lone)) == ("1", "ignored=width+seconds")
     name = client.get("/v1/models").json()["data"][0]["id"]
     assert name in client.invoke(SYNC, CLIP | {"model": "sora-2"}).json()["error"]["message"]
     assert client.invoke(SYNC, CLIP | {"model": name}).is_success

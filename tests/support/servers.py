@@ -102,6 +102,22 @@ def error_of(response, status):
     return error["message"]
 
 
+def remarks_of(response):
+    """The reply's custom attributes without its id and usage, or None if that leaves nothing."""
+    pairs = response.headers[ATTRIBUTES].split(";")
+    return ";".join(pair for pair in pairs if not pair.startswith(("id=", "usage="))) or None
+
+
+def request_lines(logged, count, message="request"):
+    """Waits for this many log lines of requests, and returns their fields."""
+
+    def lines():
+        return [record.fields for record in logged.records if record.message == message]
+
+    wait_until(lambda: len(lines()) >= count)
+    return lines()
+
+
 def closing_of(websocket):
     """Reads to the end. Returns the frames, the close code and the reason."""
     frames = []

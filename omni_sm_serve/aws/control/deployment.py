@@ -12,7 +12,7 @@ from omni_sm_serve.aws.sdk import LONGEST_CALL_SECONDS
 from omni_sm_serve.engine.command import translate
 from omni_sm_serve.errors import DeploymentError, quoted
 from omni_sm_serve.protocol import limits
-from omni_sm_serve.settings import Settings
+from omni_sm_serve.settings import Settings, check_paths
 
 _PORT = 8080
 _MAX_POOLS = 5
@@ -112,7 +112,7 @@ class Deployment:
 
     def _settings(self) -> Settings:
         """Returns the settings as the container will read them, without a warm-up file, which exists only there."""
-        variables = self._variables()
+        check_paths(variables := self._variables())
         if not variables.get("OMNI_SM_WARMUP", "").lstrip().startswith(("[", "{")):
             variables.pop("OMNI_SM_WARMUP", None)
         return Settings.from_env(variables)
@@ -282,10 +282,11 @@ def _check_isolation(wanted: Deployment, settings: Settings) -> None:
     from_hub = settings.explicit_model or (None if wanted.model_data else settings.hub_model)
     if from_hub and not from_hub.startswith("/"):
         raise DeploymentError("With --network-isolation the container cannot reach the hub. Use --model-data alone.")
-    if (settings.store or "").startswith(s3.SCHEME):
-        raise DeploymentError(
-            "With --network-isolation the container cannot reach OMNI_SM_STORE in S3. Drop one of the two."
-        )
+    for name, place in settings.closed_places.items():
+        if place.startswith(s3.SCHEME):
+            raise DeploymentError(
+                f"With --network-isolation the container cannot reach {name} in S3. Drop one of the two."
+            )
 
 
 def _create_calls(wanted: Deployment, variables: dict[str, str], concurrency: int) -> dict[str, dict[str, Any]]:

@@ -18,8 +18,9 @@ from omni_sm_serve.protocol import routes
 Handler = Callable[[Core, Exchange], Awaitable[None]]
 
 
-def handler_table(core: Core, dispatch: transform.Dispatch) -> dict[tuple[routes.Route, str], Handler]:
-    jobs = VideoJobs(core.engine, core.settings.max_queue)
+def handler_table(
+    core: Core, dispatch: transform.Dispatch, *, for_tenants: bool
+) -> dict[tuple[routes.Route, str], Handler]:
     table: dict[tuple[routes.Route, str], Handler] = {
         (routes.INVOCATIONS, "POST"): default.pass_on_unrouted,
         (transform.RECORDS, "POST"): functools.partial(transform.answer_records, dispatch),
@@ -32,21 +33,29 @@ def handler_table(core: Core, dispatch: transform.Dispatch) -> dict[tuple[routes
         (routes.EDITS, "POST"): draw,
         (routes.SPEECH, "POST"): speak,
         (routes.SPEECH_BATCH, "POST"): speak_batch,
-        (routes.VOICES, "POST"): EngineVoices().upload,
-        (routes.VOICES, "GET"): list_voices,
-        (routes.VIDEO_JOBS, "POST"): jobs.create,
-        (routes.VIDEO_JOB, "DELETE"): jobs.delete,
     }
-    if core.voices and core.job_runner:
-        voices, videos = StoredVoices(core.voices), StoredVideos(core.job_runner)
+    if for_tenants or core.settings.store:
+        voices = StoredVoices(core.voices)
         table |= {
             (routes.VOICES, "POST"): voices.upload,
             (routes.VOICES, "GET"): voices.page,
             (routes.VOICE, "DELETE"): voices.delete,
+        }
+    else:
+        table |= {(routes.VOICES, "POST"): EngineVoices().upload, (routes.VOICES, "GET"): list_voices}
+    # A job that the engine keeps would pass the hook `after` by, and could lose its adapter's files while it waits.
+    if for_tenants or core.settings.store or core.hooks.after or core.adapter_cache:
+        videos = StoredVideos(core.job_runner)
+        return table | {
             (routes.VIDEO_JOBS, "POST"): videos.create,
             (routes.VIDEO_JOBS, "GET"): videos.page,
             (routes.VIDEO_JOB, "GET"): videos.poll,
             (routes.VIDEO_JOB, "DELETE"): videos.delete,
             (routes.VIDEO_CONTENT, "GET"): videos.download,
         }
-    return table
+    jobs = VideoJobs(core.engine, core.settings.max_queue)
+    return table | {
+        (routes.VIDEO_JOBS, "POST"): jobs.create,
+        (routes.VIDEO_JOBS, "GET"): jobs.page,
+        (routes.VIDEO_JOB, "DELETE"): jobs.delete,
+    }

@@ -36,8 +36,7 @@ async def unregister(core: Core, exchange: Exchange) -> None:
     if registry.default and name == registry.default.name:
         raise BadRequestError(f"{quoted(name)} is the default adapter (SM_VLLM_LORA_PATH), and cannot be removed.")
     if registry.named.pop(name, None) is None:
-        known = ", ".join(sorted(registry.named)) or "none"
-        raise NotFoundError(f"Unknown adapter {quoted(name)}. Known adapters: {known}")
+        raise NotFoundError(f"Unknown adapter {quoted(name)}. {registry.hint_for(name)}")
     await core.fact_loader.unload_adapter(name)
     log.info("Removed the adapter %r.", name)
     await exchange.responder.whole(200, f"Adapter {name} unregistered".encode(), _TEXT)

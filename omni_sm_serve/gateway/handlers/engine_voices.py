@@ -1,4 +1,4 @@
-"""Handles the upload and the list of voices when OMNI_SM_STORE is not set. The engine then keeps the voices."""
+"""Handles the upload and the list of voices without a store or a tenant. The engine then keeps the voices."""
 
 import asyncio
 
@@ -7,11 +7,10 @@ import msgspec
 from omni_sm_serve.gateway import forward
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
-from omni_sm_serve.gateway.handlers import default
-from omni_sm_serve.gateway.request.voice_fields import has_default_voice, speaking_voices
+from omni_sm_serve.gateway.request.voice_fields import speaking_voices
 from omni_sm_serve.gateway.upstream.client import body_or_raise
 from omni_sm_serve.gateway.voices import uploads
-from omni_sm_serve.gateway.voices.stored_voices import Listing
+from omni_sm_serve.gateway.voices.stored_voices import Listing, without_cached
 from omni_sm_serve.protocol.routes import VOICES
 from omni_sm_serve.store.records import voice_key
 
@@ -36,12 +35,13 @@ class EngineVoices:
 
 
 async def list_voices(core: Core, exchange: Exchange) -> None:
-    abilities = core.facts.profile.abilities
-    if has_default_voice(abilities):
-        await default.pass_on(core, exchange)
-        return
-    listing = msgspec.json.decode(await forward.collect(core, exchange, await forward.prepare(core, exchange)))
-    await exchange.responder.json(listing | {"voices": speaking_voices(listing["voices"], abilities)})
+    reply = await forward.collect(core, exchange, await forward.prepare(core, exchange))
+    listing, own = msgspec.json.decode(reply), without_cached(msgspec.json.decode(reply, type=Listing))
+    shown = {
+        "voices": speaking_voices(own.voices, core.facts.profile.abilities),
+        "uploaded_voices": own.uploaded_voices,
+    }
+    await exchange.responder.json({name: shown.get(name, value) for name, value in listing.items()})
 
 
 async def _has(core: Core, name: str) -> bool:

@@ -27,7 +27,7 @@ async def draw(core: Core, exchange: Exchange) -> None:
         own = fields | {"n": 1} | ({} if seed is None else {"seed": seed + index})
         request = await forward.encode(core, exchange, dataclasses.replace(checked, fields=own))
         body = await forward.collect(core, exchange, request, core.settings.max_body_bytes)
-        replies.append(await on_results(jsoncodec.decode, body))
+        replies.append(await on_results(jsoncodec.decode, await default.take(core, exchange, request, body)))
     body = b"".join(jsoncodec.encode(replies[0] | {"data": [item for reply in replies for item in reply["data"]]}))
     if output := exchange.call.attributes.output:
         await default.put_output(core, exchange, output, "application/json", body)

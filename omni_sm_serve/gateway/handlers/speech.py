@@ -31,7 +31,7 @@ async def speak(core: Core, exchange: Exchange) -> None:
     checked = await forward.read_and_check(core, exchange)
     # Through SageMaker, the caller's choice of API says whether a stream is wanted.
     is_direct = exchange.scope["path"].endswith(SPEECH.path) and not exchange.call.attributes.output
-    if is_direct and expects_streamed_pcm(checked.fields):
+    if is_direct and core.hooks.allows_streams and expects_streamed_pcm(checked.fields):
         checked.fields["stream_format"] = "audio"
     plan = await offload(exchange.reservation.size, plan_for, checked, core.facts.profile)
     if limit := truncation.limit_in(checked.fields):
@@ -62,7 +62,7 @@ async def _send_whole(core: Core, exchange: Exchange, synthesis: Synthesis) -> N
     """Spools the reply, as a chapter would not fit in memory and its header needs its length."""
     with tempfile.SpooledTemporaryFile(limits.SAGEMAKER_REPLY_BYTES) as file:
         if output := exchange.call.attributes.output:
-            exchange.reservation.budget.check_room(0)
+            exchange.reservation.check_budget()
             limit = core.settings.max_body_bytes
             await exchange.unless_left(synthesis.write_to(file, limit, " (OMNI_SM_MAX_BODY_MB)"))
             file.seek(0)

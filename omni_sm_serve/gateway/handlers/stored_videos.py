@@ -1,4 +1,4 @@
-"""Handles the routes of video jobs when OMNI_SM_STORE is set."""
+"""Handles the routes of video jobs that the gateway keeps in a store."""
 
 import contextlib
 import time
@@ -11,7 +11,7 @@ from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.handlers import default
 from omni_sm_serve.gateway.jobs.runner import JobRunner
-from omni_sm_serve.gateway.jobs.stored_jobs import is_open, new_id
+from omni_sm_serve.gateway.jobs.stored_jobs import Jobs, is_open, new_id, page_of
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.values import Fields
 
@@ -30,14 +30,16 @@ _NOT_YET_KNOWN = (
 class StoredVideos:
     def __init__(self, runner: JobRunner) -> None:
         self._runner = runner
-        self._jobs = runner.jobs
+
+    def _jobs(self, exchange: Exchange) -> Jobs:
+        return self._runner.jobs.of_tenant(exchange.call.tenant)
 
     async def create(self, core: Core, exchange: Exchange) -> None:
         checked = await forward.read_and_check(core, exchange)
         video = _queued(checked.fields, next(iter(core.facts.base_names), ""))
         request = await core.pipeline.encode(checked, exchange.reservation.size)
         if request.selected:
-            await exchange.unless_left(core.verifier.wait_for(request.selected.adapter, request.call.route))
+            await exchange.unless_left(core.verifier.wait_for(request.selected.adapter, request.call))
         exchange.work.running = True
         await exchange.unless_left(self._runner.accept(dict(video), request, exchange.reservation, core.admission))
         await exchange.responder.json(video)
@@ -48,23 +50,20 @@ class StoredVideos:
         if (order := call.parameter("order") or "desc") not in ("asc", "desc"):
             raise BadRequestError(f"order takes asc or desc, not {quoted(order)}.", param="order")
         size = call.page_size(least=0, most=limits.PAGE_ITEMS)
-        videos, has_more = await self._jobs.page(call.parameter("after"), size, newest_first=order == "desc")
-        first, last = (videos[0]["id"], videos[-1]["id"]) if videos else (None, None)
-        await exchange.responder.json(
-            {"object": "list", "data": videos, "first_id": first, "last_id": last, "has_more": has_more}
-        )
+        videos, has_more = await self._jobs(exchange).page(call.parameter("after"), size, newest_first=order == "desc")
+        await exchange.responder.json(page_of(videos, has_more=has_more))
 
     async def poll(self, core: Core, exchange: Exchange) -> None:
         await forward.accept_bodiless(core, exchange)
-        await exchange.responder.json(await self._jobs.find(exchange.call.last_segment))
+        await exchange.responder.json(await self._jobs(exchange).find(exchange.call.last_segment))
 
     async def download(self, core: Core, exchange: Exchange) -> None:
         await forward.accept_bodiless(core, exchange)
-        video = await self._jobs.find(exchange.call.path.split("/")[-2])
+        video = await self._jobs(exchange).find(exchange.call.path.split("/")[-2])
         if is_open(video):
             raise NotFoundError("Generation is still in-progress. Poll the job until it is completed.")
         exchange.work.running = True
-        async with contextlib.aclosing(self._jobs.content(video, exchange.reservation)) as pieces:
+        async with contextlib.aclosing(self._jobs(exchange).content(video, exchange.reservation)) as pieces:
             first = await anext(pieces)
             if output := exchange.call.attributes.output:
                 exchange.reservation.add(first.size)
@@ -89,7 +88,7 @@ class StoredVideos:
         await forward.accept_bodiless(core, exchange)
         job_id = exchange.call.last_segment
         exchange.work.running = True
-        await self._jobs.delete(job_id)
+        await self._jobs(exchange).delete(job_id)
         self._runner.stop(job_id)
         await exchange.responder.json({"id": job_id, "deleted": True, "object": "video.deleted"})
 

@@ -1,7 +1,6 @@
 """Converts one line of a JSON Lines body to a request, and its reply to one line."""
 
 import contextlib
-import dataclasses
 import json
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -81,8 +80,9 @@ class LineRecord:
         headers[b"content-type"] = b"application/json"
         if isinstance(self._id, (str, int)):
             headers[b"x-request-id"] = quote(str(self._id)[:64], safe=" /:@").encode()
-        own = dataclasses.replace(self.call.attributes, route=route or INVOCATIONS.path, output=output)
-        self.call = replace(self.call, headers=headers, attributes=own, is_record=True)
+        tenant = attributes.one_tenant(self.call.tenant, _text(fields, "tenant"))
+        call = self.call.changed(route=route or INVOCATIONS.path, output=output, tenant=tenant)
+        self.call = replace(call, headers=headers, is_record=True)
         self.body = jsoncodec.encode(fields)
 
     def _shared_output(self) -> str | None:
@@ -100,8 +100,10 @@ class LineRecord:
             line["body"] = msgspec.Raw(body.translate(None, b"\r\n"))  # JSON has them only between its values
         else:
             line["body"] = {"content_type": kind, "b64_json": media.to_data_url(body, None)}
-        ignored = attributes.ignored_in(reply.headers.get(attributes.HEADER, b"").decode("latin-1"))
-        if self._ignored or ignored:
+        said = reply.headers.get(attributes.HEADER, b"").decode("latin-1")
+        stated = {"usage": attributes.usage_in(said), "adapter_version": attributes.stated_in(said, "adapter_version")}
+        line |= {name: value for name, value in stated.items() if value}
+        if (ignored := attributes.ignored_in(said)) or self._ignored:
             line["ignored"] = [*self._ignored, *ignored]
         return b"".join([*jsoncodec.encode(line), b"\n"])
 

@@ -1,4 +1,4 @@
-"""Handles the voice routes when OMNI_SM_STORE is set."""
+"""Handles the voice routes when OMNI_SM_STORE is set, and always for a tenant."""
 
 import secrets
 import time
@@ -29,17 +29,18 @@ class StoredVoices:
         overwrites = uploads.take_overwrite(checked)
         parts = await uploads.parts_of(checked, exchange.reservation.size)
         exchange.work.running = True
-        voice = await self._voices.add(*_voice_in(parts), overwrites=overwrites)
+        voice = await self._voices.add(*_voice_in(parts), exchange.call.tenant, overwrites=overwrites)
         await exchange.responder.json(uploads.with_openai_fields({"success": True, "voice": _described(voice)}))
 
     async def page(self, core: Core, exchange: Exchange) -> None:
         await forward.accept_bodiless(core, exchange)
-        after = exchange.call.parameter("after")
-        voices, has_more = await self._voices.page(after, exchange.call.page_size(least=1, most=_LONGEST_PAGE))
+        tenant, after = exchange.call.tenant, exchange.call.parameter("after")
+        in_engine = await self._voices.in_engine(tenant)
+        voices, has_more = await self._voices.page(tenant, after, exchange.call.page_size(least=1, most=_LONGEST_PAGE))
         names, entries = {voice.name.lower() for voice in voices}, [_described(voice) for voice in voices]
         if not after:
-            own = speaking_voices(self._voices.own.voices, core.facts.profile.abilities)
-            names, entries = names.union(own), self._voices.own.uploaded_voices + entries
+            own = speaking_voices(in_engine.voices, core.facts.profile.abilities)
+            names, entries = names.union(own), in_engine.uploaded_voices + entries
         last = voices[-1].name if voices else None
         await exchange.responder.json(
             {"voices": sorted(names), "uploaded_voices": entries, "has_more": has_more, "last_id": last}
@@ -49,7 +50,7 @@ class StoredVoices:
         await forward.accept_bodiless(core, exchange)
         name = exchange.call.last_segment
         exchange.work.running = True
-        await self._voices.delete(name)
+        await self._voices.delete(name, exchange.call.tenant)
         await exchange.responder.json({"success": True, "message": f"Voice '{name}' deleted successfully"})
 
 

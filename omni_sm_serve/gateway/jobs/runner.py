@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import re
 import time
+from collections import deque
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import msgspec
 
-from omni_sm_serve.concurrency import on_disk
+from omni_sm_serve.concurrency import on_disk, on_results
 from omni_sm_serve.errors import (
     BadGatewayError,
     EngineError,
@@ -18,15 +20,22 @@ from omni_sm_serve.errors import (
     UnavailableError,
     UnexpectedError,
 )
+from omni_sm_serve.gateway.access_log import billing_fields
 from omni_sm_serve.gateway.jobs.job_record import JobCancelledError, JobRecord
 from omni_sm_serve.gateway.jobs.stored_jobs import Jobs
+from omni_sm_serve.gateway.lora.cache import AdapterCache
 from omni_sm_serve.gateway.metrics import Metrics
 from omni_sm_serve.gateway.queue.admission import Admission
 from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.queue.in_flight import InFlight, Work
+from omni_sm_serve.gateway.queue.shares import Shares
 from omni_sm_serve.gateway.request.call import EngineRequest
 from omni_sm_serve.gateway.request.media.s3_objects import S3Media
 from omni_sm_serve.gateway.upstream.client import EngineClient, body_or_raise
+from omni_sm_serve.gateway.usage.clock import EngineClock
+from omni_sm_serve.gateway.usage.counts import Usage
+from omni_sm_serve.gateway.usage.whole import measure
+from omni_sm_serve.hooks import Hooks
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.routes import VIDEO_JOBS
@@ -34,6 +43,8 @@ from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.store.async_store import with_retries
 from omni_sm_serve.store.records import video_key
 
+_MP4 = "video/mp4"
+_MOST_ENDED = 1000
 _POLL_SECONDS = 0.1
 _RETRY_POLL_SECONDS = 60.0
 CHECK_SECONDS = 0.5
@@ -45,6 +56,8 @@ _SHUT_DOWN = "The instance that ran this job was shut down before the job was do
 
 @dataclass
 class RunningJob:
+    # The jobs of its tenant.
+    jobs: Jobs
     record: JobRecord
     request: EngineRequest
     reservation: ByteReservation
@@ -52,6 +65,7 @@ class RunningJob:
     # Done once the job waits for its turn or is in the engine. Until then, a refusal is the caller's answer.
     accepted: asyncio.Future[None] = field(default_factory=asyncio.Future)
     queue_seconds: float = 0.0
+    usage: Usage = field(default_factory=Usage)
     # Once it is stored, the video can be downloaded even if writing it to `output=` fails.
     is_video_stored: bool = False
 
@@ -60,35 +74,52 @@ class RunningJob:
             self.accepted.set_result(None)
 
 
+class Services(Protocol):
+    """Lists the gateway's components that a job uses."""
+
+    engine: EngineClient
+    in_flight: InFlight
+    s3_media: S3Media
+    metrics: Metrics
+    clock: EngineClock
+    hooks: Hooks
+    adapter_cache: AdapterCache | None
+
+
 class JobRunner:
-    def __init__(
-        self, jobs: Jobs, engine: EngineClient, in_flight: InFlight, s3_media: S3Media, metrics: Metrics, cap: int
-    ) -> None:
+    def __init__(self, jobs: Jobs, core: Services, cap: int) -> None:
         self.jobs = jobs
-        self._engine = engine
-        self._in_flight = in_flight
-        self._s3_media = s3_media
-        self._metrics = metrics
-        self._cap = max(1, cap)
+        self._core = core
+        self._engine = core.engine
+        self._in_flight = core.in_flight
+        self._shares = Shares(max(1, cap))
         self._tasks: set[asyncio.Task[None]] = set()
         self._open: dict[str, Work] = {}
-        self._waiting: set[str] = set()
+        # The ids of the jobs that wait for their turn, with their tenants.
+        self._waiting: dict[str, str | None] = {}
         self._store_is_slow_until = 0.0
+        # The latest jobs that were given to the engine. The result of each task is the path that the job has there.
+        self._sent: deque[asyncio.Task[str]] = deque(maxlen=2 * self._shares.limit + _MOST_ENDED)
+
+    async def ids_in_engine(self) -> set[str]:
+        """Returns the engine's own ids for our recent jobs. They are hidden from callers who list its jobs."""
+        if sent := list(self._sent):
+            await asyncio.wait(sent)
+        return {task.result().rpartition("/")[2] for task in sent if not (task.cancelled() or task.exception())}
 
     async def accept(
         self, video: Fields, request: EngineRequest, reservation: ByteReservation, admission: Admission | None
     ) -> None:
         """Starts the job, and returns once it is stored and under way. The job takes over the reservation."""
-        if len(self._tasks) >= self._cap:
-            raise TooManyJobsError(self._cap)
-        job = RunningJob(
-            JobRecord(self.jobs.store, video, self.jobs.heartbeats.instance),
-            request,
-            reservation.handed_over(),
-            admission,
-        )
+        if not self._shares.has_room(tenant := request.call.tenant):
+            raise TooManyJobsError(self._shares.limit)
+        jobs = self.jobs.of_tenant(tenant)
+        record = JobRecord(jobs.store, video, jobs.heartbeats.instance)
+        job = RunningJob(jobs, record, request, reservation.handed_over(), admission)
+        self._shares.add(tenant, 1)
         self._tasks.add(task := asyncio.create_task(self._run(job)))
         task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: self._shares.add(tenant, -1))
         self.jobs.heartbeats.open_jobs.add(video["id"])
         task.add_done_callback(lambda _: self.jobs.heartbeats.open_jobs.discard(video["id"]))
         try:
@@ -101,12 +132,14 @@ class JobRunner:
         await asyncio.gather(self.jobs.run_upkeep(), self._keep_dropping_deleted())
 
     async def _keep_dropping_deleted(self) -> None:
-        """Frees the places of waiting jobs that another instance has deleted. One listing covers all of them."""
+        """Frees the places of waiting jobs that another instance has deleted. One listing covers a tenant's."""
         while True:
             await asyncio.sleep(DELETED_SECONDS)
-            if waiting := set(self._waiting):
+            tenants = dict(self._waiting)
+            for tenant in set(tenants.values()):
+                waiting = {job_id for job_id, own in tenants.items() if own == tenant}
                 with contextlib.suppress(RequestError):
-                    for job_id in waiting - await self.jobs.ids_from(min(waiting)):
+                    for job_id in waiting - await self.jobs.of_tenant(tenant).ids_from(min(waiting)):
                         self.stop(job_id)
 
     def stop(self, job_id: str) -> None:
@@ -136,38 +169,44 @@ class JobRunner:
             await self._record_outcome(job, error)
 
     async def _render_and_store(self, job: RunningJob, work: Work) -> None:
-        record = job.record
+        record, request = job.record, job.request
+        if request.selected and self._core.adapter_cache:
+            self._core.adapter_cache.hold(request.selected.adapter, work)
         await record.save()
         saving = asyncio.create_task(record.keep_saving(work))
         try:
             mp4 = await self._render_in_turn(job, work)
+            job.usage.add(request.planned | dict(await on_results(measure, _MP4, mp4)))
+            record.video["usage"] = job.usage.rounded
+            if request.for_hooks:
+                mp4 = await self._core.hooks.run_after(request.for_hooks, _MP4, mp4)
         finally:
             saving.cancel()
-        with job.reservation.budget.holding(len(mp4)):
+        with job.reservation.holding(len(mp4)):
             await self._store_video(job, mp4)
 
     async def _store_video(self, job: RunningJob, mp4: bytes) -> None:
         record, attributes = job.record, job.request.call.attributes
-        await with_retries(lambda: self.jobs.store.replace(video_key(record.video["id"]), mp4))
+        await with_retries(lambda: job.jobs.store.replace(video_key(record.video["id"]), mp4))
         job.is_video_stored = True
         if output := attributes.output:
             await record.check_not_cancelled()
             location = f"{output}{record.video['id']}.mp4" if output.endswith("/") else output
             record.video["outputs"] = await with_retries(
-                lambda: self._s3_media.put_result(location, "video/mp4", mp4, attributes.output_order)
+                lambda: self._core.s3_media.put_result(location, _MP4, mp4, attributes.output_order)
             )
 
     async def _render_in_turn(self, job: RunningJob, work: Work) -> bytes:
         if job.admission is None:
             return await self._render(job, work)
-        with job.admission.arrive(job.request.batch_key) as turn:
+        with job.admission.arrive(job.request.batch_key, job.request.call.tenant) as turn:
             if turn.is_queued:
                 job.accept()
-                self._waiting.add(job.record.video["id"])
+                self._waiting[job.record.video["id"]] = job.request.call.tenant
                 try:
                     await turn.wait()
                 finally:
-                    self._waiting.discard(job.record.video["id"])
+                    del self._waiting[job.record.video["id"]]
                 job.queue_seconds = turn.waited
                 await self._check_briefly(job.record)
             return await self._render(job, work)
@@ -186,8 +225,9 @@ class JobRunner:
         work.running = True
         if request.selected:
             await on_disk(request.selected.adapter.check_unchanged)
-        self._metrics.use_adapter(request.selected.adapter.id if request.selected else None)
-        sending = asyncio.create_task(self._send(job))
+        self._core.metrics.use_adapter(request.selected.adapter.id if request.selected else None)
+        self._sent.append(sending := asyncio.create_task(self._send(job)))
+        stop_clock = self._core.clock.start(job.usage, request.batch_key)
         try:
             path = await asyncio.shield(sending)
             job.accept()
@@ -196,9 +236,11 @@ class JobRunner:
                 video |= {name: value for name, value in theirs.items() if name not in _OURS}
                 video |= {"status": "in_progress", "progress": min(video["progress"], 99)}
                 if theirs["status"] == "completed":
+                    stop_clock()
                     return await self._get(f"{path}/content")
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
+            stop_clock()
             self._in_flight.detach(self._remove_from_engine(sending))
 
     async def _get(self, path: str) -> bytes:
@@ -227,7 +269,7 @@ class JobRunner:
         """Removes a job that was never accepted, and gives its caller the error."""
         if job.record.is_stored:
             with contextlib.suppress(RequestError):
-                await self.jobs.delete(job.record.video["id"])
+                await job.jobs.delete(job.record.video["id"])
         if not job.accepted.done():
             job.accepted.set_exception(error)
 
@@ -248,6 +290,7 @@ class JobRunner:
         if isinstance(error, JobCancelledError):
             await self._remove_leftovers(job)
         fields = {"id": video["id"], "status": error.status if error else 200}
+        fields |= billing_fields(job.request.call, job.request.selected, job.usage)
         fields["queue_ms"] = round(job.queue_seconds * 1000)
         if error and not isinstance(error, EngineError):
             fields["error"] = str(error)
@@ -257,8 +300,8 @@ class JobRunner:
         """Removes what a cancelled job left in the store, as its video may have been written after the deletion."""
         with contextlib.suppress(RequestError):
             if job.accepted.cancelled():
-                await self.jobs.delete(job.record.video["id"])
-            await self.jobs.store.remove(video_key(job.record.video["id"]))
+                await job.jobs.delete(job.record.video["id"])
+            await job.jobs.store.remove(video_key(job.record.video["id"]))
 
 
 def _is_shutdown(error: RequestError, job: RunningJob) -> bool:

@@ -36,11 +36,20 @@ def is_open(video: Fields) -> bool:
     return video["status"] in ("queued", "in_progress")
 
 
+def page_of(videos: list[Fields], *, has_more: bool) -> Fields:
+    """Returns the reply that lists these jobs."""
+    first, last = (videos[0]["id"], videos[-1]["id"]) if videos else (None, None)
+    return {"object": "list", "data": videos, "first_id": first, "last_id": last, "has_more": has_more}
+
+
 class Jobs:
     def __init__(self, store: AsyncStore, heartbeats: Heartbeats, keep_seconds: int | None) -> None:
         self.store = store
         self.heartbeats = heartbeats
         self._keep_seconds = keep_seconds
+
+    def of_tenant(self, tenant: str | None) -> "Jobs":
+        return Jobs(self.store.of_tenant(tenant), self.heartbeats, self._keep_seconds)
 
     def ended(self, error: RequestError | None = None) -> Fields:
         """Returns the fields to set on a job that has completed, or has failed with `error`."""
@@ -123,9 +132,16 @@ class Jobs:
         while True:
             await asyncio.sleep(random.uniform(0.5, 1.5) * SWEEP_SECONDS)
             try:
-                await self._sweep()
+                for tenant in (None, *await self._tenants_with_old_keys()):
+                    await self.of_tenant(tenant)._sweep()
+                await self._sweep_heartbeats()
             except RequestError as error:
                 log.warning("Expired video jobs could not be removed. %s", error)
+
+    async def _tenants_with_old_keys(self) -> set[str]:
+        before = time.time() - (self._keep_seconds or _HEARTBEAT_KEPT_SECONDS)
+        listings = [await self.store.entries(records.tenants_folder(it)) for it in (records.JOBS, records.VIDEOS)]
+        return {entry.key.split("/")[1] for listing in listings for entry in listing if entry.modified < before}
 
     async def _sweep(self) -> None:
         now, videos = time.time(), await self.store.entries(records.VIDEOS)
@@ -137,8 +153,10 @@ class Jobs:
         for video in videos:
             if video.key not in wanted and _ID.search(video.key):
                 await self.store.remove(video.key)
+
+    async def _sweep_heartbeats(self) -> None:
         for heartbeat in await self.store.entries(records.INSTANCES):
-            if heartbeat.modified < now - _HEARTBEAT_KEPT_SECONDS:
+            if heartbeat.modified < time.time() - _HEARTBEAT_KEPT_SECONDS:
                 await self.store.remove(heartbeat.key)
 
     async def _entries(self) -> list[StoredKey]:

@@ -1,7 +1,7 @@
 """Resolves what a request says about adapters to one adapter or stack, and writes that as the engine needs it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -9,11 +9,15 @@ from omni_sm_serve.adapters.fallback_checks import MAX_RANK
 from omni_sm_serve.adapters.inspection import Adapter
 from omni_sm_serve.adapters.registry import Registry
 from omni_sm_serve.adapters.stack import stack_of
-from omni_sm_serve.concurrency import on_disk
+from omni_sm_serve.concurrency import gather_or_cancel, on_disk
 from omni_sm_serve.engine_info import EngineFacts
 from omni_sm_serve.errors import BadRequestError, NotFoundError, quoted
 from omni_sm_serve.gateway.lora import ignored_keys, parse
+from omni_sm_serve.gateway.lora.cache import AdapterCache
 from omni_sm_serve.gateway.lora.parse import LoraReference
+from omni_sm_serve.gateway.lora.versions import Wanted
+from omni_sm_serve.gateway.queue.in_flight import Work
+from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.attributes import Attributes
 from omni_sm_serve.protocol.fields import Nest, holders, names_where, nested_values
 from omni_sm_serve.protocol.routes import INVOCATIONS, Lora, Route
@@ -30,6 +34,12 @@ class SelectedAdapter:
     scale: float = 1.0
     # Whether the engine gets its name in `model`, rather than a `lora` object.
     by_name: bool = False
+
+    @property
+    def version(self) -> str | None:
+        """Returns the version of an adapter from OMNI_SM_ADAPTERS. A stack has one for each member, or else "-"."""
+        versions = [part.version for part in self.adapter.parts]
+        return "+".join(version or "-" for version in versions) if any(versions) else None
 
     def written_into(self, fields: Fields) -> Fields:
         adapter = self.adapter
@@ -61,6 +71,9 @@ class Selector:
     registry: Registry
     settings: Settings
     facts: EngineFacts
+    cache: AdapterCache | None = None
+    # The adapters of OMNI_SM_ADAPTERS that one request names, in that request's own copy of the selector.
+    _fetched: dict[str, Adapter | None] = field(default_factory=dict)
 
     @property
     def is_distilled(self) -> bool:
@@ -93,16 +106,34 @@ class Selector:
         )
 
     async def resolve(
-        self, route: Route, requested: AdapterRequest, so_far: SelectedAdapter | None
+        self,
+        route: Route,
+        requested: AdapterRequest,
+        so_far: SelectedAdapter | None,
+        tenant: str | None,
+        work: Work | None,
     ) -> SelectedAdapter | None:
         """Returns the adapter to use, or None for the base model. `so_far` is what a socket has already selected."""
-        selected = None
+        selected, own = None, replace(self, _fetched=await self._fetch(requested, tenant, work))
         if requested.stacks:
-            selected = SelectedAdapter(await on_disk(self._one_stack, requested))
+            selected = SelectedAdapter(await on_disk(own._one_stack, requested))
         elif requested.singles or requested.scale is not None or self._takes_default(route):
-            selected = self.select(*await on_disk(self._one_adapter, requested.singles, requested.scale))
+            selected = self.select(*await on_disk(own._one_adapter, requested.singles, requested.scale))
         self._check_ignored_keys(requested.unread, selected if requested.names_any else so_far or selected)
         return selected
+
+    async def _fetch(
+        self, requested: AdapterRequest, tenant: str | None, work: Work | None
+    ) -> dict[str, Adapter | None]:
+        """Looks each name up in OMNI_SM_ADAPTERS. A tenant's own comes before the model's, and a common one after."""
+        if self.cache is None:
+            return {}
+        references = [*requested.singles, *(member for stack in requested.stacks for member in stack)]
+        names = {name for reference in references if not reference.paths for name in reference.names}
+        if len(names) > limits.STACKED_ADAPTERS:
+            raise BadRequestError(f"The request names more than {limits.STACKED_ADAPTERS} adapters.", param="lora")
+        wanted = (Wanted(name, tenant, only_own=self.registry.knows(name)) for name in names)
+        return dict(zip(names, await gather_or_cancel(self.cache.get(it, work) for it in wanted), strict=True))
 
     def _check_ignored_keys(self, unread: list[ignored_keys.IgnoredKey], used: SelectedAdapter | None) -> None:
         if unread:
@@ -164,8 +195,8 @@ class Selector:
         adapter = adapters[0]
         if other := next((other for other in adapters if other.path != adapter.path), None):
             raise BadRequestError(
-                f"The request chooses two adapters, {quoted(adapter.name)} in {adapter.path} and "
-                f"{quoted(other.name)} in {other.path}. Choose one, or stack them as a list.",
+                f"The request chooses two adapters, {quoted(adapter.name)} in {adapter.source} and "
+                f"{quoted(other.name)} in {other.source}. Choose one, or stack them as a list.",
                 param="lora",
             )
         if len(scales) > 1:
@@ -237,12 +268,13 @@ class Selector:
             for name in each(holder["model"]):
                 if not isinstance(name, str) or name in self.facts.base_names:
                     continue
-                if name == "" or self.registry.knows(name):  # SageMaker's OpenAI path may send it empty
+                # SageMaker's OpenAI path may send it empty.
+                if name == "" or self.registry.knows(name) or (self.cache and self._could_mean_adapter(route, name)):
                     holder.pop("model", None)
                     yield from filter(None, [name])
                 elif self._could_mean_adapter(route, name):
-                    known = ", ".join([*self.facts.base_names, *sorted(self.registry.named)])
-                    raise NotFoundError(f"Unknown model or adapter {quoted(name)}. Known: {known}", param="model")
+                    known = f"The model is {', '.join(self.facts.base_names)}. {self.registry.hint_for(name)}"
+                    raise NotFoundError(f"Unknown model or adapter {quoted(name)}. {known}", param="model")
                 elif route.lora is Lora.FIELD and holder is fields and self.facts.profile.abilities.outputs:
                     raise BadRequestError(  # the engine refuses it too, but hides a name that is a path
                         f"Unknown model {quoted(name)}. Leave model out, or use: {', '.join(self.facts.base_names)}",
@@ -262,4 +294,4 @@ class Selector:
             yield self.registry.by_path(reference.names[0][:128] if reference.names else "unnamed", path)
         for name in reference.names:
             if not reference.paths or name in self.registry.named:  # beside a path, an unknown name is only a label
-                yield self.registry.by_name(name)
+                yield self._fetched.get(name) or self.registry.by_name(name)

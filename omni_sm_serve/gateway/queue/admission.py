@@ -46,9 +46,9 @@ class Admission:
     def holds(self, route: Route) -> bool:
         return route.renders or (route.decodes and self._holds_decoding)
 
-    def arrive(self, key: Hashable) -> "Turn":
+    def arrive(self, key: Hashable, tenant: str | None) -> "Turn":
         """Joins the queue with a batch key, or raises if it is full. Use the result in a `with` block."""
-        ticket = Ticket(key, time.monotonic())
+        ticket = Ticket(key, time.monotonic(), tenant)
         self._wake(self.policy.arrive(ticket))
         if ticket.group is None:
             self._waiting[ticket] = asyncio.get_running_loop().create_future()

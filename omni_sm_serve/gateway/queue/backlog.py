@@ -2,30 +2,25 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from omni_sm_serve.errors import QueueFullError
+from omni_sm_serve.gateway.queue.shares import Shares
 
 
-@dataclass(slots=True)
-class Backlog:
-    max_count: int
-    count: int = 0
-
+class Backlog(Shares):
     @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
+    def waiting(self, tenant: str | None) -> Iterator[None]:
         """Counts a request that waits for a verification. A lone one is never refused: an idle server must take it."""
-        self.count += 1
+        if self.total and not self.has_room(tenant):
+            raise self.refusal()
+        self.add(tenant, 1)
         try:
-            if self.count > 1:
-                self.check()
             yield
         finally:
-            self.count -= 1
+            self.add(tenant, -1)
 
-    def check(self) -> None:
-        if self.count > self.max_count:
-            raise QueueFullError(
-                f"The queue is full: it takes {self.max_count} requests. "
-                "Retry in a few seconds, add instances, or raise OMNI_SM_MAX_QUEUE."
-            )
+    def refusal(self) -> QueueFullError:
+        return QueueFullError(
+            f"The queue is full: it takes {self.limit} requests. "
+            "Retry in a few seconds, add instances, or raise OMNI_SM_MAX_QUEUE."
+        )

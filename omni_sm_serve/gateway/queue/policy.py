@@ -4,14 +4,14 @@ The engine's queue is first in, first out, and it ends a batch at the first requ
 let in as groups with one key. A group that the engine has started is closed. The last group is still queued in the
 engine, and takes later arrivals with its key until it is a full batch.
 
-Nobody starves. Each new group opens with the request that has waited longest, and a request is overtaken only by
-those that arrive within `window` seconds after it.
+Nobody starves. Tenants take turns, and each new group opens with the request of the next tenant that has waited
+longest. A request is overtaken only by those of its own tenant that arrive within `window` seconds after it.
 """
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
-from omni_sm_serve.errors import QueueFullError
 from omni_sm_serve.gateway.queue.backlog import Backlog
 
 
@@ -28,6 +28,7 @@ class Ticket:
 
     key: Hashable
     arrived: float
+    tenant: str | None = None
     group: _Group | None = None
     left: bool = False
 
@@ -40,23 +41,21 @@ class Policy:
         self.capacity = capacity
         self._window = window
         self._groups: list[_Group] = []
-        # Dictionaries as ordered sets.
-        self._waiting: dict[Ticket, None] = {}
-        self._by_key: dict[Hashable, dict[Ticket, None]] = {}
+        # The inner dictionaries are ordered sets. The tenants are in the order of their turns.
+        self._waiting: dict[str | None, dict[Ticket, None]] = {}
+        self._by_key: dict[tuple[str | None, Hashable], dict[Ticket, None]] = {}
         self.inside = 0
 
     def arrive(self, ticket: Ticket) -> list[Ticket]:
         """Returns the tickets that may go in now, in order. Unless this raises, `leave` must follow."""
-        self._waiting[ticket] = None
-        self._by_key.setdefault(ticket.key, {})[ticket] = None
-        self._backlog.count += 1
+        has_room = self._backlog.has_room(ticket.tenant)
+        self._waiting.setdefault(ticket.tenant, {})[ticket] = None
+        self._by_key.setdefault((ticket.tenant, ticket.key), {})[ticket] = None
+        self._backlog.add(ticket.tenant, 1)
         admitted = list(iter(self._admit_next, None))
-        if not admitted:
-            try:
-                self._backlog.check()
-            except QueueFullError:
-                self._stop_waiting(ticket)
-                raise
+        if not (admitted or has_room):
+            self._stop_waiting(ticket)
+            raise self._backlog.refusal()
         return admitted
 
     def leave(self, ticket: Ticket) -> list[Ticket]:
@@ -73,18 +72,27 @@ class Policy:
     def _admit_next(self) -> Ticket | None:
         if not self._waiting or self.inside >= self.capacity:
             return None
-        oldest = next(iter(self._waiting))
         if len(self._groups) > self._replicas and (last := self._groups[-1]).admitted < self._batch_size:
-            match = next(iter(self._by_key.get(last.key, ())), None)
-            if match and match.arrived <= oldest.arrived + self._window:
+            if match := self._next_with(last.key):
                 return self._admit(match, last)
             if len(self._groups) >= 2 * self._replicas:  # the engine has enough to do: let the last group fill
                 return None
+        oldest = next(iter(next(iter(self._waiting.values()))))
         self._groups.append(_Group(oldest.key))
         return self._admit(oldest, self._groups[-1])
 
+    def _next_with(self, key: Hashable) -> Ticket | None:
+        """Returns the next ticket that may join a group with this key."""
+        for tenant, tickets in self._waiting.items():
+            match = next(iter(self._by_key.get((tenant, key), ())), None)
+            if match and match.arrived <= next(iter(tickets)).arrived + self._window:
+                return match
+        return None
+
     def _admit(self, ticket: Ticket, group: _Group) -> Ticket:
         self._stop_waiting(ticket)
+        if ticket.tenant in self._waiting:  # it has had its turn
+            self._waiting[ticket.tenant] = self._waiting.pop(ticket.tenant)
         ticket.group = group
         group.admitted += 1
         group.inside += 1
@@ -92,7 +100,12 @@ class Policy:
         return ticket
 
     def _stop_waiting(self, ticket: Ticket) -> None:
-        del self._waiting[ticket], self._by_key[ticket.key][ticket]
-        if not self._by_key[ticket.key]:
-            del self._by_key[ticket.key]
-        self._backlog.count -= 1
+        _remove(self._waiting, ticket.tenant, ticket)
+        _remove(self._by_key, (ticket.tenant, ticket.key), ticket)
+        self._backlog.add(ticket.tenant, -1)
+
+
+def _remove(index: dict[Any, dict[Ticket, None]], key: Hashable, ticket: Ticket) -> None:
+    del index[key][ticket]
+    if not index[key]:
+        del index[key]

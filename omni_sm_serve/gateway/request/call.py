@@ -4,15 +4,17 @@ import dataclasses
 import re
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Self
+from typing import Any, Self
 from urllib.parse import parse_qsl, quote, unquote
 
 import msgspec
 from msgspec.structs import replace
 from starlette.types import Scope
 
+from omni_sm_serve import hooks
 from omni_sm_serve.errors import BadRequestError, ForbiddenError, quoted
 from omni_sm_serve.gateway.lora.select import ADAPTER_HEADER, SelectedAdapter
+from omni_sm_serve.gateway.usage.counts import Usage
 from omni_sm_serve.protocol import attributes as custom
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.routes import ADAPTER, ADAPTERS, Route, RouteTable, canonical
@@ -52,6 +54,10 @@ class Call(msgspec.Struct, frozen=True):
         return not self.route.monitoring and self.method != "OPTIONS"
 
     @property
+    def tenant(self) -> str | None:
+        return self.attributes.tenant
+
+    @property
     def adapter_header(self) -> str | None:
         return self.header(ADAPTER_HEADER)
 
@@ -78,14 +84,22 @@ class Call(msgspec.Struct, frozen=True):
     def posting_to(self, route: Route) -> Self:
         """Returns a call that the gateway makes on this one's behalf, without the headers of a socket's handshake."""
         headers = {name: value for name, value in self.headers.items() if not _OF_HANDSHAKE.match(name)}
-        attributes = dataclasses.replace(self.attributes, output=None)
-        return replace(self, path=route.path, method="POST", route=route, headers=headers, attributes=attributes)
+        return replace(self.changed(output=None), path=route.path, method="POST", route=route, headers=headers)
 
     def with_attributes(self) -> Self:
         header = self.header(custom.HEADER)
         if header is None:
             return self
         return replace(self, attributes=custom.parse_attributes(header))
+
+    def with_tenant_of_query(self) -> Self:
+        """Returns the call with the tenant that its query names, as a socket has no custom attributes."""
+        pairs = parse_qsl(self.query.decode(errors="replace"), keep_blank_values=True) if self.query else ()
+        named = [value for name, value in pairs if name.lower() == "tenant"]
+        return self.changed(tenant=custom.one_tenant(self.tenant, *named)) if named else self
+
+    def changed(self, **attributes: Any) -> Self:
+        return replace(self, attributes=dataclasses.replace(self.attributes, **attributes))
 
     def redirected(self, target: str, table: RouteTable) -> Self:
         """Returns the call that `route=TARGET` on /invocations stands for."""
@@ -125,6 +139,12 @@ class CheckedRequest:
     changes: dict[str, str] = dataclasses.field(default_factory=dict)
     # The original body, if it goes to the engine unparsed.
     unread: bytes | None = None
+    # Where what it uses is counted.
+    usage: Usage = dataclasses.field(default_factory=Usage)
+
+    @property
+    def for_hooks(self) -> hooks.Request:
+        return hooks.Request(self.call.route.path, self.call.tenant, self.fields)
 
 
 @dataclass(slots=True)
@@ -142,6 +162,12 @@ class EngineRequest:
     size_is_certain: bool = False
     # The rate of the audio that it will get, if that is known.
     sample_rate: int | None = None
+    # What counts as used once the engine has taken it.
+    planned: dict[str, float] = dataclasses.field(default_factory=dict)
+    # Whether the gateway has asked for a stream's usage, which the caller has not.
+    hides_usage: bool = False
+    # What `after` is told of it, if there is such a hook.
+    for_hooks: hooks.Request | None = None
 
     @classmethod
     def bodiless(cls, call: Call) -> Self:

@@ -63,7 +63,7 @@ class Guards:
     def __init__(self, settings: Settings) -> None:
         media_root = [settings.local_media_path.resolve()] if settings.local_media_path else []
         self._roots = (*settings.model_dirs, *media_root)
-        self._closed = (Path(settings.store),) if settings.store else ()
+        self._closed = tuple(map(Path, settings.closed_places.values()))
         self._domains = frozenset(domain.lower() for domain in settings.media_domains)
 
     def check(self, fields: Fields, unread: Container[str] = ()) -> Sources:

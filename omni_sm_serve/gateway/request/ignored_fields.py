@@ -18,8 +18,8 @@ from omni_sm_serve.protocol.values import Fields, each
 # Plain text that is sent as a form parses to one long name, and that must not be logged.
 _FIELD_NAME = re.compile(r"[\w\[\].-]{1,60}")
 _MAY_BE_OVERRULED = frozenset({"width", "height", "seconds"})
-# The header also has to hold the count of further names, and the attributes for a rounded size or length.
-_RESERVED_CHARS = 70
+# The header also has to hold the count of further names, a rounded size or length, the id, the usage and the versions.
+_RESERVED_CHARS = 420
 _MAX_LISTED = 20
 
 

@@ -13,9 +13,13 @@ from omni_sm_serve.protocol.routes import (
     IMAGES,
     ROUTES,
     SPEECH,
+    VIDEO_JOBS,
     Route,
 )
 from omni_sm_serve.protocol.values import Fields
+
+# The gateway's own value for `output=`, for a result that goes to the store and is answered with a link.
+AS_LINK = "link"
 
 # Any other ending is taken for a part of the name.
 _MEDIA_SUFFIXES = frozenset(
@@ -34,15 +38,33 @@ def format_of_output(route: Route, location: str) -> str | None:
     return by_suffix[suffix]
 
 
+def takes_link_request(call: Call, fields: Fields, *, can_link: bool) -> bool:
+    """Removes `response_format: "url"` where the result is stored, and returns whether it is to be given as a link."""
+    if fields.get("response_format") != "url" or call.route.formats is None or call.route is VIDEO_JOBS:
+        return False
+    is_image, output = call.route in (IMAGES, EDITS), call.attributes.output
+    if is_image and not (output or can_link):
+        raise BadRequestError(
+            "A URL needs OMNI_SM_STORE in S3. Leave response_format out to get the image as base64, or store it with "
+            "the custom attribute output=s3://BUCKET/KEY.",
+            param="response_format",
+        )
+    is_link = can_link and not output
+    if is_link or is_image:
+        del fields["response_format"]
+    return is_link
+
+
 def apply(call: Call, fields: Fields, profile: EngineProfile) -> Events | None:
     """Sets the result's format. Returns the events to make if the caller wants a stream that the engine lacks."""
     route, output = call.route, call.attributes.output
     if route in (IMAGES, EDITS):
-        _check_image_format(fields, output)
+        _check_image_format(fields)
     streams = str(fields.get("stream")).lower() in ("true", "1") or fields.get("stream_format") == "sse"
     if output:
         if streams:
-            raise BadRequestError("output= cannot store a stream. Leave out stream or output=.", param="output")
+            name, param = ("response_format url", "response_format") if output == AS_LINK else ("output=", "output")
+            raise BadRequestError(f"{name} cannot store a stream. Leave out stream or {name}.", param=param)
         _follow_suffix(route, fields, output)
     if not streams or not _engine_cannot_stream(route, fields, profile):
         return None
@@ -62,15 +84,7 @@ def _engine_cannot_stream(route: Route, fields: Fields, profile: EngineProfile) 
     return route is IMAGES or (route in (EDITS, CHAT) and profile.kind == "diffusion")
 
 
-def _check_image_format(fields: Fields, output: str | None) -> None:
-    if fields.get("response_format") == "url":
-        if not output:
-            raise BadRequestError(
-                "There is no URL to serve an image from. Leave response_format out to get it as base64, or store it "
-                "in S3 with the custom attribute output=s3://BUCKET/KEY.",
-                param="response_format",
-            )
-        del fields["response_format"]
+def _check_image_format(fields: Fields) -> None:
     if (asked := fields.get("output_format")) and str(asked).lower() not in IMAGE_FORMATS.by_suffix:
         raise BadRequestError(f"output_format takes png, jpeg or webp, not {quoted(asked, 20)}.", param="output_format")
 

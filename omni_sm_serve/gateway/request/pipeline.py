@@ -14,6 +14,7 @@ from omni_sm_serve.engine_info import EngineFacts
 from omni_sm_serve.errors import BadRequestError
 from omni_sm_serve.gateway.lora.select import ADAPTER_HEADER, AdapterRequest, SelectedAdapter, Selector
 from omni_sm_serve.gateway.queue.budget import ByteReservation
+from omni_sm_serve.gateway.queue.in_flight import Work
 from omni_sm_serve.gateway.request import (
     bounds,
     defaults,
@@ -22,6 +23,7 @@ from omni_sm_serve.gateway.request import (
     model_support,
     normalize,
     output_format,
+    planned_usage,
     text_lengths,
 )
 from omni_sm_serve.gateway.request.batch_key import settings_key
@@ -34,6 +36,8 @@ from omni_sm_serve.gateway.request.media.locate import MediaInput, find_media
 from omni_sm_serve.gateway.request.media.prepare import MediaPreparer
 from omni_sm_serve.gateway.request.media.s3_objects import S3Media
 from omni_sm_serve.gateway.request.voice_fields import translate_names
+from omni_sm_serve.gateway.usage.counts import Usage
+from omni_sm_serve.hooks import Hooks, Request
 from omni_sm_serve.protocol import jsoncodec
 from omni_sm_serve.protocol.fields import asks_for_stream
 from omni_sm_serve.protocol.multipart import write_multipart
@@ -43,15 +47,20 @@ from omni_sm_serve.settings import Settings
 
 
 class Trace(Protocol):
-    """Receives what is learned of a request step by step, so that a refusal is logged with it."""
+    """Receives what is learned of a caller's request step by step, so that a refusal is logged with it."""
 
     call: Call
     selected: SelectedAdapter | None
     ignored_fields: list[str] | None
+    usage: Usage
+    work: Work | None
 
 
 class Pipeline:
-    def __init__(self, settings: Settings, facts: EngineFacts, selector: Selector, s3_media: S3Media) -> None:
+    def __init__(
+        self, settings: Settings, facts: EngineFacts, selector: Selector, s3_media: S3Media, hooks: Hooks
+    ) -> None:
+        self._hooks = hooks
         self._facts = facts
         self._settings = settings
         self._selector = selector
@@ -68,9 +77,15 @@ class Pipeline:
         if trace:
             trace.call = call
         model_support.check_route(call.route, self._facts.profile)
-        self._check_can_keep(call)
+        self._check_can_keep(call, fields or {})
+        if trace:  # which the warm-up lacks
+            await self._hooks.run_before(Request(call.route.path, call.tenant, fields if fields is not None else {}))
         is_stream = asks_for_stream(fields or {})
+        if output_format.takes_link_request(call, fields or {}, can_link=self._settings.can_link):
+            call = call.changed(output=output_format.AS_LINK)
         events = None if fields is None else output_format.apply(call, fields, self._facts.profile)
+        if trace and is_stream and not events:
+            self._hooks.check_stream()
         request = await self._check_fields(call, fields or {}, reservation, None, trace)
         request.events, request.unread = events, body if fields is None else None
         request.is_stream = is_stream
@@ -81,24 +96,32 @@ class Pipeline:
         call: Call,
         fields: Fields,
         reservation: ByteReservation,
-        so_far: SelectedAdapter | None = None,
-        trace: Trace | None = None,
+        trace: Trace,
     ) -> CheckedRequest:
-        """Checks one message of a socket. `so_far` is the adapter that the socket has selected already."""
+        """Checks one message of a socket, or with no fields its handshake. The socket's adapter stays as it is."""
         model_support.check_route(call.route, self._facts.profile)
         if call.route is SPEECH or (call.route.renders and fields.get("type") == "session.start"):
             normalize.translate(call.route, fields, self._facts.profile)
             defaults.apply(call.route, fields, self._facts.profile)
-        return await self._check_fields(call, fields, reservation, so_far, trace)
+        if fields:
+            await self._hooks.run_before(Request(call.route.path, call.tenant, fields))
+        so_far = trace.selected
+        checked = await self._check_fields(call, fields, reservation, so_far, trace)
+        trace.selected = so_far
+        return checked
 
     async def encode(self, checked: CheckedRequest, size: int = 0) -> EngineRequest:
         """Writes the body for the engine, and leaves `checked` as it is. `size` is about how large it will be."""
         if checked.unread is not None:
-            return EngineRequest(checked.call, [checked.unread], {}, checked.selected)
+            return EngineRequest(checked.call, [checked.unread], {}, checked.selected, for_hooks=checked.for_hooks)
         return await offload(size, self._encode, checked)
 
-    def _check_can_keep(self, call: Call) -> None:
-        if call.route in (VOICES, VIDEO_JOBS) and self._settings.many_instances and not self._settings.store:
+    def _check_can_keep(self, call: Call, fields: Fields) -> None:
+        if call.route not in (VOICES, VIDEO_JOBS):
+            return
+        if fields.get("tenant") not in (None, call.tenant):  # it would be kept where that tenant's is not
+            raise BadRequestError("A tenant is named in the custom attributes, as in tenant=acme.", param="tenant")
+        if self._settings.many_instances and not self._settings.store:
             instead = "Send ref_audio with each request" if call.route is VOICES else f"Use {VIDEO.path}"
             raise BadRequestError(
                 f"This endpoint may have several instances and has no store, so the others would not find what "
@@ -133,7 +156,9 @@ class Pipeline:
         if call.route.speaks:
             translate_names(fields, self._settings.voice_aliases)
         if requested := await offload(reservation.size, self._take_adapter_request, call, fields):
-            selected = await self._selector.resolve(call.route, requested, so_far)
+            selected = await self._selector.resolve(
+                call.route, requested, so_far, call.tenant, trace.work if trace else None
+            )
         if trace:
             trace.selected = selected
         is_video, abilities = call.route in (VIDEO, VIDEO_JOBS), self._facts.profile.abilities
@@ -148,7 +173,8 @@ class Pipeline:
         if inputs and is_video and abilities.takes_conditions:
             await on_media(conditions.lay_out, fields, inputs, abilities, has_length="num_frames" in asked)
         made = _size_and_frames(fields) if is_video else {}
-        return CheckedRequest(call, fields, selected, changes=dict(made.items() - asked.items()))
+        changes = dict(made.items() - asked.items())
+        return CheckedRequest(call, fields, selected, changes=changes, usage=trace.usage if trace else Usage())
 
     def _take_adapter_request(self, call: Call, fields: Fields) -> AdapterRequest | None:
         if call.query:
@@ -182,9 +208,15 @@ class Pipeline:
         call, fields, selected = checked.call, checked.fields, checked.selected
         request = EngineRequest(call, [], {}, selected, events=checked.events)
         request.sample_rate = self._facts.sample_rate_for(fields) if call.route.makes == "audio" else None
+        request.for_hooks = checked.for_hooks if self._hooks.after else None  # it keeps the input media in memory
         request.size_is_certain = call.route is IMAGES and bounds.is_made_as_asked(
             fields, self._facts.profile.abilities
         )
+        request.planned = planned_usage.of_request(call.route, fields, self._facts.profile)
+        if request.size_is_certain:  # such a reply is not measured
+            request.planned |= planned_usage.of_images(fields)
+        if call.tenant and (with_usage := planned_usage.asking_for_tokens(call.route, fields)):
+            fields, request.hides_usage = with_usage, True
         if call.route.renders or call.route is VIDEO_JOBS:
             path = VIDEO.path if call.route is VIDEO_JOBS else call.path
             request.batch_key = (path, selected and (selected.adapter.id, selected.scale), settings_key(fields))

@@ -27,14 +27,9 @@ def translate_names(fields: Fields, aliases: Mapping[str, str]) -> None:
             holder["voice"] = aliases.get(voice.strip().lower(), voice) if isinstance(voice, str) else voice
 
 
-def has_default_voice(abilities: Abilities) -> bool:
-    """Returns whether the model may have a voice of its own, for which the name "default" stands."""
-    return abilities.voice_source in (None, "built_in")
-
-
 def speaking_voices(names: list[str], abilities: Abilities) -> list[str]:
     """Returns the listed voices without "default", if the model has no voice of its own for that to stand for."""
-    return [name for name in names if name != "default" or has_default_voice(abilities)]
+    return [name for name in names if name != "default" or abilities.voice_source in (None, "built_in")]
 
 
 def drop_unused_voice(fields: Fields) -> None:

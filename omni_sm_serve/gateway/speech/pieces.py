@@ -21,6 +21,7 @@ from omni_sm_serve.gateway.responder import Responder, error_in
 from omni_sm_serve.gateway.speech import splitting, truncation
 from omni_sm_serve.gateway.speech.pcm import Sound
 from omni_sm_serve.gateway.speech.plan import Plan
+from omni_sm_serve.gateway.usage.counts import tokens_in
 from omni_sm_serve.gateway.voices.engine_cache import Releases
 from omni_sm_serve.models import reports_token_limit
 from omni_sm_serve.protocol import limits
@@ -77,9 +78,10 @@ class Pieces:
         most = min(limits.PIECES_AT_ONCE, admission.policy.capacity) if admission else limits.PIECES_AT_ONCE
         texts, running = deque(self._plan.texts), deque[tuple[asyncio.Task[None], _Piece]]()
         releases: Releases = []
+        request, texts_to_count = self._plan.request, iter(self._plan.texts)
         try:
-            if self._core.voices:
-                await self._core.voices.use_cached(self._plan.request.fields, releases)
+            if voices := self._core.voices_of(request.call):
+                await voices.use_cached(request.fields, request.call.tenant, releases)
             while texts or running:
                 while texts and len(running) < most and not (running and spare.locked()):
                     piece = _Piece(waits_for_room=self._waits_for_room or len(texts) < len(self._plan.texts))
@@ -91,11 +93,14 @@ class Pieces:
                     running.append((task, piece))
                 task, piece = running.popleft()
                 while (item := await piece.items.get()) is not None:
+                    if not piece.is_heard:
+                        request.usage.add({"characters": len(next(texts_to_count))})
                     piece.is_heard = True
                     yield item
                 task.result()
         finally:
             self._is_over.set()
+            request.usage.add(tokens_in(self.usage))
             for release in releases:
                 release()
 
@@ -177,11 +182,10 @@ class Pieces:
         checked = dataclasses.replace(shared, fields=shared.fields | own | {"response_format": "wav"})
         while not self._is_over.is_set():
             request = await core.pipeline.encode(checked)
-            with core.in_flight.begin() as work, ByteReservation(core.budget) as reservation:
+            with core.in_flight.begin() as work, ByteReservation(core.budget, call.tenant) as reservation:
                 work.running = True  # a shutdown lets a reply finish that has begun
-                exchange = Exchange(
-                    call, self._scope, self._disconnect, Responder(send), work, reservation, LogEntry(call)
-                )
+                entry = LogEntry(call, usage=shared.usage.for_time_alone())
+                exchange = Exchange(call, self._scope, self._disconnect, Responder(send), work, reservation, entry)
                 try:
                     await forward.stream(core, exchange, request)
                     return

@@ -1,12 +1,13 @@
 """Turns a plan into the audio of one reply, for a request, a batch's item or a socket's sentence."""
 
 import contextlib
+import dataclasses
 from collections.abc import AsyncGenerator
 from typing import IO, TYPE_CHECKING, Any
 
 from starlette.types import Scope
 
-from omni_sm_serve.concurrency import on_results
+from omni_sm_serve.concurrency import on_disk, on_results
 from omni_sm_serve.errors import IncompleteReplyError, TooLargeError
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.speech.pcm import Joiner, Sound
@@ -29,6 +30,7 @@ class Synthesis:
     ) -> None:
         """Takes the `joiner` of the speech that this continues. With `waits_for_room`, a full queue is no error."""
         self._plan = plan
+        self._hooks = core.hooks
         self._joiner = joiner or Joiner()
         self.pieces = Pieces(core, scope, plan, waits_for_room=waits_for_room)
 
@@ -43,9 +45,18 @@ class Synthesis:
             async for _ in writes:
                 if file.tell() > limit:
                     raise TooLargeError(f"The speech is over {limit / limits.MIB:g} MB{origin}. Ask for mp3 or opus.")
+        if self._hooks.after:
+            request = self._plan.request.for_hooks
+            request = dataclasses.replace(request, fields=request.fields | {"input": " ".join(self._plan.texts)})
+            file.seek(0)
+            checked = await self._hooks.run_after(request, self.content_type, await on_disk(file.read))
+            file.seek(0)
+            file.truncate()
+            await on_disk(file.write, checked)
 
     async def stream(self) -> AsyncGenerator[bytes]:
         """Yields the audio as it comes. Closing this stops the engine."""
+        self._hooks.check_stream()
         pipe = _Pipe()
         async with contextlib.aclosing(self._encode(pipe)) as writes:
             async for _ in writes:
@@ -66,6 +77,7 @@ class Synthesis:
                 if isinstance(item, Sound):
                     joiner.begin_piece(item)
                 else:
+                    plan.request.usage.add({"audio_seconds": len(item) / 2 / own.channels / own.rate / plan.speed})
                     await on_results(encoder.write, joiner.add(item))
                     yield
         await on_results(encoder.close)

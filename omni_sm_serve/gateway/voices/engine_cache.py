@@ -52,7 +52,7 @@ class EngineVoiceCache:
 
         The caller must then call `adopt` or `retire`.
         """
-        cached = CachedVoice(f"{voice.name[:64]}~{secrets.token_hex(12)}", voice.revision)
+        cached = CachedVoice(unused_name(voice.name), voice.revision)
         content_type, body = write_multipart(_form(cached.name, voice, sample))
         try:
             reply = await self._engine.send(EngineRequest(Call(VOICES.path), body, {b"content-type": content_type}))
@@ -96,6 +96,11 @@ class EngineVoiceCache:
         self._current.clear()
         for name in filter(CACHED_VOICE_SUFFIX.search, in_engine):
             self.retire(CachedVoice(name, ""))
+
+
+def unused_name(name: str) -> str:
+    """Returns a name that the engine has never had and that no caller can guess. Errors show it without its suffix."""
+    return f"{name[:64]}~{secrets.token_hex(12)}"
 
 
 def _form(name: str, voice: Voice, sample: bytes) -> list[Part]:

@@ -12,7 +12,7 @@ from omni_sm_serve.errors import BadRequestError, EngineError, NotFoundError, qu
 from omni_sm_serve.gateway.queue.in_flight import InFlight
 from omni_sm_serve.gateway.upstream.client import EngineClient
 from omni_sm_serve.gateway.voices import uploads
-from omni_sm_serve.gateway.voices.engine_cache import CachedVoice, EngineVoiceCache, Releases
+from omni_sm_serve.gateway.voices.engine_cache import CachedVoice, EngineVoiceCache, Releases, unused_name
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.error_shape import CACHED_VOICE_SUFFIX
 from omni_sm_serve.protocol.routes import VOICES
@@ -48,35 +48,58 @@ class Voices:
         self._lookups: dict[str, _Lookup] = {}
         # The model's own voices need no lookup, and work while the store is down.
         self._own_keys: set[str] = set()
-        self.own = Listing()
+        self._own: Listing | None = None
+        self._syncing = asyncio.Lock()
 
-    async def sync_with_engine(self) -> None:
-        """Resets the cache and reads the model's own voices. It runs each time the engine comes up."""
+    def forget_engine(self) -> None:
+        """Has the next call read the engine's voices again, as the engine has come up anew."""
+        self._own = None
+
+    async def in_engine(self, tenant: str | None) -> Listing:
+        """Returns the voices that are not in the store. Those that were uploaded to the engine are no tenant's."""
+        async with self._syncing:
+            own = self._own = self._own or await self._sync_with_engine()
+        if tenant is None:
+            return own
+        uploaded = {voice_key(entry["name"]) for entry in own.uploaded_voices}
+        return Listing([name for name in own.voices if voice_key(name) not in uploaded])
+
+    async def _sync_with_engine(self) -> Listing:
+        """Resets the cache, and returns the engine's own voices."""
         response = await self._engine.get(VOICES.path)
         listed = msgspec.json.decode(response.content, type=Listing) if response.is_success else Listing()
         self._lookups.clear()
         self._cache.reset(listed.voices)
-        self.own = Listing(
-            [name for name in listed.voices if not CACHED_VOICE_SUFFIX.search(name)],
-            [entry for entry in listed.uploaded_voices if not CACHED_VOICE_SUFFIX.search(entry["name"])],
-        )
+        own = without_cached(listed)
         # A voice that was stored under another model keeps its name.
-        keys = set(map(voice_key, self.own.voices))
+        keys = set(map(voice_key, own.voices))
         stored = await with_retries(lambda: self._store.read_each(keys, self._record))
         self._own_keys = keys - {voice_key(voice.name) for voice in stored}
+        return own
 
-    async def use_cached(self, fields: Fields, releases: Releases) -> None:
-        """Replaces a stored voice's name by its cached name in the engine. Any other name is left to the engine."""
-        if isinstance(name := fields.get("voice"), str):
-            fields["voice"] = await self._cached_name(name, releases) or name
+    async def use_cached(self, fields: Fields, tenant: str | None, releases: Releases) -> None:
+        """Replaces a stored voice's name by its cached name in the engine. Any other name is left to the engine.
 
-    async def _cached_name(self, name: str, releases: Releases) -> str | None:
-        """Returns the voice's name in the engine, caching it first if needed, or None if it is not in the store."""
-        key, asked = voice_key(name), time.monotonic()
+        A tenant's unknown name gets a suffix, so that it cannot match a voice that was uploaded to the engine.
+        """
+        if not isinstance(name := fields.get("voice"), str) or not name.strip():
+            return
         if CACHED_VOICE_SUFFIX.search(name.lower()):
             raise BadRequestError(f"Unknown voice {quoted(name)}.", param="voice")
-        if key in self._own_keys or not name.strip():
-            return None
+        if await self._is_engines(name, tenant):
+            return
+        if cached := await self._cached_name(voice_key(name, tenant), releases):
+            fields["voice"] = cached
+        elif tenant and name.strip().lower() != "default":
+            fields["voice"] = unused_name(name)
+
+    async def _is_engines(self, name: str, tenant: str | None) -> bool:
+        key, listed = voice_key(name), await self.in_engine(tenant)
+        return key in (map(voice_key, listed.voices) if tenant else self._own_keys)
+
+    async def _cached_name(self, key: str, releases: Releases) -> str | None:
+        """Returns the voice's name in the engine, caching it first if needed, or None if it is not in the store."""
+        asked = time.monotonic()
         while not (cached := self._cache.get(key)) or cached.verified_at < asked - limits.VOICE_FRESH_SECONDS:
             lookup = self._start_lookup(key)
             # A lookup that began before this call does not prove absence: the voice may have been uploaded since.
@@ -86,9 +109,9 @@ class Voices:
             self._start_lookup(key)  # so that no request for a busy voice has to wait
         return self._cache.hold(key, releases)
 
-    async def add(self, voice: Voice, sample: bytes, *, overwrites: bool) -> Voice:
+    async def add(self, voice: Voice, sample: bytes, tenant: str | None, *, overwrites: bool) -> Voice:
         """Stores the voice. The engine validates it first, so that a refused upload replaces nothing."""
-        key = self._key_to_change(voice.name)
+        key = await self._key_to_change(voice.name, tenant)
         cached, described = await self._cache.upload(voice, sample)
         try:
             voice.embedding_dim = described.get("embedding_dim")
@@ -118,8 +141,8 @@ class Voices:
                 await self._store.write(key, records.pack(voice, sample), item.version if item else None)
                 return voice
 
-    async def delete(self, name: str) -> None:
-        key, found = self._key_to_change(name), []
+    async def delete(self, name: str, tenant: str | None) -> None:
+        key, found = await self._key_to_change(name, tenant), []
         try:
             if (item := await self._store.read_part(key, 0, _TOMBSTONE_BYTES)) and not _is_deleted(key, item.data):
                 found = await self._store.replace(key, records.pack(_deleted()))
@@ -128,12 +151,12 @@ class Voices:
         if all(_is_deleted(key, data) for data in found):
             raise NotFoundError(f"Voice {quoted(name)} not found.")
 
-    async def page(self, after: str | None, size: int) -> tuple[list[Voice], bool]:
+    async def page(self, tenant: str | None, after: str | None, size: int) -> tuple[list[Voice], bool]:
         """Returns up to `size` voices in the order of their keys, and whether more follow."""
         voices: list[Voice] = []
-        last, at_once = voice_key(after) if after else "", size + 1
+        last, at_once = voice_key(after, tenant) if after else "", size + 1
         while True:
-            entries = await self._store.entries(records.VOICES, last, at_once)
+            entries = await self._store.entries(records.of_tenant(records.VOICES, tenant), last, at_once)
             # All tombstones have one size, below any voice's, so only an expired one is read, which removes it.
             expired = [it.key for it in entries if it.size == _TOMBSTONE_BYTES and _has_expired(it.modified)]
             await self._store.read_each(expired[: size + 1], self._record)
@@ -145,12 +168,12 @@ class Voices:
                 return voices[:size], len(voices) > size
             last, at_once = entries[-1].key, min(2 * at_once, _MOST_KEYS_AT_ONCE)
 
-    def _key_to_change(self, name: str) -> str:
-        if (key := voice_key(name)) in self._own_keys:
+    async def _key_to_change(self, name: str, tenant: str | None) -> str:
+        if await self._is_engines(name, tenant):
             raise BadRequestError(
                 f"{quoted(name)} is one of the model's own voices, and cannot be changed.", param="name"
             )
-        return key
+        return voice_key(name, tenant)
 
     def _forget(self, key: str) -> None:
         """Drops the cached voice and any lookup under way, which may have read what has just been replaced."""
@@ -210,7 +233,15 @@ class Voices:
         if voice.deleted and _has_expired(voice.created_at):
             with contextlib.suppress(ChangedError):
                 await self._store.delete(key, version)
-        return voice if not voice.deleted and voice_key(voice.name) == key else None
+        return voice if not voice.deleted and key.endswith(voice_key(voice.name).removeprefix(records.VOICES)) else None
+
+
+def without_cached(listed: Listing) -> Listing:
+    """Returns the engine's list without its copies of stored voices, which may be a tenant's."""
+    return Listing(
+        [name for name in listed.voices if not CACHED_VOICE_SUFFIX.search(name)],
+        [entry for entry in listed.uploaded_voices if not CACHED_VOICE_SUFFIX.search(entry["name"])],
+    )
 
 
 def _texts(voice: Voice) -> tuple[str | None, ...]:

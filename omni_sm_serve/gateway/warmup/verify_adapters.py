@@ -14,6 +14,7 @@ from omni_sm_serve.errors import BadRequestError, ConflictError, RequestError, S
 from omni_sm_serve.gateway.lora.select import SelectedAdapter, Selector
 from omni_sm_serve.gateway.queue.backlog import Backlog
 from omni_sm_serve.gateway.queue.in_flight import InFlight
+from omni_sm_serve.gateway.request.call import Call
 from omni_sm_serve.gateway.upstream.client import EngineClient, failure_of
 from omni_sm_serve.gateway.warmup.runner import SampleRequest, WarmupRunner
 from omni_sm_serve.logs import log
@@ -49,12 +50,12 @@ class AdapterVerifier:
         """Says whether adapters are tried out. A fused one compiles nothing, and works once its tensors are placed."""
         return self._facts.profile.lora_way != "fused" and self._selector.settings.warmup != ()
 
-    async def wait_for(self, adapter: Adapter, route: Route) -> None:
+    async def wait_for(self, adapter: Adapter, call: Call) -> None:
         """Waits until each part of the adapter is verified. The verification goes on if the caller leaves."""
-        tasks = [self._verification(part, route) for part in adapter.parts if self._is_unverified(part)]
+        tasks = [self._verification(part, call.route) for part in adapter.parts if self._is_unverified(part)]
         if not tasks:
             return
-        with self._backlog.waiting():
+        with self._backlog.waiting(call.tenant):
             for task in tasks:
                 await asyncio.shield(task)
 
@@ -79,7 +80,7 @@ class AdapterVerifier:
                 self.has_effect[adapter.id] = sample is None or await self._changes(sample, adapter)
         if not self.has_effect[adapter.id]:
             raise BadRequestError(
-                f"The adapter {quoted(adapter.name)} in {adapter.path} has no effect: the same seed gives the same "
+                f"The adapter {quoted(adapter.name)} in {adapter.source} has no effect: the same seed gives the same "
                 "result without it. It was made for another model, or names layers that the engine does not adapt.",
                 param="lora",
             )

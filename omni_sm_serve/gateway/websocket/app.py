@@ -36,7 +36,7 @@ class WebSocketApp:
         try:
             core.engine.keys.check(entry.call.headers)
             entry.call = entry.call.with_route(self._route_at(entry.call.path))
-            entry.call = entry.call.with_attributes()
+            entry.call = entry.call.with_attributes().with_tenant_of_query()
             await self._converse(entry, scope, caller)
         except RequestError as error:
             await caller.fail(error)
@@ -56,10 +56,14 @@ class WebSocketApp:
 
     async def _converse(self, entry: LogEntry, scope: Scope, caller: CallerSocket) -> None:
         core, call = self._core, entry.call
+        core.check_tenant(call)
+        if call.route is not SPEECH_SOCKET:
+            core.hooks.check_stream()
         await core.check_ready()
-        # The handshake is checked like an empty message, as its headers may select an adapter.
-        entry.selected = (await core.pipeline.check_message(call, {}, ByteReservation(core.budget))).selected
         with core.in_flight.begin() as work:
+            entry.work = work
+            # The handshake is checked like an empty message, as its headers may select an adapter.
+            entry.selected = (await core.pipeline.check_message(call, {}, ByteReservation(core.budget), entry)).selected
             entry.sent_at = time.monotonic()
             if call.route is SPEECH_SOCKET:
                 await SpeechSession(core, entry, scope, caller, work).run()

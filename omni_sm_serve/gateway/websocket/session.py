@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Callable
 from typing import Any, Self
 
 import msgspec
@@ -12,6 +13,8 @@ from omni_sm_serve.gateway.access_log import LogEntry
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.queue.in_flight import Work
+from omni_sm_serve.gateway.request import planned_usage
+from omni_sm_serve.gateway.usage.counts import tokens_in
 from omni_sm_serve.gateway.websocket.caller import CallerSocket, data_of, fields_in
 from omni_sm_serve.gateway.websocket.idle import IdleWatch
 from omni_sm_serve.gateway.websocket.read_ahead import ReadAhead
@@ -40,12 +43,15 @@ class Session:
         self._rendering = False
         self._reading: asyncio.Task[Message] | None = None
         self._read_ahead = ReadAhead(caller.receive)
+        # Set while the engine owes an answer, which is the time that counts as this socket's.
+        self._stop_clock: Callable[[], None] | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._idle.stop()
+        self._count_time(is_owed=False)
         self._read_ahead.close()
         if self._reading:
             self._reading.cancel()
@@ -74,8 +80,18 @@ class Session:
         self._idle.note_answer(ending)
         if ending.get("type") in _FINAL_TYPES:
             self._work.running = False
+        if ending.get("type") in _ENDINGS:
+            self._count_time(is_owed=False)
+            self._entry.usage.add(tokens_in(ending.get("usage") or (ending.get("response") or {}).get("usage")))
         if ending.get("type") == "session.done":
             self._rendering = False
+
+    def _count_time(self, *, is_owed: bool) -> None:
+        if is_owed:
+            self._stop_clock = self._stop_clock or self._core.clock.start(self._entry.usage, self)
+        elif self._stop_clock:
+            self._stop_clock()
+            self._stop_clock = None
 
     async def _read(self) -> Message:
         caller = self._caller
@@ -110,24 +126,30 @@ class Session:
         if fields is None:
             self._idle.note_question({})
             return message
-        with ByteReservation(self._core.budget) as reservation:
+        with ByteReservation(self._core.budget, self._call.tenant) as reservation:
             reservation.add(len(data))
             fields = await self._check_fields(fields, reservation)
-        self._rendering |= self._call.route.renders and fields.get("type") == "session.start"
+        if (route := self._call.route).renders and fields.get("type") == "session.start":
+            self._rendering, profile = True, self._core.facts.profile
+            self._entry.usage.add(planned_usage.of_request(route, fields, profile) | planned_usage.of_video(fields))
+        if fields.get("type") in route.dialogue.questions:
+            self._count_time(is_owed=True)
         self._idle.note_question(fields)
         return {"type": "websocket.receive", "text": b"".join(jsoncodec.encode(fields)).decode()}
 
     async def _check_fields(self, fields: Fields, reservation: ByteReservation) -> Fields:
         core, so_far = self._core, self._entry.selected
-        checked = await core.pipeline.check_message(self._call, fields, reservation, so_far)
+        checked = await core.pipeline.check_message(self._call, fields, reservation, self._entry)
         fields, selected = checked.fields, checked.selected
         if selected is None:
             return fields
         if fields.get("type") == "session.start":
             self._entry.selected = selected
-            await core.verifier.wait_for(selected.adapter, self._call.route)
+            await core.verifier.wait_for(selected.adapter, self._call)
             return selected.written_into(fields)
-        if selected != so_far and not core.selector.is_default(selected):
+        # Its files may have been replaced since.
+        is_same = so_far and (selected.adapter.name, selected.scale) == (so_far.adapter.name, so_far.scale)
+        if not is_same and not core.selector.is_default(selected):
             raise BadRequestError("An adapter can be chosen only in session.start.")
         return fields
 

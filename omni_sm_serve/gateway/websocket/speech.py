@@ -86,7 +86,7 @@ class SpeechSession:
             self._work.running = True
             data = data_of(message)
             self._entry.received_bytes += len(data)
-            with ByteReservation(self._core.budget) as reservation:
+            with ByteReservation(self._core.budget, self._entry.call.tenant) as reservation:
                 reservation.add(len(data))
                 content = await _parse(data)
                 self._inbox.put_nowait(_Received(content, reservation.handed_over()))

@@ -49,8 +49,10 @@ async def read_config(core: Core, entry: LogEntry, fields: Fields, reservation: 
         if fields.get("response_format") != "pcm":
             raise BadRequestError("word_timestamps needs response_format pcm.")
         fields |= {"word_timestamps": True, "stream": False}  # the engine aligns only a whole reply
+    if fields["stream"]:
+        core.hooks.check_stream()
     profile = core.facts.profile
-    request = await core.pipeline.check_message(entry.call.posting_to(SPEECH), fields, reservation, trace=entry)
+    request = await core.pipeline.check_message(entry.call.posting_to(SPEECH), fields, reservation, entry)
     keeps_voice = own.text_input_mode == "commitment" or not why_voice_varies(request.fields, profile)
     granularity = own.split_granularity or ("sentence" if keeps_voice and fields.get("split", True) else "none")
     config = SpeechConfig(request, profile, granularity, language_code(fields), bool(own.word_timestamps))

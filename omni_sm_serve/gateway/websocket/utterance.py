@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import re
 import tempfile
 
@@ -58,6 +59,9 @@ class Utterance:
         start = {"sentence_text": text, "format": config.request.fields.get("response_format", "wav")}
         start |= {"word_timestamps": True} if config.has_timestamps else {}
         try:
+            request = dataclasses.replace(config.request.for_hooks, fields={"input": text})
+            await self._core.hooks.run_before(request)
+            text = start["sentence_text"] = str(request.fields.get("input", ""))
             plan = await offload(len(text), config.plan_for, text)
             synthesis = Synthesis(self._core, self._scope, plan, self._joiner, waits_for_room=True)
             if plan.delivery == "whole":

@@ -67,11 +67,12 @@ class S3Media:
     def __init__(self, settings: Settings) -> None:
         self._prefixes = settings.s3_prefixes
         self._store = settings.store
+        self._closed = settings.closed_places
         self._limit = settings.max_body_bytes
         self._seconds = limits.s3_seconds(self._limit)
         self._lock = Lock()
         self._s3: S3Client | None = None
-        s3.check_installed(settings.s3_prefixes, settings.store)
+        s3.check_installed(settings.uses_s3)
 
     async def fetch(self, slots: list[Slot], reservation: ByteReservation) -> None:
         """Replaces each reference by a data URL. The objects and the body share the size limit."""
@@ -99,7 +100,7 @@ class S3Media:
 
         With `output_order`, it does not replace the result of a request that was sent later.
         """
-        files = await offload(len(body), _files_in, content_type, body)
+        files = await offload(len(body), files_in, content_type, body)
         targets = _targets(self._locate(location, "output"), len(files), files[0][0])
         outputs = []
         for target, (kind, data) in zip(targets, files, strict=True):
@@ -114,8 +115,9 @@ class S3Media:
         if has_dots or not found.uri.startswith(self._prefixes):
             allowed = ", ".join(self._prefixes) or "it is not set"
             raise ForbiddenError(f"{quoted(name)} is outside OMNI_SM_S3_PREFIXES ({allowed}).", param=name)
-        if self._store and _normalized(found.uri).startswith(_normalized(self._store)):
-            raise ForbiddenError(f"{quoted(name)} is inside OMNI_SM_STORE, which is closed to callers.", param=name)
+        for setting, place in self._closed.items():
+            if _normalized(found.uri).startswith(_normalized(place)):
+                raise ForbiddenError(f"{quoted(name)} is inside {setting}, which is closed to callers.", param=name)
         return found
 
     async def _transfer(self, verb: Literal["read", "write"], item: _Object, move: Callable[..., T], *more: Any) -> T:
@@ -240,7 +242,8 @@ def _targets(location: _Object, count: int, content_type: str) -> list[_Object]:
     return [_Object(location.bucket, f"{stem}-{index}{suffix}", location.param) for index in range(count)]
 
 
-def _files_in(content_type: str, body: bytes) -> list[tuple[str, bytes]]:
+def files_in(content_type: str, body: bytes) -> list[tuple[str, bytes]]:
+    """Returns the type and the bytes of each file in a reply."""
     if not content_type.startswith("application/json"):
         return [(content_type, body)]
     try:
