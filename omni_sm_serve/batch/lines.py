@@ -12,7 +12,7 @@ from typing import Any
 from omni_sm_serve.aws.runtime.bodies import attach_files, file_named, to_json
 from omni_sm_serve.aws.runtime.transport import Request
 from omni_sm_serve.errors import BadRequestError, InvocationError, quoted
-from omni_sm_serve.protocol.attributes import parse_attributes
+from omni_sm_serve.protocol.attributes import one_tenant, parse_attributes
 from omni_sm_serve.protocol.routes import canonical
 from omni_sm_serve.settings import inside
 
@@ -39,9 +39,9 @@ class Line:
     problem: str | None = None
 
 
-def read_lines(file: Path, route: str, attributes: str, component: str | None) -> list[Line]:
+def read_lines(file: Path, route: str, attributes: str, component: str | None, tenant: str | None = None) -> list[Line]:
     texts = _read_text(file).split("\n")
-    reader = _LineReader(route, attributes, component, (Path.cwd().resolve(), file.parent.resolve()))
+    reader = _LineReader(route, attributes, component, tenant, (Path.cwd().resolve(), file.parent.resolve()))
     lines = [reader.read(number, text) for number, text in enumerate(texts, 1) if text.strip(" \t\0\x1a")]
     if not lines:
         raise InvocationError(f"{file} holds no request.")
@@ -60,10 +60,13 @@ def _read_text(file: Path) -> str:
 
 
 class _LineReader:
-    def __init__(self, route: str, attributes: str, component: str | None, folders: tuple[Path, ...]) -> None:
+    def __init__(
+        self, route: str, attributes: str, component: str | None, tenant: str | None, folders: tuple[Path, ...]
+    ) -> None:
         self._folders = folders
         self._component = [component] if component else []
         self._route = route
+        self._tenant = tenant
         self._attributes = attributes
         self._numbers: dict[str, int] = {}
         self._outputs: dict[str, int] = {}
@@ -86,7 +89,9 @@ class _LineReader:
         output = _text(fields, "output")
         if output and '"' in output:
             raise InvocationError("output cannot hold a double quote.")
-        line.attributes = ",".join(filter(None, (self._attributes, output and f'output="{output}"')))
+        tenant = one_tenant(self._tenant, _text(fields, "tenant"))
+        own = (output and f'output="{output}"', tenant and f"tenant={tenant}")
+        line.attributes = ",".join(filter(None, (self._attributes, *own)))
         self._claim_output(line)
         line.body = attach_files(fields, locate=self._allowed_file)
         header = Request(line.route, attributes=line.attributes).custom_attributes

@@ -31,6 +31,7 @@ Timeout = Annotated[float, typer.Option(help="Seconds to wait for a reply, or fo
 Region = Annotated[str | None, typer.Option(help="The AWS region, if not the configured one.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="SM_VLLM_API_KEY", help="The container's API key, if it has one.")]
 Component = Annotated[str | None, typer.Option(metavar="NAME", help="An inference component of the endpoint.")]
+Tenant = Annotated[str | None, typer.Option(metavar="NAME", help="The customer for whom the calls are made.")]
 
 
 class EndpointKind(StrEnum):
@@ -75,6 +76,7 @@ def invoke(
     region: Region = None,
     api_key: ApiKey = None,
     component: Component = None,
+    tenant: Tenant = None,
 ) -> None:
     """Make one call to an endpoint or a container, and save the result."""
     from omni_sm_serve import progress
@@ -92,7 +94,7 @@ def invoke(
     if out:
         _check_writable(out)
     request = compose_body(body, fields or [])
-    client = Client(target, region=region, timeout=timeout, api_key=api_key, component=component)
+    client = Client(target, region=region, timeout=timeout, api_key=api_key, component=component, tenant=tenant)
     on_text = None if as_json else _print_piece
     wants_video = out and request and path_of(route) == VIDEO_JOBS.path
     if mode is Mode.bidi:
@@ -179,6 +181,7 @@ def batch(
     region: Region = None,
     api_key: ApiKey = None,
     component: Component = None,
+    tenant: Tenant = None,
 ) -> None:
     """Send a file of requests, and save each result. Run it again to do what is missing."""
     from omni_sm_serve.aws import Client
@@ -189,10 +192,10 @@ def batch(
 
     _check_is_local(out)
     _check_s3_input(s3_input, mode)
-    client = Client(target, region=region, timeout=timeout, api_key=api_key, component=component)
+    client = Client(target, region=region, timeout=timeout, api_key=api_key, component=component, tenant=tenant)
     has_queue = mode is EndpointKind.asynchronous and "://" not in target
     sender = Sender(client, has_queue=has_queue, s3_input=s3_input, timeout=timeout)
-    lines = read_lines(file, route, attributes, component)
+    lines = read_lines(file, route, attributes, component, tenant)
     with signals_as_ctrl_c(), manifest.opened(out, lines, target) as results:
         if others := results.other_targets():
             display.say(f"The results of {', '.join(others)} in {out} count as done. For new ones, change --out.")
@@ -224,6 +227,7 @@ def proxy(
     region: Region = None,
     api_key: ApiKey = None,
     component: Component = None,
+    tenant: Tenant = None,
 ) -> None:
     """Serve OpenAI's API and a playground on this machine, in front of an endpoint or a container."""
     from omni_sm_serve.aws import Client
@@ -231,7 +235,7 @@ def proxy(
     from omni_sm_serve.proxy.server import serving
 
     _check_s3_input(s3_input, mode)
-    client = Client(target, region=region, timeout=timeout, api_key=api_key, component=component)
+    client = Client(target, region=region, timeout=timeout, api_key=api_key, component=component, tenant=tenant)
     upstream = Upstream(target, mode is EndpointKind.asynchronous, s3_input, region, component)
     if key is not None and not re.fullmatch(r"[!-~]+", key):
         raise typer.BadParameter("It takes printable ASCII without spaces, or 'none'.", param_hint="--key")

@@ -1,5 +1,6 @@
 """Checks the adapters that `serve` would find, and predicts how it would apply them."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -43,14 +44,18 @@ def check_adapters(settings: Settings, statuses: Mapping[str, FeatureStatus]) ->
         candidates += [_Candidate(_DISTILLED, _DISTILLED, settings.locate(path)) for path in settings.lora_paths]
     elif settings.lora_backend == "distill":
         yield _check_distilled_by_engine(settings, reason)
-    if not candidates and not settings.adapter_sources and not settings.lora_paths:
+    if settings.adapters:
+        yield Finding("ok", "adapters", f"from {settings.adapters}, each checked at its first use")
+    elif not candidates and not settings.adapter_sources and not settings.lora_paths:
         yield Finding("ok", "adapters", "none")
     if candidates or settings.enable_lora:
         caveat = "" if way == "engine" else " The log confirms or corrects this once the model has loaded."
         yield Finding("ok", "LoRA", plugin_api.describe(way, reason) + caveat)
     layers = ModelLayers.read(settings.model if candidates else None)
     for candidate in candidates:
-        yield _check_candidate(candidate, settings, layers, way, reason)
+        goes_by_order = candidate.name == _DISTILLED and len(settings.lora_paths) == 2
+        own = dataclasses.replace(layers, unnamed_expert="high") if goes_by_order else layers
+        yield _check_candidate(candidate, settings, own, way, reason)
     if settings.enable_lora:
         yield from _unused(settings, [candidate.path for candidate in candidates])
 

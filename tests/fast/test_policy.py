@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from omni_sm_serve.errors import QueueFullError
 from omni_sm_serve.gateway.queue.backlog import Backlog
+from omni_sm_serve.gateway.queue.budget import BodyBudget, ByteReservation
 from omni_sm_serve.gateway.queue.policy import Policy, Ticket
 from omni_sm_serve.gateway.request.batch_key import settings_key
 
@@ -90,6 +91,31 @@ def test_queue_is_bounded():
     with pytest.raises(QueueFullError):
         rules.arrive(Ticket("a", 0))
     assert backlog.total == 2
+
+
+@pytest.mark.parametrize("keys", ["kk", "ab"])
+def test_tenants_take_turns_and_one_cannot_fill_the_queue(keys):
+    rules, _ = policy(4, max_count=100)
+    inside = [it for _ in range(108) for it in rules.arrive(Ticket(keys[0], 0, "flood"))]
+    with pytest.raises(QueueFullError):
+        rules.arrive(Ticket(keys[0], 0, "flood"))
+    for _ in range(50):
+        rules.arrive(Ticket(keys[1], 1000, "late"))
+    with pytest.raises(QueueFullError):
+        rules.arrive(Ticket(keys[1], 1000, "late"))
+    for ticket in inside:  # which grows as others are let in
+        inside += rules.leave(ticket)
+    assert len(inside) == 158
+    assert [ticket.tenant for ticket in inside[8:48]].count("late") == 20
+
+
+def test_bodies_of_one_tenant_leave_room_for_anothers_up_to_twice_the_budget():
+    budget = BodyBudget(10**6)
+    for tenant, bodies in (("a", 10), ("b", 5), ("c", 4), ("d", 1), ("e", 0)):
+        for _ in range(bodies):
+            ByteReservation(budget, tenant).add(10**6)
+        with pytest.raises(QueueFullError):
+            ByteReservation(budget, tenant).add(10**6)
 
 
 def test_key_is_everything_but_prompts_seed_and_media():

@@ -95,8 +95,11 @@ class AsyncClient:
         timeout: float = sdk.LONGEST_CALL_SECONDS,
         api_key: str | None = None,
         component: str | None = None,
+        tenant: str | None = None,
     ) -> None:
-        self._create = lambda: Client(target, region=region, timeout=timeout, api_key=api_key, component=component)
+        self._create = lambda: Client(
+            target, region=region, timeout=timeout, api_key=api_key, component=component, tenant=tenant
+        )
         self._first_call = asyncio.Lock()
         self._created: Client | None = None
 

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import takewhile
 from typing import TYPE_CHECKING
+from urllib.parse import parse_qsl, urlsplit
 
 from msgspec import structs
 
@@ -17,9 +18,16 @@ from omni_sm_serve.aws.runtime.reply_parser import OnText, ReplyParser, read_rep
 from omni_sm_serve.aws.runtime.result import Result
 from omni_sm_serve.aws.runtime.submissions import AsyncRequest, Submission, VideoJob, job_in
 from omni_sm_serve.aws.runtime.transport import Reply, Request, Socket, Stream
-from omni_sm_serve.errors import InvocationError, quoted
+from omni_sm_serve.errors import BadRequestError, InvocationError, quoted
 from omni_sm_serve.progress import Progress
-from omni_sm_serve.protocol.attributes import ignored_in, is_truncated
+from omni_sm_serve.protocol.attributes import (
+    ignored_in,
+    is_truncated,
+    one_tenant,
+    parse_attributes,
+    stated_in,
+    usage_in,
+)
 from omni_sm_serve.protocol.routes import CHAT, SPEECH, VIDEO_CONTENT, VIDEO_JOBS, canonical
 
 if TYPE_CHECKING:
@@ -48,6 +56,7 @@ class Client:
     `timeout` is the longest wait, in seconds, for a reply or for the next part of one. SageMaker applies its own
     limits too. Every failure raises InvocationError, and nothing is ever sent twice.
     `region` and `component` apply only to an endpoint, and `api_key` only to a container: SageMaker would strip it.
+    `tenant` names the customer for whom every call is made.
     """
 
     def __init__(
@@ -58,7 +67,12 @@ class Client:
         timeout: float = sdk.LONGEST_CALL_SECONDS,
         api_key: str | None = None,
         component: str | None = None,
+        tenant: str | None = None,
     ) -> None:
+        try:
+            self._tenant = one_tenant(tenant)
+        except BadRequestError as error:
+            raise InvocationError(str(error)) from None
         if not 0 < timeout < 1e9:
             raise InvocationError(f"The time-out must be a positive number of seconds, not {timeout:g}.")
         if component is not None and "://" in target:
@@ -111,9 +125,11 @@ class Client:
         if path_of(route) == VIDEO_JOBS.path:
             reply = self.send(request)
             job = job_in(reply)["id"]
-            location, ignored = VIDEO_CONTENT.path.format(video_id=job), ignored_in(reply.custom_attributes)
+            named = parse_attributes(attributes).tenant or dict(parse_qsl(urlsplit(route or "").query)).get("tenant")
+            location = _with_tenant(VIDEO_CONTENT.path.format(video_id=job), self._tenant or named)
+            ignored = ignored_in(reply.custom_attributes)
             return self._submission(Receipt(kind="job", id=job, location=location, ignored=ignored))
-        receipt = self._queue.enqueue(request, s3_input)
+        receipt = self._queue.enqueue(self._for_tenant(request), s3_input)
         return self._submission(structs.replace(receipt, is_pcm=_asked_format(body) == "pcm"))
 
     def resume(self, token: str) -> Submission:
@@ -146,11 +162,11 @@ class Client:
 
     def send(self, request: Request) -> Reply:
         """Calls InvokeEndpoint with the body as given, and returns the reply unparsed."""
-        return self._target.send(request)
+        return self._target.send(self._for_tenant(request))
 
     def open_stream(self, request: Request) -> AbstractContextManager[Stream]:
         """Calls InvokeEndpointWithResponseStream. Use it in `with`, and iterate over the Stream for chunks of bytes."""
-        return self._target.open_stream(request)
+        return self._target.open_stream(self._for_tenant(request))
 
     def send_async(
         self, request: Request, *, s3_input: str | None = None, on_progress: Progress | None = None
@@ -164,7 +180,8 @@ class Client:
             if on_progress:
                 on_progress("Waiting for the container")
             return self.send(request)
-        return AsyncRequest(self._target.enqueue(request, s3_input), self._timeout, self._target).reply(on_progress)
+        receipt = self._target.enqueue(self._for_tenant(request), s3_input)
+        return AsyncRequest(receipt, self._timeout, self._target).reply(on_progress)
 
     def connect(self, route: str, *, paced: bool = False) -> AbstractContextManager[Socket]:
         """Calls InvokeEndpointWithBidirectionalStream. Use it in `with`. The route may have a query string.
@@ -172,9 +189,13 @@ class Client:
         Frames are taken in as they come, so that a caller may send everything before it receives. With `paced`, a
         container has to wait for `receive` instead. AWS's client has no such control for an endpoint.
         """
+        route = _with_tenant(route, self._tenant)
         if isinstance(self._target, Container):
             return self._target.connect(route, paced=paced)
         return self._target.connect(route)
+
+    def _for_tenant(self, request: Request) -> Request:
+        return request.with_attributes(f"tenant={self._tenant}") if self._tenant else request
 
     @property
     def _queue(self) -> "Endpoint":
@@ -187,14 +208,25 @@ class Client:
 
     def _submission(self, receipt: Receipt) -> Submission:
         if receipt.kind == "job":
-            return VideoJob(receipt, self._timeout, self._target)
+            return VideoJob(receipt, self._timeout, self)
         return AsyncRequest(receipt, self._timeout, self._queue)
 
 
 def _result(reply: Reply | Stream, chunks: Iterable[bytes], body: Body | None, on_text: OnText | None = None) -> Result:
     result = read_reply(reply.content_type, chunks, _asked_format(body), on_text)
-    ignored = ignored_in(reply.custom_attributes) or result.ignored
-    return replace(result, ignored=ignored, truncated=result.truncated or is_truncated(reply.custom_attributes))
+    ignored = ignored_in(said := reply.custom_attributes) or result.ignored
+    return replace(
+        result,
+        ignored=ignored,
+        truncated=result.truncated or is_truncated(said),
+        request_id=stated_in(said, "id"),
+        usage=usage_in(said),
+        adapter_version=stated_in(said, "adapter_version"),
+    )
+
+
+def _with_tenant(route: str, tenant: str | None) -> str:
+    return f"{route}{'&' if '?' in route else '?'}tenant={tenant}" if tenant else route
 
 
 def _endpoint(name: str, region: str | None, timeout: float, component: str | None) -> "Endpoint":

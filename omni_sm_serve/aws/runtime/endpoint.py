@@ -4,7 +4,6 @@ import contextlib
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -68,7 +67,7 @@ class Endpoint:
 
     @contextlib.contextmanager
     def open_stream(self, request: Request) -> Iterator[Stream]:
-        request = replace(request, attributes=",".join(filter(None, (request.attributes, "stream=true"))))
+        request = request.with_attributes("stream=true")
         with self._errors():
             response: Any = self._runtime.invoke_endpoint_with_response_stream(
                 **self._parameters(request), Body=request.body

@@ -1,6 +1,7 @@
 """Defines the parsed result of a call, and saves its media."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,11 @@ class Result:
     ignored: tuple[str, ...] = ()
     # The request's own `max_new_tokens` has cut the speech. An asynchronous call learns that only from JSON or events.
     truncated: bool = False
+    # These are the id in the server's log, what the request has used, and the version of an adapter from
+    # OMNI_SM_ADAPTERS. An asynchronous call and a socket do not learn them, and a stream not all of its usage.
+    request_id: str | None = field(default=None, compare=False)
+    usage: Mapping[str, float] = field(default_factory=dict, compare=False)
+    adapter_version: str | None = field(default=None, compare=False)
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
         """Writes the media and returns the files. A missing suffix is added; several files get -0, -1 and so on."""

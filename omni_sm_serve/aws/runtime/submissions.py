@@ -18,7 +18,7 @@ from omni_sm_serve.progress import Progress
 from omni_sm_serve.protocol.routes import VIDEO_JOB
 
 if TYPE_CHECKING:
-    from omni_sm_serve.aws.runtime.container import Container
+    from omni_sm_serve.aws.runtime.client import Client
     from omni_sm_serve.aws.runtime.endpoint import Endpoint
 
 State = Literal["queued", "in_progress", "completed", "failed"]
@@ -120,7 +120,7 @@ class AsyncRequest(Submission):
 class VideoJob(Submission):
     """Tracks a job of /v1/videos, by polling the server."""
 
-    def __init__(self, receipt: Receipt, timeout: float, target: "Container | Endpoint") -> None:
+    def __init__(self, receipt: Receipt, timeout: float, target: "Client") -> None:
         super().__init__(receipt, timeout)
         self._target = target
 
@@ -140,11 +140,14 @@ class VideoJob(Submission):
             if on_progress:
                 on_progress(f"Waiting for the job {self.id}: {job['status']}, {job.get('progress') or 0}%")
         result = Result() if job.get("outputs") else self._with_retries(self._download, on_progress)
-        return replace(result, documents=(job,), ignored=self._receipt.ignored)
+        return replace(
+            result, documents=(job,), ignored=self._receipt.ignored, request_id=self.id, usage=job.get("usage", {})
+        )
 
     def _poll(self) -> dict[str, Any]:
+        _, mark, query = self.location.partition("?")  # which names the job's tenant
         try:
-            reply = self._target.send(Request(VIDEO_JOB.path.format(video_id=self.id), b"{}"))
+            reply = self._target.send(Request(VIDEO_JOB.path.format(video_id=self.id) + mark + query, b"{}"))
         except InvocationError as error:
             if error.status not in (400, 404, 422, 500):  # without a store, the poll of a failed job is an error
                 raise

@@ -1,7 +1,7 @@
 """Defines the raw requests, replies and errors that calls to a container and to an endpoint share."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, UndeliveredError, quoted
@@ -30,6 +30,9 @@ class Request:
                 f"The route and attributes must fit in {limits.ATTRIBUTE_CHARS} printable ASCII characters, "
                 f"which {quoted(header)} does not."
             )
+
+    def with_attributes(self, more: str) -> "Request":
+        return replace(self, attributes=",".join(filter(None, (self.attributes, more))))
 
     @property
     def custom_attributes(self) -> str:
