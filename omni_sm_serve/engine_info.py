@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from omni_sm_serve import models
+from omni_sm_serve.logs import log
 from omni_sm_serve.models.family import Guidance, Traits
 from omni_sm_serve.plugin_api import (
     ABILITIES_METHOD,
@@ -181,22 +183,37 @@ async def read_profile(state: Any) -> EngineProfile | None:
         lora_way_reason=reason,
         stages=len(stages),
         takes_named_adapters=takes_named_adapters,
-        sampling_defaults=_sampling_defaults(state.args, pipeline, diffusion.index(True)) if any(diffusion) else {},
+        sampling_defaults=_sampling_defaults(state, pipeline, diffusion.index(True)) if any(diffusion) else {},
         abilities=abilities,
         missing_guards=missing_guards(kinds) if switched_on(STAGES_SWITCH) else (),
     )
 
 
-def _sampling_defaults(arguments: Any, pipeline: str, stage: int) -> dict[str, int | float]:
-    """Returns a distilled model's published settings, overruled by the numbers in --default-sampling-params."""
-    given = vars(arguments)
+def _sampling_defaults(state: Any, pipeline: str, stage: int) -> dict[str, int | float]:
+    """Returns a distilled model's published settings and the deploy file's length, under --default-sampling-params."""
+    given = vars(state.args)
     names = [str(given.get(name) or "") for name in ("model", "model_tag", "served_model_name")]
     with contextlib.suppress(OSError, ValueError):  # on SageMaker, only this may still hold the hub id
         names.append(str(json.loads(Path(names[0], "model_index.json").read_bytes()).get("_name_or_path")))
     paths = (given.get("lora_path") or ()) if given.get("lora_backend") == "distill" else ()
     own = json.loads(given.get("default_sampling_params") or "{}").get(str(stage), {})
     published = models.distilled_settings(pipeline, names, [paths] if isinstance(paths, str) else paths)
-    return published | {name: value for name, value in own.items() if type(value) in (int, float)}
+    lengths = (getattr(settings, "num_frames", 1) for settings in state.engine_client.default_sampling_params_list)
+    frames = max((count for count in lengths if type(count) is int), default=1)
+    return published | ({"num_frames": frames} if frames > 1 else {}) | _numbers_in(own)
+
+
+def _numbers_in(defaults: dict[str, Any]) -> dict[str, int | float]:
+    """Returns the defaults that are numbers, also if they are written as text, and warns of the others."""
+    numbers = {}
+    for name, value in defaults.items():
+        with contextlib.suppress(ValueError):
+            value = json.loads(value) if isinstance(value, str) else value
+        if type(value) is int or (type(value) is float and math.isfinite(value)):
+            numbers[name] = value
+        else:
+            log.warning("%s in SM_VLLM_DEFAULT_SAMPLING_PARAMS is not a number, so some routes ignore it.", name)
+    return numbers
 
 
 async def _abilities(
@@ -224,9 +241,8 @@ async def _abilities(
         found |= _declared(models.of_pipeline(pipeline)[1])
     if is_diffusion and switched_on(STAGES_SWITCH):
         for answer in (await ask_workers(state, ABILITIES_METHOD))[:1]:
-            found |= answer.get("abilities", {})
-    if any(getattr(own, "num_frames", 1) != 1 for own in state.engine_client.default_sampling_params_list):
-        found["chooses_length"] = True  # the deploy file sets a length
+            read = answer.get("abilities", {})
+            found |= read | {"unread_fields": (*found.get("unread_fields", ()), *read.get("unread_fields", ()))}
     return Abilities(**found)
 
 

@@ -5,7 +5,6 @@ defaults of `Traits`. Nothing here imports torch: code that needs it is in `plug
 """
 
 import functools
-import os
 import pkgutil
 import re
 from collections.abc import Iterable
@@ -19,6 +18,7 @@ from omni_sm_serve.models.family import Family, Traits
 _TAKES_AN_IMAGE = re.compile("Edit|Kontext|Layered|ImageToVideo|I2V")
 _MAKES_SOUND = re.compile("Audio|Sound")
 _STEPS_IN_NAME = re.compile(r"(?<![\d.])([1-9]\d?)[-_]?steps?(?![a-z])", re.IGNORECASE)
+_ANY_STEPS = re.compile(r"\d[-_]?steps?(?![a-z])", re.IGNORECASE)
 _UNKNOWN = Family("unknown")
 
 
@@ -33,7 +33,7 @@ def of_pipeline(name: str) -> tuple[Family, Traits]:
     """Returns the family and the traits of a diffusion pipeline, given its name in the engine or its class's name."""
     for family in families():
         for pattern, traits in family.pipelines.items():
-            if fnmatchcase(name, pattern):
+            if fnmatchcase(family.engine_names.get(name, name), pattern):
                 return family, traits
     return _UNKNOWN, Traits()
 
@@ -55,7 +55,9 @@ def distilled_settings(pipeline: str, names: Iterable[str], adapters: Iterable[s
     """Returns the published settings if one of the checkpoint's names, or a distilling adapter's, shows which apply."""
     family, traits = of_pipeline(pipeline)
     for adapter in adapters:
-        if found := _STEPS_IN_NAME.search(os.path.basename(adapter.rstrip("/"))):
+        # The innermost name with any steps decides, so that a file of 2,500 training steps outranks its folder.
+        name = next(filter(_ANY_STEPS.search, reversed(Path(adapter).parts)), "")
+        if found := _STEPS_IN_NAME.search(name):
             no_guidance = {traits.guidance.field: traits.guidance.off_at} if traits.guidance else {}
             return {"num_inference_steps": int(found[1]), **no_guidance}
     text = " ".join(names).lower()

@@ -1,9 +1,11 @@
 """BAGEL chats, and makes and edits images, with a language model and a diffusion stage."""
 
-from omni_sm_serve.models.family import Family, Traits
+from omni_sm_serve.models.family import Family, Traits, sampling_fields_but
 
-# An edit gets the size of its image, whatever the request says.
-_IMAGES = Traits(image_fit="resize", outputs_at_once=1, speedups=())
+# On 0.28 an edit gets the size of its image, whatever the request says, with at least 256 pixels on each side.
+_IMAGES = Traits(
+    image_fit="resize", size_multiple=16, unread_fields=sampling_fields_but(), outputs_at_once=1, speedups=()
+)
 
 FAMILY = Family(
     "bagel",

@@ -25,6 +25,10 @@ Speedup = Literal[
 ]
 # These check by themselves whether they fit a model. Select any other only after reading its pipeline.
 USUAL_SPEEDUPS: tuple[Speedup, ...] = ("denoiser graphs", "text encoder graphs", "remembered negative prompts")
+# The engine's routes take these for every pipeline, and each reads only some.
+SAMPLING_FIELDS = ("guidance_scale", "guidance_scale_2", "true_cfg_scale", "strength", "flow_shift", "boundary_ratio")
+# The engine's DMD2 pipelines put their own values in the place of these.
+FIXED_BY_DMD2 = ("negative_prompt", "guidance_scale", "guidance_scale_2", "true_cfg_scale")
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Guidance:
     usual: float
     field: str = "guidance_scale"
     off_at: float = 1
+    # Whether guidance stays off, whatever `field` is, unless the request has a negative prompt.
+    needs_negative_prompt: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,8 @@ class Traits:
     # Set if it reads an edit's mask_image and reference_image: the largest result that it makes with a mask.
     max_masked_pixels: int | None = None
     uses_alpha: bool = False
+    # Set where `read_pipeline` cannot tell it, as only the workers of a model with one stage are asked.
+    size_multiple: int | None = None
     # Set for pipelines that vLLM-Omni 0.28 takes for image models, as its own table lacks some of them.
     makes_video: bool = False
     # The engine asks for one frame unless it is told more, so a pipeline's own default never applies.
@@ -92,7 +100,10 @@ class Family:
 
     # Diffusion pipelines, by their name in the engine or a pattern with `*`. The first match counts.
     pipelines: Mapping[str, Traits] = field(default_factory=dict)
-    # Reads the fields of `Abilities` that depend on the checkpoint from a loaded pipeline.
+    # The engine's name for each class that would otherwise match other traits. A worker goes by the class.
+    engine_names: Mapping[str, str] = field(default_factory=dict)
+    # Reads the fields of `Abilities` that depend on the checkpoint from a loaded pipeline. Its `unread_fields` are
+    # added to those of the traits.
     read_pipeline: Callable[[Any], dict[str, Any]] = lambda pipeline: {}
     # The published sampling settings of each distilled checkpoint, by a regular expression for its name in lower case.
     distilled: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
@@ -122,6 +133,11 @@ class Family:
     clearer_errors: Mapping[str, str] = field(default_factory=dict)
     # Parts of the engine's errors for speech that has ended at its limit of tokens. Every stage has run then.
     token_limit_errors: tuple[str, ...] = ()
+
+
+def sampling_fields_but(*read: str) -> tuple[str, ...]:
+    """Returns the sampling fields that a pipeline leaves unread, given those that it reads."""
+    return tuple(name for name in SAMPLING_FIELDS if name not in read)
 
 
 def has_files(*names: str) -> Callable[[Path], bool]:

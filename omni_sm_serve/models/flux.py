@@ -2,12 +2,14 @@
 
 from omni_sm_serve.models.family import (
     ADDED_QKV,
+    FIXED_BY_DMD2,
     QKV,
     Family,
     Guidance,
     LayerNames,
     Traits,
     nested,
+    sampling_fields_but,
     size_of_packed_latents,
 )
 
@@ -64,11 +66,19 @@ _XLABS_LAYERS = nested(
     {"qkv_lora1": QKV, "qkv_lora2": ADDED_QKV, "proj_lora1": "attn.to_out.0", "proj_lora2": "attn.to_add_out"},
 )
 
-_FROM_TEXT = Traits(image_input="never", guidance=Guidance(usual=1, field="true_cfg_scale"))
+_FROM_TEXT = Traits(
+    image_input="never",
+    guidance=Guidance(usual=1, field="true_cfg_scale", needs_negative_prompt=True),
+    unread_fields=sampling_fields_but("guidance_scale", "true_cfg_scale"),
+)
 
 FAMILY = Family(
     "flux",
-    pipelines={"FluxPipeline": _FROM_TEXT, "FluxDMD2Pipeline": Traits(image_input="never"), "Flux[!2]*": Traits()},
+    pipelines={
+        "FluxPipeline": _FROM_TEXT,
+        "FluxDMD2Pipeline": Traits(image_input="never", unread_fields=FIXED_BY_DMD2),
+        "Flux[!2]*": Traits(),
+    },
     read_pipeline=size_of_packed_latents,
     distilled={r"flux\.1.schnell": {"num_inference_steps": 4, "guidance_scale": 0.0}},
     original_layer_names=(LAYERS, _XLABS_LAYERS),

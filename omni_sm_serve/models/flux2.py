@@ -1,7 +1,7 @@
 """FLUX.2, with its small model klein, makes and edits images."""
 
 from omni_sm_serve.models import flux
-from omni_sm_serve.models.family import USUAL_SPEEDUPS, Family, Traits, size_of_packed_latents
+from omni_sm_serve.models.family import USUAL_SPEEDUPS, Family, Traits, sampling_fields_but, size_of_packed_latents
 
 LAYERS = {
     **flux.shared_layers("time_guidance_embed", "linear_in", "linear_out"),
@@ -17,7 +17,11 @@ FAMILY = Family(
     "flux2",
     pipelines={
         # klein shrinks a larger image, and with a mask the result must have the image's size.
-        "Flux2KleinPipeline": Traits(max_masked_pixels=1024 * 1024, speedups=(*USUAL_SPEEDUPS, "image bytes")),
+        "Flux2KleinPipeline": Traits(
+            max_masked_pixels=1024 * 1024,
+            unread_fields=("negative_prompt", *sampling_fields_but("guidance_scale", "strength")),
+            speedups=(*USUAL_SPEEDUPS, "image bytes"),
+        ),
         "Flux2*": Traits(),
     },
     read_pipeline=size_of_packed_latents,

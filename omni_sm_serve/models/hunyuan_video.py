@@ -13,4 +13,5 @@ FAMILY = Family(
         "HunyuanVideo15ImageToVideoPipeline": replace(_VIDEO, image_input="needed"),
         "HunyuanVideo15*": _VIDEO,
     },
+    engine_names={"HunyuanVideo15I2VPipeline": "HunyuanVideo15ImageToVideoPipeline"},
 )

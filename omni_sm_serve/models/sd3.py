@@ -2,7 +2,16 @@
 
 from typing import Any
 
-from omni_sm_serve.models.family import ADDED_QKV, QKV, USUAL_SPEEDUPS, Family, Guidance, Traits, nested
+from omni_sm_serve.models.family import (
+    ADDED_QKV,
+    QKV,
+    USUAL_SPEEDUPS,
+    Family,
+    Guidance,
+    Traits,
+    nested,
+    sampling_fields_but,
+)
 
 LAYERS = {
     "x_embedder.proj": "pos_embed.proj",
@@ -49,6 +58,7 @@ FAMILY = Family(
         "StableDiffusion3Pipeline": Traits(
             image_input="never",
             guidance=Guidance(usual=1),
+            unread_fields=sampling_fields_but("guidance_scale"),
             batches_several_outputs=False,
             speedups=(*USUAL_SPEEDUPS, "image bytes"),
         )

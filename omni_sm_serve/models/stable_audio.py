@@ -2,10 +2,13 @@
 
 from typing import Any
 
-from omni_sm_serve.models.family import USUAL_SPEEDUPS, Family, Guidance, Traits
+from omni_sm_serve.models.family import USUAL_SPEEDUPS, Family, Guidance, Traits, sampling_fields_but
 
 _SOUND = Traits(
-    image_input="never", guidance=Guidance(usual=7), speedups=(*USUAL_SPEEDUPS, "unpadded text", "short audio decoding")
+    image_input="never",
+    guidance=Guidance(usual=7),
+    unread_fields=sampling_fields_but("guidance_scale"),
+    speedups=(*USUAL_SPEEDUPS, "unpadded text", "short audio decoding"),
 )
 
 

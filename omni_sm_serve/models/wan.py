@@ -3,7 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from omni_sm_serve.models.family import USUAL_SPEEDUPS, Family, Guidance, Traits, nested
+from omni_sm_serve.models.family import (
+    FIXED_BY_DMD2,
+    USUAL_SPEEDUPS,
+    Family,
+    Guidance,
+    Traits,
+    nested,
+    sampling_fields_but,
+)
 
 _ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "norm_q": "norm_q", "norm_k": "norm_k"}
 _IMAGE_ATTENTION = {"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": "norm_added_k"}
@@ -40,13 +48,17 @@ _IMAGE_ENCODER_LAYERS = {
 }
 
 
+_OF_OTHER_MODELS = ("aspect_ratio", "short_edge", "start_time_seconds", "generate_sound", "sound_duration")
 _VIDEO = Traits(
     most_images=1,
     reads_video=False,
     image_fit="crop",
     usual_frames=81,
     guidance=Guidance(usual=4),
-    unread_fields=("aspect_ratio", "short_edge", "start_time_seconds", "generate_sound", "sound_duration"),
+    unread_fields=(
+        *_OF_OTHER_MODELS,
+        *sampling_fields_but("guidance_scale", "guidance_scale_2", "flow_shift", "boundary_ratio"),
+    ),
     chat_obstacle="A chat reply cannot hold this model's video.",
     speedups=(*USUAL_SPEEDUPS, "unpadded text", "fused video decoder", "kept memory", "video bytes"),
 )
@@ -56,8 +68,9 @@ _VACE = replace(
     reads_video=True,
     image_fit=None,
     guidance=Guidance(usual=5),
-    unread_fields=(*_VIDEO.unread_fields, "flow_shift", "guidance_scale_2"),
+    unread_fields=(*_OF_OTHER_MODELS, *sampling_fields_but("guidance_scale", "boundary_ratio")),
 )
+_DMD2 = replace(_VIDEO, guidance=None, unread_fields=(*_VIDEO.unread_fields, *FIXED_BY_DMD2))
 _SPEECH = Traits(image_input="needed", chooses_length=True, chat_obstacle=_VIDEO.chat_obstacle)
 
 
@@ -71,19 +84,28 @@ def _read_pipeline(pipeline: Any) -> dict[str, Any]:
         "size_multiple": pipeline.vae_scale_factor_spatial * 2,
         "frame_multiple": pipeline.vae_scale_factor_temporal,
     }
-    return multiples | text_only | {"takes_conditions": name == "Wan22VACEPipeline"}
+    is_vace = name == "Wan22VACEPipeline"
+    # A configured boundary outranks a request's, and VACE has none without a second expert.
+    ignores_boundary = pipeline.boundary_ratio is not None or (is_vace and pipeline.transformer_2 is None)
+    unread = ("boundary_ratio",) if ignores_boundary else ()
+    return multiples | text_only | {"takes_conditions": is_vace, "unread_fields": unread}
 
 
 FAMILY = Family(
     "wan",
     pipelines={
         "WanS2VPipeline": _SPEECH,
-        "WanImageToVideoPipeline": replace(_VIDEO, image_input="needed", guidance=None),
-        "WanI2VDMD2Pipeline": replace(_VIDEO, image_input="needed", guidance=None),
-        "WanT2VDMD2Pipeline": replace(_VIDEO, image_input="never", guidance=None),
+        "WanImageToVideoPipeline": replace(_VIDEO, image_input="needed", guidance=Guidance(usual=5)),
+        "WanI2VDMD2Pipeline": replace(_DMD2, image_input="needed"),
+        "WanT2VDMD2Pipeline": replace(_DMD2, image_input="never"),
         "WanVACEPipeline": _VACE,
         "Wan*": _VIDEO,
         "CausVidWan*": Traits(image_input="never"),
+    },
+    engine_names={
+        "Wan22S2VPipeline": "WanS2VPipeline",
+        "Wan22I2VPipeline": "WanImageToVideoPipeline",
+        "Wan22VACEPipeline": "WanVACEPipeline",
     },
     read_pipeline=_read_pipeline,
     original_layer_names=(LAYERS,),

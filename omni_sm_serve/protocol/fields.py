@@ -90,6 +90,8 @@ class Field:
     # The most characters of text that it may hold. A prompt's limit depends on the model instead.
     max_chars: int | None = None
     is_prompt: bool = False
+    # The field without which the engine does not read it.
+    needs: str | None = None
     # The limit that it counts against: OMNI_SM_MAX_STEPS, OMNI_SM_MAX_FRAMES or OMNI_SM_MAX_OUTPUTS.
     counts: Counted | None = None
     media: Role | None = None
@@ -149,6 +151,7 @@ FIELDS: dict[str, Field] = {
     **_rows("guidance_scale guidance_scale_2 true_cfg_scale", Field(_BOTH, type=Type.NUMBER)),
     "cfg_scale": Field(type=Type.NUMBER),
     "audio_length": Field(type=Type.POSITIVE),
+    "audio_start": Field(needs="audio_length"),
     "n": Field(_EDITS, aliases={"images": _IMAGE_COUNTS, "edits": _IMAGE_COUNTS}, type=Type.WHOLE, counts="outputs"),
     "num_outputs_per_prompt": Field(_VIDEO, aliases={"diffusion chat": ("n",)}, type=Type.WHOLE, counts="outputs"),
     # Edits

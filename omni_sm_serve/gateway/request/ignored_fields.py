@@ -11,7 +11,7 @@ from omni_sm_serve.errors import BadRequestError, quoted
 from omni_sm_serve.gateway.request import bounds, chat_messages
 from omni_sm_serve.gateway.request.normalize import draws, size_in
 from omni_sm_serve.protocol import limits
-from omni_sm_serve.protocol.fields import CONTAINERS, unlisted_in
+from omni_sm_serve.protocol.fields import CONTAINERS, names_where, rules_of, unlisted_in
 from omni_sm_serve.protocol.routes import AUDIO, CHAT, SPEECH_BATCH, Route
 from omni_sm_serve.protocol.values import Fields, each
 
@@ -21,6 +21,7 @@ _MAY_BE_OVERRULED = frozenset({"width", "height", "seconds"})
 # The header also has to hold the count of further names, a rounded size or length, the id, the usage and the versions.
 _RESERVED_CHARS = 420
 _MAX_LISTED = 20
+_NEEDING_ANOTHER = names_where(lambda row: row.needs)
 
 
 def known_names(route: Route, facts: EngineFacts) -> frozenset[str] | None:
@@ -71,17 +72,27 @@ def find(route: Route, fields: Fields, facts: EngineFacts) -> list[str]:
     if most and "mask_image" in fields and math.prod(size_in(fields.get("size")) or ()) > most:
         names.append("size")
     if draws(route, facts.profile) or route is AUDIO:
-        names += [name for name in _unread_by_model(fields, facts.profile.abilities) if name not in names]
+        names += [name for name in _unread_by_model(route, fields, facts.profile.abilities) if name not in names]
     return names + _overruled(route, fields, known)
 
 
-def _unread_by_model(fields: Fields, abilities: Abilities) -> list[str]:
-    names = [name for name in abilities.unread_fields if fields.get(name) not in (None, "", False, "false")]
-    if fields.get("negative_prompt") and (guidance := abilities.guidance):
+def _unread_by_model(route: Route, fields: Fields, abilities: Abilities) -> list[str]:
+    names = [name for name in dict.fromkeys(abilities.unread_fields) if _is_set(fields.get(name))]
+    names += [name for name in _NEEDING_ANOTHER if fields.get(name) and fields.get(rules_of(name).needs or "") is None]
+    if guidance := abilities.guidance:
         scale = bounds.number_in(fields, guidance.field, guidance.usual)
         second = 0 if "guidance_scale_2" in names else bounds.number_in(fields, "guidance_scale_2", 0)
-        names += ["negative_prompt"] if max(scale, second) <= guidance.off_at else []
+        is_on, negative = max(scale, second) > guidance.off_at, fields.get("negative_prompt")
+        lacks_negative = negative is None or (route.form and negative == "")  # a form's empty field is a missing one
+        if negative and not is_on:
+            names.append("negative_prompt")
+        elif is_on and guidance.needs_negative_prompt and lacks_negative and _is_set(fields.get(guidance.field)):
+            names.append(guidance.field)
     return names
+
+
+def _is_set(value: object) -> bool:
+    return value is not False and value not in (None, "", "false")
 
 
 def _overruled(route: Route, fields: Fields, known: frozenset[str]) -> list[str]:
@@ -97,10 +108,15 @@ def _overruled(route: Route, fields: Fields, known: frozenset[str]) -> list[str]
 def refusal(name: str, route: Route, facts: EngineFacts) -> BadRequestError:
     """Returns the error for an ignored field under `strict=true`, with a hint at what was meant."""
     known = sorted(known_names(route, facts) or ())
-    if name == "negative_prompt" and (guidance := facts.profile.abilities.guidance):
-        hint = f"It applies only while {guidance.field} is above {guidance.off_at:g}."
-    elif name in facts.profile.abilities.unread_fields:
+    guidance = facts.profile.abilities.guidance
+    if name in facts.profile.abilities.unread_fields:
         hint = "This model does not read it."
+    elif guidance and name == "negative_prompt":
+        hint = f"It applies only while {guidance.field} is above {guidance.off_at:g}."
+    elif name in known and (
+        needed := "negative_prompt" if guidance and name == guidance.field else rules_of(name).needs
+    ):
+        hint = f"It applies only together with {needed}."
     elif name in known or name.partition(".")[0] in CONTAINERS:
         hint = "Another field contradicts it, or is missing."
     elif name.startswith("messages."):
