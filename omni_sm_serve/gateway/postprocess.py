@@ -4,6 +4,7 @@ It states an image's real size, turns an empty result into an error, compresses 
 and builds a stream of events where the caller asked for one.
 """
 
+import contextlib
 import io
 import time
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from omni_sm_serve.engine_info import EngineProfile
 from omni_sm_serve.errors import BadGatewayError, BadRequestError
 from omni_sm_serve.gateway.request.call import EngineRequest, Events
 from omni_sm_serve.protocol import jsoncodec, limits, media
+from omni_sm_serve.protocol.results import results_in
 from omni_sm_serve.protocol.routes import CHAT, EDITS, IMAGES, Route
 from omni_sm_serve.protocol.values import Blob, Chunk, Fields
 
@@ -53,6 +55,17 @@ def process_reply(request: EngineRequest, content_type: str, body: bytes, profil
     if events:
         return _EVENT_STREAM, _encode_events(_image_events(reply, route))
     return content_type, b"".join(jsoncodec.encode(reply)) if changed else body
+
+
+def changed_size(request: EngineRequest, content_type: str, body: bytes) -> dict[str, str]:
+    """Returns the reply's attribute `size` if its first image has another size than was asked for."""
+    results = (slot.read() for slot in results_in(_object_in(content_type, body)) if not slot.is_text)
+    with contextlib.suppress(BadRequestError, OSError, Image.DecompressionBombError):  # it is still the caller's
+        kind, data = next(results, (content_type, body))
+        made = Image.open(io.BytesIO(data)).size if kind.startswith("image/") else ()
+        if any(asked and asked != side for asked, side in zip(request.sides_asked, made, strict=False)):
+            return {"size": "{}x{}".format(*made)}
+    return {}
 
 
 def _object_in(content_type: str, body: bytes) -> Fields:

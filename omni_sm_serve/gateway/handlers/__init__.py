@@ -22,15 +22,14 @@ def handler_table(
     core: Core, dispatch: transform.Dispatch, *, for_tenants: bool
 ) -> dict[tuple[routes.Route, str], Handler]:
     table: dict[tuple[routes.Route, str], Handler] = {
-        (routes.INVOCATIONS, "POST"): default.pass_on_unrouted,
+        (routes.INVOCATIONS, "POST"): functools.partial(draw, answer=default.answer_unrouted),
         (transform.RECORDS, "POST"): functools.partial(transform.answer_records, dispatch),
         (routes.EXECUTION_PARAMETERS, "GET"): transform.execution_parameters,
         (routes.OPENAPI, "GET"): openapi.describe,
         (routes.ADAPTERS, "POST"): adapters.register,
         (routes.ADAPTER, "DELETE"): adapters.unregister,
         (routes.MODELS, "GET"): models.list_models,
-        (routes.IMAGES, "POST"): draw,
-        (routes.EDITS, "POST"): draw,
+        **{(route, "POST"): draw for route in routes.ROUTES if route.makes == "image" or route.is_chat},
         (routes.SPEECH, "POST"): speak,
         (routes.SPEECH_BATCH, "POST"): speak_batch,
     }

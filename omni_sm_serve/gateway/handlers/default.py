@@ -38,6 +38,8 @@ async def take(core: Core, exchange: Exchange, request: EngineRequest, body: byt
     content_type = exchange.responder.content_type
     if _is_measured(request):
         exchange.entry.usage.add(await on_results(measure, content_type, body, request.sample_rate))
+    if any(request.sides_asked):
+        exchange.responder.changes |= await on_results(postprocess.changed_size, request, content_type, body)
     return await core.hooks.run_after(request.for_hooks, content_type, body) if request.for_hooks else body
 
 
@@ -76,12 +78,11 @@ async def _deliver(core: Core, exchange: Exchange, request: EngineRequest) -> No
         await responder.whole(responder.status, body, content_type.encode("latin-1"))
 
 
-async def pass_on_unrouted(core: Core, exchange: Exchange) -> None:
-    """Handles /invocations without `route=`.
+async def answer_unrouted(core: Core, exchange: Exchange, request: EngineRequest) -> None:
+    """Answers /invocations without `route=`.
 
     A chat goes to its route, and any other body to the engine's /invocations.
     """
-    request = await forward.prepare(core, exchange)
     profile = core.facts.profile
     try:
         await _deliver(core, exchange, request)

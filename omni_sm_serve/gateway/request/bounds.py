@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from omni_sm_serve.engine_info import Abilities
@@ -91,11 +91,14 @@ def validate_values(route: Route, fields: Fields, ignored: Container[str], *, dr
             fields[name] = number
 
 
-def complete_render(route: Route, fields: Fields, abilities: Abilities) -> None:
+def complete_render(route: Route, fields: Fields, ignored: Container[str], abilities: Abilities) -> None:
     """Validates a render's size, and completes a video's size and length."""
     is_video = route in (VIDEO, VIDEO_JOBS)
     if fields.get("size"):
         fields["size"] = _size_to_request(fields["size"], abilities, is_video=is_video)
+    for side in ("width", "height") if route.is_chat else ():  # only chat reads a side that is not part of `size`
+        if side not in ignored and fields.get(side):
+            _rounded([fields[side]], side, abilities)
     if is_video:
         set_video_length(fields, abilities)
 
@@ -118,17 +121,28 @@ def _validated_number(name: str, wanted: Type, value: Any) -> float:
 
 def _size_to_request(given: Any, abilities: Abilities, *, is_video: bool) -> str:
     """Validates a size. A video's is rounded as the model would round it, as a job reports its size before it runs."""
-    size, multiple = size_in(given), abilities.size_multiple or 1
+    size = size_in(given)
     if size is None or not all(size):
         raise BadRequestError(f"size must be WIDTHxHEIGHT, such as 1024x768, not {quoted(given, 30)}.", param="size")
-    if not (size[0] % multiple or size[1] % multiple):
-        return str(given)
-    nearest = "x".join(str(max(multiple, side - side % multiple)) for side in size)
-    if min(size) < multiple or not abilities.rounds_size:
-        raise BadRequestError(
-            f"This model needs a width and height that are multiples of {multiple}. {nearest} would work.", param="size"
-        )
+    nearest = _rounded(size, "size", abilities)
     return nearest if is_video else str(given)
+
+
+def _rounded(sides: Sequence[int], name: str, abilities: Abilities) -> str:
+    """Returns a size or one side as the model would round it. Raises if the model would fail instead."""
+    multiple = abilities.size_multiple or 1
+    nearest = "x".join(str(max(multiple, side - side % multiple)) for side in sides)
+    if min(sides) < multiple or (not abilities.rounds_size and any(side % multiple for side in sides)):
+        raise BadRequestError(
+            f"This model needs a width and height that are multiples of {multiple}. {nearest} would work.", param=name
+        )
+    return nearest
+
+
+def sides_asked(route: Route, fields: Fields) -> tuple[float, float]:
+    """Returns the width and height that an image is asked to have, with 0 for one that is left to the model."""
+    sides = (_largest(fields.get("width")), _largest(fields.get("height"))) if route.is_chat else (0, 0)
+    return sides if all(sides) else size_in(fields.get("size")) or sides
 
 
 def is_made_as_asked(fields: Fields, abilities: Abilities) -> bool:

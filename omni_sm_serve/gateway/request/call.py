@@ -160,6 +160,8 @@ class EngineRequest:
     events: Events | None = None
     # Whether the image is known to have the size that the reply will state.
     size_is_certain: bool = False
+    # The width and height to compare its image with, or 0 for one that needs no comparing.
+    sides_asked: tuple[float, float] = (0, 0)
     # The rate of the audio that it will get, if that is known.
     sample_rate: int | None = None
     # What counts as used once the engine has taken it.

@@ -87,6 +87,12 @@ def normalize(fields: Fields, form: Form) -> None:
     for name in [name for name, value in fields.items() if value is None or (value == "" and name in form.files)]:
         del fields[name]
     if form.knows("mask_image"):
+        for name in fields.keys() & {"image", "images", "mask", "mask_image"}:
+            if any(isinstance(item, dict) and item.get("file_id") for item in each(fields[name])):
+                raise BadRequestError(
+                    f"{name} has a file_id, but no files are kept here. Give image_url, as a URL or a data URL.",
+                    param=name,
+                )
         _rename(fields, "mask", "mask_image")
         _rename(fields, "images", "image")
         for name in fields.keys() & {"image", "mask_image"}:  # OpenAI's JSON has {"image_url": URL} for each file
@@ -99,7 +105,13 @@ def normalize(fields: Fields, form: Form) -> None:
                 _rename(fields, "input_reference", name)
     for name in form.json.intersection(fields):
         value = fields[name]
-        fields[name] = Repeated(_parse(name, v) for v in value) if isinstance(value, Repeated) else _parse(name, value)
+        if name in _REFERENCES and any(isinstance(item, Upload) for item in each(value)):
+            references = [reference for item in each(value) for reference in each(_parse(name, _as_data_url(item)))]
+            fields[name] = references if len(references) > 1 else references[0]
+        elif isinstance(value, Repeated):
+            fields[name] = Repeated(_parse(name, item) for item in value)
+        else:
+            fields[name] = _parse(name, value)
     for name in form.text.intersection(fields) - form.repeated:  # so that the guards see what the engine will
         if not isinstance(fields[name], (str, Blob, Upload, Repeated)):
             fields[name] = _text(name, fields[name])
@@ -115,9 +127,17 @@ def _rename(fields: Fields, old: str, new: str) -> None:
         fields[new] = fields.pop(old)
 
 
+def _as_data_url(value: Any) -> Any:
+    """Returns a file part as a data URL, for the fields in which the engine takes only that."""
+    if not isinstance(value, Upload):
+        return value
+    data = value.read()
+    return media.to_data_url(data, media.sniff_type(data) or media.UNKNOWN_TYPE)
+
+
 def _parse(name: str, value: Any) -> Any:
     if isinstance(value, Upload):
-        raise BadRequestError(f"{name} takes JSON text, not a file. Media files go in input_reference.", param=name)
+        raise BadRequestError(f"{name} takes JSON text, not a file.", param=name)
     # A bare word is an adapter's name, or a reference's URL. All other text is JSON, which the guards must see.
     if isinstance(value, str) and value:
         bare = name != "extra_params" and value != "null" and not value[:256].lstrip().startswith(("{", "[", '"'))
@@ -134,6 +154,7 @@ def to_parts(fields: Fields, form: Form, profile: EngineProfile | None = None) -
     """Returns the parts of the form that the engine gets. Media that is too long for a text part becomes a file."""
     fields, profile = dict(fields), profile or EngineProfile()
     if form.knows("input_reference"):
+        _move_lone_image(fields, profile)
         _move_large_references(fields, profile.mixed_references)
     if form.knows("url"):
         _sort_edit_images(fields)
@@ -159,7 +180,7 @@ def _parts(fields: Fields, form: Form) -> Iterator[Part]:
                 yield name, _file(name, item) if name in form.files else _text(name, item)
 
 
-def _file(name: str, value: Any) -> str | Upload:
+def _file(name: str, value: Any) -> Upload:
     if name.endswith("_noise_mask") and isinstance(value, list | dict):
         return Upload(f"{name}.json", "application/json", jsoncodec.encode(value))
     if media.is_inline(value):
@@ -184,6 +205,17 @@ def _too_long(value: Any) -> bool:
         return len(value) > limits.FORM_TEXT_BYTES or len(value.encode()) > limits.FORM_TEXT_BYTES
     chunks = [value.text] if isinstance(value, Blob) else jsoncodec.encode(value)
     return sum(map(len, chunks)) > limits.FORM_TEXT_BYTES
+
+
+def _move_lone_image(fields: Fields, profile: EngineProfile) -> None:
+    """Moves a single image to `input_reference`, where the engine would read all of `input_references` as video."""
+    files, abilities = each(fields.get("input_references")), profile.abilities
+    is_misread = abilities.outputs and not (profile.mixed_references or abilities.takes_conditions)
+    if is_misread and len(files) == 1 and "input_reference" not in fields:
+        file = files[0] if isinstance(files[0], Upload) else _file("input_references", files[0])
+        if (file.content_type or "").startswith("image/"):
+            del fields["input_references"]
+            fields["input_reference"] = file
 
 
 def _move_large_references(fields: Fields, mixed_references: bool) -> None:

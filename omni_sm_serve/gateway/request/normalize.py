@@ -20,6 +20,14 @@ def draws(route: Route, profile: EngineProfile) -> bool:
     return route.always_draws or (route.is_chat and profile.kind in ("diffusion", "mixed"))
 
 
+def returns_images(route: Route, fields: Fields, profile: EngineProfile) -> bool:
+    """Returns whether a diffusion stage answers with images. A chat can ask such a model for text alone."""
+    if not route.is_chat:
+        return route.makes == "image"
+    modalities = fields.get("modalities") or profile.abilities.outputs or ["image"]
+    return draws(route, profile) and isinstance(modalities, list | tuple) and "image" in modalities
+
+
 def translate(route: Route, fields: Fields, profile: EngineProfile) -> None:
     """Rewrites the fields in place. One that contradicts another stays as it is, and is later reported as ignored."""
     for name in CONTAINERS:
@@ -32,7 +40,7 @@ def translate(route: Route, fields: Fields, profile: EngineProfile) -> None:
         for name in [name for name, value in fields.items() if value is None]:
             del fields[name]
     if draws(route, profile):
-        _merge_size(fields)
+        merge_size(fields)
     body = route.body
     if route.is_chat and profile.kind == "diffusion":
         chat_messages.translate(fields.get("messages"))
@@ -81,7 +89,7 @@ def _rename_inputs(route: Route, fields: Fields) -> None:
         fields[name] = fields.pop("inputs")
 
 
-def _merge_size(fields: Fields) -> None:
+def merge_size(fields: Fields) -> None:
     """Writes `size` as WIDTHxHEIGHT, and merges `width` and `height` into it unless they contradict it."""
     size = fields.get("size")
     if pair := size_in(size):

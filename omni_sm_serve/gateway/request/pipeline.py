@@ -73,7 +73,7 @@ class Pipeline:
         self, call: Call, body: bytes, reservation: ByteReservation, trace: Trace | None = None
     ) -> CheckedRequest:
         """Checks an HTTP request's body. Raises a RequestError for the caller if it cannot be served."""
-        call, fields = await offload(reservation.size, self._parse, call, body)
+        call, fields, added = await offload(reservation.size, self._parse, call, body)
         if trace:
             trace.call = call
         model_support.check_route(call.route, self._facts.profile)
@@ -86,7 +86,7 @@ class Pipeline:
         events = None if fields is None else output_format.apply(call, fields, self._facts.profile)
         if trace and is_stream and not events:
             self._hooks.check_stream()
-        request = await self._check_fields(call, fields or {}, reservation, None, trace)
+        request = await self._check_fields(call, fields or {}, added, reservation, None, trace)
         request.events, request.unread = events, body if fields is None else None
         request.is_stream = is_stream
         return request
@@ -100,13 +100,14 @@ class Pipeline:
     ) -> CheckedRequest:
         """Checks one message of a socket, or with no fields its handshake. The socket's adapter stays as it is."""
         model_support.check_route(call.route, self._facts.profile)
+        added: Fields = {}
         if call.route is SPEECH or (call.route.renders and fields.get("type") == "session.start"):
             normalize.translate(call.route, fields, self._facts.profile)
-            defaults.apply(call.route, fields, self._facts.profile)
+            added = defaults.apply(call.route, fields, self._facts.profile)
         if fields:
             await self._hooks.run_before(Request(call.route.path, call.tenant, fields))
         so_far = trace.selected
-        checked = await self._check_fields(call, fields, reservation, so_far, trace)
+        checked = await self._check_fields(call, fields, added, reservation, so_far, trace)
         trace.selected = so_far
         return checked
 
@@ -129,29 +130,35 @@ class Pipeline:
                 param="route",
             )
 
-    def _parse(self, call: Call, body: bytes) -> tuple[Call, Fields | None]:
-        """Returns the call, which a chat's body may redirect, and its fields, or None if the body passes unread."""
+    def _parse(self, call: Call, body: bytes) -> tuple[Call, Fields | None, Fields]:
+        """Returns the call, which a chat's body may redirect, its fields, and the defaults among them.
+
+        The fields are None if the body passes unread.
+        """
         fields = parse_body(body, call.headers, call.route)
         if fields is None:
-            return call, None
+            return call, None, {}
         if call.route is INVOCATIONS and "messages" in fields:
             call = replace(call, route=CHAT, path=CHAT.path)
         if not call.route.any_body:
             normalize.translate(call.route, fields, self._facts.profile)
         if call.route.form:
             forms.normalize(fields, call.route.form)
-        defaults.apply(call.route, fields, self._facts.profile)
-        return call, fields
+        return call, fields, defaults.apply(call.route, fields, self._facts.profile)
 
     async def _check_fields(
         self,
         call: Call,
         fields: Fields,
+        added: Fields,
         reservation: ByteReservation,
         so_far: SelectedAdapter | None,
         trace: Trace | None,
     ) -> CheckedRequest:
-        """Takes the adapter out of the fields, validates the rest, and puts their media in place."""
+        """Takes the adapter out of the fields, validates the rest, and puts their media in place.
+
+        `added` holds the defaults among the fields. They are not the caller's, unless a hook has changed them.
+        """
         selected = None
         if call.route.speaks:
             translate_names(fields, self._settings.voice_aliases)
@@ -162,8 +169,10 @@ class Pipeline:
         if trace:
             trace.selected = selected
         is_video, abilities = call.route in (VIDEO, VIDEO_JOBS), self._facts.profile.abilities
-        asked = _size_and_frames(fields) if is_video else {}
-        inputs, sources = await offload(reservation.size, self._validate, call, fields, trace)
+        own = {name: value for name, value in fields.items() if name not in added or added[name] != value}
+        asked = _size_and_frames(own) if is_video else {}
+        ours = fields.keys() - own.keys()
+        inputs, sources, unread = await offload(reservation.size, self._validate, call, fields, ours, trace)
         local = await on_disk(self._guards.resolve_paths, sources.on_disk) if sources.on_disk else set()
         if sources.in_s3:
             await self._s3_media.fetch(sources.in_s3, reservation)
@@ -171,7 +180,8 @@ class Pipeline:
             await self._media.prepare(call.route, fields, inputs, local, self._facts.profile, reservation)
         await self._media.inline_urls(sources.on_web, reservation)
         if inputs and is_video and abilities.takes_conditions:
-            await on_media(conditions.lay_out, fields, inputs, abilities, has_length="num_frames" in asked)
+            await on_media(conditions.lay_out, fields, inputs, abilities, own)
+            self._bounds.check(fields, unread, abilities)  # the source's rate may have given `seconds` more frames
         made = _size_and_frames(fields) if is_video else {}
         changes = dict(made.items() - asked.items())
         return CheckedRequest(call, fields, selected, changes=changes, usage=trace.usage if trace else Usage())
@@ -181,9 +191,12 @@ class Pipeline:
             self._selector.check_query(call.query)
         return self._selector.take_adapter_request(call.route, fields, call.attributes, call.adapter_header)
 
-    def _validate(self, call: Call, fields: Fields, trace: Trace | None) -> tuple[list[MediaInput], Sources]:
+    def _validate(
+        self, call: Call, fields: Fields, ours: Container[str], trace: Trace | None
+    ) -> tuple[list[MediaInput], Sources, Container[str]]:
+        """Returns the inputs, the values that point at files, and the names that nothing reads."""
         route, profile = call.route, self._facts.profile
-        unread = ignored_fields.find(route, fields, self._facts)
+        unread = [name for name in ignored_fields.find(route, fields, self._facts) if name not in ours]
         if unread and trace:
             trace.ignored_fields = ignored_fields.shown(unread)
         if unread and call.attributes.strict:
@@ -192,15 +205,15 @@ class Pipeline:
         inputs = find_media(route, fields, users_alone=profile.kind == "diffusion")
         sources = self._guards.check(fields, unread)
         model_support.check_inputs(route, inputs, profile)
-        self._check_bounds(call, fields, frozenset(unread) if unread else ())
-        return inputs, sources
+        self._check_bounds(call, fields, ignored := frozenset(unread))
+        return inputs, sources, ignored
 
     def _check_bounds(self, call: Call, fields: Fields, unread: Container[str]) -> None:
         route, profile = call.route, self._facts.profile
         draws = normalize.draws(route, profile) or route is AUDIO
         bounds.validate_values(route, fields, unread, draws=draws)
         if draws:
-            bounds.complete_render(route, fields, profile.abilities)
+            bounds.complete_render(route, fields, unread, profile.abilities)
         if route.renders or route.decodes or route.always_draws:
             self._bounds.check(fields, unread, profile.abilities)
 
@@ -212,6 +225,8 @@ class Pipeline:
         request.size_is_certain = call.route is IMAGES and bounds.is_made_as_asked(
             fields, self._facts.profile.abilities
         )
+        if not request.size_is_certain and normalize.returns_images(call.route, fields, self._facts.profile):
+            request.sides_asked = bounds.sides_asked(call.route, fields)
         request.planned = planned_usage.of_request(call.route, fields, self._facts.profile)
         if request.size_is_certain:  # such a reply is not measured
             request.planned |= planned_usage.of_images(fields)

@@ -1,4 +1,4 @@
-"""Reads VACE's references, source video and mask, which the gateway sends as files."""
+"""Hands Wan its input image, and reads VACE's references, source video and mask, which the gateway sends as files."""
 
 import itertools
 import math
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import av
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 
 from omni_sm_serve.plugin_api import INPUT_ROLES
 from omni_sm_serve.plugins.models.inputs import white_where_edited
@@ -24,6 +24,8 @@ def read_inputs(request: Any) -> None:
         request.sampling_params,
         request.prompt.get("multi_modal_data") if isinstance(request.prompt, dict) else None,
     )
+    if inputs and isinstance(given := inputs.get("image"), list) and len(given) == 1:
+        inputs["image"] = given[0]  # an edit comes with a list, which only VACE would take
     if not inputs or not (roles := settings.extra_args.get(INPUT_ROLES)):
         return
     files = list(zip(roles, inputs.pop("video"), strict=True))
@@ -61,16 +63,18 @@ def _first(path: str, count: int) -> Iterator[Image.Image]:
 
 
 def _frames_in(path: str) -> Iterator[Image.Image]:
-    """Yields an image, or a video's frames as a player shows them."""
+    """Yields the frames of an image, an animation or a video, as a player shows them."""
     with open(path, "rb") as file:
         is_image = (sniff_type(file.read(4096)) or "").startswith("image/")
         file.seek(0)
-        if is_image:
-            yield Image.open(file).copy()
-            return
         try:
+            if is_image:
+                yield from (frame.convert("RGBA") for frame in ImageSequence.Iterator(Image.open(file)))
+                return
             with av.open(file, "r") as container:
                 for frame in container.decode(video=0):
                     yield frame.to_image().rotate(frame.rotation, expand=True)
         except av.FFmpegError as error:
             raise ValueError(f"A video is damaged: {error.strerror}") from None
+        except OSError:
+            raise ValueError("An animation is damaged or cut off.") from None

@@ -16,8 +16,8 @@ FIELDS = ("input_reference", "input_references", "image_reference", "video_refer
 _WHAT_GOES_WHERE = "It takes images as references, one video as the source, and an image or a video as mask."
 
 
-def lay_out(fields: Fields, inputs: list[MediaInput], abilities: Abilities, *, has_length: bool) -> None:
-    """Rewrites the fields in place. Unless the caller has set them, the length and frame rate are the source's."""
+def lay_out(fields: Fields, inputs: list[MediaInput], abilities: Abilities, own: Fields) -> None:
+    """Rewrites the fields in place. The length and frame rate are the source's, unless the caller's `own` set them."""
     files = [value if isinstance(value := it.slot.value, Upload) else media.to_upload(it.field, value) for it in inputs]
     roles = [_role_of(item, file) for item, file in zip(inputs, files, strict=True)]
     if roles.count("source") > 1 or roles.count("mask") > 1:
@@ -29,10 +29,9 @@ def lay_out(fields: Fields, inputs: list[MediaInput], abilities: Abilities, *, h
 
         index = roles.index("source")
         frames, rate = recordings.length_of(files[index].read(), inputs[index].field, abilities.usual_frames or 1)
-        if not has_length:
-            fields["fps"] = fields.get("fps") or str(rate)
-            fields["num_frames"], fields["seconds"] = str(frames), None
-            bounds.set_video_length(fields, abilities)
+        fields["fps"], fields["seconds"] = own.get("fps") or str(rate), own.get("seconds")
+        fields["num_frames"] = own.get("num_frames") or (None if own.get("seconds") else str(frames))
+        bounds.set_video_length(fields, abilities)
     for name in FIELDS:
         fields.pop(name, None)
     fields["input_references"] = Repeated(files)

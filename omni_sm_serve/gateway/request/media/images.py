@@ -52,6 +52,13 @@ def pixels_in(data: bytes) -> int:
     return 0
 
 
+def is_animated(data: bytes) -> bool:
+    """Returns whether this is a GIF, PNG or WebP of several frames. A phone's JPEG may hold a second image too."""
+    with contextlib.suppress(Exception), _opened(data, "") as image:
+        return image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False)
+    return False
+
+
 def cleaned(data: bytes, name: str, wanted: Wanted, *, is_mask: bool = False) -> bytes | None:
     """Returns the converted image as a PNG, or None if it needs no change. Raises if it cannot be decoded."""
     try:

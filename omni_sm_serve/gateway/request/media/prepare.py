@@ -12,7 +12,7 @@ from omni_sm_serve.gateway.request.guards import Slot
 from omni_sm_serve.gateway.request.media import images
 from omni_sm_serve.gateway.request.media.fetch import Fetcher
 from omni_sm_serve.gateway.request.media.locate import MediaInput, is_voice_sample
-from omni_sm_serve.gateway.request.normalize import size_in
+from omni_sm_serve.gateway.request.normalize import returns_images, size_in
 from omni_sm_serve.protocol import limits, media
 from omni_sm_serve.protocol.fields import Role, rules_of
 from omni_sm_serve.protocol.routes import EDITS, Route
@@ -73,7 +73,7 @@ class MediaPreparer:
 def _wanted_images(route: Route, fields: Fields, profile: EngineProfile) -> images.Wanted:
     """Returns what the model makes use of in an image. A language model reads detail, so it gets every pixel."""
     keeps_alpha, size = profile.abilities.uses_alpha is not False, size_in(fields.get("size"))
-    if profile.kind != "diffusion" and not route.always_draws:
+    if profile.kind != "diffusion" and not (route.always_draws or (size and returns_images(route, fields, profile))):
         return images.Wanted(keeps_alpha)
     if size is None and route is EDITS:  # the result then gets the image's size, unless that is over the limit
         return images.Wanted(keeps_alpha, shrinks_above=profile.abilities.max_pixels)
@@ -128,7 +128,8 @@ def _validate_and_convert(
     role, name, kind = item.role, item.field, media.sniff_type(data) or ""
     if role is Role.IMAGE_OR_VIDEO and kind.startswith(("video/", "audio/")):
         role = Role.VIDEO if kind.startswith("video/") else Role.AUDIO
-    if role is Role.MASK and route.makes == "video" and kind.startswith("video/"):
+    may_move = role in (Role.MASK, Role.IMAGE_OR_VIDEO) and route.makes == "video"
+    if may_move and (kind.startswith("video/") or images.is_animated(data)):
         role = Role.VIDEO
     if role is Role.VIDEO and route.makes == "video" and not wanted.reads_video:
         raise BadRequestError(f"This model takes an image, and would ignore the video in {name}.", param=name)
