@@ -193,3 +193,15 @@ def test_json_survives_the_trip_to_the_engines_form_parser(body, files):
     assert {name: text if isinstance(body[name], str) else json.loads(text) for name, text in texts.items()} == {
         name: value for name, value in body.items() if value is not None
     }
+
+
+def test_file_parts_in_a_reference_field_become_its_data_urls(client, engine):
+    reference = {"image_url": data_url(SMALL)}
+    for count, expected in ((1, reference), (2, [reference] * 2)):
+        assert client.invoke(SYNC, data={"prompt": "a"}, files=[("image_reference", SMALL)] * count).status_code == 200
+        assert json.loads(engine.last.fields["image_reference"]) == expected
+
+
+def test_a_file_id_is_refused_under_the_callers_name(client):
+    reply = client.invoke(EDITS, {"prompt": "a", "images": [{"file_id": "file-1"}]})
+    assert error_of(reply, 400).startswith("images has a file_id")

@@ -3,18 +3,23 @@
 import io
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
+from omni_sm_serve import engine_info
 from omni_sm_serve.engine_info import Abilities
+from omni_sm_serve.gateway import postprocess
 from omni_sm_serve.models.family import Guidance
 from omni_sm_serve.plugin_api import INPUT_ROLES
 from tests.support.fake_engine import KNOWN
+from tests.support.files import chat_about
 from tests.support.media import b64, data_url, mp4, png, saved
 from tests.support.servers import error_of, remarks_of
 
 IMAGES, EDITS, SYNC = "/v1/images/generations", "/v1/images/edits", "/v1/videos/sync"
+CHAT = "/v1/chat/completions"
 SCHEMA_FIELDS = ("prompt", "negative_prompt", "guidance_scale", "aspect_ratio")
 
 
@@ -94,3 +99,93 @@ def test_conditions_reach_the_plugin_with_their_roles_and_the_sources_length(ser
     assert remarks_of(client.invoke(SYNC, body)) == "num_frames=9"
     assert sorted(json.loads(engine.last.fields["extra_params"])[INPUT_ROLES]) == ["mask", "source"]
     assert "needs a source" in error_of(client.invoke(SYNC, {"prompt": "a", "mask": b64(png())}), 400)
+
+
+def test_a_lone_side_takes_the_other_from_the_default_and_a_chat_edit_takes_no_size(serving, engine):
+    client = serving("image", defaults={"width": 64, "height": 48})
+    for route, body in ((IMAGES, {"prompt": "a"}), (CHAT, {"messages": chat_about()})):
+        assert remarks_of(client.invoke(route, body | {"width": 32}, attributes="strict=true")) is None
+        assert engine.last.fields["size"] == "32x48"
+    assert client.invoke(CHAT, {"messages": chat_about(data_url(png()))}).status_code == 200
+    assert "size" not in engine.last.fields
+
+
+def test_defaults_are_read_from_text_and_from_the_deploy_file_and_others_are_warned_of(monkeypatch):
+    warned, given = [], json.dumps({"0": {"num_inference_steps": "3", "seed": "any", "fps": 8}})
+    monkeypatch.setattr(engine_info.log, "warning", lambda _, name: warned.append(name))
+    client = SimpleNamespace(default_sampling_params_list=[SimpleNamespace(num_frames=33)])
+    state = SimpleNamespace(args=SimpleNamespace(default_sampling_params=given), engine_client=client)
+    assert engine_info._sampling_defaults(state, "", 0) == {"num_frames": 33, "num_inference_steps": 3, "fps": 8}
+    assert warned == ["seed"]
+
+
+@pytest.mark.parametrize(
+    ("source", "fields", "sent"),
+    [
+        (None, {}, ("9", "12")),
+        (None, {"seconds": 2}, ("25", "12")),
+        ((12, 8), {}, ("13", "8")),
+        ((17, 8), {"seconds": 2}, ("17", "8")),
+        ((5, 30), {"num_frames": 9}, ("9", "30")),
+        ((5, 30), {"seconds": 1, "fps": 16}, ("17", "16")),
+    ],
+)
+def test_length_and_rate_are_the_callers_then_the_sources_then_the_defaults(serving, engine, source, fields, sent):
+    client = serving(
+        "video", defaults={"num_frames": 8, "fps": 12}, takes_conditions=True, usual_frames=81, frame_multiple=4
+    )
+    video = source and b64(mp4(source[0], rate=source[1]))
+    reply = client.invoke(SYNC, {"prompt": "a", "video_reference": video, **fields})
+    assert (engine.last.fields["num_frames"], engine.last.fields["fps"]) == sent
+    assert remarks_of(reply) == (None if "num_frames" in fields else f"num_frames={sent[0]}")
+
+
+def test_a_sources_rate_cannot_lift_the_limit_on_frames(serving):
+    client = serving("video", takes_conditions=True, usual_frames=81, frame_multiple=4)
+    body = {"prompt": "a", "video_reference": b64(mp4(5, rate=600)), "seconds": 10}
+    assert "OMNI_SM_MAX_FRAMES" in error_of(client.invoke(SYNC, body), 400)
+
+
+@pytest.mark.parametrize(
+    ("fields", "ignored"),
+    [
+        ({}, None),
+        ({"guidance_scale": 0}, "ignored=guidance_scale"),
+        ({"true_cfg_scale": 4}, "ignored=true_cfg_scale"),
+        ({"true_cfg_scale": 4, "negative_prompt": " "}, None),
+        ({"true_cfg_scale": 1}, None),
+    ],
+)
+def test_an_unread_scale_is_named_only_if_the_caller_has_sent_it(serving, fields, ignored):
+    guidance = Guidance(usual=4, field="true_cfg_scale", needs_negative_prompt=True)
+    defaults = {"guidance_scale": 2, "true_cfg_scale": 3}
+    client = serving("image", defaults=defaults, guidance=guidance, unread_fields=("guidance_scale",))
+    assert remarks_of(client.invoke(EDITS, {"prompt": "a", "image": b64(png()), **fields})) == ignored
+
+
+@pytest.mark.parametrize(
+    ("sides", "said"), [((70, 50), {"size": "64x48"}), ((0, 50), {"size": "64x48"}), ((64, 0), {})]
+)
+def test_an_image_of_another_size_than_was_asked_for_is_reported(sides, said):
+    image, request = png(64, 48), SimpleNamespace(sides_asked=sides)
+    chat = {"choices": [{"message": {"content": [{"image_url": {"url": data_url(image)}}]}}]}
+    for reply in (chat, {"data": [{"b64_json": b64(image)}]}):
+        assert postprocess.changed_size(request, "application/json", json.dumps(reply).encode()) == said
+    assert postprocess.changed_size(request, "image/png", image) == said
+
+
+def test_chat_refuses_a_lone_side_that_is_too_small_and_several_images_that_it_cannot_join(serving, engine):
+    client, ask = serving("image", size_multiple=16, outputs_at_once=1), {"messages": chat_about()}
+    assert "16 would work" in error_of(client.invoke(CHAT, ask | {"width": 8}), 400)
+    assert "Set n to 1" in error_of(client.invoke(CHAT, ask | {"n": 2, "stream": True}), 400)
+    assert "Set n to 1" in error_of(client.invoke(f"{CHAT}/batch", {"messages": [chat_about()], "n": 2}), 400)
+    assert "Set n to 1" in error_of(client.post("/invocations", json=ask | {"n": 2, "stream": True}), 400)
+    assert not engine.seen
+
+
+def test_an_animation_is_a_video_and_a_lone_image_in_a_list_is_the_input_image(serving, engine):
+    client, red, blue = serving("video", reads_video=False), *(Image.new("RGB", (8, 8), it) for it in ("red", "blue"))
+    moving = b64(saved(red, "GIF", save_all=True, append_images=[blue]))
+    assert "would ignore the video" in error_of(client.invoke(SYNC, {"prompt": "a", "input_reference": moving}), 400)
+    assert client.invoke(SYNC, {"prompt": "a", "input_references": [data_url(png())]}).status_code == 200
+    assert (engine.last.fields["input_reference"].data, "input_references" in engine.last.fields) == (png(), False)

@@ -88,6 +88,12 @@ def test_the_first_matching_pattern_counts(pipeline, family, trait, value):
             {"num_inference_steps": 8, "true_cfg_scale": 1},
         ),
         ("WanPipeline", "", "/m/wan2.2_t2v_lightx2v_4step_high", {"num_inference_steps": 4, "guidance_scale": 1}),
+        (
+            "WanImageToVideoPipeline",
+            "",
+            "/m/Wan2.2-I2V-A14B-4steps-lora-rank64-Seko-V1/high_noise_model.safetensors",
+            {"num_inference_steps": 4, "guidance_scale": 1},
+        ),
         ("QwenImagePipeline", "", "/4steps/ink-2500steps.safetensors", {}),
     ],
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from omni_sm_serve import models
+from omni_sm_serve.models.family import SAMPLING_FIELDS
 
 # Robot policies read their observations from `extra_args`, and the others are later stages of a model.
 GIVEN_INPUTS_ANOTHER_WAY = {"Gr00tN1d7Pipeline", "Pi0Pipeline", "DreamZeroPipeline", "InternVLAA1Pipeline"}
@@ -47,6 +48,27 @@ def having(sources, trait):
 def test_each_family_names_only_pipelines_that_an_engine_has(sources):
     exact = {name for family in models.families() for name in family.pipelines if "*" not in name}
     assert exact - sources.keys() <= {"HiDreamImagePipeline"}  # which 0.32 has dropped
+
+
+def test_a_class_has_the_traits_of_the_engines_name_for_it():
+    from vllm_omni.diffusion import registry
+
+    classes = {name: own for name, (_, _, own) in registry._DIFFUSION_MODELS.items()}
+    assert [name for name, own in classes.items() if models.of_pipeline(own) != models.of_pipeline(name)] == []
+    assert all(classes[name] == own for family in models.families() for own, name in family.engine_names.items())
+
+
+def test_the_sampling_fields_that_are_named_as_unread_are_those_that_the_source_lacks(sources):
+    def reads(source, field):
+        direct = rf"(sampling_params|sampling|common)\.{field}\b|extra\w*(\.get\(|\[)\"{field}\""
+        helper = {"guidance_scale": "guidance_scales", "guidance_scale_2": "guidance_scales"}.get(field, field)
+        return re.search(rf"{direct}|resolve_wan_{helper}\(", source)
+
+    for name in having(sources, lambda traits: traits.unread_fields):
+        if "DMD2" not in name:  # those share a module with the pipeline whose fields they overwrite
+            unread = set(models.of_pipeline(name)[1].unread_fields).intersection(SAMPLING_FIELDS)
+            assert unread == {field for field in SAMPLING_FIELDS if not reads(sources[name], field)}, name
+    assert '.get("negative_prompt")' not in sources["Flux2KleinPipeline"]
 
 
 def test_pipelines_for_text_alone_read_no_media(sources):

@@ -255,6 +255,24 @@ def test_image_to_video_names_the_field_for_its_image(served, fields):
     assert "input_reference" in error_of(served("image-to-video").invoke(SYNC, CLIP | fields), 400)
 
 
+@pytest.mark.model("image-to-video")
+def test_image_to_video_takes_its_image_from_a_list_and_names_an_unguided_negative_prompt(served):
+    client, image, clip = served("image-to-video"), b64(png()), CLIP | {"guidance_scale": 1}
+    expected = frames(client.invoke(SYNC, clip | {"input_reference": image}))
+    reply = client.invoke(SYNC, clip | {"input_references": [image], "negative_prompt": "blur"})
+    assert (distance(expected, frames(reply)), remarks_of(reply)) == (0, "ignored=negative_prompt")
+    assert distance(expected, frames(client.invoke(SYNC, data=clip, files={"image_reference": png()}))) == 0
+    assert image_of(client.invoke(EDITS, BODY | {"image": image})).shape == (64, 96, 3)
+
+
+@pytest.mark.model("klein")
+def test_klein_names_the_negative_prompt_that_it_never_reads(served):
+    client, body = served("klein"), BODY | {"guidance_scale": 4}
+    reply = client.invoke(IMAGES, body | {"negative_prompt": "blur"})
+    assert distance(image_of(client.invoke(IMAGES, body)), image_of(reply)) == 0
+    assert remarks_of(reply) == "ignored=negative_prompt"
+
+
 @pytest.mark.parametrize(
     ("model", "route", "body"),
     [
@@ -277,6 +295,8 @@ def test_sound_of_stable_audio_has_its_rate_in_chat_and_is_never_empty(served):
     message = client.invoke(CHAT, {"messages": chat_about(), "num_inference_steps": 2}).json()["choices"][0]["message"]
     assert sound_of(base64.b64decode(message["audio"]["data"]))[0] == 44100
     assert "above 0" in error_of(client.invoke(AUDIO, {"input": "rain", "audio_length": 0}), 400)
+    late = client.invoke(AUDIO, {"input": "rain", "audio_start": 1}, attributes="strict=true")
+    assert "together with audio_length" in error_of(late, 400)
 
 
 @pytest.mark.model("speech")
