@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from importlib import import_module
 from pathlib import Path
 
-from omni_sm_serve.models.family import Family, Traits
+from omni_sm_serve.models.family import Family, Preset, Traits
 
 # The engine does not say which route a pipeline serves, but the names of its classes follow a convention.
 _TAKES_AN_IMAGE = re.compile("Edit|Kontext|Layered|ImageToVideo|I2V")
@@ -26,6 +26,16 @@ _UNKNOWN = Family("unknown")
 def families() -> tuple[Family, ...]:
     modules = (import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
     return tuple(module.FAMILY for module in modules if hasattr(module, "FAMILY"))
+
+
+def presets() -> dict[str, Preset]:
+    return {name: preset for family in families() for name, preset in family.presets.items()}
+
+
+def hub_id(model: str) -> str:
+    """Returns the hub id for a preset's short name, and any other name as it is."""
+    preset = presets().get(model.lower())
+    return preset.hub_id if preset else model
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """BAGEL chats, and makes and edits images, with a language model and a diffusion stage."""
 
-from omni_sm_serve.models.family import Family, Traits, sampling_fields_but
+from omni_sm_serve.models.family import Family, Preset, Traits, sampling_fields_but
 
 # On 0.28 an edit gets the size of its image, whatever the request says, with at least 256 pixels on each side.
 _IMAGES = Traits(
@@ -9,6 +9,7 @@ _IMAGES = Traits(
 
 FAMILY = Family(
     "bagel",
+    presets={"bagel": Preset("ByteDance-Seed/BAGEL-7B-MoT", "image", "ml.g6e.4xlarge")},
     pipelines={"BagelPipeline": _IMAGES},
     renamed_layers={
         r"(?<!bagel\.)language_model\.model\.layers\..*_moe_gen(\.|$)": {"language_model.model": "transformer"}

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+Kind = Literal["speech", "chat", "image", "audio", "video"]
+REMOTE_CODE = {"SM_VLLM_TRUST_REMOTE_CODE": "true"}
+
 # Maps a layer's original name to the diffusers layers whose rows it stacks. "#" stands for a block's number.
 LayerNames = dict[str, str]
 QKV = "attn.to_q attn.to_k attn.to_v"
@@ -92,11 +95,23 @@ class Streaming:
 
 
 @dataclass(frozen=True)
+class Preset:
+    """Holds what `deploy` needs to serve one published model."""
+
+    hub_id: str
+    kind: Kind
+    instance_type: str
+    settings: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Family:
     """Holds everything that is known of a group of related models. Only `name` is required."""
 
     # The name of its module here, and in `plugins/models` if it has one there.
     name: str
+    # The models of suites/models.yml, by their names there, which `deploy` and `package` take in place of a hub id.
+    presets: Mapping[str, Preset] = field(default_factory=dict)
 
     # Diffusion pipelines, by their name in the engine or a pattern with `*`. The first match counts.
     pipelines: Mapping[str, Traits] = field(default_factory=dict)

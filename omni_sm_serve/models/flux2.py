@@ -1,7 +1,14 @@
 """FLUX.2, with its small model klein, makes and edits images."""
 
 from omni_sm_serve.models import flux
-from omni_sm_serve.models.family import USUAL_SPEEDUPS, Family, Traits, sampling_fields_but, size_of_packed_latents
+from omni_sm_serve.models.family import (
+    USUAL_SPEEDUPS,
+    Family,
+    Preset,
+    Traits,
+    sampling_fields_but,
+    size_of_packed_latents,
+)
 
 LAYERS = {
     **flux.shared_layers("time_guidance_embed", "linear_in", "linear_out"),
@@ -15,6 +22,7 @@ LAYERS = {
 
 FAMILY = Family(
     "flux2",
+    presets={"flux2-klein": Preset("black-forest-labs/FLUX.2-klein-4B", "image", "ml.g6.xlarge")},
     pipelines={
         # klein shrinks a larger image, and with a mask the result must have the image's size.
         "Flux2KleinPipeline": Traits(

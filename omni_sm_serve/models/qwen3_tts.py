@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from omni_sm_serve.models.family import Family, Streaming
+from omni_sm_serve.models.family import Family, Preset, Streaming
 
 _CHECKPOINTS: dict[str, dict[str, Any]] = {
     "custom_voice": {"voice_source": "built_in"},
@@ -30,6 +30,10 @@ def _read_config(config: Any) -> dict[str, Any]:
 
 FAMILY = Family(
     "qwen3_tts",
+    presets={
+        "qwen3-tts-customvoice": Preset("Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice", "speech", "ml.g6.xlarge"),
+        "qwen3-tts-base": Preset("Qwen/Qwen3-TTS-12Hz-1.7B-Base", "speech", "ml.g6.xlarge"),
+    },
     model_types=("qwen3_tts",),
     read_config=_read_config,
     streaming=_STREAMING,

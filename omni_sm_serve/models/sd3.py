@@ -8,6 +8,7 @@ from omni_sm_serve.models.family import (
     USUAL_SPEEDUPS,
     Family,
     Guidance,
+    Preset,
     Traits,
     nested,
     sampling_fields_but,
@@ -53,6 +54,11 @@ def _read_pipeline(pipeline: Any) -> dict[str, Any]:
 
 FAMILY = Family(
     "sd3",
+    presets={
+        "sd3.5-medium": Preset(
+            "stabilityai/stable-diffusion-3.5-medium", "image", "ml.g6.xlarge", {"SM_VLLM_ENABLE_LORA": "true"}
+        )
+    },
     pipelines={
         # In a batch it repeats the noise for each output, and not the prompts.
         "StableDiffusion3Pipeline": Traits(

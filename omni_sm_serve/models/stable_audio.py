@@ -2,7 +2,15 @@
 
 from typing import Any
 
-from omni_sm_serve.models.family import USUAL_SPEEDUPS, Family, Guidance, Traits, sampling_fields_but
+from omni_sm_serve.models.family import (
+    REMOTE_CODE,
+    USUAL_SPEEDUPS,
+    Family,
+    Guidance,
+    Preset,
+    Traits,
+    sampling_fields_but,
+)
 
 _SOUND = Traits(
     image_input="never",
@@ -16,4 +24,9 @@ def _read_pipeline(pipeline: Any) -> dict[str, Any]:
     return {"sample_rate": int(pipeline.vae.config.sampling_rate)}
 
 
-FAMILY = Family("stable_audio", pipelines={"StableAudioPipeline": _SOUND}, read_pipeline=_read_pipeline)
+FAMILY = Family(
+    "stable_audio",
+    presets={"stable-audio-open": Preset("stabilityai/stable-audio-open-1.0", "audio", "ml.g6.xlarge", REMOTE_CODE)},
+    pipelines={"StableAudioPipeline": _SOUND},
+    read_pipeline=_read_pipeline,
+)

@@ -8,6 +8,7 @@ from omni_sm_serve.models.family import (
     USUAL_SPEEDUPS,
     Family,
     Guidance,
+    Preset,
     Traits,
     nested,
     sampling_fields_but,
@@ -93,6 +94,13 @@ def _read_pipeline(pipeline: Any) -> dict[str, Any]:
 
 FAMILY = Family(
     "wan",
+    presets={
+        "wan2.1-t2v": Preset("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "video", "ml.g6e.xlarge"),
+        "wan2.1-vace": Preset("Wan-AI/Wan2.1-VACE-1.3B-diffusers", "video", "ml.g6e.xlarge"),
+        "wan2.2-i2v": Preset(
+            "Wan-AI/Wan2.2-I2V-A14B-Diffusers", "video", "ml.g6e.12xlarge", {"SM_VLLM_ENABLE_CPU_OFFLOAD": "true"}
+        ),
+    },
     pipelines={
         "WanS2VPipeline": _SPEECH,
         "WanImageToVideoPipeline": replace(_VIDEO, image_input="needed", guidance=Guidance(usual=5)),
