@@ -1,6 +1,7 @@
 """Parses S3 locations, creates clients and translates errors. boto3 is optional, and is imported only on use."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -8,9 +9,11 @@ from threading import Lock
 from typing import TYPE_CHECKING, Any, Literal
 
 from omni_sm_serve.errors import OmniError, SettingsError, install_hint, quoted
+from omni_sm_serve.logs import log
 
 if TYPE_CHECKING:
     from boto3.session import Session
+    from botocore.exceptions import ClientError
     from mypy_boto3_s3 import S3Client
 
 SCHEME = "s3://"
@@ -20,13 +23,16 @@ Verb = Literal["read", "write", "delete", "list"]
 
 _URI = re.compile(rf"{SCHEME}([^/\s]+)(?:/(.*))?")
 _PERMISSIONS = {
-    "read": "s3:GetObject. Without s3:ListBucket, S3 says the same of a key that does not exist",
-    "write": "s3:PutObject",
+    "read": "s3:GetObject, and kms:Decrypt with a KMS key. Without s3:ListBucket, S3 says the same of a missing key",
+    "write": "s3:PutObject, and kms:GenerateDataKey with a KMS key",
     "delete": "s3:DeleteObject",
     "list": "s3:ListBucket",
 }
 # A HEAD has only its status as a code. No IAM policy fixes the other 403s, such as that for a wrong key.
 _DENIED = ("AccessDenied", "403")
+_NAMES_ACTION = re.compile(r"\b(?:s3|kms)[\w-]*:[A-Z]\w+")
+# AWS's words name the account, the role, the key and the policy, which are no business of an endpoint's callers.
+_IDENTIFIER = re.compile(r"""\barn:[^\s"']*[^\s"'.,]|\b\d{12}\b""")
 # These codes come with a 4xx, but a retry may succeed.
 _TRANSIENT = re.compile(r"Throttl|TooMany|LimitExceeded|Token|Timeout|Conflict|Aborted|IncompleteBody|BadDigest")
 _SESSION_LOCK = Lock()
@@ -40,8 +46,8 @@ class TransferError(OmniError):
     """An object could not be read or written.
 
     `status` is what a server should answer: 400 if the location names no object, 403 or 404 if S3 said so, and
-    otherwise 502. The message is for that server's callers. `detail` is for someone who uses their own credentials:
-    boto3's words, and the permission that was missing. `code` is S3's own, if it answered.
+    otherwise 502. The message is for that server's callers, and has AWS's words for a refusal without their ARNs.
+    `detail` has boto3's words in full, for whoever owns the credentials. `code` is S3's own, if it answered.
     """
 
     def __init__(self, message: str, status: int, detail: str, code: str | None = None) -> None:
@@ -49,6 +55,11 @@ class TransferError(OmniError):
         self.code = code
         self.status = status
         self.detail = detail
+
+    def log_withheld(self) -> None:
+        """Logs AWS's words in full, if the message leaves out a part of them."""
+        if _IDENTIFIER.search(self.detail):
+            log.warning("S3 refused a call. %s", self.detail)
 
 
 class RefusedError(TransferError):
@@ -77,7 +88,8 @@ def client(session: "Session | None" = None, **botocore_config: Any) -> "S3Clien
     botocore_config.setdefault("retries", {"mode": "standard"})
     config = Config(**botocore_config)
     with _SESSION_LOCK:  # a session must not make clients in two threads at once
-        made = (session or Session()).client("s3", config=config)
+        session = session or Session(region_name=os.environ.get("AWS_REGION") or None)  # boto3 ignores that name
+        made = session.client("s3", config=config)
         _ = made.exceptions  # its classes are made on first use, and racing threads would each get their own
     return made
 
@@ -92,17 +104,24 @@ def explained(verb: Verb, bucket: str, key: str) -> Iterator[None]:
     try:
         yield
     except ClientError as error:
-        code = error.response["Error"].get("Code")
-        refused = f"{failed} ({code})."
-        status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-        if code in _DENIED:
-            needed = _PERMISSIONS[verb]
-            detail = f"{str(error).rstrip('.')}. It takes {needed}."
-            raise TransferError(f"{refused} The execution role needs {needed}.", 403, detail, code) from error
-        if 400 <= status < 500 and status not in (403, 404, 408, 429) and not _TRANSIENT.search(code or ""):
-            raise RefusedError(refused, 502, str(error), code) from error
-        raise TransferError(refused, status if status in (403, 404) else 502, str(error), code) from error
+        raise _answered(error, verb, failed) from error
     except ParamValidationError as error:
         raise TransferError(f"{failed}: that names no object.", 400, str(error)) from error
     except (BotoCoreError, ValueError) as error:  # ValueError: a malformed endpoint URL
         raise TransferError(f"{failed}: {error}", 502, str(error)) from error
+
+
+def _answered(error: "ClientError", verb: Verb, failed: str) -> TransferError:
+    """Returns the error for an answer of S3. It guesses at the missing right only if AWS names none."""
+    code, words = error.response["Error"].get("Code"), (error.response["Error"].get("Message") or "").rstrip(".")
+    status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+    message, detail = f"{failed} ({code}).", str(error)
+    is_final = 400 <= status < 500 and status not in (403, 404, 408, 429) and not _TRANSIENT.search(code or "")
+    if words and (is_final or status == 403):
+        message += f" S3 says: {_IDENTIFIER.sub('***', words)}."
+    if code in _DENIED and not _NAMES_ACTION.search(words):
+        advice = f" It takes {_PERMISSIONS[verb]}."
+        message, detail = message + advice, f"{detail.rstrip('.')}.{advice}"
+    if is_final:
+        return RefusedError(message, 502, detail, code)
+    return TransferError(message, status if status in (403, 404) else 502, detail, code)

@@ -100,6 +100,7 @@ class _InBucket:
             with s3.explained(verb, self._bucket, self._prefix + key):
                 yield self._s3
         except s3.TransferError as error:
+            error.log_withheld()
             raise (FileChangedError if error.code in s3.CHANGED else LibraryError)(str(error)) from None
 
 

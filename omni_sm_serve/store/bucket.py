@@ -79,6 +79,7 @@ class Bucket:
         except s3.TransferError as error:
             if error.code in s3.CHANGED:
                 raise ChangedError from None
+            error.log_withheld()
             raise (StoreRefusalError if isinstance(error, s3.RefusedError) else StoreError)(str(error)) from None
 
     def _client(self) -> "S3Client":

@@ -91,9 +91,27 @@ def test_denied_object_and_failed_upload_are_errors(start, engine, monkeypatch):
         monkeypatch.setenv("AWS_ENDPOINT_URL_S3", url)
         client = start(OMNI_SM_S3_PREFIXES="s3://bucket")
         denied = error_of(client.invoke(SYNC, {"input_reference": "s3://bucket/denied"}), 403)
-        assert "s3:GetObject. Without s3:ListBucket" in denied
+        assert "s3:GetObject" in denied
         assert "s3:PutObject" in error_of(client.invoke(SYNC, {}, attributes="output=s3://bucket/denied"), 403)
         assert "InvalidRequest" in error_of(client.invoke(SYNC, {}, attributes="output=s3://bucket/broken"), 502)
         engine.reply(SYNC, JSONResponse({"detail": "no GPU"}, 500))
         assert error_of(client.invoke(SYNC, {}, attributes="output=s3://bucket/any"), 500) == "no GPU"
     assert len(store.seen) == 3
+
+
+def test_denial_has_the_words_of_aws_and_only_the_log_has_their_arns(start, monkeypatch, logged):
+    words = (
+        "User: {} is not authorized to perform: kms:GenerateDataKey on resource: {} because no identity-based policy "
+        "allows the kms:GenerateDataKey action"
+    )
+    full = words.format(
+        "arn:aws:sts::123456789012:assumed-role/r/SageMaker", "arn:aws:kms:eu-west-1:123456789012:key/k"
+    )
+    store = FakeEngine()
+    store.reply("/bucket/a", Response(f"<Error><Code>AccessDenied</Code><Message>{full}</Message></Error>", 403))
+    with run_app(store) as url:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", url)
+        reply = start(OMNI_SM_S3_PREFIXES="s3://bucket").invoke(SYNC, {}, attributes="output=s3://bucket/a")
+    said = words.format("***", "***")
+    assert error_of(reply, 403) == f"Could not write 's3://bucket/a' (AccessDenied). S3 says: {said}."
+    assert full in logged.text

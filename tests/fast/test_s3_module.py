@@ -58,9 +58,9 @@ def test_threads_make_clients_from_one_session():
 @pytest.mark.parametrize(
     ("verb", "answered", "code", "status", "advice"),
     [
-        ("read", 403, "AccessDenied", 403, "s3:GetObject. Without s3:ListBucket, S3 says the same of a key"),
-        ("write", 403, "AccessDenied", 403, "s3:PutObject."),
-        ("read", 403, "403", 403, "s3:GetObject."),
+        ("read", 403, "AccessDenied", 403, "Without s3:ListBucket, S3 says the same of a missing key"),
+        ("write", 403, "AccessDenied", 403, "s3:PutObject, and kms:GenerateDataKey"),
+        ("read", 403, "403", 403, "s3:GetObject, and kms:Decrypt"),
         ("write", 403, "InvalidAccessKeyId", 403, ""),
         ("write", 403, "SignatureDoesNotMatch", 403, ""),
         ("read", 404, "NoSuchKey", 404, ""),
@@ -80,7 +80,13 @@ def test_refusal_is_explained(store, verb, answered, code, status, advice):
     assert "S3's own words" in error.detail
     assert advice in str(error)
     assert advice in error.detail
-    assert ("role needs" in str(error), "It takes" in error.detail) == (bool(advice),) * 2
+    assert ("It takes" in str(error), "It takes" in error.detail) == (bool(advice),) * 2
+    assert ("S3's own words" in str(error)) == (answered == 403)
+
+
+def test_region_comes_from_aws_region_as_for_the_aws_cli(monkeypatch):
+    monkeypatch.setenv("AWS_REGION", "eu-north-1")
+    assert s3.client().meta.region_name == "eu-north-1"
 
 
 def test_empty_key_names_no_object(store):

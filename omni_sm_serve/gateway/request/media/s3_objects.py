@@ -131,10 +131,10 @@ class S3Media:
         try:
             async with asyncio.timeout(self._seconds):
                 return await on_s3(explained)
-        except s3.RefusedError as error:
-            raise BucketRefusalError(str(error), param=item.param) from None
         except s3.TransferError as error:
-            raise _ERRORS.get(error.status, BadGatewayError)(str(error), param=item.param) from None
+            error.log_withheld()
+            otherwise = BucketRefusalError if isinstance(error, s3.RefusedError) else BadGatewayError
+            raise _ERRORS.get(error.status, otherwise)(str(error), param=item.param) from None
         except TimeoutError:
             raise DeadlineError(
                 f"Could not {verb} {quoted(item.uri, 300)} within {self._seconds:g} s. In a VPC, S3 needs an endpoint "
