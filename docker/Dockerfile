@@ -9,7 +9,8 @@ LABEL com.amazonaws.sagemaker.capabilities.bidirectional-streaming=true \
 # Extras of vLLM-Omni, separated by commas, such as indextts2.
 ARG ENGINE_EXTRAS=
 COPY . /tmp/source
-RUN python3 /tmp/source/docker/install.py && rm -r /tmp/source && omni-sm-serve doctor
+# /opt/ml is one of the signs by which `serve` knows SageMaker, also for a model that has no artifact.
+RUN python3 /tmp/source/docker/install.py && rm -r /tmp/source && mkdir -p /opt/ml && omni-sm-serve doctor
 
 EXPOSE 8080
 # Exec form, so that SageMaker's SIGTERM reaches the server.

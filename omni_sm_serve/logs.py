@@ -51,10 +51,15 @@ class _Output:
             if not self._busy:
                 self._wake_writer()
 
-    def flush(self) -> None:
+    def wait(self, seconds: float) -> None:
+        """Waits until all lines are written, but no longer than this."""
         with self._changed:
-            for seconds in _LAST_WAITS_SECONDS:
-                self._changed.wait_for(lambda: not self._busy, seconds)
+            self._changed.wait_for(lambda: not self._busy, seconds)
+
+    def flush(self) -> None:
+        for seconds in _LAST_WAITS_SECONDS:
+            self.wait(seconds)
+            with self._changed:
                 self._trim(_WRITE_BYTES)
 
     def _trim(self, size: int) -> None:

@@ -1,6 +1,8 @@
 """Defines what the gateway, `doctor` and the plugins agree on: when a plugin can work, and how to call the workers."""
 
+import re
 from collections.abc import Callable, Container, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -40,6 +42,10 @@ ABILITIES_METHOD = "omni_sm_abilities"
 INPUT_ROLES = "omni_sm_input_roles"
 # The engine's API key covers /v1, and the gateway closes /v1/omni to callers.
 PLACE_PATH = "/v1/omni/sm-serve/place-adapter"
+# This gives the engine our id of a request. X-Request-Id would not do: vLLM shows that one to callers, as a reply's id.
+ID_HEADER = b"x-omni-sm-id"
+# In the engine's API process, this holds our id of the request that is being handled.
+request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 _NOT_IN_PLACE = {
     "quantised": ("quantization", "quantization_config", "diffusion_quantization_config"),
@@ -70,6 +76,11 @@ class FeatureStatus:
 # The features that are switched on in this process, by name. `plugins.patching` fills it.
 statuses: dict[str, FeatureStatus] = {}
 _NOT_LOADED = f"the engine has not loaded the plugin (VLLM_PLUGINS must list {PLUGIN_NAME}, if it is set)"
+
+
+def plain_id(text: str) -> str:
+    """Returns a caller's id in characters that are safe in a header, a log's format and a file's name."""
+    return re.sub(r"[^A-Za-z0-9_-]", "-", text[:64])
 
 
 def is_applied(feature: str) -> bool:

@@ -5,7 +5,10 @@ import time
 from collections import deque
 
 # As in "(StageEngineCoreProc_stage0_replica0 pid=14) ERROR 12-26 08:01:43 [core.py:193] ValueError: ...".
-_PREFIXES = re.compile(r"(?:\((?P<process>\w+) pid=\d+\) )*(?:(?P<level>[A-Z]+) [\d-]+ [\d:]+ \[[^]]+\] )?")
+PREFIXES = re.compile(
+    r"(?P<start>(?:\((?P<process>\w+) pid=\d+\)(?: |$))*(?:(?P<level>[A-Z]+) [\d-]+ [\d:]+ \[[^]]+\](?: |$))?)"
+    r"(?:\[id=(?P<id>[\w-]+)\] )?"
+)
 _EXCEPTION = re.compile(r"(?:\w+\.)*(\w*(?:Error|Exception)(?::.*)?)|[\w .-]{1,40}: (error: .*)")
 _FATAL = re.compile(r"Stage\w+Proc (encountered a fatal error|failed to start)")
 _DEAD = re.compile(r"Stage-(\d+) replica-\d+ is dead")
@@ -23,7 +26,7 @@ class Causes:
         self._of_any: deque[tuple[float, str]] = deque(maxlen=20)
 
     def note(self, line: str) -> None:
-        prefixes = _PREFIXES.match(line)
+        prefixes = PREFIXES.match(line)
         if prefixes is None or prefixes["level"] in ("DEBUG", "INFO", "WARNING"):
             return
         process, text = prefixes["process"] or "", line[prefixes.end() :]

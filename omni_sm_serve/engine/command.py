@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from omni_sm_serve import models, plugin_api
+from omni_sm_serve.engine import caches
 from omni_sm_serve.errors import SettingsError
 from omni_sm_serve.logs import log
 from omni_sm_serve.settings import CPU_ENVIRONMENT, ONE_HOST_ENVIRONMENT, Settings
@@ -136,6 +137,7 @@ def _environment(settings: Settings, version: str, scratch: str, environ: Mappin
         "VLLM_RPC_BASE_PATH": scratch,  # its socket files go when the scratch directory does
         **({} if _spans_hosts(settings) else ONE_HOST_ENVIRONMENT),
         **(CPU_ENVIRONMENT if settings.cpu else {}),
+        **caches.moved(environ),
     }
     if not environ.keys() & {"DO_NOT_TRACK", "VLLM_DO_NOT_TRACK"}:
         defaults["VLLM_NO_USAGE_STATS"] = "1"

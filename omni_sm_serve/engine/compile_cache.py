@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 
+from omni_sm_serve.engine import caches
 from omni_sm_serve.engine.fingerprint import fingerprint
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol.limits import MIB
@@ -54,7 +55,7 @@ class CompileCache:
         They replace any that are set already, as a base image's own folders would leave the store without the code.
         """
         with _best_effort("used"):
-            home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-sm-serve")
+            home = caches.own_folder(os.environ)
             home.mkdir(parents=True, exist_ok=True, mode=0o700)
             name = fingerprint(settings, version, home)
             self._lock = self._lock or _shared_lock(home / f"{name}.lock")

@@ -10,11 +10,12 @@ from pathlib import Path
 from omni_sm_serve import __version__
 from omni_sm_serve.engine.command import engine_command
 from omni_sm_serve.engine.gpus import visible_gpus
+from omni_sm_serve.engine.log_filter import LEVEL_SETTING
 from omni_sm_serve.settings import Settings
 
 _PACKAGES = re.compile(r"torch|triton|vllm|diffusers|transformers|flash|nvidia|cuda", re.IGNORECASE)
 _VARIABLES = re.compile(r"VLLM_|TORCH|TRITON_|DIFFUSION_|FLASHINFER_|OMNI_SM_(CPU|FUSE_LORA|CUDA_GRAPHS|WARMUP)")
-_OF_ONE_INSTANCE = ("VLLM_HOST_IP", "VLLM_API_KEY")
+_WITHOUT_EFFECT = ("VLLM_HOST_IP", "VLLM_API_KEY", LEVEL_SETTING)
 _SMALL_TEXTS = (".json", ".yaml", ".yml", ".py")
 
 
@@ -31,7 +32,7 @@ def fingerprint(settings: Settings, version: str, folder: Path) -> str:
         "variables": {
             name: value
             for name, value in command.environment.items()
-            if _VARIABLES.match(name) and name not in _OF_ONE_INSTANCE
+            if _VARIABLES.match(name) and name not in _WITHOUT_EFFECT
         },
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]

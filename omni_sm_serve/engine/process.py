@@ -15,6 +15,7 @@ from typing import IO
 
 from omni_sm_serve.engine.causes import Causes
 from omni_sm_serve.engine.command import Command
+from omni_sm_serve.engine.log_filter import LogFilter
 from omni_sm_serve.logs import output
 
 _COLOUR = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
@@ -34,6 +35,7 @@ class EngineProcess:
     def __init__(self, command: Command, scratch: str) -> None:
         self._secrets = [secret.encode() for secret in command.secrets]
         self.causes = Causes()
+        self.log_filter = LogFilter(command.environment)
         self._cpu_seen = (time.monotonic(), 0.0)
         for link, target in command.links.items():
             os.symlink(target, link)
@@ -107,5 +109,6 @@ class EngineProcess:
                 line = _COLOUR.sub(b"", raw).rstrip().rpartition(b"\r")[2]  # of a progress bar, only its last state
                 for secret in self._secrets:
                     line = line.replace(secret, b"***")
-                self.causes.note(line[:1000].decode(errors="replace"))
-                output.write_line(line)
+                self.causes.note(start := line[:1000].decode(errors="replace"))
+                if not self.log_filter.hides(start):
+                    output.write_line(line)

@@ -1,6 +1,7 @@
 """Runs inside the engine on behalf of a gateway in another process.
 
-It reports the model's profile, has the workers load adapters, and cancels a render whose caller has left.
+It reports the model's profile, has the workers load adapters, notes each request's id for the log, and cancels a render
+whose caller has left.
 """
 
 import asyncio
@@ -15,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from omni_sm_serve.concurrency import Interruptible
 from omni_sm_serve.engine_info import PROFILE_PATH, EngineProfile, read_profile
 from omni_sm_serve.errors import CallerLeftError
-from omni_sm_serve.plugin_api import PLACE_PATH, place_in_workers
+from omni_sm_serve.plugin_api import ID_HEADER, PLACE_PATH, place_in_workers, plain_id, request_id
 from omni_sm_serve.protocol.routes import ROUTES
 
 _PATHS_IGNORING_DISCONNECT = frozenset(route.path for route in ROUTES if not route.cancels)
@@ -32,6 +33,8 @@ class ProfileReporter:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
+        # It is never reset, so that a job's task and the server's report of an exception have it too.
+        request_id.set(plain_id(dict(scope.get("headers", ())).get(ID_HEADER, b"").decode("latin-1")))
         if scope["type"] == "lifespan":  # as a route of the engine's, it lies behind the API key
             scope["app"].router.add_route(PLACE_PATH, _place, methods=["POST"], include_in_schema=False)
         elif scope["type"] == "http" and scope["path"] == PROFILE_PATH:

@@ -12,8 +12,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.http import HttpApp
 from omni_sm_serve.gateway.websocket.app import WebSocketApp
-from omni_sm_serve.logs import configure_logging
+from omni_sm_serve.logs import configure_logging, output
 from omni_sm_serve.settings import Settings
+
+_LAST_LINES_SECONDS = 0.2
 
 
 class Gateway:
@@ -61,6 +63,9 @@ class Gateway:
         async def send_event(message: Message) -> None:
             if message["type"] == "lifespan.startup.complete":
                 self._start(scope)
+            elif message["type"] == "lifespan.shutdown.complete" and self._upkeep:
+                await asyncio.wait([self._upkeep], timeout=_LAST_LINES_SECONDS)  # it prints the last metrics
+                output.wait(_LAST_LINES_SECONDS)
             await send(message)
 
         await self._app(scope, receive_event, send_event)
@@ -73,7 +78,7 @@ class SupervisedGateway(Gateway):
         self._health.on_failure = callback
 
     def on_ready(self, callback: Callable[[], None]) -> None:
-        self._health.on_ready = callback
+        self._health.on_ready.append(callback)
 
     def skip_store_check(self) -> None:
         """Marks the store as checked, so that a brief outage does not waste the time that the model took to load."""

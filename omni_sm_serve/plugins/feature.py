@@ -46,7 +46,9 @@ class Patch:
         def patched(*arguments: Any, **options: Any) -> Any:
             return wrapper(original, *arguments, **options)
 
-        setattr(pkgutil.resolve_name(f"{module}:{owner}"), name, patched)
+        holder = pkgutil.resolve_name(f"{module}:{owner}")
+        is_static = isinstance(inspect.getattr_static(holder, name, None), staticmethod)
+        setattr(holder, name, staticmethod(patched) if is_static else patched)
 
 
 @dataclass(frozen=True)

@@ -251,6 +251,26 @@ _LARGE_PARTS = Feature(
         ),
     ),
 )
+_REQUEST_IDS = Feature(
+    "request ids",
+    STAGES_SWITCH,
+    in_api_only=True,
+    set_up=f"{_OURS}.request_ids:tag_records",
+    patches=(
+        Patch(
+            f"{_CLIENT}._get_unique_request_id",
+            "(external_request_id)",
+            f"{_OURS}.request_ids:extend_id",
+            "The stages name a request by a random id, which is in no line of the gateway's.",
+        ),
+        Patch(
+            f"{_CLIENT}._final_output_handler",
+            "(self)",
+            f"{_OURS}.request_ids:start_without_id",
+            "The first request starts the task that serves all, whose lines would have that request's id for good.",
+        ),
+    ),
+)
 _SPEEDUPS = Feature(
     "speed-ups",
     GRAPHS_SWITCH,
@@ -272,7 +292,7 @@ _SPEEDUPS = Feature(
 _OF_ALL_MODELS = (
     *tiny_sizes.FEATURES,
     *(_CPU, _FUSING, _REQUEST_CHECKS, _NAMED_ADAPTERS, _STREAM_ABORTS, _STREAMING_SETTINGS),
-    *(_CANCELLATION, _PROGRESS, _VOICE_ERRORS, _LOOPBACK_PORTS, _LARGE_PARTS, _SPEEDUPS),
+    *(_CANCELLATION, _PROGRESS, _VOICE_ERRORS, _LOOPBACK_PORTS, _LARGE_PARTS, _REQUEST_IDS, _SPEEDUPS),
     *lora.FEATURES,
 )
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import shlex
 import signal
 import socket
@@ -13,6 +14,7 @@ import uvicorn
 import uvloop
 
 from omni_sm_serve import store
+from omni_sm_serve.engine import hub_token
 from omni_sm_serve.engine.command import KEEP_ALIVE_SECONDS, TLS_FLAGS, engine_command
 from omni_sm_serve.engine.compile_cache import CompileCache
 from omni_sm_serve.engine.headless import HeadlessStage
@@ -44,6 +46,8 @@ class _Server(uvicorn.Server):
 
 def serve(settings: Settings) -> None:
     """Serves until a signal arrives. Raises StartupError with the cause if the engine fails."""
+    if region := os.environ.get("AWS_REGION"):  # boto3 reads only the other name, in the hooks and the engine too
+        os.environ.setdefault("AWS_DEFAULT_REGION", region)
     signals: list[int] = []
     cause = _run_with_cache(settings, signals, checks_store=True)
     if cause and FUSING_FAILED in cause and settings.fuse_lora and not signals:
@@ -85,6 +89,7 @@ def _run(settings: Settings, cache: CompileCache | None, signals: list[int], *, 
         gateway = SupervisedGateway(relay, settings, busy=lambda: engine.busy(), scratch=scratch)
         server = _Server(_config(gateway, settings))
         with _listen(settings) as listener:
+            command = hub_token.resolved(command)
             if settings.store and checks_store:  # now, as the model takes minutes to load
                 store.check(store.open_store(settings.store))
             gateway.skip_store_check()
@@ -93,6 +98,7 @@ def _run(settings: Settings, cache: CompileCache | None, signals: list[int], *, 
                 gateway.on_ready(cache.note_ready)
             log.info("Listening on port %d. Starting: vllm %s", settings.port, shlex.join(command.arguments))
             engine = EngineProcess(command, scratch)
+            gateway.on_ready(engine.log_filter.note_ready)
             try:
                 tune_process()
                 return uvloop.run(_supervise(server, listener, gateway, engine, signals))

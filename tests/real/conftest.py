@@ -13,10 +13,13 @@ from tests.support.tiers import DEFAULT_MODELS, models_of
 
 HOOKS = "tests.support.engine_hooks"
 ENGINES = pytest.StashKey()
+# Some tests wait for the engine's own INFO lines.
+ALL_LINES = {"VLLM_LOGGING_LEVEL": "INFO"}
 SPECIAL = {
+    "video": ALL_LINES,
     "image": {"SM_VLLM_MAX_NUM_SEQS": "8", "SM_VLLM_MIDDLEWARE": f"{HOOKS}.DumpRoutes"},
     **{name: {"SM_VLLM_ENABLE_LORA": "true"} for name in ("tts-base", "omni", "bagel")},
-    "tts": {"SM_VLLM_ENABLE_LORA": "true", "OMNI_SM_VOICE_ALIASES": "alloy=ryan,ash=ryan"},
+    "tts": {"SM_VLLM_ENABLE_LORA": "true", "OMNI_SM_VOICE_ALIASES": "alloy=ryan,ash=ryan", **ALL_LINES},
     "edit": OWN_HOST,
     "text": {"OMNI_SM_MAX_CONCURRENCY": "2"},
 }

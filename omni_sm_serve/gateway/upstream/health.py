@@ -50,7 +50,7 @@ class Health:
         self.restarts = 0
         # Called with the cause when the engine is lost or the warm-up fails.
         self.on_failure: Callable[[str], None] = lambda cause: None
-        self.on_ready: Callable[[], None] = lambda: None
+        self.on_ready: list[Callable[[], None]] = []
 
     def start(self) -> None:
         if self.phase == "loading":  # a signal may have come first
@@ -128,7 +128,8 @@ class Health:
                 self.on_failure(self._reason)
             else:
                 self._enter("ready")
-                self.on_ready()
+                for callback in self.on_ready:
+                    callback()
         self._probed.set()
 
     async def _until_healthy(self) -> None:
