@@ -1,5 +1,6 @@
 """Implements the proxy as an ASGI app."""
 
+import asyncio
 import contextlib
 import re
 import secrets
@@ -21,6 +22,7 @@ from omni_sm_serve.errors import ForbiddenError, InvocationError, OmniError, Una
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol.attributes import HEADER
 from omni_sm_serve.proxy import sockets, translation
+from omni_sm_serve.proxy.calls import Calls
 
 _UPSTREAM_PAGE = "/playground/upstream.json"
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
@@ -53,6 +55,7 @@ class Proxy:
         self._client = AsyncClient.from_client(client)
         self._upstream = upstream
         self._pages = _pages(upstream)
+        self._calls = Calls()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
@@ -73,7 +76,9 @@ class Proxy:
                 _check_origin(call.headers, is_page=path == "/" and page is not None)
                 if page is None or path == _UPSTREAM_PAGE:
                     self._check_key(call.headers)
-                response = page or await self._relay(call, await call.body(), stack)
+                response = page or await stack.enter_async_context(
+                    self._calls.response(call, body := await call.body(), self._relay(call, body))
+                )
             except OmniError as error:
                 response = translation.error_response(error)
             try:
@@ -100,21 +105,27 @@ class Proxy:
                 "The proxy needs the key that it printed at start, as OPENAI_API_KEY or in the playground's address."
             )
 
-    async def _relay(self, call: HttpRequest, body: bytes, stack: contextlib.AsyncExitStack) -> Response:
+    @contextlib.asynccontextmanager
+    async def _relay(self, call: HttpRequest, body: bytes) -> AsyncIterator[Response]:
         request = await offload(len(body), translation.invocation_of, call, body, not self._upstream.is_async)
         if self._upstream.is_async:
-            reply = await self._client.send_async(request, s3_input=self._upstream.s3_input)
+            waiting = self._client.send_async(request, s3_input=self._upstream.s3_input)
+            # SageMaker cannot withdraw the request, and only the wait for its outcome deletes the upload.
+            yield _whole(await (asyncio.shield(waiting) if self._upstream.s3_input else waiting))
         elif await offload(len(body), translation.needs_stream, request):
-            stream = await stack.enter_async_context(self._client.open_stream(request))
-            chunks = _whole_events(stream) if stream.content_type.startswith("text/event-stream") else stream
-            return StreamingResponse(chunks, headers=_headers(stream))
+            async with self._client.open_stream(request) as stream:
+                chunks = _whole_events(stream) if stream.content_type.startswith("text/event-stream") else stream
+                yield StreamingResponse(chunks, headers=_headers(stream))
         else:
-            reply = await self._client.send(request)
-        return Response(reply.body, headers=_headers(reply))
+            yield _whole(await self._client.send(request))
 
 
 def new_key() -> str:
     return f"sk-{secrets.token_hex(16)}"
+
+
+def _whole(reply: Reply) -> Response:
+    return Response(reply.body, headers=_headers(reply))
 
 
 async def _whole_events(stream: AsyncStream) -> AsyncIterator[bytes]:
