@@ -1,6 +1,6 @@
 """Provides the clients that invoke, deploy and delete endpoints. boto3 is imported only when AWS is called."""
 
-from omni_sm_serve.aws.control.commands import delete, deploy, update
+from omni_sm_serve.aws.control.commands import delete, deploy, rollback, update
 from omni_sm_serve.aws.control.deployment import Deployment
 from omni_sm_serve.aws.runtime.async_client import AsyncClient, AsyncSocket, AsyncStream, AsyncSubmission
 from omni_sm_serve.aws.runtime.client import Client
@@ -24,5 +24,6 @@ __all__ = [
     "Submission",
     "delete",
     "deploy",
+    "rollback",
     "update",
 ]

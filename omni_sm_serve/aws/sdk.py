@@ -1,6 +1,7 @@
 """Opens boto3 sessions. boto3 is an optional dependency, so it is imported on use."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -20,9 +21,10 @@ def open_session(region: str | None) -> "Session":
     except ImportError:
         raise OmniError(f"Calling AWS needs boto3. {install_hint('aws')}") from None
     with configuring():
-        session = Session(region_name=region)
+        # The AWS CLI reads AWS_REGION first, and boto3 not at all.
+        session = Session(region_name=region or os.environ.get("AWS_REGION") or None)
     if not session.region_name:
-        raise OmniError("No AWS region is configured. Pass --region, or set AWS_DEFAULT_REGION.")
+        raise OmniError("No AWS region is configured. Pass --region, or set AWS_REGION.")
     if not re.fullmatch(r"[a-z]+(-[a-z0-9]+)+", session.region_name):
         raise OmniError(f"{quoted(session.region_name)} is not an AWS region, such as us-west-2.")
     return session

@@ -7,13 +7,14 @@ import typer
 
 from omni_sm_serve import __version__
 from omni_sm_serve.cli.calling import batch, invoke, proxy
-from omni_sm_serve.cli.endpoints import delete, deploy, logs, status
+from omni_sm_serve.cli.endpoints import delete, deploy, logs, rollback, status
+from omni_sm_serve.cli.packaging import package
 from omni_sm_serve.cli.serving import demo, doctor, local, serve
 from omni_sm_serve.cli.suites import bench, smoke
 from omni_sm_serve.errors import OmniError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve, demo, doctor, local, invoke, batch, proxy, deploy, status, logs, delete, smoke, bench):
+for command in (serve, demo, doctor, local, invoke, batch, proxy, package, deploy, rollback, status, logs, delete, smoke, bench):
     app.command()(command)
 
 

@@ -7,18 +7,23 @@ defaults of `Traits`. Nothing here imports torch: code that needs it is in `plug
 import functools
 import pkgutil
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from importlib import import_module
 from pathlib import Path
 
-from omni_sm_serve.models.family import Family, Preset, Traits
+from omni_sm_serve.models.family import Family, Kind, Preset, Traits
 
 # The engine does not say which route a pipeline serves, but the names of its classes follow a convention.
 _TAKES_AN_IMAGE = re.compile("Edit|Kontext|Layered|ImageToVideo|I2V")
 _MAKES_SOUND = re.compile("Audio|Sound")
 _STEPS_IN_NAME = re.compile(r"(?<![\d.])([1-9]\d?)[-_]?steps?(?![a-z])", re.IGNORECASE)
 _ANY_STEPS = re.compile(r"\d[-_]?steps?(?![a-z])", re.IGNORECASE)
+_KIND_WORDS: dict[Kind, str] = {
+    "speech": "tts|voice|speech",
+    "video": r"[tis]2v|video|\bwan|\bltx",
+    "chat": "qwen.*omni",
+}
 _UNKNOWN = Family("unknown")
 
 
@@ -32,10 +37,26 @@ def presets() -> dict[str, Preset]:
     return {name: preset for family in families() for name, preset in family.presets.items()}
 
 
+def find_preset(model: str) -> Preset | None:
+    """Returns the preset that has this short name or hub id."""
+    return next((it for name, it in presets().items() if model.lower() in (name, it.hub_id.lower())), None)
+
+
 def hub_id(model: str) -> str:
     """Returns the hub id for a preset's short name, and any other name as it is."""
     preset = presets().get(model.lower())
     return preset.hub_id if preset else model
+
+
+def kind_of(names: Iterable[str]) -> Kind | None:
+    """Returns what a model makes, if one of its names shows that. It serves where the model itself is not at hand."""
+    for name in names:
+        if preset := find_preset(name):
+            return preset.kind
+        for kind, words in _KIND_WORDS.items():
+            if re.search(words, name, re.IGNORECASE):
+                return kind
+    return None
 
 
 @functools.cache
@@ -51,6 +72,11 @@ def of_pipeline(name: str) -> tuple[Family, Traits]:
 def of_model_type(model_type: str | None) -> Family:
     """Returns the family of an autoregressive model, given the `model_type` in its config.json."""
     return next((family for family in families() if model_type in family.model_types), _UNKNOWN)
+
+
+def is_language_model(has_model_index: bool, config_keys: Collection[str] | None) -> bool:
+    """Returns whether a checkpoint has no diffusion pipeline, given the keys of its config.json if it has one."""
+    return not has_model_index and config_keys is not None and "vae_config" not in config_keys
 
 
 def usually_takes_an_image(pipeline: str) -> bool:

@@ -1,4 +1,4 @@
-"""SageMaker's control plane in memory, with its delays and faults. moto has neither InstancePools nor such an update.
+"""SageMaker's control plane in memory, with its delays and faults. moto has no update, pools or components.
 
 Every call and reply is checked against botocore's model of the API. Other services go on to moto.
 """
@@ -20,7 +20,7 @@ def refusal(operation, message, code="ValidationException", status=400):
 
 class ControlPlane:
     def __init__(self):
-        self.things = {"Endpoint": {}, "EndpointConfig": {}, "Model": {}}
+        self.things = {"Endpoint": {}, "EndpointConfig": {}, "Model": {}, "InferenceComponent": {}}
         self.calls = []
         self.tags = []
         # By operation: what its next calls raise. None lets one through.
@@ -28,6 +28,8 @@ class ControlPlane:
         # How the next creation or update ends: a status and a reason, or None for a success.
         self.ending = None
         self.on_change = lambda: None
+        # Gives an image's URI with its digest.
+        self.resolve = lambda image: image
         self._ahead = {}
         self._clock = (datetime.now(UTC) + timedelta(seconds=tick) for tick in itertools.count())
 
@@ -64,7 +66,12 @@ class ControlPlane:
     def _create(self, kind, parameters):
         name = parameters[f"{kind}Name"]
         assert name not in self.things[kind]
+        for variant in parameters.get("ProductionVariants", ()):
+            assert ("InstanceType" in variant) != ("InstancePools" in variant)
+        assert not {"ModelDataUrl", "ModelDataSource"} <= parameters.get("PrimaryContainer", {}).keys()
         thing = self.things[kind][name] = {**parameters, f"{kind}Arn": ARN + name, "CreationTime": next(self._clock)}
+        if kind == "InferenceComponent":
+            thing |= {"EndpointArn": ARN, "LastModifiedTime": next(self._clock), f"{kind}Status": "InService"}
         if kind == "Endpoint":
             thing |= self._state("Creating")
             self._ahead[name] = [{}, self._end(parameters["EndpointConfigName"])]
@@ -72,6 +79,7 @@ class ControlPlane:
     def _update(self, kind, parameters):
         name, config = parameters["EndpointName"], parameters["EndpointConfigName"]
         assert self._find(kind, name)["EndpointStatus"] == "InService"
+        self.deployment_config = parameters.get("DeploymentConfig")
         self._ahead[name] = [{}, self._state("Updating"), self._end(config)]  # the first read still lags
 
     def _end(self, config):
@@ -81,6 +89,8 @@ class ControlPlane:
             return self._state(self.ending[0]) | {"FailureReason": self.ending[1]}
         counts = dict.fromkeys(("CurrentInstanceCount", "DesiredInstanceCount"), variant["InitialInstanceCount"])
         running = [{"VariantName": variant["VariantName"], **counts}]
+        if container := self.things["Model"].get(variant.get("ModelName"), {}).get("PrimaryContainer"):
+            running[0]["DeployedImages"] = [{"ResolvedImage": self.resolve(container["Image"])}]
         return self._state("InService") | {"EndpointConfigName": config, "ProductionVariants": running}
 
     def _state(self, status):
@@ -97,6 +107,10 @@ class ControlPlane:
 
     def _delete(self, kind, parameters):
         thing = self._find(kind, name := parameters[f"{kind}Name"])
+        for component in self.things["InferenceComponent"].values():
+            base = component["Specification"].get("BaseInferenceComponentName")
+            if (kind, name) in (("Endpoint", component["EndpointName"]), ("InferenceComponent", base)):
+                raise refusal(f"Delete{kind}", "It has inference components.")
         if kind != "Endpoint":
             del self.things[kind][name]
         elif thing["EndpointStatus"] in ("Creating", "Updating"):
@@ -107,4 +121,7 @@ class ControlPlane:
     def _list(self, kind, parameters):
         keys = (f"{kind}Name", f"{kind}Arn", "CreationTime", "LastModifiedTime", "EndpointStatus")
         found = [thing for name, thing in self.things[kind].items() if parameters.get("NameContains", "") in name]
+        if kind == "InferenceComponent":
+            keys += ("EndpointName", "EndpointArn", "VariantName")
+            found = [thing for thing in found if thing["EndpointName"] == parameters["EndpointNameEquals"]]
         return {f"{kind}s": [{key: thing[key] for key in keys if key in thing} for thing in found]}

@@ -26,6 +26,13 @@ _CHANGING = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting"
 # This exceeds the sum of SageMaker's own limits for finding capacity, downloading and starting.
 _MAX_WAIT_SECONDS = 4 * 3600.0
 
+# One throttled or lost poll must not undo a deployment.
+_PATIENT = Config(retries={"mode": "standard", "total_max_attempts": 10})
+_HASTY = Config(retries={"mode": "standard", "total_max_attempts": 2}, connect_timeout=3, read_timeout=10)
+# IAM takes about 10 s to tell SageMaker of a new role.
+_NEW_ROLE = re.compile("Could not assume role|execution role ARN is invalid")
+_MISSING = re.compile(r"Could not find (?!model data)")
+
 Description = dict[str, Any]
 
 
@@ -36,15 +43,20 @@ class Account:
         self.region = session.region_name
         self.report = report
         self._session = session
-        self._clients: dict[str, Any] = {}
+        self._clients: dict[tuple[str, bool], Any] = {}
 
-    def client(self, service: str) -> Any:
-        if service not in self._clients:
-            # One throttled or lost poll must not undo a deployment.
-            config = Config(retries={"mode": "standard", "total_max_attempts": 10})
+    def client(self, service: str, *, patient: bool = True) -> Any:
+        """Returns a client. One that is not patient gives up in seconds, for calls that a command can do without."""
+        if (service, patient) not in self._clients:
             with sdk.configuring():
-                self._clients[service] = self._session.client(service, config=config)  # type: ignore[call-overload]
-        return self._clients[service]
+                client = self._session.client(service, config=_PATIENT if patient else _HASTY)  # type: ignore[call-overload]
+            self._clients[service, patient] = client
+        return self._clients[service, patient]
+
+    def as_input(self, operation: str, description: Description) -> Description:
+        """Returns the members of a description that the operation takes."""
+        members = self.client("sagemaker").meta.service_model.operation_model(operation).input_shape.members
+        return {name: value for name, value in description.items() if name in members}
 
     def describe(self, kind: str, name: str) -> Description | None:
         return self._unless_missing(f"Describe{kind}", {f"{kind}Name": name})
@@ -59,8 +71,12 @@ class Account:
     def call_once_found(self, operation: str, parameters: dict[str, Any]) -> None:
         """Calls an operation that names a new resource, and retries while SageMaker does not find that resource."""
         for _ in range(LAG_POLLS):
-            if self._unless_missing(operation, parameters) is not None:
-                return
+            try:
+                if self._unless_missing(operation, parameters) is not None:
+                    return
+            except ClientError as error:
+                if not _NEW_ROLE.search(str(error)):
+                    raise
             self.report(f"Waiting for SageMaker to find what {operation} needs")
             pause()
         getattr(self.client("sagemaker"), xform_name(operation))(**parameters)
@@ -85,12 +101,21 @@ class Account:
             pause()
         return endpoint
 
+    def wait_until_gone(self, kind: str, name: str) -> None:
+        """Waits for a deletion, and raises if the resource does not begin to go, or stays."""
+        deadline, chances = time.monotonic() + _MAX_WAIT_SECONDS, LAG_POLLS
+        while found := self.describe(kind, name):
+            chances -= (status := found[f"{kind}Status"]) != "Deleting"
+            if not chances or time.monotonic() > deadline:
+                raise DeploymentError(f"{name} is still {status}. {found.get('FailureReason', '')}".strip())
+            pause()
+
     def _unless_missing(self, operation: str, parameters: dict[str, Any]) -> Description | None:
         """Returns the response, or None for a missing resource, which SageMaker reveals only in its message."""
         try:
             return dict(getattr(self.client("sagemaker"), xform_name(operation))(**parameters))
         except ClientError as error:
-            if re.match(r"Could not find (?!model data)", error.response["Error"].get("Message", "")):
+            if _MISSING.match(error.response["Error"].get("Message", "")):
                 return None
             raise
 

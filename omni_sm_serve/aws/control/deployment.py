@@ -1,81 +1,47 @@
-"""Describes an endpoint, validates the description, and builds the API calls that create it. It never calls AWS."""
+"""Validates the options of an endpoint, so that a mistake shows at once and not after minutes on a GPU."""
 
+import math
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from omni_sm_serve import s3
+from omni_sm_serve import models, s3
 from omni_sm_serve.aws import sdk
-from omni_sm_serve.aws.sdk import LONGEST_CALL_SECONDS
+from omni_sm_serve.aws.control.calls import Parameters, artifact_uri, create_calls, secret_names
+from omni_sm_serve.aws.control.options import LONGEST_START_SECONDS, Options
 from omni_sm_serve.engine.command import translate
 from omni_sm_serve.errors import DeploymentError, quoted
 from omni_sm_serve.protocol import limits
-from omni_sm_serve.settings import Settings, check_paths
+from omni_sm_serve.settings import Settings
 
 _PORT = 8080
 _MAX_POOLS = 5
 _MAX_CONCURRENCY = 1000
 _BEFORE_SM_89 = ("g4dn", "g5", "p2", "p3", "p4d", "p4de")
-# This many requests of the largest size fit in the gateway at once, with room to spare.
-_LARGEST_DEFAULT_CONCURRENCY = 8
-# More would only wait in the gateway, where the wait counts against the request's hour and autoscaling cannot help.
-_USUAL_CONCURRENCY = 4
 _TAG_TEXT = r"[\w .:/=+@-]"
 _MOST_TAGS = 50
-MANY_INSTANCES_SETTING = "OMNI_SM_MANY_INSTANCES"
-VARIANT = "AllTraffic"
-
-_CUDA_13_AMI = "al2023-ami-sagemaker-inference-gpu-4-1"
-_CAPACITY_SEARCH_SECONDS = 1800
 
 
 @dataclass(frozen=True, kw_only=True)
-class Deployment:
-    """Describes an endpoint. Its configuration and model get the same name. docs/deploying.md has each field."""
-
-    name: str
-    image: str
-    role: str
-    # SageMaker tries these in order.
-    instance_types: Sequence[str]
-    # This is a model's id on the Hugging Face hub.
-    model: str | None = None
-    # This S3 prefix or .tar.gz has the base model at its root, and adapters under adapters/.
-    model_data: str | None = None
-    # Results go under this S3 prefix. Setting it makes the endpoint asynchronous.
-    async_output: str | None = None
-    concurrency: int | None = None
-    instance_count: int = 1
-    startup_timeout: int = 3600
-    environment: Mapping[str, str] = field(default_factory=dict, repr=False)
-    subnets: Sequence[str] = ()
-    security_groups: Sequence[str] = ()
-    tags: Mapping[str, str] = field(default_factory=dict)
-    kms_key: str | None = None
-    network_isolation: bool = False
-    # SageMaker notifies this topic of each async request's success or failure.
-    sns_topic: str | None = None
-    # Set both or neither. They switch autoscaling on.
-    min_instances: int | None = None
-    max_instances: int | None = None
+class Deployment(Options):
+    """Holds an endpoint's options, which it validates when it is made. It never calls AWS."""
 
     def __post_init__(self) -> None:
         self._check_names()
         self._check_sources()
         self._check_environment()
         self._check_numbers()
-        _check_account_options(self, self._settings())
+        _check_account_options(self, self.settings())
 
-    def requests(self) -> dict[str, dict[str, Any]]:
+    def requests(self, region: str | None = None) -> dict[str, Parameters]:
         """Returns the parameters of CreateModel, CreateEndpointConfig and CreateEndpoint, in that order."""
-        return _create_calls(self, self._variables(), instance_concurrency(self))
+        return create_calls(self, region)
 
     def warnings(self) -> list[str]:
         """Returns a warning for each choice that SageMaker accepts but that may not work."""
-        found, settings = [], self._settings()
-        if old := [kind for kind in self.instance_types if kind.split(".")[1] in _BEFORE_SM_89]:
+        found, settings = [], self.settings()
+        if old := [kind for kind in self.types if kind.split(".")[1] in _BEFORE_SM_89]:
             found.append(
                 f"AWS's vLLM-Omni 0.28 image, and any built on it, needs a GPU of sm_89 or newer (g6, g6e, p5 and "
                 f"later). It will not run on {', '.join(old)}."
@@ -97,41 +63,15 @@ class Deployment:
             )
         return found + _account_warnings(self, settings)
 
-    def _variables(self) -> dict[str, str]:
-        # By default the engine gives up on loading after 300 s, and on a video after 600 s.
-        ours = dict.fromkeys(("SM_VLLM_INIT_TIMEOUT", "SM_VLLM_STAGE_INIT_TIMEOUT"), str(self.startup_timeout))
-        if self.model:
-            ours["SM_VLLM_MODEL"] = self.model
-        if self.async_output:
-            ours["VLLM_OMNI_VIDEO_SYNC_TIMEOUT"] = str(LONGEST_CALL_SECONDS)
-        else:
-            ours["OMNI_SM_REALTIME"] = "true"
-        if max(self.instance_count, self.max_instances or 0) > 1:
-            ours[MANY_INSTANCES_SETTING] = "true"
-        return {**ours, **self.environment}
-
-    def _settings(self) -> Settings:
-        """Returns the settings as the container will read them, without a warm-up file, which exists only there."""
-        check_paths(variables := self._variables())
-        if not variables.get("OMNI_SM_WARMUP", "").lstrip().startswith(("[", "{")):
-            variables.pop("OMNI_SM_WARMUP", None)
-        return Settings.from_env(variables)
-
-    def _safe_concurrency(self) -> int:
-        """Returns a concurrency that never gets a 429: one request is in the engine, and the rest fit the queue."""
-        settings = self._settings()
-        batch = settings.engine_options.get("max-num-seqs", "")
-        useful = max(_USUAL_CONCURRENCY, 2 * int(batch) if batch.isdecimal() else 0)
-        return min(useful, settings.max_queue + 1, _LARGEST_DEFAULT_CONCURRENCY)
-
     def _check_names(self) -> None:
         check_name(self.name)
         if not re.fullmatch(r"arn:aws[a-z-]*:iam::\d{12}:role/\S+", self.role):
             raise DeploymentError(f"{quoted(self.role)} is not a role's ARN, arn:aws:iam::ACCOUNT:role/NAME.")
         if not re.fullmatch(r"\S+/\S+", self.image):
             raise DeploymentError(f"{quoted(self.image)} is not the URI of an image in ECR.")
-        kinds = self.instance_types
-        if isinstance(kinds, str) or not 1 <= len(kinds) <= _MAX_POOLS or len(set(kinds)) < len(kinds):
+        if not (kinds := self.types):
+            raise DeploymentError("Give --instance-type. Only the suite's models have a default.")
+        if isinstance(self.instance_types, str) or not 1 <= len(kinds) <= _MAX_POOLS or len(set(kinds)) < len(kinds):
             raise DeploymentError(f"Give a list of 1 to {_MAX_POOLS} different instance types.")
         for kind in kinds:
             if not re.fullmatch(r"ml\.[gp][\w-]+\.\w+", kind):
@@ -143,20 +83,16 @@ class Deployment:
             raise DeploymentError("Name the model: a hub id (--model), an artifact in S3 (--model-data), or both.")
         if self.model and "://" in self.model:
             raise DeploymentError("--model takes a hub id. An artifact in S3 goes in --model-data.")
-        if self.model and _is_on_this_machine(self.model):
-            raise DeploymentError(
-                f"--model takes a hub id, and the endpoint cannot read {quoted(self.model)} on this machine. Copy it "
-                "with `aws s3 sync FOLDER s3://BUCKET/PREFIX`, and name that in --model-data. If the hub has that "
-                "name too, use --env SM_VLLM_MODEL=NAME."
-            )
-        if self.model and named and named != self.model:
+        if self.model:
+            _check_model(self.model)
+        if self.model and named and named != models.hub_id(self.model):
             raise DeploymentError("--model and SM_VLLM_MODEL name different models. Give only one of them.")
         for location in (self.model_data, self.async_output):
             if location is not None:
                 s3.split(location)
 
     def _check_environment(self) -> None:
-        variables = self._variables()
+        variables = self.variables()
         for name, value in variables.items():
             if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*", name):
                 raise DeploymentError(
@@ -175,12 +111,12 @@ class Deployment:
         """Validates the container's settings now, as a bad one would otherwise fail only after minutes on a GPU."""
         from omni_sm_serve.protocol.routes import route_table  # slow to import, and only `deploy` needs it
 
-        settings = self._settings()
+        settings = self.settings()
         for flag, value in settings.engine_options.items():
             if value.startswith("["):
                 translate(flag, value)
         route_table(settings)
-        model_data = self.model_data and _artifact_uri(self.model_data)
+        model_data = self.model_data and artifact_uri(self.model_data)
         for prefix in settings.s3_prefixes:
             if model_data and (model_data.startswith(prefix) or prefix.startswith(model_data)):
                 raise DeploymentError(
@@ -191,7 +127,11 @@ class Deployment:
     def _check_scaling(self) -> None:
         least, most = self.min_instances, self.max_instances
         if least is None and most is None:
+            if self.scale_target is not None:
+                raise DeploymentError("--scale-target needs autoscaling: give --min-instances and --max-instances.")
             return
+        if self.scale_target is not None and not 0 < self.scale_target < math.inf:
+            raise DeploymentError("--scale-target must be a number above 0.")
         if least is None or most is None or not 0 <= least <= most or not most:
             raise DeploymentError(
                 "Autoscaling needs both --min-instances and --max-instances. The minimum must be 0 or more, and the "
@@ -205,14 +145,14 @@ class Deployment:
     def _check_numbers(self) -> None:
         if self.instance_count < 1:
             raise DeploymentError("The instance count must be 1 or more.")
-        if not 60 <= self.startup_timeout <= 3600:
+        if not 60 <= self.startup_seconds <= LONGEST_START_SECONDS:
             raise DeploymentError("SageMaker takes a start-up time-out of 60 to 3600 seconds.")
         self._check_scaling()
         if self.concurrency is None:
             return
         if not self.async_output:
             raise DeploymentError("--concurrency applies only to an async endpoint, which --async-output makes.")
-        most = min(self._settings().max_queue + 1, _MAX_CONCURRENCY)
+        most = min(self.settings().max_queue + 1, _MAX_CONCURRENCY)
         if not 1 <= self.concurrency <= most:
             raise DeploymentError(
                 f"The concurrency must be 1 to {most}: SageMaker allows {_MAX_CONCURRENCY}, and beyond "
@@ -220,9 +160,19 @@ class Deployment:
             )
 
 
-def instance_concurrency(wanted: Deployment) -> int:
-    """Returns the number of concurrent requests that keeps one instance busy."""
-    return wanted.concurrency or wanted._safe_concurrency()
+def _check_model(model: str) -> None:
+    if model.lower() in models.presets():
+        return
+    if _is_on_this_machine(model):
+        raise DeploymentError(
+            f"--model takes a hub id, and the endpoint cannot read {quoted(model)} on this machine. Copy it with "
+            "`omni-sm-serve package FOLDER s3://BUCKET/PREFIX`, and name that in --model-data. If the hub has that "
+            "name too, use --env SM_VLLM_MODEL=NAME."
+        )
+    if "/" not in model:
+        raise DeploymentError(
+            f"{quoted(model)} is neither a hub id, OWNER/NAME, nor one of {', '.join(sorted(models.presets()))}."
+        )
 
 
 def _is_on_this_machine(model: str) -> bool:
@@ -250,8 +200,11 @@ def _check_account_options(wanted: Deployment, settings: Settings) -> None:
                 f"The tag {quoted(key)} cannot be used. A key has 1 to 128 characters and no aws: in front, and a "
                 "value up to 256: letters, digits, spaces and _.:/=+-@"
             )
-    if wanted.kms_key is not None and not re.fullmatch(r"[a-zA-Z0-9:/_-]+", wanted.kms_key):
-        raise DeploymentError(f"{quoted(wanted.kms_key)} is not a KMS key's id, ARN or alias.")
+    for kms_key in (wanted.kms_key, wanted.results_kms_key):
+        if kms_key is not None and not re.fullmatch(r"[a-zA-Z0-9:/_-]+", kms_key):
+            raise DeploymentError(f"{quoted(kms_key)} is not a KMS key's id, ARN or alias.")
+    if wanted.results_kms_key and not wanted.async_output:
+        raise DeploymentError("--results-kms-key applies only to an async endpoint, which --async-output makes.")
     if wanted.sns_topic is not None:
         if not re.fullmatch(r"arn:aws[a-z-]*:sns:[a-z0-9-]+:\d{12}:[\w.-]+", wanted.sns_topic):
             raise DeploymentError(f"{quoted(wanted.sns_topic)} is not a topic's ARN, arn:aws:sns:REGION:ACCOUNT:NAME.")
@@ -263,6 +216,16 @@ def _check_account_options(wanted: Deployment, settings: Settings) -> None:
 
 def _account_warnings(wanted: Deployment, settings: Settings) -> list[str]:
     found = []
+    if "HF_TOKEN" in secret_names(wanted.environment):
+        found.append(
+            "Anyone who may describe the model can read HF_TOKEN. Put it in Secrets Manager, and give the secret's ARN "
+            "as its value."
+        )
+    if wanted.kms_key:
+        found.append(
+            "Current GPU instances have local NVMe storage, which --kms-key does not encrypt, and AWS may refuse the "
+            "key for them. --results-kms-key encrypts only async results."
+        )
     if len(wanted.subnets) == 1:
         found.append("SageMaker asks for at least two subnets, in different zones.")
     if wanted.network_isolation and settings.s3_prefixes:
@@ -282,83 +245,10 @@ def _check_isolation(wanted: Deployment, settings: Settings) -> None:
     from_hub = settings.explicit_model or (None if wanted.model_data else settings.hub_model)
     if from_hub and not from_hub.startswith("/"):
         raise DeploymentError("With --network-isolation the container cannot reach the hub. Use --model-data alone.")
+    if wanted.environment.get("HF_TOKEN", "").startswith("arn:"):
+        raise DeploymentError("With --network-isolation the container cannot reach Secrets Manager. Drop HF_TOKEN.")
     for name, place in settings.closed_places.items():
         if place.startswith(s3.SCHEME):
             raise DeploymentError(
                 f"With --network-isolation the container cannot reach {name} in S3. Drop one of the two."
             )
-
-
-def _create_calls(wanted: Deployment, variables: dict[str, str], concurrency: int) -> dict[str, dict[str, Any]]:
-    tags = tags_parameter(wanted.tags)
-    vpc = _given(Subnets=list(wanted.subnets), SecurityGroupIds=list(wanted.security_groups))
-    container = _given(Image=wanted.image, Environment=variables, ModelDataSource=_artifact(wanted.model_data))
-    return {
-        "CreateModel": {
-            "ModelName": wanted.name,
-            "ExecutionRoleArn": wanted.role,
-            "PrimaryContainer": container,
-            **_given(VpcConfig=vpc, EnableNetworkIsolation=wanted.network_isolation),
-            **tags,
-        },
-        "CreateEndpointConfig": {
-            "EndpointConfigName": wanted.name,
-            "ProductionVariants": [_variant(wanted)],
-            **_given(AsyncInferenceConfig=_async_config(wanted, concurrency), KmsKeyId=wanted.kms_key),
-            **tags,
-        },
-        "CreateEndpoint": {"EndpointName": wanted.name, "EndpointConfigName": wanted.name, **tags},
-    }
-
-
-def _given(**members: Any) -> dict[str, Any]:
-    return {name: value for name, value in members.items() if value}
-
-
-def tags_parameter(tags: Mapping[str, str]) -> dict[str, Any]:
-    return _given(Tags=[{"Key": key, "Value": value} for key, value in tags.items()])
-
-
-def _artifact_uri(location: str) -> str:
-    return location if location.endswith((".tar.gz", ".tgz")) else location.rstrip("/") + "/"
-
-
-def _artifact(location: str | None) -> dict[str, Any] | None:
-    if not location:
-        return None
-    uri = _artifact_uri(location)
-    kind, compression = ("S3Prefix", "None") if uri.endswith("/") else ("S3Object", "Gzip")
-    return {"S3DataSource": {"S3Uri": uri, "S3DataType": kind, "CompressionType": compression}}
-
-
-def _variant(wanted: Deployment) -> dict[str, Any]:
-    # Generations differ widely in length, so the default, a random instance, leaves some idle.
-    routing = {} if wanted.async_output else {"RoutingConfig": {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"}}
-    return {
-        "VariantName": VARIANT,
-        "ModelName": wanted.name,
-        "InitialInstanceCount": max(wanted.instance_count, wanted.min_instances or 0),
-        "InstancePools": [
-            {"InstanceType": kind, "Priority": priority} for priority, kind in enumerate(wanted.instance_types, 1)
-        ],
-        "VariantInstanceProvisionTimeoutInSeconds": _CAPACITY_SEARCH_SECONDS,
-        "InferenceAmiVersion": _CUDA_13_AMI,
-        "ModelDataDownloadTimeoutInSeconds": wanted.startup_timeout,
-        "ContainerStartupHealthCheckTimeoutInSeconds": wanted.startup_timeout,
-        **routing,
-    }
-
-
-def _async_config(wanted: Deployment, concurrency: int) -> dict[str, Any] | None:
-    if not wanted.async_output:
-        return None
-    prefix = wanted.async_output.rstrip("/")
-    topics = _given(SuccessTopic=wanted.sns_topic, ErrorTopic=wanted.sns_topic)
-    return {
-        "OutputConfig": {
-            "S3OutputPath": f"{prefix}/results/",
-            "S3FailurePath": f"{prefix}/failures/",
-            **_given(KmsKeyId=wanted.kms_key, NotificationConfig=topics),
-        },
-        "ClientConfig": {"MaxConcurrentInvocationsPerInstance": concurrency},
-    }

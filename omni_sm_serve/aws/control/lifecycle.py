@@ -8,14 +8,23 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from omni_sm_serve.aws.control import container_log, revisions
+from omni_sm_serve.aws import features
+from omni_sm_serve.aws.control import canary, components, container_log, revisions
 from omni_sm_serve.aws.control.account import AWS_ERRORS, KINDS, Account, Description, as_deployment_error
+from omni_sm_serve.aws.control.calls import log_group
 from omni_sm_serve.aws.control.deployment import Deployment
-from omni_sm_serve.aws.control.scaling import Scaling, bounds_of
-from omni_sm_serve.aws.control.update_calls import is_ours
+from omni_sm_serve.aws.control.image import check_image
+from omni_sm_serve.aws.control.scaling import Scaling
+from omni_sm_serve.aws.control.scaling_calls import scaling_calls
 from omni_sm_serve.errors import CapacityError, DeploymentError
 
 _NO_CAPACITY = re.compile(r"insufficient\s*(instance\s*)?capacity|unable to provision .*capacity", re.IGNORECASE)
+# SageMaker often says no more than this when it finds no instance.
+_VAGUE = "Request to service failed"
+_QUOTA_HINT = (
+    "The quota is named `TYPE for endpoint usage`. Every type in --instance-type needs it, and an update needs it for "
+    "the old instances and the new."
+)
 
 
 def delete_command(name: str, region: str) -> str:
@@ -36,9 +45,12 @@ class EndpointResources:
         self._is_unseen = False
 
     def create(self, wanted: Deployment) -> None:
+        if len(wanted.types) > 1:
+            features.POOLS.require()
         self._check_name_is_free()
+        check_image(self.account, wanted.image)
         with self.undoing_on_failure():
-            for operation, parameters in wanted.requests().items():
+            for operation, parameters in wanted.requests(self.account.region).items():
                 self.make(operation.removeprefix("Create"), parameters)
             self._is_unseen = True
             endpoint = self.account.wait_until_stable(self.name, is_new=True)
@@ -47,9 +59,9 @@ class EndpointResources:
                 raise DeploymentError(f"The endpoint {self.name} was created, but SageMaker does not find it.")
             if endpoint["EndpointStatus"] != "InService":
                 raise self.failure("did not start", endpoint)
-            if bounds := bounds_of(wanted):
+            if calls := scaling_calls(wanted):
                 self.made["Scaling"] = self.name
-                self.scaling.apply(bounds, is_async=bool(wanted.async_output))
+                self.scaling.apply(calls)
 
     def remove(self) -> list[str]:
         """Removes the resources, and returns the kinds that existed.
@@ -58,7 +70,7 @@ class EndpointResources:
         """
         removed, names, scaling_error = [], set(), None
         try:
-            if (bounds := self.scaling.current()) and bounds.is_ours:
+            if (scaling := self.scaling.current(patient=False)) and scaling.target:
                 self.account.report("Removing autoscaling")
                 self.scaling.remove()
                 removed.append("autoscaling")
@@ -67,14 +79,22 @@ class EndpointResources:
         with self._removing():
             if endpoint := self._remove_endpoint():
                 removed.append(KINDS["Endpoint"])
-                if is_ours(self.name, config := endpoint.get("EndpointConfigName", self.name)):
+                if revisions.is_ours(self.name, config := endpoint.get("EndpointConfigName", self.name)):
                     names.add(config)
                 else:
                     self.account.report(f"Leaving the configuration {config} and its models: deploy did not make them")
-            removed += revisions.remove_unused(self.account, names | revisions.all_names(self.account, self.name))
+            names |= revisions.all_names(self.account, self.name)
+            removed += revisions.remove_unused(self.account, names)
+        if names != {self.name}:  # so it has had an update, which may have been an interrupted canary
+            self.remove_alarms()
         if scaling_error:
             raise DeploymentError(f"The endpoint {self.name} is gone, but its autoscaling may be left: {scaling_error}")
         return removed
+
+    def remove_alarms(self) -> None:
+        """Deletes a canary's alarms, if the caller may. One who may not has not made any."""
+        with contextlib.suppress(*AWS_ERRORS):
+            self.account.client("cloudwatch", patient=False).delete_alarms(AlarmNames=canary.alarm_names(self.name))
 
     def make(self, kind: str, parameters: dict[str, Any]) -> None:
         self.account.report(f"Creating the {KINDS[kind]} {parameters[f'{kind}Name']}")
@@ -90,9 +110,16 @@ class EndpointResources:
     def failure(self, what: str, endpoint: Description) -> DeploymentError:
         """Returns the error for an endpoint that did not start or update, with the end of its log if that can help."""
         reason = endpoint.get("FailureReason") or f"Its status is {endpoint['EndpointStatus']}."
-        if _NO_CAPACITY.search(reason) and endpoint["EndpointStatus"] != "UpdateRollbackFailed":
+        is_clean = endpoint["EndpointStatus"] != "UpdateRollbackFailed"
+        if is_clean and _NO_CAPACITY.search(reason):
             return CapacityError(f"AWS has no capacity for {self.name} now: {reason}")
         log = container_log.log_tail(self.account, self.name, self._began)
+        if is_clean and log is None and _VAGUE in reason:
+            return CapacityError(
+                f"AWS probably has no capacity for {self.name} now, as no container has started: {reason} Try more "
+                "instance types, or another region."
+            )
+        log = log or f"No container has written to {log_group(self.name)}."
         return DeploymentError(f"The endpoint {self.name} {what}: {reason}\n{log}")
 
     @contextlib.contextmanager
@@ -103,7 +130,8 @@ class EndpointResources:
             self._undo(error)
             if isinstance(error, AWS_ERRORS):
                 kind = CapacityError if _NO_CAPACITY.search(str(error)) else DeploymentError
-                raise kind(f"Could not deploy {self.name}: {error}") from error
+                hint = f"\n{_QUOTA_HINT}" if "ResourceLimitExceeded" in str(error) else ""
+                raise kind(f"Could not deploy {self.name}: {error}{hint}") from error
             raise
 
     @property
@@ -134,6 +162,8 @@ class EndpointResources:
         if self.made:
             self.account.report(f"Removing what was created. {why.splitlines()[0]}")
         try:
+            if "Alarms" in self.made:
+                self.remove_alarms()
             if "Endpoint" in self.made:
                 with self._removing():
                     self._undo_endpoint()
@@ -161,6 +191,9 @@ class EndpointResources:
         """
         if (endpoint := self.account.wait_until_stable(self.name, is_new=is_new)) is None:
             return None
+        if not is_new and (config := endpoint.get("EndpointConfigName")):
+            hosted = components.components_of(self.account, self.name, self.account.describe("EndpointConfig", config))
+            components.remove(self.account, hosted)
         self.account.delete("Endpoint", self.name)
         if remains := self.account.wait_until_stable(self.name, leaving=endpoint):
             raise DeploymentError(remains.get("FailureReason") or f"Its status is {remains['EndpointStatus']}.")

@@ -1,9 +1,52 @@
-"""Finds the configurations and models that `deploy` has made for an endpoint, and removes the unused ones."""
+"""Names and finds the configurations and models that `deploy` makes for an endpoint, and removes the unused ones."""
 
-from collections.abc import Iterable
+import hashlib
+import re
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from typing import NamedTuple, Self
 
+from omni_sm_serve.aws.control import components
 from omni_sm_serve.aws.control.account import AWS_ERRORS, KINDS, Account, Description, is_denied
-from omni_sm_serve.aws.control.update_calls import is_ours, revision_prefix
+
+# A variable of the model holds `Previous`. Unlike a tag, it needs no further permission, and cannot be lost.
+PREVIOUS = "PREVIOUS_REVISION"
+
+
+class Previous(NamedTuple):
+    """Names the configuration that an update replaced, and by its digest the image that was running."""
+
+    config: str
+    image: str | None = None
+
+    @classmethod
+    def noted_in(cls, variables: Mapping[str, str]) -> Self | None:
+        words = variables.get(PREVIOUS, "").split()
+        return cls(*words[:2]) if words else None
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, self))
+
+
+def new_name(endpoint: str) -> str:
+    """Returns a name for an update's configuration and model. It ends in the time, so that names sort by age."""
+    return f"{_prefix(endpoint)}{datetime.now(UTC):%y%m%d%H%M%S%f}"[:-3]
+
+
+def is_ours(endpoint: str, name: str) -> bool:
+    """Returns whether `name` is one that `deploy` gives to a configuration or model of the endpoint."""
+    return name == endpoint or bool(re.fullmatch(rf"{_prefix(endpoint)}\d{{15}}", name))
+
+
+def _prefix(endpoint: str) -> str:
+    return f"{endpoint[:40]}-{hashlib.sha256(endpoint.encode()).hexdigest()[:6]}-"
+
+
+def describe(account: Account, config_name: str | None) -> tuple[Description, Description]:
+    """Returns a configuration and its first model. One that does not exist is an empty dict."""
+    config = account.describe("EndpointConfig", config_name) if config_name else None
+    model = next((account.describe("Model", model) for model in _models_of(config)), None)
+    return config or {}, model or {}
 
 
 def all_names(account: Account, endpoint: str) -> set[str]:
@@ -14,7 +57,7 @@ def all_names(account: Account, endpoint: str) -> set[str]:
     found = {endpoint}
     try:
         for kind in ("EndpointConfig", "Model"):
-            found.update(account.names(kind, NameContains=revision_prefix(endpoint)))
+            found.update(account.names(kind, NameContains=_prefix(endpoint)))
     except AWS_ERRORS as error:
         if not is_denied(error):
             raise
@@ -47,17 +90,20 @@ def remove_unused(account: Account, names: Iterable[str]) -> list[str]:
 
 
 def _users(account: Account) -> dict[tuple[str, str], str]:
-    users = {}
+    users: dict[tuple[str, str], str] = {}
     for name in account.names("Endpoint"):
         endpoint = account.describe("Endpoint", name) or {}
         for holder in (endpoint, endpoint.get("PendingDeploymentSummary", {})):
-            if config := holder.get("EndpointConfigName"):
-                users["EndpointConfig", config] = name
-                users |= {("Model", model): name for model in models_of(account.describe("EndpointConfig", config))}
+            if config_name := holder.get("EndpointConfigName"):
+                config = account.describe("EndpointConfig", config_name)
+                models = _models_of(config)
+                for component in components.components_of(account, name, config):
+                    models += components.models_of(component)
+                users |= {("EndpointConfig", config_name): name} | {("Model", model): name for model in models}
     return users
 
 
-def models_of(config: Description | None) -> list[str]:
+def _models_of(config: Description | None) -> list[str]:
     variants = [
         variant for key in ("ProductionVariants", "ShadowProductionVariants") for variant in (config or {}).get(key, ())
     ]

@@ -1,18 +1,15 @@
-"""deploy, update, delete, status and logs: SageMaker in memory behind botocore's API model, and the rest on moto."""
+"""deploy, delete, status and logs."""
 
-import contextlib
 import itertools
 import json
 import signal
 import time
 
-import boto3
-import moto.backends
 import pytest
-from botocore.client import BaseClient
+from botocore.exceptions import EndpointConnectionError
 from typer.testing import CliRunner
 
-from omni_sm_serve import aws
+from omni_sm_serve import aws, models
 from omni_sm_serve.aws.control import account, container_log
 from omni_sm_serve.aws.control.commands import open_account
 from omni_sm_serve.cli import app
@@ -22,76 +19,24 @@ from omni_sm_serve.gateway.queue.backlog import Backlog
 from omni_sm_serve.gateway.queue.budget import BodyBudget, ByteReservation
 from omni_sm_serve.gateway.queue.policy import Ticket
 from omni_sm_serve.settings import Settings
-from tests.support.control_plane import ControlPlane
+from tests.support.deploying import (
+    ALL,
+    COMMAND,
+    IN_ECR,
+    NO_CAPACITY,
+    ROLE,
+    TO_ZERO,
+    TOPIC,
+    VPC,
+    alarms_of,
+    deployment,
+    policies_of,
+    push,
+    run,
+    scaling_of,
+    write_log,
+)
 from tests.support.fake_engine import DIFFUSION
-from tests.support.sagemaker import moto_client
-
-ROLE, IMAGE = "arn:aws:iam::123456789012:role/serve", "registry.test/omni:1"
-COMMAND = ["deploy", "tts", "--image", IMAGE, "--role", ROLE, "--model", "a/b", "--instance-type", "ml.g6.xlarge"]
-NO_CAPACITY = "Unable to provision requested ML compute capacity due to InsufficientInstanceCapacity error."
-ALL = {"Endpoint": ["tts"], "EndpointConfig": ["tts"], "Model": ["tts"]}
-VPC = {"subnets": ["subnet-0a", "subnet-0b"], "security_groups": ["sg-0c"]}
-TO_ZERO = {"async_output": "s3://b/out", "min_instances": 0, "max_instances": 3}
-TOPIC = "arn:aws:sns:us-east-1:123456789012:done"
-GROUP = "/aws/sagemaker/Endpoints/tts"
-
-
-def deployment(**changes):
-    usual = {"name": "tts", "image": IMAGE, "role": ROLE, "instance_types": ["ml.g6.xlarge"], "model": "a/b"}
-    return aws.Deployment(**usual | changes)
-
-
-def run(*arguments, **options):
-    return CliRunner().invoke(app, list(arguments), **options)
-
-
-@pytest.fixture(scope="module")
-def clients():
-    """Kept, as each new one reads botocore's models again."""
-    with contextlib.ExitStack() as stack:
-        services = ("sagemaker", "application-autoscaling", "cloudwatch", "logs")
-        yield {name: stack.enter_context(moto_client(name)) for name in services}
-
-
-@pytest.fixture
-def on_moto(clients, monkeypatch):
-    monkeypatch.setattr(boto3.session.Session, "client", lambda _, name, **__: clients[name])
-    monkeypatch.setattr(account, "POLL_SECONDS", 0)
-    handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGTERM, signal.SIGHUP)}
-    yield clients
-    for service in clients:
-        moto.backends.get_backend(service).reset()
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
-
-
-@pytest.fixture
-def plane(on_moto, monkeypatch):
-    plane, original = ControlPlane(), BaseClient._make_api_call
-
-    def call(client, operation, parameters):
-        if client is on_moto["sagemaker"] or operation in plane.faults:
-            return plane.answer(client.meta.service_model.operation_model(operation), parameters)
-        return original(client, operation, parameters)
-
-    monkeypatch.setattr(BaseClient, "_make_api_call", call)
-    return plane
-
-
-def write_log(clients, stream, *messages, age=0):
-    logs = clients["logs"]
-    if not logs.describe_log_groups()["logGroups"]:
-        logs.create_log_group(logGroupName=GROUP)
-    if not logs.describe_log_streams(logGroupName=GROUP, logStreamNamePrefix=stream)["logStreams"]:
-        logs.create_log_stream(logGroupName=GROUP, logStreamName=stream)
-    events = [{"timestamp": int((time.time() - age) * 1000), "message": message} for message in messages]
-    logs.put_log_events(logGroupName=GROUP, logStreamName=stream, logEvents=events)
-
-
-def scaling_of(clients):
-    scaling = clients["application-autoscaling"]
-    targets = scaling.describe_scalable_targets(ServiceNamespace="sagemaker")["ScalableTargets"]
-    return [(target["MinCapacity"], target["MaxCapacity"]) for target in targets]
 
 
 def test_deploy_sends_the_ladder_the_ami_and_the_time_outs(plane, clients):
@@ -169,6 +114,11 @@ def test_gateway_queue_holds_the_default_concurrency_of_the_largest_requests(var
         ({"model_data": "b/m"}, "not an S3 location"),
         ({"instance_types": ["g6.xlarge"]}, "not a GPU instance type"),
         ({"instance_types": [f"ml.g6.{n}xlarge" for n in range(6)]}, "1 to 5"),
+        ({"instance_types": []}, "Give --instance-type"),
+        ({"model": "flux2-klien"}, "flux2-klein"),
+        ({"scale_target": 2}, "needs autoscaling"),
+        (TO_ZERO | {"scale_target": float("nan")}, "above 0"),
+        ({"results_kms_key": "k"}, "only to an async"),
         ({"startup_timeout": 10}, "60 to 3600"),
         ({"concurrency": 2}, "only to an async"),
         ({"async_output": "s3://b", "concurrency": 258}, "1 to 257"),
@@ -198,8 +148,8 @@ def test_dry_run_warns_of_g5_hides_secrets_and_calls_nothing(plane):
     done = CliRunner().invoke(app, COMMAND + more, env={"HF_TOKEN": "hidden"})
     assert json.loads(done.stdout)["CreateModel"]["PrimaryContainer"]["Environment"]["HF_TOKEN"] == "***"
     assert "sm_89" in done.stderr
-    assert done.stderr.endswith("will not run on ml.g5.xlarge.\n")
-    assert list(json.loads(run(*COMMAND, "--update", "--dry-run").stdout))[-1] == "UpdateEndpoint"
+    assert "will not run on ml.g5.xlarge.\n" in done.stderr
+    assert "Secrets Manager" in done.stderr
     assert plane.calls == []
 
 
@@ -209,7 +159,7 @@ def test_options_of_a_company_account(plane):
     )
     sources = f"--model-data s3://b/m --async-output s3://b/out --sns-topic {TOPIC}"
     assert run(*COMMAND[:6], *COMMAND[8:], *options.split(), *sources.split()).exit_code == 0
-    endpoint, config, model = (things["tts"] for things in plane.things.values())
+    endpoint, config, model = (things["tts"] for things in plane.things.values() if things)
     assert endpoint["Tags"] == config["Tags"] == model["Tags"] == [{"Key": "team", "Value": "a=b"}]
     assert model["VpcConfig"] == {"Subnets": ["subnet-0a", "subnet-0b"], "SecurityGroupIds": ["sg-0c"]}
     assert model["EnableNetworkIsolation"] is True
@@ -220,19 +170,14 @@ def test_options_of_a_company_account(plane):
 
 def test_async_endpoint_scales_to_zero_and_wakes_and_delete_removes_that(plane, clients):
     aws.deploy(deployment(**TO_ZERO))
-    policies = clients["application-autoscaling"].describe_scaling_policies(ServiceNamespace="sagemaker")
-    tracking, waking = policies["ScalingPolicies"]
-    metric = tracking["TargetTrackingScalingPolicyConfiguration"]["CustomizedMetricSpecification"]
+    policies = policies_of(clients)
+    metric = policies["load"]["TargetTrackingScalingPolicyConfiguration"]["CustomizedMetricSpecification"]
     assert (scaling_of(clients), metric["MetricName"]) == ([(0, 3)], "ApproximateBacklogSizePerInstance")
-
-    def alarms():
-        return clients["cloudwatch"].describe_alarms(AlarmNamePrefix="omni-sm-serve")["MetricAlarms"]
-
-    assert [(it["MetricName"], it["AlarmActions"]) for it in alarms()] == [
-        ("HasBacklogWithoutCapacity", [waking["PolicyARN"]])
+    assert [(it["MetricName"], it["AlarmActions"]) for it in alarms_of(clients)] == [
+        ("HasBacklogWithoutCapacity", [policies["wake"]["PolicyARN"]])
     ]
     assert aws.delete("tts") == ["autoscaling", "endpoint", "endpoint configuration", "model"]
-    assert scaling_of(clients) == alarms() == []
+    assert scaling_of(clients) == alarms_of(clients) == []
 
 
 def test_endpoint_whose_autoscaling_is_refused_is_removed(plane, clients):
@@ -242,7 +187,10 @@ def test_endpoint_whose_autoscaling_is_refused_is_removed(plane, clients):
     assert (plane.names(), scaling_of(clients)) == ({}, [])
 
 
-@pytest.mark.parametrize(("reason", "code"), [(NO_CAPACITY, 75), ("It did not pass the ping health check.", 1)])
+@pytest.mark.parametrize(
+    ("reason", "code"),
+    [(NO_CAPACITY, 75), ("Request to service failed.", 75), ("It did not pass the ping health check.", 1)],
+)
 def test_failed_endpoint_is_removed_and_only_capacity_has_its_own_exit_code(plane, reason, code):
     plane.ending = ("Failed", reason)
     done = run(*COMMAND)
@@ -256,6 +204,7 @@ def test_failed_deploy_shows_the_last_lines_of_its_own_container(plane, clients)
     plane.ending = ("Failed", "No ping.")
     with pytest.raises(DeploymentError, match="No container has written"):
         aws.deploy(deployment())
+    plane.ending = ("Failed", "Request to service failed.")
     plane.on_change = lambda: write_log(clients, "AllTraffic/i-new", *map(str, range(50)), "Out of \x1b[2Jmemory.")
     with pytest.raises(DeploymentError, match=r"last lines:\n  31\n(.|\n)*  49\n  Out of \ufffd.2Jmemory"):
         aws.deploy(deployment())
@@ -263,7 +212,7 @@ def test_failed_deploy_shows_the_last_lines_of_its_own_container(plane, clients)
 
 def test_quota_is_a_failure_and_what_was_made_is_removed(plane):
     plane.fail("CreateEndpoint", "The limit is 0 Instances.", code="ResourceLimitExceeded")
-    with pytest.raises(DeploymentError, match="limit is 0") as caught:
+    with pytest.raises(DeploymentError, match=r"limit is 0(.|\n)*Every type") as caught:
         aws.deploy(deployment())
     assert (type(caught.value), plane.names()) == (DeploymentError, {})
 
@@ -277,6 +226,7 @@ def test_call_with_an_unknown_outcome_is_undone(plane):
 
 def test_deploy_waits_until_sagemaker_finds_what_it_has_just_created(plane):
     plane.fail("CreateEndpoint", 'Could not find endpoint configuration "tts".', 3)
+    plane.fail("CreateModel", f"Could not assume role {ROLE}.", 2)
     plane.on_change = lambda: plane.fail("DescribeEndpoint", 'Could not find endpoint "tts".', 3)
     aws.deploy(deployment())
     assert plane.names() == ALL
@@ -366,131 +316,6 @@ def test_missing_artifact_is_not_waited_for(plane):
         aws.deploy(deployment(model_data="s3://b/m"))
 
 
-def live(plane, name="tts"):
-    """The model and the variant."""
-    (variant,) = plane.things["EndpointConfig"][plane.things["Endpoint"][name]["EndpointConfigName"]][
-        "ProductionVariants"
-    ]
-    return plane.things["Model"][variant["ModelName"]]["PrimaryContainer"], variant
-
-
-@pytest.mark.parametrize("name", ["tts", "t" * 63])
-def test_update_changes_the_endpoint_and_leaves_one_configuration_and_model(plane, name):
-    command = [COMMAND[0], name, *COMMAND[2:]]
-    run(*command, "--instance-count", "3", "--env", "OMNI_SM_STORE=s3://b/s")
-    done = run(*command, "--update", "--image", "registry.test/omni:2", "--tag", "v=2")
-    assert (done.exit_code, "drops OMNI_SM_STORE" in done.stderr) == (0, True)
-    container, variant = live(plane, name)
-    assert (container["Image"], variant["InitialInstanceCount"]) == ("registry.test/omni:2", 3)
-    assert plane.tags == [{"Key": "v", "Value": "2"}]
-    assert run(*command, "--update", "--instance-count", "1").exit_code == 0
-    assert live(plane, name)[1]["InitialInstanceCount"] == 1
-    assert [(len(names), len(names[0]) < 64) for names in plane.names().values()] == [(1, True)] * 3
-    aws.delete(name)
-    assert plane.names() == {}
-
-
-def test_update_leaves_what_another_endpoint_uses(plane, clients):
-    aws.deploy(deployment())
-    clients["sagemaker"].create_endpoint(EndpointName="twin", EndpointConfigName="tts")
-    aws.update(deployment())
-    assert ["tts" in plane.things[kind] for kind in ("EndpointConfig", "Model")] == [True, True]
-
-
-@pytest.mark.parametrize(
-    ("ending", "said", "models"), [("InService", "rolled back", 1), ("UpdateRollbackFailed", "both configurations", 2)]
-)
-def test_rollback_is_a_failure(plane, clients, ending, said, models):
-    aws.deploy(deployment())
-    plane.ending, plane.on_change = (ending, "No ping."), lambda: write_log(clients, "AllTraffic/i-2", "Bad flag.")
-    with pytest.raises(DeploymentError, match=f"{said}(.|\n)*Bad flag"):
-        aws.update(deployment(image="registry.test/omni:2"))
-    assert (live(plane)[0]["Image"], len(plane.things["Model"])) == (IMAGE, models)
-
-
-def test_refused_update_leaves_nothing_and_an_interrupted_one_goes_on(plane, monkeypatch):
-    aws.deploy(deployment())
-    plane.fail("UpdateEndpoint", "The limit is 1 Instances.", code="ResourceLimitExceeded")
-    with pytest.raises(DeploymentError, match="limit is 1"):
-        aws.update(deployment())
-    assert plane.names() == ALL
-    with monkeypatch.context() as patch:
-        patch.setattr(account, "pause", lambda: signal.raise_signal(signal.SIGINT))
-        with pytest.raises(DeploymentError, match="may go on"):
-            aws.update(deployment())
-    assert len(plane.things["Model"]) == 2
-    aws.delete("tts")
-    assert plane.names() == {}
-
-
-@pytest.mark.parametrize(
-    ("before", "said"), [(VPC, "--subnet"), ({"kms_key": "k"}, "--kms-key"), (TO_ZERO, "whether an endpoint is async")]
-)
-def test_update_does_not_drop_a_protection_or_change_the_kind(plane, before, said):
-    with pytest.raises(DeploymentError, match="no endpoint named tts"):
-        aws.update(deployment())
-    aws.deploy(deployment(**before))
-    with pytest.raises(DeploymentError, match=said):
-        aws.update(deployment())
-    assert plane.names() == ALL
-
-
-@pytest.mark.parametrize("ending", [None, ("InService", "No ping.")])
-def test_autoscaling_stands_aside_while_the_instance_type_changes(plane, clients, ending):
-    aws.deploy(deployment(min_instances=2, max_instances=4))
-    during = []
-    plane.ending, plane.on_change = ending, lambda: during.append(scaling_of(clients))
-    assert run(*COMMAND[:-1], "ml.g6e.xlarge", "--update").exit_code == bool(ending)
-    assert (during, scaling_of(clients)) == ([[]], [(2, 4)])
-
-
-def test_update_keeps_the_tags_and_names_what_it_drops(plane):
-    said, to_s3 = [], {"async_output": "s3://b/out"}
-    aws.deploy(deployment(**to_s3, tags={"team": "a", "v": "1"}, sns_topic=TOPIC, model_data="s3://b/m", concurrency=1))
-    aws.update(deployment(**to_s3, tags={"v": "2"}), on_progress=said.append)
-    assert "The update drops --concurrency, --model-data, --sns-topic" in said
-    for (thing,) in (plane.things[kind].values() for kind in ("Model", "EndpointConfig")):
-        assert thing["Tags"] == [{"Key": "team", "Value": "a"}, {"Key": "v", "Value": "2"}]
-
-
-def test_target_of_autoscaling_changes_only_with_a_new_concurrency_that_went_live(plane, clients):
-    def target():
-        policies = clients["application-autoscaling"].describe_scaling_policies(ServiceNamespace="sagemaker")
-        return policies["ScalingPolicies"][0]["TargetTrackingScalingPolicyConfiguration"]["TargetValue"]
-
-    aws.deploy(deployment(**TO_ZERO, concurrency=1))
-    aws.update(deployment(**TO_ZERO | {"max_instances": 4}))
-    assert (target(), scaling_of(clients)) == (1, [(0, 4)])
-    changed = deployment(async_output="s3://b/out", concurrency=8, instance_types=["ml.g6e.xlarge"])
-    plane.ending = ("InService", "No ping.")
-    with pytest.raises(DeploymentError, match="rolled back"):
-        aws.update(changed)
-    assert target() == 1
-    plane.ending = None
-    aws.update(changed)
-    assert (target(), scaling_of(clients)) == (8, [(0, 4)])
-    with pytest.raises(DeploymentError, match="over the 4 of its autoscaling"):
-        aws.update(deployment(async_output="s3://b/out", instance_count=9), keep_instance_count=False)
-
-
-def test_update_that_is_run_again_finishes_its_autoscaling(plane, clients):
-    aws.deploy(deployment(async_output="s3://b/out"))
-    plane.fail("PutMetricAlarm", "Not allowed.")
-    with pytest.raises(DeploymentError, match="Not allowed"):
-        aws.update(deployment(**TO_ZERO))
-    del plane.faults["PutMetricAlarm"]
-    aws.update(deployment(**TO_ZERO))
-    assert len(clients["cloudwatch"].describe_alarms(AlarmNamePrefix="omni-sm-serve")["MetricAlarms"]) == 1
-
-
-def test_autoscaling_that_cannot_be_set_again_hides_no_failure(plane):
-    aws.deploy(deployment(min_instances=2, max_instances=4))
-    plane.ending = ("UpdateRollbackFailed", "No ping.")
-    plane.fail("RegisterScalableTarget", "Not in service.")
-    with pytest.raises(DeploymentError, match=r"(?s)both configurations: No ping.*Autoscaling is off"):
-        aws.update(deployment(instance_types=["ml.g6e.xlarge"]))
-
-
 def test_status(plane):
     assert "no endpoint named tts" in str(run("status", "tts").exception)
     aws.deploy(deployment(**TO_ZERO, environment={"HF_TOKEN": "hidden"}))
@@ -498,7 +323,11 @@ def test_status(plane):
     facts = {line[:15].strip(): line[16:] for line in done.stdout.splitlines()}
     assert (done.exit_code, "hidden" in done.stdout) == (0, False)
     assert facts.items() >= {"status": "InService", "instances": "1 running, 1 wanted", "model": "a/b"}.items()
-    assert (facts["autoscaling"], facts["instance types"]) == ("0 to 3 instances", "ml.g6.xlarge")
+    assert (facts["autoscaling"], facts["instance types"]) == ("0 to 3 instances, with a target of 4", "ml.g6.xlarge")
+    plane.faults["DescribeScalableTargets"] = [EndpointConnectionError(endpoint_url="https://scaling.test")]
+    done = run("status", "tts")
+    assert (done.exit_code, "autoscaling     unknown" in done.stdout) == (0, True)
+    plane.faults.clear()
     plane.things["Endpoint"]["tts"] |= {"EndpointStatus": "Failed", "FailureReason": "No ping."}
     done = run("status", "tts")
     assert (done.exit_code, "No ping." in done.stdout) == (1, True)
@@ -509,11 +338,11 @@ def test_logs_of_all_instances_and_following_repeats_nothing(on_moto, monkeypatc
     assert "no log for tts" in str(run("logs", "tts").exception)
     write_log(on_moto, "AllTraffic/i-1", "long ago", age=7200)
     assert "--minutes" in run("logs", "tts").stderr
-    write_log(on_moto, "AllTraffic/i-1", "first")
+    write_log(on_moto, "AllTraffic/i-1", '{"_aws":{"Timestamp":1}}', "first")
     assert [line.split(" ", 1)[1] for line in run("logs", "tts").stdout.splitlines()] == ["i-1 first"]
-    following = container_log.lines(open_account("tts", None), "tts", time.time() - 60, follow=True)
+    following = container_log.lines(open_account("tts", None), "tts", time.time() - 3600, follow=True)
     assert next(following).endswith("first")
-    write_log(on_moto, "AllTraffic/i-2", "late", age=20)
+    write_log(on_moto, "AllTraffic/i-2", "late", age=1800)
     write_log(on_moto, "AllTraffic/i-1", "second")
     assert {line.split(" ", 1)[1] for line in itertools.islice(following, 2)} == {"i-2 late", "i-1 second"}
 
@@ -542,3 +371,117 @@ def test_callers_get_no_prefix_that_holds_the_model(prefix):
     with pytest.raises(DeploymentError, match="the model's data"):
         deployment(model_data="s3://b/models/tts", environment={"OMNI_SM_S3_PREFIXES": f"s3://c,{prefix}"})
     assert deployment(model_data="s3://b/models/tts", environment={"OMNI_SM_S3_PREFIXES": "s3://b/models/tts-media"})
+
+
+def container_of(**changes):
+    return deployment(**changes).requests("eu-west-1")["CreateModel"]["PrimaryContainer"]
+
+
+def test_one_instance_type_needs_no_pools_and_works_on_stock_moto(on_moto):
+    assert run(*COMMAND[:-1], "ml.g4dn.xlarge", "--min-instances", "1", "--max-instances", "2").exit_code == 0
+    assert "ml.g4dn.xlarge" in run("status", "tts").stdout
+    assert aws.delete("tts") == ["autoscaling", "endpoint", "endpoint configuration", "model"]
+
+
+@pytest.mark.parametrize(
+    ("option", "variable", "expected"),
+    [([], "", "us-east-1"), ([], "eu-west-1", "eu-west-1"), (["--region", "ap-south-1"], "eu-west-1", "ap-south-1")],
+)
+def test_region_is_the_aws_clis_and_the_container_is_told_it_and_its_name(plane, option, variable, expected):
+    assert run(*COMMAND, *option, env={"AWS_REGION": variable}).stdout.endswith(f"--region {expected}\n")
+    variables = plane.things["Model"]["tts"]["PrimaryContainer"]["Environment"]
+    assert variables["AWS_REGION"] == variables["AWS_DEFAULT_REGION"] == expected
+    assert Settings.from_env(variables).endpoint_name == "tts"
+
+
+def test_users_own_region_for_the_container_wins_under_both_names():
+    assert container_of(environment={"AWS_DEFAULT_REGION": "us-west-2"})["Environment"]["AWS_REGION"] == "us-west-2"
+
+
+def test_short_name_brings_its_settings_and_instance_and_gives_way_to_an_artifacts_model(tmp_path):
+    wanted, hub_id = deployment(model="CosyVoice3", instance_types=[]), models.hub_id("cosyvoice3")
+    assert wanted.requests()["CreateEndpointConfig"]["ProductionVariants"][0]["InstanceType"] == "ml.g6e.xlarge"
+    assert wanted.variables().items() >= {"SM_VLLM_MODEL": hub_id, "SM_VLLM_TRUST_REMOTE_CODE": "true"}.items()
+    assert "SM_VLLM_TRUST_REMOTE_CODE" not in deployment(model=hub_id).variables()
+    variables = deployment(model="cosyvoice3", model_data="s3://b/m").variables() | {"OMNI_SM_MODEL_DIR": str(tmp_path)}
+    (tmp_path / "adapters").mkdir()
+    assert Settings.from_env(variables).model == hub_id
+    (tmp_path / "config.json").touch()
+    assert Settings.from_env(variables).model == str(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "target"),
+    [
+        ({}, 4),
+        ({"model": "qwen3-tts-base"}, 8),
+        ({"model": "Qwen/Qwen2.5-Omni-7B"}, 16),
+        ({"model": None, "model_data": "s3://tts-team/wan-2.2/"}, 2),
+        ({"model": "flux2-klein", "environment": {"SM_VLLM_MAX_NUM_SEQS": "4"}}, 8),
+        ({"model": "wan2.1-t2v", "scale_target": 1.5}, 1.5),
+    ],
+)
+def test_autoscaling_tracks_open_work_at_a_target_that_suits_the_model(plane, clients, changes, target):
+    aws.deploy(deployment(**changes, min_instances=1, max_instances=3))
+    load, work = (it["TargetTrackingScalingPolicyConfiguration"] for it in policies_of(clients).values())
+    *inputs, result = work["CustomizedMetricSpecification"]["Metrics"]
+    assert load["TargetValue"] == work["TargetValue"] == target
+    assert [it["MetricStat"]["Metric"]["MetricName"] for it in inputs] == ["OpenWork", "OpenJobs"]
+    assert result["Expression"].endswith(f"work < {target}, {target}, work)")
+
+
+@pytest.mark.parametrize("kind", ["manifest", "index"])
+def test_oci_image_is_refused_before_anything_is_made(plane, clients, monkeypatch, kind):
+    found = {"imageDetails": [{"imageManifestMediaType": f"application/vnd.oci.image.{kind}.v1+json"}]}
+    monkeypatch.setattr(clients["ecr"], "describe_images", lambda **_: found)
+    with pytest.raises(DeploymentError, match=f"name={IN_ECR}:1,push=true,oci-mediatypes=false"):
+        aws.deploy(deployment(image=f"{IN_ECR}:1"))
+    assert plane.names() == {}
+
+
+def test_docker_image_passes_and_one_that_cannot_be_checked_is_left_to_sagemaker(plane, clients):
+    images, said = (push(clients, "latest"), IN_ECR, f"{IN_ECR}:absent", IN_ECR.replace("us-east-1", "eu-west-1")), []
+    for number, image in enumerate(images):
+        aws.deploy(deployment(name=f"e{number}", image=image), on_progress=said.append)
+    unchecked, elsewhere = (line for line in said if "image" in line)
+    assert ("not checked" in unchecked, "is in eu-west-1" in elsewhere) == (True, True)
+
+
+def test_results_key_stands_alone_and_a_secrets_arn_is_no_secret():
+    arn = "arn:aws:secretsmanager:us-east-1:123456789012:secret:hub-AbCdEf"
+    wanted = deployment(async_output="s3://b/out", results_kms_key="alias/r", environment={"HF_TOKEN": arn})
+    config = wanted.requests()["CreateEndpointConfig"]
+    assert (config.get("KmsKeyId"), config["AsyncInferenceConfig"]["OutputConfig"]["KmsKeyId"]) == (None, "alias/r")
+    assert wanted.warnings() == []
+    assert "NVMe" in deployment(kms_key="k").warnings()[0]
+    assert arn in run(*COMMAND, "--env", f"HF_TOKEN={arn}", "--dry-run").stdout
+
+
+def test_log_is_read_past_empty_pages(plane, clients, monkeypatch):
+    pages = {None: ([], "b"), "b": (["last"], "c"), "c": ([], "d"), "d": (["first"], "e"), "e": ([], "e")}
+
+    def get_log_events(nextToken=None, **_):
+        messages, token = pages[nextToken]
+        return {"events": [{"message": message} for message in messages], "nextBackwardToken": token}
+
+    monkeypatch.setattr(clients["logs"], "get_log_events", get_log_events)
+    plane.ending, plane.on_change = ("Failed", "No ping."), lambda: write_log(clients, "AllTraffic/i-1", "unread")
+    with pytest.raises(DeploymentError, match="last lines:\n  first\n  last\n"):
+        aws.deploy(deployment())
+
+
+def test_delete_leaves_a_model_that_a_component_uses_and_removes_an_endpoints_own_components(plane, clients):
+    sagemaker, said = clients["sagemaker"], []
+    aws.deploy(deployment())
+    variant = {"VariantName": "v", "InstanceType": "ml.g6.xlarge", "InitialInstanceCount": 1}
+    sagemaker.create_endpoint_config(EndpointConfigName="shared", ProductionVariants=[variant])
+    sagemaker.create_endpoint(EndpointName="shared", EndpointConfigName="shared")
+    open_account("shared", None).wait_until_stable("shared")
+    for name, specification in (("base", {"ModelName": "tts"}), ("ink", {"BaseInferenceComponentName": "base"})):
+        sagemaker.create_inference_component(
+            InferenceComponentName=name, EndpointName="shared", VariantName="v", Specification=specification
+        )
+    assert aws.delete("tts", on_progress=said.append) == ["endpoint", "endpoint configuration"]
+    assert "Leaving the model tts: the endpoint shared uses it" in said
+    aws.delete("shared")
+    assert plane.names() == {"Model": ["tts"]}
