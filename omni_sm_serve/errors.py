@@ -134,10 +134,9 @@ class DeadlineError(RequestError):
 class EngineError(RequestError):
     """The engine refused the request. Unlike the others this is never logged, as its message may quote the request."""
 
-    def __init__(self, status: int, message: str, kind: str | None, param: str | None) -> None:
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message, param=param)
         self.status = status
-        self.kind = kind
 
 
 class InvocationError(OmniError):

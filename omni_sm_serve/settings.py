@@ -188,6 +188,7 @@ class Settings(BaseModel):
     adapter_cache_gb: float = Field(20, gt=0, alias="OMNI_SM_ADAPTER_CACHE_GB")
     require_tenant: bool = Field(False, alias="OMNI_SM_REQUIRE_TENANT")
     hooks: str | None = Field(None, alias="OMNI_SM_HOOKS")
+    endpoint_name: str | None = Field(None, pattern=r"^[ -~]{1,255}$", alias="OMNI_SM_ENDPOINT_NAME")
     cpu: bool = Field(False, alias="OMNI_SM_CPU")
     fuse_lora: bool = Field(True, alias="OMNI_SM_FUSE_LORA")
     guard_stages: bool = Field(True, alias="OMNI_SM_GUARD_STAGES")

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
+from msgspec.structs import replace
+
 from omni_sm_serve.gateway.lora.select import SelectedAdapter
 from omni_sm_serve.gateway.queue.in_flight import Work
 from omni_sm_serve.gateway.request.call import Call
 from omni_sm_serve.gateway.usage.counts import Usage
 from omni_sm_serve.logs import log_often
+from omni_sm_serve.plugin_api import ID_HEADER, plain_id
 
 _ID_HEADERS = (b"x-amzn-sagemaker-inference-id", b"x-amzn-sagemaker-request-id", b"x-request-id")
 _LONGEST_QUOTED_ID = 96
@@ -37,6 +40,10 @@ class LogEntry:
     def id(self) -> str:
         self._id = self._id or _id_of(self.call)
         return self._id
+
+    def identify_call(self) -> None:
+        """Adds the id to the call's headers, so that the engine's lines about the call can be found by it."""
+        self.call = replace(self.call, headers=self.call.headers | {ID_HEADER: plain_id(self.id).encode()})
 
     def attributes(self) -> dict[str, str | None]:
         """Returns the custom attributes with which a caller can find this line, and knows what it has used so far."""
@@ -64,8 +71,12 @@ class LogEntry:
             fields["error"] = error[:300].encode(errors="replace").decode()
         if self.ignored_fields:
             fields["ignored_fields"] = self.ignored_fields
-        is_our_failure = 500 <= status < 600 or status == 1011
-        log_often(logging.ERROR if is_our_failure else logging.INFO, "request", fields)
+        log_often(logging.ERROR if is_our_failure(status) else logging.INFO, "request", fields)
+
+
+def is_our_failure(status: int) -> bool:
+    """Says whether an HTTP status or a socket's close code puts the fault on this side."""
+    return 500 <= status < 600 or status == 1011
 
 
 def billing_fields(call: Call, selected: SelectedAdapter | None, usage: Usage) -> dict[str, Any]:

@@ -13,13 +13,15 @@ from omni_sm_serve.adapters.registry import Registry
 from omni_sm_serve.concurrency import on_disk, on_heartbeat
 from omni_sm_serve.errors import BadRequestError, StartupError
 from omni_sm_serve.gateway.auth import ApiKeys
+from omni_sm_serve.gateway.jobs.engine_jobs import EngineJobs
 from omni_sm_serve.gateway.jobs.heartbeats import Heartbeats
 from omni_sm_serve.gateway.jobs.runner import JobRunner
 from omni_sm_serve.gateway.jobs.stored_jobs import Jobs
 from omni_sm_serve.gateway.links import Links
 from omni_sm_serve.gateway.lora.cache import AdapterCache
 from omni_sm_serve.gateway.lora.select import Selector
-from omni_sm_serve.gateway.metrics import Metrics
+from omni_sm_serve.gateway.metrics.embedded import EmbeddedMetrics
+from omni_sm_serve.gateway.metrics.prometheus import Metrics
 from omni_sm_serve.gateway.queue.admission import Admission
 from omni_sm_serve.gateway.queue.backlog import Backlog
 from omni_sm_serve.gateway.queue.budget import BodyBudget
@@ -39,6 +41,7 @@ from omni_sm_serve.gateway.warmup.verify_adapters import AdapterVerifier
 from omni_sm_serve.hooks import Hooks
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import limits
+from omni_sm_serve.protocol.cloudwatch import QUEUE_WAIT
 from omni_sm_serve.protocol.routes import SPEECH, VIDEO_JOBS, VOICES, route_table
 from omni_sm_serve.settings import Settings
 from omni_sm_serve.store.async_store import AsyncStore
@@ -64,6 +67,8 @@ class Core:
         self.pipeline = Pipeline(settings, self.facts, self.selector, self.s3_media, self.hooks)
         self.health = Health(self.engine, self.in_flight, self._prepare_engine, busy)
         self.metrics = Metrics()
+        self.cloudwatch = EmbeddedMetrics(settings.endpoint_name, lambda: self.health.phase == "ready")
+        self.engine_jobs = EngineJobs(self.engine, self.facts, self.cloudwatch, settings.max_queue)
         self.clock = EngineClock(self.facts)
         self.backlog = Backlog(settings.max_queue)
         self.budget = BodyBudget(settings.max_body_bytes)
@@ -101,8 +106,9 @@ class Core:
             )
 
     async def run_upkeep(self) -> None:
-        """Removes what has expired in the store and writes heartbeats, until it is cancelled."""
-        await asyncio.gather(*(part.run_upkeep() for part in (self.job_runner, self.links) if part))
+        """Removes what has expired in the store, writes heartbeats and prints metrics, until it is cancelled."""
+        measuring = (self.cloudwatch, self.engine_jobs) if self.settings.endpoint_name else ()
+        await asyncio.gather(*(part.run_upkeep() for part in (self.job_runner, self.links, *measuring) if part))
 
     async def check_ready(self) -> None:
         """Raises the error for the current phase unless the server is ready."""
@@ -116,6 +122,10 @@ class Core:
         self.runner = WarmupRunner(self.settings, self.table, self.facts, self.pipeline, self.engine)
         self.verifier = AdapterVerifier(self.selector, self.runner, self.engine, self.in_flight, self.backlog)
         self.precompiler = Precompiler(self.facts, self.runner, self.verifier)
+
+    def _note_queue_wait(self, seconds: float) -> None:
+        self.metrics.queue_wait.observe(seconds)
+        self.cloudwatch.add_time(QUEUE_WAIT, seconds)
 
     def _check_guards(self, missing: tuple[str, ...]) -> None:
         setting = plugin_api.MISSING_GUARDS_SETTING
@@ -134,7 +144,7 @@ class Core:
         if profile.lora_path and profile.lora_backend == "peft" and not registry.default:
             plugin_reads = profile.lora_way != "engine"
             await on_disk(registry.set_default, profile.lora_path, profile.lora_scale, plugin_reads=plugin_reads)
-        self.admission = Admission.for_engine(profile, self.settings, self.backlog, self.metrics.queue_wait.observe)
+        self.admission = Admission.for_engine(profile, self.settings, self.backlog, self._note_queue_wait)
         log.info("The engine is up.", extra={"fields": {"engine": profile, "adapters": sorted(registry.named)}})
         if (self.settings.enable_lora or registry.default) and profile.kind != "autoregressive":
             log.info(plugin_api.describe(profile.lora_way, profile.lora_way_reason))
@@ -147,6 +157,7 @@ class Core:
                 await self.voices.in_engine(None)
         self._reset_engine_state()
         await Warmup(self.selector, self.fact_loader, self.runner, self.verifier, self.precompiler).run()
+        self.cloudwatch.open_work.take_mean()  # so that the time spent loading does not count as idle
 
 
 def _new_store(folder: Path) -> str:

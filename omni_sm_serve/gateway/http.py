@@ -9,23 +9,25 @@ from starlette.types import Receive, Scope, Send
 
 from omni_sm_serve import logs
 from omni_sm_serve.errors import BadGatewayError, CallerLeftError, RequestError, UnexpectedError
-from omni_sm_serve.gateway import forward, metrics
+from omni_sm_serve.gateway import forward
 from omni_sm_serve.gateway.access_log import LogEntry
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
 from omni_sm_serve.gateway.handlers import default, handler_table, transform
+from omni_sm_serve.gateway.metrics import prometheus
 from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.request import output_format
 from omni_sm_serve.gateway.request.call import Call
 from omni_sm_serve.gateway.responder import Responder
 from omni_sm_serve.protocol import limits, routes
+from omni_sm_serve.protocol.cloudwatch import FIRST_AUDIO
 from omni_sm_serve.protocol.error_shape import error_body
 
 _ENGINE_METRICS_SECONDS = 2.0
 # These do no work, or are SageMaker's own calls. Records are checked one by one.
 _WITHOUT_TENANT = (
     *(routes.EXECUTION_PARAMETERS, routes.ADAPTERS, routes.ADAPTER),
-    *(routes.MODELS, routes.OPENAPI, transform.RECORDS),
+    *(routes.MODELS, routes.MODEL, routes.OPENAPI, transform.RECORDS),
 )
 
 
@@ -84,6 +86,7 @@ class HttpApp:
                 core.engine.keys.check(call.headers)
 
     async def _handle(self, entry: LogEntry, scope: Scope, receive: Receive, responder: Responder) -> None:
+        entry.identify_call()
         core, call = self._core, entry.call
         if call.route not in _WITHOUT_TENANT and call.method != "OPTIONS":
             core.check_tenant(call)
@@ -98,14 +101,15 @@ class HttpApp:
             entry.work = work
             forward.set_deadline(core, work, is_stream=call.attributes.stream)
             responder.on_stream.append(work.lift_deadline)  # a stream that has begun may run on
-            await handler(core, Exchange(call, scope, receive, responder, work, reservation, entry))
+            with core.cloudwatch.open_work if call.is_work else contextlib.nullcontext():
+                await handler(core, Exchange(call, scope, receive, responder, work, reservation, entry))
 
     def _finish(self, entry: LogEntry, responder: Responder) -> None:
         if not responder.finished:
             responder.abandon(CallerLeftError())
         route = entry.call.route
         if not route.monitoring:
-            self._core.metrics.requests[route.path, responder.outcome].observe(time.monotonic() - entry.started)
+            self._measure(entry, responder)
             entry.write(responder.outcome, responder.sent_bytes, responder.error)
         if responder.is_whole and responder.sent_bytes > limits.SAGEMAKER_REPLY_BYTES and not self._core.settings.batch:
             logs.log.warning(
@@ -115,6 +119,17 @@ class HttpApp:
                 f"{responder.sent_bytes:,}",
                 f"{limits.SAGEMAKER_REPLY_BYTES:,}",
             )
+
+    def _measure(self, entry: LogEntry, responder: Responder) -> None:
+        call, status, cloudwatch = entry.call, responder.outcome, self._core.cloudwatch
+        seconds = time.monotonic() - entry.started
+        self._core.metrics.requests[call.route.path, status].observe(seconds)
+        if call.is_work:
+            cloudwatch.add_outcome(status, seconds)
+        elif call.method == "POST" or responder.error:  # the engine repeats a job's failure to each poll
+            cloudwatch.errors += status >= 500
+        if call.route is routes.SPEECH and responder.started_at and not responder.is_whole:
+            cloudwatch.add_time(FIRST_AUDIO, responder.started_at - entry.started)
 
     async def _ping(self, responder: Responder) -> None:
         await self._core.health.wait_for_first_probe(0.05)
@@ -135,7 +150,7 @@ class HttpApp:
             "engine_restarts": core.health.restarts,
             "log_lines_dropped": logs.output.dropped,
         }
-        await responder.whole(200, core.metrics.render(readings) + engine, metrics.CONTENT_TYPE)
+        await responder.whole(200, core.metrics.render(readings) + engine, prometheus.CONTENT_TYPE)
 
     async def _engine_metrics(self) -> bytes:
         with contextlib.suppress(BadGatewayError, TimeoutError):

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import IO
 
@@ -19,7 +20,7 @@ from omni_sm_serve.errors import (
 )
 from omni_sm_serve.gateway.request import ignored_fields
 from omni_sm_serve.protocol import attributes, limits
-from omni_sm_serve.protocol.error_shape import engine_error, error_body
+from omni_sm_serve.protocol.error_shape import engine_error, error_body, error_fields
 from omni_sm_serve.protocol.values import SLICE
 
 Headers = list[tuple[bytes, bytes]]
@@ -60,12 +61,16 @@ class Responder:
         self.changes: dict[str, str] = {}
         # The rate to state for raw PCM, which has no header of its own.
         self.sample_rate: int | None = None
-        self.started = False
+        self.started_at: float | None = None
         self.is_whole = False
         self.finished = False
         self.sent_bytes = 0
         # Only the message: an exception kept here would form a cycle that holds the body until the next collection.
         self.error: str | None = None
+
+    @property
+    def started(self) -> bool:
+        return self.started_at is not None
 
     @property
     def content_type(self) -> str:
@@ -88,7 +93,8 @@ class Responder:
         body = message.get("body", b"")
         self._complete = not message.get("more_body")
         if self._is_events and self._held is None:
-            self._screen_events(body)
+            body = self._screen_events(body)
+            message = {**message, "body": body}
         if self._held is not None:
             self._keep(self._held, body)
             return
@@ -121,17 +127,18 @@ class Responder:
             callback()
         await self._start()
 
-    def _screen_events(self, chunk: bytes) -> None:
-        """Turns an error in the first event into an HTTP error. A later one is passed on, and its status is logged."""
+    def _screen_events(self, chunk: bytes) -> bytes:
+        """Turns an error in the first event into an HTTP error. A later one is passed on in our shape, and logged."""
         found = error_in(chunk)
         if found is None:
-            return
+            return chunk
         status, error, is_first = found
         if is_first and not self.started:
             self.status, self._held, self._hold_limit = status, [error], 0  # and nothing after it
-        else:
-            self._late_status = status
-            self.error = "The stream ended with an error event."
+            return chunk
+        parsed = engine_error(status, error)
+        self._late_status, self.error = parsed.status, "The stream ended with an error event."
+        return chunk.replace(error, _reshaped(error, parsed), 1)
 
     @property
     def outcome(self) -> int:
@@ -195,11 +202,10 @@ class Responder:
             return
         if self.started or isinstance(error, CallerLeftError):
             self.abandon(error)
-        elif isinstance(error, EngineError):
-            await self.whole(error.status, error_body(error.status, str(error), error.kind, error.param))
-        else:
+            return
+        if not isinstance(error, EngineError):
             self.error = str(error)
-            await self.whole(error.status, error_body(error.status, str(error), param=error.param))
+        await self.whole(error.status, error_body(error.status, str(error), param=error.param))
 
     def abandon(self, error: RequestError) -> None:
         """Records the error for the log, and sends nothing more."""
@@ -207,7 +213,7 @@ class Responder:
             self.status, self.error, self.finished = error.status, str(error), True
 
     async def _start(self) -> None:
-        self.started = True
+        self.started_at = time.monotonic()
         said = [ignored_fields.attribute(self.ignored_fields)] if self.ignored_fields else []
         said += [f"{name}={value}".encode() for name, value in sorted(self.changes.items()) if self.status < 400]
         said += [f"{name}={value}".encode() for name, value in self._attributes().items() if value]
@@ -227,6 +233,16 @@ class _Details(msgspec.Struct):
 
 class _Event(msgspec.Struct):
     error: _Details
+
+
+def _reshaped(event: bytes, error: EngineError) -> bytes:
+    """Returns an error event's JSON with our fields in place of the engine's. Any others stay."""
+    try:
+        fields = msgspec.json.decode(event)
+    except msgspec.DecodeError:  # it continues in the next chunk
+        return event
+    fields["error"] |= error_fields(error.status, str(error), param=error.param)
+    return msgspec.json.encode(fields)
 
 
 def error_in(chunk: bytes) -> tuple[int, bytes, bool] | None:

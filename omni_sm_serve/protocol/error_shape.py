@@ -14,6 +14,8 @@ from omni_sm_serve.protocol import limits
 # A stored voice is cached in the engine under its name with this suffix.
 CACHED_VOICE_SUFFIX = re.compile(r"~[0-9a-f]{24}\b")
 
+# Python 3.13 has renamed two statuses, and a type must not change with the interpreter.
+_PHRASES = {it.value: it.phrase for it in HTTPStatus} | {413: "Request Entity Too Large", 422: "Unprocessable Entity"}
 _MESSAGE_START = re.compile(r'"(?:message|detail|msg)"\s*:\s*"((?:[^"\\]|\\[^u]|\\u\w{4}){0,2048})')
 _INLINE_MEDIA = re.compile(r"[A-Za-z0-9+/]{200,}=*")
 # The two ways in which the engine prints what its validator found. Both quote the caller's value.
@@ -35,12 +37,20 @@ _NO_FIELDS = ("body", "str", "int", "float", "bool", "none")
 _SOURCE_LINE = re.compile(r'\s*File "[^"\n]*", line \d+.*', re.DOTALL)
 
 
-def error_body(status: int, message: str, kind: Any = None, param: Any = None, **beside: str) -> bytes:
+def error_type(status: int) -> str:
+    """Returns the one `type` of a status, as the engine has several for each. It is the status's name and "Error"."""
+    return re.sub(r"\W|Error$", "", _PHRASES.get(status, "Server")) + "Error"
+
+
+def error_fields(status: int, message: str, *, param: str | None = None) -> dict[str, Any]:
+    """Returns the `error` object of `error_body`, for an event or a frame."""
+    fields: dict[str, Any] = msgspec.json.decode(error_body(status, message, param=param))["error"]
+    return fields
+
+
+def error_body(status: int, message: str, *, param: str | None = None, **beside: str) -> bytes:
     """Returns an error's JSON, with the message cut so that SageMaker passes all of it on."""
-    if not isinstance(kind, str) or not kind:
-        phrase = next((known.phrase for known in HTTPStatus if known == status), "Server")
-        kind = re.sub(r"\W|Error$", "", phrase) + "Error"
-    error = {"message": "", "type": _clip(kind, 60), "param": _clip(param, 100) if isinstance(param, str) else None}
+    error = {"message": "", "type": error_type(status), "param": param and _clip(param, 100)}
     for length in range(limits.ERROR_BYTES, 0, -50):  # escapes make the length hard to predict
         body = msgspec.json.encode({"error": {**error, "message": _clip(message, length), "code": status}, **beside})
         if len(body) <= limits.ERROR_BYTES:
@@ -54,13 +64,13 @@ def _clip(text: str, length: int) -> str:
 
 def engine_error(status: int, body: bytes) -> EngineError:
     """Parses an error reply of the engine. A 500 that really refuses the request becomes a 400."""
-    message, kind, param = _read(status, body)
+    message, param = _read(status, body)
     if status == 500 and (
         (refusal := _PARAMETER.search(message) or _SAMPLING.search(message)) or _DUMP.search(message)
     ):
-        status, kind, param = 400, None, refusal and refusal[1]
+        status, param = 400, refusal and refusal[1]
     param = param.removeprefix("body.") if isinstance(param, str) else None
-    return EngineError(status, _clean_message(message), kind, param)
+    return EngineError(status, _clean_message(message), param)
 
 
 def _clean_message(message: str) -> str:
@@ -95,8 +105,8 @@ def read_engine_error(status: int, body: bytes) -> str:
     return str(engine_error(status, body))
 
 
-def _read(status: int, body: bytes) -> tuple[str, Any, Any]:
-    """Returns the message, type and param of an error in any of the engine's shapes."""
+def _read(status: int, body: bytes) -> tuple[str, Any]:
+    """Returns the message and the param of an error in any of the engine's shapes."""
     text = body.decode(errors="replace")
     try:
         error = json.loads(text)
@@ -110,7 +120,7 @@ def _read(status: int, body: bytes) -> tuple[str, Any, Any]:
         error = "; ".join(_describe(item) for item in error)
     details = error if isinstance(error, dict) else {}
     message = _INLINE_MEDIA.sub("<data>", str(details.get("message") or error or "")).strip()
-    return message or f"The engine answered {status} and gave no reason.", details.get("type"), details.get("param")
+    return message or f"The engine answered {status} and gave no reason.", details.get("param")
 
 
 def _describe(problem: Any) -> str:

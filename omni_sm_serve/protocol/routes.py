@@ -123,6 +123,7 @@ EXECUTION_PARAMETERS = Route("/execution-parameters", _GET)
 ADAPTERS = Route("/adapters")
 ADAPTER = Route("/adapters/{name}", ("DELETE",))
 MODELS = Route("/v1/models", _GET)
+MODEL = Route("/v1/models/{model:path}", _GET)
 OPENAPI = Route("/openapi.json", _GET)
 CHAT = Route("/v1/chat/completions", body="chat", lora=Lora.EITHER, renders=True)
 COMPLETIONS = Route("/v1/completions", lora=Lora.MODEL, decodes=True, makes="text")
@@ -184,6 +185,7 @@ ROUTES = (
     Route("/v1/realtime/sessions/{session_id}/close"),
     Route("/v1/realtime/sessions/{session_id}/status", _GET),
     MODELS,
+    MODEL,
     OPENAPI,
     Route("/health", _GET, monitoring=True),
     Route("/version", _GET),
@@ -236,6 +238,12 @@ def canonical(path: str) -> str:
     return posixpath.normpath("/" + path.lstrip("/"))
 
 
+def _pattern(template: str) -> re.Pattern[str]:
+    """Compiles a path in which `{name}` stands for one segment, and `{name:path}` for any number."""
+    one_each = re.sub(r"\\{\w+\\}", "[^/]+", re.escape(template))
+    return re.compile(re.sub(r"\\{\w+:path\\}", ".+", one_each))
+
+
 class RouteTable:
     """Finds the route of a path, and refuses any path that is not listed."""
 
@@ -243,11 +251,7 @@ class RouteTable:
         routes = {path: Route(path, ("POST", "GET", "DELETE"), any_body=True) for path in extra}
         routes |= {route.path: route for route in ROUTES}
         self._fixed = {path: route for path, route in routes.items() if "{" not in path}
-        self._templates = [
-            (re.compile(re.sub(r"\\{\w+\\}", "[^/]+", re.escape(path))), route)
-            for path, route in routes.items()
-            if "{" in path
-        ]
+        self._templates = [(_pattern(path), route) for path, route in routes.items() if "{" in path]
 
     def find(self, path: str) -> Route:
         if route := self._fixed.get(path):

@@ -13,6 +13,7 @@ from omni_sm_serve.engine_info import Abilities
 from omni_sm_serve.gateway.request import languages
 from omni_sm_serve.gateway.upstream import health
 from omni_sm_serve.models import omnivoice, qwen3_tts
+from omni_sm_serve.protocol.error_shape import error_type
 from tests.support.fake_engine import AUTOREGRESSIVE
 from tests.support.media import data_url, sound_of, wav
 from tests.support.servers import error_of, wait_until
@@ -191,7 +192,8 @@ def test_stream_gets_its_status_from_its_first_chunk(client, engine):
 def test_stream_that_fails_later_is_passed_on_and_counted_as_a_failure(client, engine, events, status):
     engine.reply(CHAT, StreamingResponse(iter(events), media_type="text/event-stream"))
     reply = client.invoke(CHAT, {})
-    assert (reply.status_code, reply.text) == (200, "".join(events))
+    assert (reply.status_code, reply.text[: len(DELTA)]) == (200, DELTA)
+    assert (f'"type":"{error_type(status)}"' in reply.text) == (status != 200)
     wait_until(lambda: client.metric("omni_sm_requests_total", status=str(status)) == 1)
 
 

@@ -321,6 +321,7 @@ def test_sentence_that_fails_is_reported_and_the_next_is_spoken(engine, websocke
     events, _ = say(websocket, PCM, "No way! ", "It breaks. ", "Yes. ")
     assert [event["error"] for event in events if event["type"] == "audio.done"] == [True, True, False]
     refused, broken = (event for event in events if event["type"] == "error")
+    assert refused.pop("error")["type"] == "BadRequestError"
     assert refused == {"type": "error", "message": "Generation failed for utterance 0, sentence 0: No.", "code": 400}
     assert (broken["partial_audio"], broken["code"]) == (True, 500)
 

@@ -134,7 +134,8 @@ def test_refusal_is_the_answer_if_the_engine_is_free_and_a_failed_job_if_not(ins
     _, refused, broken = (submit(client, name) for name in ("first", "refused", "breaks"))
     assert "needs a prompt" in error_of(client.invoke(JOBS, {"size": "8x8"}), 400)
     client.engine.holding = False
-    assert once(client, refused, "failed")["error"] == {"code": 400, "message": "size: not a size."}
+    error = once(client, refused, "failed")["error"]
+    assert error == {"code": 400, "message": "size: not a size.", "type": "BadRequestError"}
     assert once(client, broken, "failed")["error"] == {"code": 500, "message": "No memory."}
     assert "No memory" in error_of(client.get(f"{JOBS}/{broken}/content"), 422)
 

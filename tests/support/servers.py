@@ -14,6 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
+from omni_sm_serve.protocol.error_shape import error_type
+
 ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
 
 
@@ -98,7 +100,7 @@ def error_of(response, status):
     assert len(response.content) < 2048
     error = response.json()["error"]
     assert error.keys() == {"message", "type", "param", "code"}
-    assert error["code"] == status
+    assert (error["code"], error["type"]) == (status, error_type(status))
     return error["message"]
 
 

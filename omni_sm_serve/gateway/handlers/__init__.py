@@ -5,8 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.exchange import Exchange
-from omni_sm_serve.gateway.handlers import adapters, default, models, openapi, transform
-from omni_sm_serve.gateway.handlers.engine_videos import VideoJobs
+from omni_sm_serve.gateway.handlers import adapters, default, engine_videos, models, openapi, transform
 from omni_sm_serve.gateway.handlers.engine_voices import EngineVoices, list_voices
 from omni_sm_serve.gateway.handlers.images import draw
 from omni_sm_serve.gateway.handlers.speech import speak
@@ -29,6 +28,7 @@ def handler_table(
         (routes.ADAPTERS, "POST"): adapters.register,
         (routes.ADAPTER, "DELETE"): adapters.unregister,
         (routes.MODELS, "GET"): models.list_models,
+        (routes.MODEL, "GET"): models.describe_model,
         **{(route, "POST"): draw for route in routes.ROUTES if route.makes == "image" or route.is_chat},
         (routes.SPEECH, "POST"): speak,
         (routes.SPEECH_BATCH, "POST"): speak_batch,
@@ -52,9 +52,8 @@ def handler_table(
             (routes.VIDEO_JOB, "DELETE"): videos.delete,
             (routes.VIDEO_CONTENT, "GET"): videos.download,
         }
-    jobs = VideoJobs(core.engine, core.settings.max_queue)
     return table | {
-        (routes.VIDEO_JOBS, "POST"): jobs.create,
-        (routes.VIDEO_JOBS, "GET"): jobs.page,
-        (routes.VIDEO_JOB, "DELETE"): jobs.delete,
+        (routes.VIDEO_JOBS, "POST"): engine_videos.create,
+        (routes.VIDEO_JOBS, "GET"): engine_videos.page,
+        (routes.VIDEO_JOB, "DELETE"): engine_videos.delete,
     }

@@ -21,7 +21,7 @@ from omni_sm_serve.gateway.speech.plan import Plan, plan_for
 from omni_sm_serve.gateway.speech.synthesis import Synthesis
 from omni_sm_serve.models import reports_token_limit
 from omni_sm_serve.protocol import limits
-from omni_sm_serve.protocol.error_shape import error_body
+from omni_sm_serve.protocol.error_shape import error_fields
 from omni_sm_serve.protocol.fields import expects_streamed_pcm
 from omni_sm_serve.protocol.routes import SPEECH
 from omni_sm_serve.protocol.values import Fields
@@ -92,7 +92,7 @@ async def _send_stream(exchange: Exchange, plan: Plan, synthesis: Synthesis) -> 
     except RequestError as error:
         if not (is_events and responder.started):
             raise
-        said = msgspec.json.decode(error_body(error.status, str(error), param=error.param))["error"]
+        said = error_fields(error.status, str(error), param=error.param)
         return _event("error", {"error": said | {"partial_audio": True, "action": "discard"}})
     if not responder.started:
         raise IncompleteReplyError

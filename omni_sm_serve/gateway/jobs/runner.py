@@ -24,7 +24,8 @@ from omni_sm_serve.gateway.access_log import billing_fields
 from omni_sm_serve.gateway.jobs.job_record import JobCancelledError, JobRecord
 from omni_sm_serve.gateway.jobs.stored_jobs import Jobs
 from omni_sm_serve.gateway.lora.cache import AdapterCache
-from omni_sm_serve.gateway.metrics import Metrics
+from omni_sm_serve.gateway.metrics.embedded import EmbeddedMetrics
+from omni_sm_serve.gateway.metrics.prometheus import Metrics
 from omni_sm_serve.gateway.queue.admission import Admission
 from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.queue.in_flight import InFlight, Work
@@ -37,6 +38,7 @@ from omni_sm_serve.gateway.usage.counts import Usage
 from omni_sm_serve.gateway.usage.whole import measure
 from omni_sm_serve.hooks import Hooks
 from omni_sm_serve.logs import log
+from omni_sm_serve.plugin_api import ID_HEADER
 from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.routes import VIDEO_JOBS
 from omni_sm_serve.protocol.values import Fields
@@ -64,6 +66,7 @@ class RunningJob:
     admission: Admission | None
     # Done once the job waits for its turn or is in the engine. Until then, a refusal is the caller's answer.
     accepted: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    began: float = field(default_factory=time.monotonic)
     queue_seconds: float = 0.0
     usage: Usage = field(default_factory=Usage)
     # Once it is stored, the video can be downloaded even if writing it to `output=` fails.
@@ -81,6 +84,7 @@ class Services(Protocol):
     in_flight: InFlight
     s3_media: S3Media
     metrics: Metrics
+    cloudwatch: EmbeddedMetrics
     clock: EngineClock
     hooks: Hooks
     adapter_cache: AdapterCache | None
@@ -154,7 +158,7 @@ class JobRunner:
     async def _run(self, job: RunningJob) -> None:
         video, error = job.record.video, None
         try:
-            with job.reservation, self._in_flight.begin() as self._open[video["id"]]:
+            with self._core.cloudwatch.open_work, job.reservation, self._in_flight.begin() as self._open[video["id"]]:
                 await self._render_and_store(job, self._open[video["id"]])
         except RequestError as failure:
             error = UnavailableError(_SHUT_DOWN) if _is_shutdown(failure, job) else failure
@@ -257,6 +261,7 @@ class JobRunner:
 
     async def _send(self, job: RunningJob) -> str:
         """Returns the path of the engine's own job."""
+        job.request.headers = job.request.headers | {ID_HEADER: job.record.video["id"].encode()}
         with job.reservation:
             reply = body_or_raise(await self._engine.send(job.request))
             job.request.body = []
@@ -290,6 +295,7 @@ class JobRunner:
         if isinstance(error, JobCancelledError):
             await self._remove_leftovers(job)
         fields = {"id": video["id"], "status": error.status if error else 200}
+        self._core.cloudwatch.add_outcome(fields["status"], time.monotonic() - job.began)
         fields |= billing_fields(job.request.call, job.request.selected, job.usage)
         fields["queue_ms"] = round(job.queue_seconds * 1000)
         if error and not isinstance(error, EngineError):

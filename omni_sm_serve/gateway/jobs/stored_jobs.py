@@ -13,6 +13,7 @@ from omni_sm_serve.gateway.jobs.heartbeats import Heartbeats
 from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import limits
+from omni_sm_serve.protocol.error_shape import error_type
 from omni_sm_serve.protocol.values import Fields
 from omni_sm_serve.store import records
 from omni_sm_serve.store.async_store import AsyncStore
@@ -56,7 +57,8 @@ class Jobs:
         now = int(time.time())
         times = {"completed_at": now, "expires_at": self._keep_seconds and now + self._keep_seconds}
         if error:
-            return times | {"status": "failed", "error": {"code": error.status, "message": str(error)}}
+            details = {"code": error.status, "message": str(error), "type": error_type(error.status)}
+            return times | {"status": "failed", "error": details}
         return times | {"status": "completed", "progress": 100}
 
     async def find(self, job_id: str) -> Fields:
@@ -74,7 +76,7 @@ class Jobs:
             if (start := start + _PIECE_BYTES) >= item.size:
                 return
         if video["status"] == "failed":
-            raise EngineError(422, f"Video generation failed: {video['error']['message']}", None, None)
+            raise EngineError(422, f"Video generation failed: {video['error']['message']}")
         raise _unknown(video["id"])
 
     async def page(self, after: str | None, size: int, *, newest_first: bool) -> tuple[list[Fields], bool]:

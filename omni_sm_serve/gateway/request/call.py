@@ -54,6 +54,11 @@ class Call(msgspec.Struct, frozen=True):
         return not self.route.monitoring and self.method != "OPTIONS"
 
     @property
+    def is_work(self) -> bool:
+        """Says whether it has the model make something while the caller waits, unlike a poll or a job's submission."""
+        return self.method == "POST" and (self.route.renders or self.route.decodes or self.route.any_body)
+
+    @property
     def tenant(self) -> str | None:
         return self.attributes.tenant
 

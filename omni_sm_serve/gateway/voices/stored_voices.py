@@ -224,7 +224,7 @@ class Voices:
             return (await self._cache.upload(voice, sample))[0]
         except EngineError as error:
             message = f"This model cannot use the stored voice {quoted(voice.name)}: {error}"
-            raise EngineError(error.status, message, error.kind, "voice") from None
+            raise EngineError(error.status, message, "voice") from None
 
     async def _record(self, key: str) -> Voice | None:
         if (found := await self._store.read_record(key, Voice)) is None:

@@ -5,7 +5,7 @@ import time
 from starlette.types import Receive, Scope, Send
 
 from omni_sm_serve.errors import ForbiddenError, RequestError, quoted
-from omni_sm_serve.gateway.access_log import LogEntry
+from omni_sm_serve.gateway.access_log import LogEntry, is_our_failure
 from omni_sm_serve.gateway.core import Core
 from omni_sm_serve.gateway.queue.budget import ByteReservation
 from omni_sm_serve.gateway.request.call import Call
@@ -55,12 +55,13 @@ class WebSocketApp:
         raise ForbiddenError(f"{quoted(path, 40)} is not an allowed socket path (OMNI_SM_WS_ALLOWED_PATHS).")
 
     async def _converse(self, entry: LogEntry, scope: Scope, caller: CallerSocket) -> None:
+        entry.identify_call()
         core, call = self._core, entry.call
         core.check_tenant(call)
         if call.route is not SPEECH_SOCKET:
             core.hooks.check_stream()
         await core.check_ready()
-        with core.in_flight.begin() as work:
+        with core.in_flight.begin() as work, core.cloudwatch.open_work:
             entry.work = work
             # The handshake is checked like an empty message, as its headers may select an adapter.
             entry.selected = (await core.pipeline.check_message(call, {}, ByteReservation(core.budget), entry)).selected
@@ -75,4 +76,5 @@ class WebSocketApp:
         code = caller.code or _ABNORMAL_CLOSE
         label = str(code) if code <= _LAST_STANDARD_CODE else "other"
         self._core.metrics.socket_closes[entry.call.route.path, label] += 1
+        self._core.cloudwatch.errors += is_our_failure(code) or caller.has_seen_failure
         entry.write(code, caller.sent_bytes, caller.error)

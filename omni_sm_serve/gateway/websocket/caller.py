@@ -9,6 +9,7 @@ from omni_sm_serve.concurrency import offload
 from omni_sm_serve.errors import BadRequestError, RequestError, TooLargeError
 from omni_sm_serve.gateway.upstream.health import Health
 from omni_sm_serve.protocol import jsoncodec, limits
+from omni_sm_serve.protocol.error_shape import error_fields
 from omni_sm_serve.protocol.values import Fields
 
 _REASON_BYTES = 123  # the protocol's limit
@@ -27,6 +28,8 @@ class CallerSocket:
         self.ending: Fields = {}
         self.code: int | None = None
         self.error: str | None = None
+        # Whether it was sent an error that is no fault of its own. The socket may have gone on after that.
+        self.has_seen_failure = False
         self.sent_bytes = 0
         # Whether a send has failed. The disconnect, with its code, is then still to be read.
         self.is_gone = False
@@ -43,12 +46,16 @@ class CallerSocket:
     async def send_json(self, event: Fields) -> None:
         await self.send({"type": "websocket.send", "text": msgspec.json.encode(event).decode()})
 
-    async def send_error(self, message: str, **more: object) -> None:
-        await self.send_json({"type": "error", "message": message[:1000], **more})
+    async def send_error(self, error: RequestError, prefix: str = "", **more: object) -> None:
+        """Sends an error frame. Its `error` is what an HTTP reply would have, as `type` names the kind of frame."""
+        message = f"{prefix}{error}"[:1000]
+        self.has_seen_failure |= error.status >= 500
+        details = error_fields(error.status, message, param=error.param)
+        await self.send_json({"type": "error", "message": message, "code": error.status, "error": details, **more})
 
     async def refuse(self, error: RequestError) -> None:
         """Closes the socket over a message. A reason holds few characters, so the whole error goes first."""
-        await self.send_error(str(error))
+        await self.send_error(error)
         await self.fail(error)
 
     async def fail(self, error: RequestError) -> None:

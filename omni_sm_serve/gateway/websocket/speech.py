@@ -141,7 +141,7 @@ class SpeechSession:
         """Answers a bad message. The socket stays open, unless it has no configuration yet."""
         if self._config is None:
             raise error
-        await self._caller.send_error(str(error))
+        await self._caller.send_error(error)
 
     async def _handle(self, fields: Fields, reservation: ByteReservation) -> None:
         kind = fields.pop("type")

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import re
 import tempfile
+import time
 
 import msgspec
 from starlette.types import Scope
@@ -19,6 +20,7 @@ from omni_sm_serve.gateway.speech.synthesis import Synthesis
 from omni_sm_serve.gateway.websocket.caller import CallerSocket
 from omni_sm_serve.gateway.websocket.speech_config import SpeechConfig
 from omni_sm_serve.protocol import limits
+from omni_sm_serve.protocol.cloudwatch import FIRST_AUDIO
 from omni_sm_serve.protocol.values import Fields
 
 _SPOKEN_SIGN = re.compile(r"[#$%&@+=£€¥°]")
@@ -32,6 +34,7 @@ class Utterance:
         self.index = index
         self._joiner = Joiner()
         self._sentences = 0
+        self._sentence_began = 0.0
         # The bytes of audio so far, between a sentence's audio.start and its audio.done.
         self._sent: int | None = None
 
@@ -56,6 +59,7 @@ class Utterance:
             self._sent, self._sentences = None, self._sentences + 1
 
     async def _speak(self, text: str, config: SpeechConfig) -> None:
+        self._sentence_began = time.monotonic()
         start = {"sentence_text": text, "format": config.request.fields.get("response_format", "wav")}
         start |= {"word_timestamps": True} if config.has_timestamps else {}
         try:
@@ -97,6 +101,8 @@ class Utterance:
 
     async def _begin_sentence(self, start: Fields, synthesis: Synthesis | None) -> None:
         if self._sent is None:
+            if synthesis and not self._sentences:
+                self._core.cloudwatch.add_time(FIRST_AUDIO, time.monotonic() - self._sentence_began)
             sound = {"sample_rate": synthesis.sound.rate, "channels": synthesis.sound.channels} if synthesis else {}
             await self._send("audio.start", start | sound)
             self._sent = 0
@@ -108,9 +114,9 @@ class Utterance:
     async def _report(self, error: RequestError) -> None:
         # The engine's messages quote the request, so the log gets only their status.
         self._caller.error = f"A sentence failed with {error.status}." if isinstance(error, EngineError) else str(error)
-        said = f"Generation failed for utterance {self.index}, sentence {self._sentences}: {error}"
+        prefix = f"Generation failed for utterance {self.index}, sentence {self._sentences}: "
         partial = {"partial_audio": True, "action": "discard"} if self._sent else {}
-        await self._caller.send_error(said, code=error.status, **partial)
+        await self._caller.send_error(error, prefix, **partial)
         await self.end_sentence(error=True)
 
     async def _send(self, kind: str, fields: Fields) -> None:

@@ -1,0 +1,1 @@
+"""Measures the gateway, for Prometheus and for CloudWatch."""
