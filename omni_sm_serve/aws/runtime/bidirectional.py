@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from aws_sdk_sagemaker_runtime_http2 import models  # type: ignore[import-untyped]
 from aws_sdk_sagemaker_runtime_http2.client import AsyncSageMakerRuntimeHTTP2Client  # type: ignore[import-untyped]
 from aws_sdk_sagemaker_runtime_http2.config import AsyncSageMakerRuntimeHTTP2Config  # type: ignore[import-untyped]
 from awscrt.exceptions import AwsCrtError  # type: ignore[import-untyped]
+from botocore.client import ClientMeta
 from botocore.credentials import ReadOnlyCredentials
 from smithy_aws_core.identity import StaticCredentialsResolver
 from smithy_core.aio.eventstream import DuplexEventStream
@@ -25,11 +28,14 @@ from omni_sm_serve.logs import log
 _Duplex = DuplexEventStream[Any, Any, Any]
 _BROKEN = (SmithyError, AwsCrtError, OSError)
 _CLOSE_SECONDS = 2.0
+_PORT = 8443
 
 
 @contextlib.contextmanager
-def open_socket(name: str, route: str, region: str, keys: ReadOnlyCredentials, timeout: float) -> Iterator[Socket]:
-    """Yields an open stream.
+def open_socket(
+    name: str, route: str, runtime: ClientMeta, keys: ReadOnlyCredentials, timeout: float
+) -> Iterator[Socket]:
+    """Yields an open stream, in the region and on the host of boto3's `runtime` client.
 
     Its event loop runs in its own thread, so this also works where a loop is already running, as in a notebook.
     """
@@ -39,7 +45,7 @@ def open_socket(name: str, route: str, region: str, keys: ReadOnlyCredentials, t
         model_invocation_path=path.strip("/") or None,  # SageMaker refuses a leading slash
         model_query_string=query or None,
     )
-    opening = _open(call, region, keys, min(timeout, transport.CONNECT_SECONDS))
+    opening = _open(call, runtime, keys, min(timeout, transport.CONNECT_SECONDS))
     with (
         start_blocking_portal() as portal,
         portal.wrap_async_context_manager(opening) as stream,
@@ -51,12 +57,15 @@ def open_socket(name: str, route: str, region: str, keys: ReadOnlyCredentials, t
 
 @contextlib.asynccontextmanager
 async def _open(
-    call: models.InvokeEndpointWithBidirectionalStreamInput, region: str, keys: ReadOnlyCredentials, seconds: float
+    call: models.InvokeEndpointWithBidirectionalStreamInput,
+    runtime: ClientMeta,
+    keys: ReadOnlyCredentials,
+    seconds: float,
 ) -> AsyncIterator[_Duplex]:
     # When a stream ends before its input does, a task of awscrt's fails, and nothing can await it. The loop is ours.
     asyncio.get_running_loop().set_exception_handler(lambda _, context: log.debug("%s", context))
     config = await AsyncSageMakerRuntimeHTTP2Config.resolve(
-        region=region,
+        region=runtime.region_name,
         transport=AWSCRTHTTPClient(),
         max_attempts=1,
         # Use boto3's credentials, so that every mode has the same identity.
@@ -65,8 +74,7 @@ async def _open(
         aws_secret_access_key=keys.secret_key,
         aws_session_token=keys.token,
     )
-    # The client's own default lacks the port.
-    config.endpoint_uri = config.endpoint_uri or f"https://runtime.sagemaker.{region}.amazonaws.com:8443"
+    config.endpoint_uri = _address(config.endpoint_uri, runtime.endpoint_url)
     async with AsyncSageMakerRuntimeHTTP2Client(config) as client:
         try:
             async with asyncio.timeout(seconds):
@@ -85,6 +93,22 @@ async def _open(
         finally:
             with contextlib.suppress(*_BROKEN):
                 await asyncio.wait_for(stream.close(), _CLOSE_SECONDS)
+
+
+def _address(configured: str | None, botocores: str) -> str:
+    """Returns botocore's address with the port for these streams, unless one is configured for this client alone.
+
+    The client's own default lacks the port, and knows neither partitions nor FIPS.
+    """
+    if configured and configured not in (botocores, os.environ.get("AWS_ENDPOINT_URL")):
+        return configured
+    url = urlsplit(botocores)
+    if url.scheme != "https":
+        raise InvocationError(
+            f"A bidirectional stream needs TLS, which {botocores} lacks. "
+            "Set AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME_HTTP2 to an https address."
+        )
+    return botocores if url.port else url._replace(netloc=f"{url.netloc}:{_PORT}").geturl()
 
 
 class _EventSocket:

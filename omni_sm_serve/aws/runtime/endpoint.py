@@ -14,7 +14,7 @@ from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError, Inc
 from urllib3 import BaseHTTPResponse
 from urllib3 import exceptions as urllib3_errors
 
-from omni_sm_serve.aws import sdk
+from omni_sm_serve.aws import features, sdk
 from omni_sm_serve.aws.runtime import transport
 from omni_sm_serve.aws.runtime.async_inference import AsyncInference
 from omni_sm_serve.aws.runtime.cancellation import on_cancel
@@ -79,15 +79,16 @@ class Endpoint:
         self._refuse_component("A bidirectional stream")
         if sys.version_info < (3, 12):
             raise OmniError("AWS's client for bidirectional streams needs Python 3.12 or newer.")
-        if not (find_spec("aws_sdk_sagemaker_runtime_http2") and find_spec("awscrt")):
-            raise OmniError(f"A bidirectional stream needs aws-sdk-sagemaker-runtime-http2. {install_hint('aws')}")
+        features.BIDIRECTIONAL.require()
+        if not find_spec("awscrt"):
+            raise OmniError(f"A bidirectional stream needs awscrt. {install_hint('aws')}")
         from omni_sm_serve.aws.runtime.bidirectional import open_socket
 
         with self._errors():
             if (credentials := self._session.get_credentials()) is None:
                 raise InvocationError("Unable to locate AWS credentials.")
             keys = credentials.get_frozen_credentials()
-        return open_socket(self._name, route, self._session.region_name, keys, self._timeout)
+        return open_socket(self._name, route, self._runtime.meta, keys, self._timeout)
 
     def _refuse_component(self, call: str) -> None:
         if self._component:
