@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from omni_sm_serve.adapters.experts import Expert, expert_in_pair, expert_of_file, expert_of_folder
 
@@ -135,19 +135,22 @@ def id_of(text: str) -> int:
 
 
 def read_header(file: Path) -> Header:
-    """Reads a safetensors header, which is eight bytes of length and then JSON, and verifies the file's size."""
-    size = file.stat().st_size
     with file.open("rb") as stream:
-        length = int.from_bytes(stream.read(8), "little")
-        try:
-            header: dict[str, Any] = json.loads(stream.read(length) if length <= min(size, _MAX_HEADER_BYTES) else b"")
-            metadata = dict(header.pop("__metadata__", None) or {})
-            tensors = {key: _tensor(entry, 8 + length) for key, entry in header.items()}
-            end = max((tensor.span.stop for tensor in tensors.values()), default=8 + length)
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise ValueError(f"{file.name} is not a safetensors file (is it a Git LFS pointer?)") from None
+        return parse_header(stream, file.stat().st_size, file.name)
+
+
+def parse_header(stream: BinaryIO, size: int, name: str) -> Header:
+    """Reads a safetensors header, which is eight bytes of length and then JSON, and verifies the file's size."""
+    length = int.from_bytes(stream.read(8), "little")
+    try:
+        header: dict[str, Any] = json.loads(stream.read(length) if length <= min(size, _MAX_HEADER_BYTES) else b"")
+        metadata = dict(header.pop("__metadata__", None) or {})
+        tensors = {key: _tensor(entry, 8 + length) for key, entry in header.items()}
+        end = max((tensor.span.stop for tensor in tensors.values()), default=8 + length)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise ValueError(f"{name} is not a safetensors file (is it a Git LFS pointer?)") from None
     if end != size:
-        raise ValueError(f"{file.name} has {size:,} bytes where its header says {end:,}; copy it again")
+        raise ValueError(f"{name} has {size:,} bytes where its header says {end:,}; copy it again")
     return Header(tensors, metadata)
 
 

@@ -10,7 +10,7 @@ from typing import Self
 
 from omni_sm_serve.adapters.deltas import Delta
 from omni_sm_serve.adapters.experts import Expert
-from omni_sm_serve.adapters.files import CONFIG, Tensor, read_header
+from omni_sm_serve.adapters.files import CONFIG, Header, Tensor, read_header
 from omni_sm_serve.adapters.names import Names, no_place
 from omni_sm_serve.adapters.strength import PEFT_PREFIX
 
@@ -38,16 +38,23 @@ class ModelLayers:
 
     @classmethod
     def read(cls, model: str | None) -> Self:
-        layers = cls()
         if not model or not os.path.isdir(model):
-            return layers
+            return cls()
         root = Path(model)
-        files = [*root.glob("*.safetensors"), *root.glob("*/*.safetensors")]
-        files = [file for file in files if not (file.parent / CONFIG).exists() and file.parent != root / "adapters"]
+        patterns = ("*.safetensors", "*/*.safetensors", CONFIG, f"*/{CONFIG}")
+        return cls.of_files(root, [file for pattern in patterns for file in root.glob(pattern)], read_header)
+
+    @classmethod
+    def of_files(cls, root: Path, files: list[Path], header_of: Callable[[Path], Header]) -> Self:
+        """Reads the layers of a model with these files, which need not be on the disk."""
+        layers = cls()
+        of_adapters = {root / "adapters", *(file.parent for file in files if file.name == CONFIG)}
+        files = [file for file in files if file.suffix == ".safetensors" and file.parent not in of_adapters]
+        files = [file for file in files if root in (file.parent, file.parent.parent)]
         denoiser = [file for file in files if file.parent == root or file.parent.name.startswith(_DENOISERS)]
         try:
             for file in files if denoiser else ():
-                layers._note(file.parent.name, read_header(file).tensors, is_denoiser=file in denoiser)
+                layers._note(file.parent.name, header_of(file).tensors, is_denoiser=file in denoiser)
         except (OSError, ValueError):
             return cls()  # the engine reports a broken model better than we could
         return layers

@@ -14,7 +14,12 @@ from omni_sm_serve.cli.suites import bench, smoke
 from omni_sm_serve.errors import OmniError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve, demo, doctor, local, invoke, batch, proxy, package, deploy, rollback, status, logs, delete, smoke, bench):
+for command in (
+    *(serve, demo, doctor, local),
+    *(invoke, batch, proxy),
+    *(package, deploy, rollback, status, logs, delete),
+    *(smoke, bench),
+):
     app.command()(command)
 
 

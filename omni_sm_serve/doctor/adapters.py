@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from omni_sm_serve import plugin_api
+from omni_sm_serve import models, plugin_api
 from omni_sm_serve.adapters.files import unused_files
 from omni_sm_serve.adapters.inspection import inspect_adapter
 from omni_sm_serve.adapters.layers import ModelLayers
@@ -96,8 +96,8 @@ def _expected_way(settings: Settings, statuses: Mapping[str, FeatureStatus]) -> 
     if obstacle := plugin_api.fusing_obstacle(switched_on=settings.fuse_lora, found=statuses):
         return "engine", obstacle
     model = Path(settings.model or "")
-    is_pipeline = (model / "model_index.json").is_file() or "vae_config" in _config_keys(model)
-    if model.is_dir() and (model / "config.json").is_file() and not is_pipeline:
+    config_keys = _config_keys(model) if (model / "config.json").is_file() else None
+    if models.is_language_model((model / "model_index.json").is_file(), config_keys):
         return "engine", "the model is not a diffusers pipeline"
     options = {name.replace("-", "_"): value for name, value in settings.engine_options.items()}
     given = {name for name, value in options.items() if value.lower() != "false"} | _config_keys(model / "transformer")

@@ -132,6 +132,8 @@ class Family:
     # Layers that the engine renames, so that its own LoRA loader would leave them out in silence: a regular
     # expression that identifies an adapter for this family, and each diffusers name with the engine's.
     renamed_layers: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    # Patterns for the files in its published pipelines that repeat the components' weights for other programs.
+    redundant_files: tuple[str, ...] = ()
 
     # Autoregressive models, by the `model_type` in their config.json.
     model_types: tuple[str, ...] = ()

@@ -82,4 +82,5 @@ FAMILY = Family(
     read_pipeline=size_of_packed_latents,
     distilled={r"flux\.1.schnell": {"num_inference_steps": 4, "guidance_scale": 0.0}},
     original_layer_names=(LAYERS, _XLABS_LAYERS),
+    redundant_files=("flux1-*.safetensors", "ae.safetensors"),
 )

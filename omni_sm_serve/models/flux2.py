@@ -35,4 +35,5 @@ FAMILY = Family(
     read_pipeline=size_of_packed_latents,
     distilled={r"flux\.2.klein.\d+b": {"num_inference_steps": 4, "guidance_scale": 1.0}},
     original_layer_names=(LAYERS,),
+    redundant_files=("flux-2-*.safetensors", "flux2-*.safetensors", "ae.safetensors"),
 )

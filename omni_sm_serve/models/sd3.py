@@ -72,4 +72,5 @@ FAMILY = Family(
     read_pipeline=_read_pipeline,
     distilled={r"stable.diffusion.3\.5.large.turbo": {"num_inference_steps": 4, "guidance_scale": 0.0}},
     original_layer_names=(LAYERS,),
+    redundant_files=("sd3*_medium.safetensors", "sd3*_large.safetensors", "sd3*_turbo.safetensors", "text_encoders/*"),
 )

@@ -23,4 +23,5 @@ FAMILY = Family(
     pipelines={"StableDiffusionXLPipeline": Traits(image_input="never")},
     original_layer_names=(LAYERS,),
     renamed_layers={r"\.attentions\..+\.ff\.net\.0\.proj$": {"ff.net.0": "ff.geglu", "ff.net.2": "ff.out_proj"}},
+    redundant_files=("sd_xl_*.safetensors",),
 )

@@ -29,4 +29,5 @@ FAMILY = Family(
     presets={"stable-audio-open": Preset("stabilityai/stable-audio-open-1.0", "audio", "ml.g6.xlarge", REMOTE_CODE)},
     pipelines={"StableAudioPipeline": _SOUND},
     read_pipeline=_read_pipeline,
+    redundant_files=("model.safetensors", "model.ckpt", "vae_model.ckpt"),
 )
