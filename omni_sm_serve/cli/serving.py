@@ -95,7 +95,7 @@ def local(
 ) -> None:
     """Put SageMaker's runtime API in front of a running container, on loopback, for AWS's own clients."""
     if missing := [name for name in ("boto3", "hypercorn", "trustme") if not find_spec(name)]:
-        raise OmniError(f"`local` needs {', '.join(missing)}. {install_hint('aws')}")
+        raise OmniError(f"`local` needs {', '.join(missing)}. {install_hint('local')}")
 
     import uvloop
 

@@ -9,9 +9,10 @@ import pytest
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from omni_sm_serve import aws
-from omni_sm_serve.aws import sdk
+from omni_sm_serve.aws import features, sdk
 from omni_sm_serve.errors import InvocationError
 from tests.support.media import wav
+from tests.support.sagemaker import skip_without
 from tests.support.servers import wait_until
 
 SPEECH, CHAT, SOCKET = "/v1/audio/speech", "/v1/chat/completions", "/v1/video/chat/stream"
@@ -24,7 +25,7 @@ pytestmark = [pytest.mark.usefixtures("s3"), pytest.mark.timeout(60)]
 @pytest.fixture
 def socket_target(target):
     if "://" not in target:
-        pytest.importorskip("aws_sdk_sagemaker_runtime_http2")
+        skip_without(features.BIDIRECTIONAL)
     return target
 
 
@@ -69,6 +70,9 @@ def test_every_public_call_has_the_same_parameters(blocking, awaitable):
 
 
 def test_each_http_mode_gives_the_file_or_the_containers_message(engine, target):
+    if "://" not in target:
+        skip_without(features.INLINE_ASYNC)
+
     async def main():
         caller = aws.AsyncClient(target)
         for call in (caller.invoke, caller.invoke_stream, caller.invoke_async):
@@ -165,6 +169,7 @@ def test_cancelling_ends_a_realtime_call_to_a_container(engine, client):
 
 
 def test_submission_outlives_a_cancelled_wait_whose_polls_end(engine, endpoint, s3, monkeypatch):
+    skip_without(features.INLINE_ASYNC)
     ended, result = threading.Event(), aws.runtime.submissions.AsyncRequest.result
 
     def watched(self, **options):

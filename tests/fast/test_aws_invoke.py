@@ -1,20 +1,23 @@
 """The client and the command, to a container and through the local SageMaker, in front of the fake engine."""
 
 import json
+import os
 import re
 import subprocess
 import sys
 
+import boto3
 import pytest
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from typer.testing import CliRunner
 
 from omni_sm_serve import aws
+from omni_sm_serve.aws import features
 from omni_sm_serve.cli import app
 from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, OmniError
 from tests.support.fake_engine import opened
 from tests.support.media import b64, data_url, png, sound_of, wav
-from tests.support.sagemaker import BUCKET, local_sagemaker
+from tests.support.sagemaker import BUCKET, local_sagemaker, skip_without
 from tests.support.servers import ATTRIBUTES
 
 SPEECH, SOCKET, CHAT = "/v1/audio/speech", "/v1/audio/speech/stream", "/v1/chat/completions"
@@ -32,10 +35,12 @@ def invoke(tmp_path, monkeypatch):
 
 def skip_without_bidirectional_client(target):
     if "://" not in target:
-        pytest.importorskip("aws_sdk_sagemaker_runtime_http2")
+        skip_without(features.BIDIRECTIONAL)
 
 
 def test_each_http_mode_gives_the_file_or_the_containers_message(engine, target):
+    if "://" not in target:
+        skip_without(features.INLINE_ASYNC)
     caller = aws.Client(target)
     for mode in HTTP_MODES:
         engine.reply(SPEECH, Response(SOUND, media_type="audio/wav"))
@@ -273,3 +278,45 @@ def test_only_an_endpoint_needs_boto3():
     code = "import sys; sys.modules['boto3'] = None; from omni_sm_serve.aws import Client as C; C('http://a'); C('a')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert re.search(r'OmniError: Calling AWS needs boto3.* pip install .*"boto3>=', done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("region", "variables", "expected"),
+    [
+        ("us-west-2", {}, "runtime.sagemaker.us-west-2.amazonaws.com:8443"),
+        ("cn-north-1", {}, "runtime.sagemaker.cn-north-1.amazonaws.com.cn:8443"),
+        ("us-west-2", {"AWS_USE_FIPS_ENDPOINT": "true"}, "runtime-fips.sagemaker.us-west-2.amazonaws.com:8443"),
+        ("us-west-2", {"AWS_ENDPOINT_URL": "https://localhost"}, "localhost:8443"),
+        ("us-west-2", {"AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME": "https://localhost:9"}, "localhost:9"),
+        ("us-west-2", {"AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME_HTTP2": "https://localhost"}, "localhost"),
+    ],
+)
+def test_bidirectional_stream_goes_to_botocores_host(s3, monkeypatch, region, variables, expected):
+    skip_without(features.BIDIRECTIONAL)
+    from omni_sm_serve.aws.runtime import bidirectional
+    from omni_sm_serve.aws.runtime.endpoint import Endpoint
+
+    def connect_nowhere(config):
+        raise LookupError(config.endpoint_uri)
+
+    monkeypatch.setattr(bidirectional, "AsyncSageMakerRuntimeHTTP2Client", connect_nowhere)
+    for name in [name for name in os.environ if name.startswith("AWS_ENDPOINT_URL")]:
+        monkeypatch.delenv(name)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    endpoint = Endpoint("any", boto3.Session(region_name=region), 5, None)
+    with pytest.raises(LookupError) as caught, endpoint.connect("/v1/realtime"):
+        pass
+    assert caught.value.args == (f"https://{expected}",)
+
+
+def test_old_sdk_refuses_only_the_features_that_it_lacks(engine, endpoint, monkeypatch):
+    versions = {"botocore": "1.40.61", "aws-sdk-sagemaker-runtime-http2": "0.9.0"}
+    monkeypatch.setattr(features, "_installed", versions.get)
+    caller, body = aws.Client(endpoint), {"input": "Hi"}
+    with pytest.raises(OmniError, match=r'1\.40\.61 is installed.*"boto3>=1\.43\.29".*--s3-input'):
+        caller.invoke_async(SPEECH, body)
+    with pytest.raises(OmniError, match=r"0\.9\.0 is installed.*>=0\.12|Python 3\.12"):
+        caller.converse("/v1/audio/speech/stream", body)
+    assert engine.seen == []
+    assert caller.invoke_async(SPEECH, body, s3_input=f"s3://{BUCKET}/old").media == caller.invoke(SPEECH, body).media

@@ -13,6 +13,7 @@ import pytest
 from starlette.responses import JSONResponse, Response
 from typer.testing import CliRunner
 
+from omni_sm_serve.aws import features
 from omni_sm_serve.batch import sender
 from omni_sm_serve.batch.lines import read_lines
 from omni_sm_serve.cli import app
@@ -20,7 +21,7 @@ from omni_sm_serve.errors import InvocationError
 from omni_sm_serve.serve.child import free_port
 from tests.support.fake_engine import opened
 from tests.support.media import b64, png, wav
-from tests.support.sagemaker import local_sagemaker
+from tests.support.sagemaker import local_sagemaker, skip_without
 from tests.support.servers import wait_until
 from tests.support.stateful_engine import JOBS, SPEECH, VideoEngine, refusal
 
@@ -61,6 +62,8 @@ def results():
 
 @pytest.mark.parametrize("mode", ["realtime", "async"])
 def test_bad_lines_spoil_no_other_and_a_rerun_does_what_is_missing(engine, target, mode):
+    if mode == "async" and "://" not in target:
+        skip_without(features.INLINE_ASYNC)
     good = [{"id": "one", "input": "a"}, {"input": "b"}, {"input": "b"}]
     write("{oops", good[0], "", {"input": "bad"}, *good[1:], "[1]", {"id": "one", "input": "c"}, {"ref_audio": "@no"})
     done = batch(target, "--mode", mode)
@@ -131,6 +134,7 @@ def test_another_component_makes_another_request():
 
 
 def test_submission_to_another_target_is_not_collected(engine, client, endpoint):
+    skip_without(features.INLINE_ASYNC)
     write({"input": "a"})
     engine.gate.clear()
     batch(endpoint, "--mode", "async", "--timeout", "0.3")
@@ -161,6 +165,7 @@ def test_lines_cannot_overwrite_each_other_in_s3(start, bucket):
     ],
 )
 def test_200_without_a_result_is_sent_again_in_the_next_run(engine, endpoint, reply):
+    skip_without(features.INLINE_ASYNC)
     write({"input": "a"})
     speak = engine.handlers[SPEECH]
     engine.reply(SPEECH, reply)
@@ -199,6 +204,8 @@ def test_utf_16_file_that_is_cut_short_is_refused():
 
 @pytest.mark.parametrize("mode", ["realtime", "async"])
 def test_429_is_retried(engine, target, mode):
+    if mode == "async" and "://" not in target:
+        skip_without(features.INLINE_ASYNC)
     replies = [refusal(429, "Full."), refusal(429, "Full."), Response(b"at last", media_type="audio/wav")]
 
     async def reply(request, seen):
@@ -210,6 +217,7 @@ def test_429_is_retried(engine, target, mode):
 
 
 def test_time_out_is_not_sent_again_in_that_run_and_an_async_one_never(engine, endpoint):
+    skip_without(features.INLINE_ASYNC)
     write({"input": "a"})
     for mode, calls in (("realtime", 1), ("async", 2)):
         engine.gate.clear()
@@ -290,6 +298,8 @@ def test_emptied_result_is_fetched_again(client):
 
 
 def test_request_that_timed_out_does_not_overwrite_the_output_of_its_edited_line(engine, start, bucket):
+    skip_without(features.INLINE_ASYNC)
+
     async def speak(request, seen):
         if seen.fields["input"] == "old":
             await opened(late)

@@ -3,8 +3,9 @@
 import pytest
 from starlette.responses import Response, StreamingResponse
 
+from omni_sm_serve.aws import features
 from omni_sm_serve.local import limits
-from tests.support.sagemaker import BUCKET, local_s3, local_sagemaker, outcome, runtime_client
+from tests.support.sagemaker import BUCKET, local_s3, local_sagemaker, outcome, runtime_client, skip_without
 from tests.support.servers import wait_until
 
 INPUT = f"s3://{BUCKET}/in.json"
@@ -45,6 +46,7 @@ def test_call_is_accepted_at_once_and_its_result_lands_in_s3_whatever_the_payloa
 
 
 def test_inline_body_and_a_chosen_name(s3, engine, runtime):
+    skip_without(features.INLINE_ASYNC)
     accepted = runtime.invoke_endpoint_async(
         EndpointName="e", Body=b"inline", InferenceId="mine", S3OutputPathExtension="a/b", Filename="c.mp4"
     )
@@ -54,13 +56,13 @@ def test_inline_body_and_a_chosen_name(s3, engine, runtime):
 
 def test_container_error_lands_in_s3_and_is_not_retried(s3, engine, runtime):
     engine.reply("/invocations", Response("The queue is full.", 429))
-    assert failure_of(s3, runtime.invoke_endpoint_async(EndpointName="e", Body=b"{}")) == "The queue is full."
+    assert failure_of(s3, runtime.invoke_endpoint_async(EndpointName="e", InputLocation=INPUT)) == "The queue is full."
     assert len(engine.seen) == 1
 
 
 def test_streamed_reply_is_a_failure(s3, engine, runtime):
     engine.reply("/invocations", StreamingResponse(iter([b"a", b"b"])))
-    assert "Content-Length" in failure_of(s3, runtime.invoke_endpoint_async(EndpointName="e", Body=b"{}"))
+    assert "Content-Length" in failure_of(s3, runtime.invoke_endpoint_async(EndpointName="e", InputLocation=INPUT))
 
 
 def test_missing_or_oversized_input_is_a_failure(s3, engine, runtime, monkeypatch):
@@ -76,15 +78,16 @@ def test_missing_or_oversized_input_is_a_failure(s3, engine, runtime, monkeypatc
 
 def test_invocation_times_out_and_queued_request_expires(s3, engine, runtime, monkeypatch):
     engine.gate.clear()
-    accepted = runtime.invoke_endpoint_async(EndpointName="e", Body=b"{}", InvocationTimeoutSeconds=1)
+    accepted = runtime.invoke_endpoint_async(EndpointName="e", InputLocation=INPUT, InvocationTimeoutSeconds=1)
     for _ in range(limits.ASYNC_CONCURRENCY):
-        runtime.invoke_endpoint_async(EndpointName="e", Body=b"{}")
+        runtime.invoke_endpoint_async(EndpointName="e", InputLocation=INPUT)
     monkeypatch.setattr(limits, "ASYNC_TTL_SECONDS", 0.01)
-    assert "expired" in failure_of(s3, runtime.invoke_endpoint_async(EndpointName="e", Body=b"{}"))
+    assert "expired" in failure_of(s3, runtime.invoke_endpoint_async(EndpointName="e", InputLocation=INPUT))
     assert "timed out" in failure_of(s3, accepted)
 
 
 def test_bad_requests_are_refused_at_once(runtime):
+    skip_without(features.INLINE_ASYNC)
     for request, hint in [
         ({}, "either"),
         ({"Body": b"{}", "InputLocation": INPUT}, "not both"),
@@ -98,6 +101,7 @@ def test_bad_requests_are_refused_at_once(runtime):
 
 
 def test_without_an_output_location_results_go_to_the_bucket_of_the_input(s3, engine):
+    skip_without(features.INLINE_ASYNC)
     with local_sagemaker(engine.url, async_output=None):
         runtime = runtime_client()
         accepted = runtime.invoke_endpoint_async(EndpointName="e", InputLocation=INPUT)
@@ -111,6 +115,6 @@ def test_without_an_output_location_results_go_to_the_bucket_of_the_input(s3, en
 
 def test_result_that_cannot_be_stored_is_logged(s3, engine, logged):
     with local_sagemaker(engine.url, async_output="s3://absent"):
-        runtime_client().invoke_endpoint_async(EndpointName="e", Body=b"{}")
+        runtime_client().invoke_endpoint_async(EndpointName="e", InputLocation=INPUT)
         wait_until(lambda: "could not be written to S3" in logged.text)
     assert "NoSuchBucket" in logged.text

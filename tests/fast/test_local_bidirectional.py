@@ -9,10 +9,12 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
 
+from omni_sm_serve.aws import features
 from omni_sm_serve.engine.process import free_port
-from tests.support.sagemaker import Duplex, local_sagemaker
+from tests.support.sagemaker import Duplex, local_sagemaker, skip_without
 
-models = pytest.importorskip("aws_sdk_sagemaker_runtime_http2.models", reason="AWS's client needs Python 3.12")
+skip_without(features.BIDIRECTIONAL)
+models = pytest.importorskip("aws_sdk_sagemaker_runtime_http2.models")
 
 
 class Container:

@@ -16,12 +16,14 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from omni_sm_serve import aws
+from omni_sm_serve.aws import features
 from omni_sm_serve.proxy.app import Proxy, Upstream
 from omni_sm_serve.proxy.server import serving
 from omni_sm_serve.serve.child import free_port
+from tests.support.adapters import write_adapter
 from tests.support.fake_engine import opened
 from tests.support.media import png
-from tests.support.sagemaker import local_sagemaker
+from tests.support.sagemaker import local_sagemaker, skip_without
 from tests.support.servers import ATTRIBUTES, Client, closing_of, error_of, wait_until
 from tests.support.stateful_engine import SPEECH, VOICES, VideoEngine, refusal
 
@@ -47,7 +49,7 @@ def proxy():
 @pytest.fixture
 def socket_target(target):
     if "://" not in target:
-        pytest.importorskip("aws_sdk_sagemaker_runtime_http2")
+        skip_without(features.BIDIRECTIONAL)
     return target
 
 
@@ -69,6 +71,8 @@ def event(text):
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_json_forms_and_errors_pass_both_ways(engine, client, target, proxy, is_async):
+    if is_async and "://" not in target:
+        skip_without(features.INLINE_ASYNC)
     front = proxy(target, is_async)
     assert [card.id for card in front.sdk.models.list()] == ["base"]
     front.sdk.images.edit(image=("a.png", png(4, 4)), prompt="grün")
@@ -77,6 +81,21 @@ def test_json_forms_and_errors_pass_both_ways(engine, client, target, proxy, is_
     engine.reply(SPEECH, JSONResponse({"error": {"message": "No such voice.", "param": "voice", "type": "Own"}}, 422))
     through, direct = (caller.post(SPEECH, json={"input": "Hi"}) for caller in (front, client))
     assert (through.status_code, through.json()) == (422, direct.json())
+
+
+def test_one_model_or_adapter_is_retrieved_by_any_id_of_the_list(engine, start, proxy, tmp_path):
+    engine.models = [{"id": name, "object": "model", "parent": None} for name in ("/opt/ml/model", "Org/Näme 1.5")]
+    for key in ("common", "tenants/acme/own", "tenants/other/secret"):
+        write_adapter(tmp_path / "library" / key)
+    container = start(SM_VLLM_ENABLE_LORA="true", OMNI_SM_ADAPTERS=str(tmp_path / "library"))
+    sdk = proxy(container.url, tenant="acme").sdk
+    cards = sdk.models.list().data
+    assert [card.id for card in cards] == ["/opt/ml/model", "Org/Näme 1.5", "ink", "oil", "common", "own"]
+    assert [sdk.models.retrieve(card.id) for card in cards] == cards
+    assert container.get("/v1/models/Org/Näme 1.5").json() == engine.models[1]
+    for unknown in ("secret", "tenants/other/secret", "Org"):
+        with pytest.raises(openai.NotFoundError, match="GET /v1/models lists"):
+            sdk.models.retrieve(unknown)
 
 
 def test_speech_is_mp3_unless_asked_otherwise_or_streamed(engine, client, proxy):

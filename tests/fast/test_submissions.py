@@ -12,12 +12,13 @@ from starlette.responses import JSONResponse, Response
 from typer.testing import CliRunner
 
 from omni_sm_serve import aws
+from omni_sm_serve.aws import features
 from omni_sm_serve.aws.runtime import submissions
 from omni_sm_serve.cli import app
 from omni_sm_serve.errors import InvocationError, InvocationTimeoutError, UndeliveredError
 from tests.support.control_plane import refusal
 from tests.support.media import wav
-from tests.support.sagemaker import BUCKET, local_sagemaker
+from tests.support.sagemaker import BUCKET, local_sagemaker, skip_without
 from tests.support.servers import wait_until
 from tests.support.stateful_engine import JOBS, SPEECH, VideoEngine
 
@@ -43,6 +44,7 @@ def test_another_process_collects_an_async_request(engine, endpoint, s3, tmp_pat
 
 
 def test_async_request_that_failed_or_was_given_up(engine, endpoint):
+    skip_without(features.INLINE_ASYNC)
     engine.reply(SPEECH, JSONResponse({"detail": "No such voice."}, 400))
     handle = aws.Client(endpoint).submit(SPEECH, {"input": "Hi"})
     wait_until(lambda: handle.status() == "failed")
@@ -91,6 +93,8 @@ def test_a_poll_that_fails_for_a_moment_loses_no_job(instance, monkeypatch):
 
 @pytest.mark.parametrize("mode", ["realtime", "async"])
 def test_invoke_waits_for_a_video_and_saves_it(instance, s3, tmp_path, mode):
+    if mode == "async":
+        skip_without(features.INLINE_ASYNC)
     with local_sagemaker(instance(VideoEngine, "").url):
         command = ["invoke", "any", JOBS, "prompt=waves", "--mode", mode]
         assert CliRunner().invoke(app, [*command, "--out", str(tmp_path / "x.mp4")]).exit_code == 0

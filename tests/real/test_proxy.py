@@ -12,8 +12,9 @@ import pytest
 from websockets.asyncio.client import connect
 
 from omni_sm_serve import aws
+from omni_sm_serve.aws import features
 from tests.support.media import frames_of, pixels, sound_of, wav
-from tests.support.sagemaker import local_s3, local_sagemaker
+from tests.support.sagemaker import local_s3, local_sagemaker, skip_without
 
 COMMAND = [sys.executable, "-m", "omni_sm_serve"]
 SMALL = {"num_inference_steps": 2, "seed": 1}
@@ -43,6 +44,12 @@ def test_images_and_their_stream(sdk_for):
         images.generate(**request, model="inc")
 
 
+def test_model_is_retrieved_by_an_id_that_is_a_path(sdk_for):
+    models = sdk_for("image").models
+    base = models.list().data[0].id
+    assert (base[0], models.retrieve(base).id, models.retrieve("ink").parent) == ("/", base, base)
+
+
 @pytest.mark.filterwarnings("ignore:The Sora API")
 @pytest.mark.model("video")
 def test_video_job(sdk_for):
@@ -69,7 +76,7 @@ def test_voices_and_speech(sdk_for):
 
 @pytest.mark.model("tts")
 def test_speech_socket_is_interrupted_and_then_speaks_as_it_does_to_the_async_client(sdk_for):
-    pytest.importorskip("aws_sdk_sagemaker_runtime_http2")
+    skip_without(features.BIDIRECTIONAL)
     sdk, config = sdk_for("tts"), {"voice": "ryan", "seed": 1, "response_format": "pcm", "stream_audio": True}
 
     async def hear_until(socket, last):

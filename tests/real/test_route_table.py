@@ -46,7 +46,8 @@ def test_table_has_the_engines_routes_and_methods(engine):
             theirs.setdefault(path, set()).update(methods or ["GET"])
     ours = {route.path: set(route.methods) for route in ROUTES if route.path not in absent()}
     for routes in (ours, theirs):  # the gateway's own; the engine has them only with some settings
-        for path in [path for path in routes if path.startswith(("/adapters", "/openapi.json", "/execution-"))]:
+        own = ("/adapters", "/openapi.json", "/execution-", "/v1/models/")
+        for path in [path for path in routes if path.startswith(own)]:
             del routes[path]
     assert ours == theirs
 

@@ -19,6 +19,7 @@ import time
 from unittest import mock
 
 import boto3
+import pytest
 import uvloop
 from botocore.config import Config
 
@@ -28,6 +29,12 @@ from omni_sm_serve.local.server import listening
 from tests.support.servers import wait_until
 
 BUCKET = "media"
+
+
+def skip_without(feature):
+    """Skips the rest of the test, or of the module, if the installed SDK lacks this one of `aws.features`."""
+    if not feature.is_available:
+        pytest.skip(f"it needs {feature.package} {feature.version}", allow_module_level=True)
 
 
 def runtime_client():

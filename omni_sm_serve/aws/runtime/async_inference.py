@@ -11,6 +11,7 @@ from boto3.session import Session
 from botocore.exceptions import BotoCoreError, ClientError
 
 from omni_sm_serve import s3
+from omni_sm_serve.aws import features
 from omni_sm_serve.aws.runtime import transport
 from omni_sm_serve.aws.runtime.receipts import Receipt
 from omni_sm_serve.aws.runtime.transport import Reply
@@ -84,6 +85,7 @@ class AsyncInference:
                     f"The request has {len(body):,} bytes, and SageMaker takes at most {_INLINE_BYTES:,} inline. "
                     "Name a prefix that the endpoint can read with --s3-input."
                 )
+            features.INLINE_ASYNC.require()
             return None
         bucket, folder = s3.split(prefix)
         key = posixpath.join(folder, uuid.uuid4().hex)
