@@ -10,6 +10,7 @@ import pytest
 import typer
 import yaml
 
+from omni_sm_serve import models
 from omni_sm_serve.cli import app
 
 ROOT = Path(__file__).parents[2]
@@ -39,14 +40,15 @@ def test_every_command_has_the_options_that_the_manual_gives_it():
         assert {word for word in shlex.split(rest, comments=True) if word.startswith("--")} <= known, rest
 
 
-def test_table_of_models_follows_the_suite():
+def test_table_of_models_and_their_presets_follow_the_suite():
     rows = {row.split("`")[1]: row for row in PAGES[ROOT / "docs/models.md"].splitlines() if row.startswith("| `")}
     groups = yaml.safe_load((ROOT / "suites/models.yml").read_text())["smoke-test"].values()
     for entry in (entry for group in groups for entry in group):
-        row = rows[entry.get("s3_model", entry["name"])]
-        assert f"`{entry['route']}" in row
-        for flag in entry.get("extra_args", "").split():
-            assert f"SM_VLLM_{flag[2:].upper().replace('-', '_')}=true" in row
+        row, preset = rows[name := entry.get("s3_model", entry["name"])], models.presets()[name]
+        settings = {f"SM_VLLM_{it[2:].upper().replace('-', '_')}": "true" for it in entry.get("extra_args", "").split()}
+        assert preset.settings == settings
+        facts = [entry["route"], f"{preset.hub_id}`", f"{preset.instance_type}`", *(f"{it}=true" for it in settings)]
+        assert [fact for fact in facts if f"`{fact}" not in row] == []
 
 
 @pytest.mark.parametrize("service", ["ecr", "cloudwatch", "logs"])

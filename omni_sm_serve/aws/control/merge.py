@@ -84,6 +84,8 @@ def without(live: Revision, names: Sequence[str]) -> Revision:
         *parent, member = places[name]
         (_at(parts, *parent) or {}).pop(member, None)
     parts["container"].setdefault("Environment", {})
+    if "AsyncInferenceConfig" in live.config and not _at(parts, *_RESULTS):
+        raise DeploymentError("An update cannot make an endpoint realtime. Deploy it under a new name.")
     return Revision(**parts)
 
 
