@@ -92,7 +92,7 @@ def test_start_up_stops_with_the_missing_permission(bucket, instance, method, en
     bucket.weather.before = lambda verb, path: verb == method and path.endswith(ending) and (403, "AccessDenied")
     client = instance(VideoEngine, bucket.store, ready=False)
     wait_until(lambda: client.get("/ping").json()["phase"] == "failed")
-    assert f"needs s3:{permission}" in client.get("/ping").text
+    assert f"takes s3:{permission}" in client.get("/ping").text
 
 
 def test_a_file_is_no_store(tmp_path):
