@@ -47,8 +47,8 @@ class File:
             data = stream.read()
         try:
             return dict(json.loads(data.decode().strip() or "{}"))
-        except (ValueError, TypeError):
-            raise PackagingError(f"{self.location} is not a JSON object in plain UTF-8, as the engine needs.") from None
+        except (ValueError, TypeError) as error:
+            raise PackagingError(f"The engine needs {self.location} as a JSON object in plain UTF-8: {error}") from None
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -44,6 +45,7 @@ def _open(hub: "HfFileSystem", hub_id: str, commit: str, name: str) -> Iterator[
     else:
         with _explained(hub_id), hub.open(f"{hub_id}@{commit}/{name}", "rb", cache_type="none") as stream:
             yield stream
+        gc.collect()  # each response holds its body in a cycle, and gigabytes could pile up before a collection
 
 
 @contextlib.contextmanager
