@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from omni_sm_serve.cli.options import Region
 from omni_sm_serve.cli.signals import signals_as_ctrl_c
 from omni_sm_serve.errors import InvocationError
 
@@ -28,7 +29,6 @@ S3Input = Annotated[
     str | None, typer.Option(metavar="S3_URI", help="For async: where to upload a request over 128,000 bytes.")
 ]
 Timeout = Annotated[float, typer.Option(help="Seconds to wait for a reply, or for its next part.")]
-Region = Annotated[str | None, typer.Option(help="The AWS region, if not the configured one.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="SM_VLLM_API_KEY", help="The container's API key, if it has one.")]
 Component = Annotated[str | None, typer.Option(metavar="NAME", help="An inference component of the endpoint.")]
 Tenant = Annotated[str | None, typer.Option(metavar="NAME", help="The customer for whom the calls are made.")]

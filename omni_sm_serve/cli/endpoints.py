@@ -12,13 +12,12 @@ from typing import Annotated, Any
 
 import typer
 
+from omni_sm_serve.cli.options import Region, is_given
 from omni_sm_serve.cli.signals import signals_as_ctrl_c
 from omni_sm_serve.errors import CapacityError, DeploymentError, OmniError, quoted
 from omni_sm_serve.progress import Progress, on_stderr
 
 _NO_CAPACITY = 75  # EX_TEMPFAIL
-
-Region = Annotated[str | None, typer.Option(help="The AWS region, if not the configured one.")]
 
 
 class Format(StrEnum):
@@ -26,6 +25,7 @@ class Format(StrEnum):
 
 
 def deploy(
+    context: typer.Context,
     name: Annotated[str, typer.Argument(help="The name of the endpoint, its configuration and its model.")],
     image: Annotated[str | None, typer.Option(metavar="URI", help="The image, in ECR.")] = None,
     role: Annotated[str | None, typer.Option(metavar="ARN", help="The endpoint's execution role.")] = None,
@@ -43,7 +43,7 @@ def deploy(
     concurrency: Annotated[
         int | None, typer.Option(help="Async requests at once on an instance. By default, what the queue can hold.")
     ] = None,
-    instance_count: Annotated[int | None, typer.Option(help="Instances to start with. By default, 1.")] = None,
+    instance_count: Annotated[int, typer.Option(help="Instances to start with.")] = 1,
     min_instances: Annotated[
         int | None, typer.Option(help="Autoscaling's minimum. An async endpoint may go to 0.")
     ] = None,
@@ -62,9 +62,7 @@ def deploy(
     sns_topic: Annotated[
         str | None, typer.Option(metavar="ARN", help="The SNS topic to notify of each async result.")
     ] = None,
-    startup_timeout: Annotated[
-        int | None, typer.Option(help="Seconds for the download, and again for loading. By default, 3600.")
-    ] = None,
+    startup_timeout: Annotated[int, typer.Option(help="Seconds for the download, and again for loading.")] = 3600,
     env: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="A setting for the container. NAME alone takes this shell's value."),
@@ -94,8 +92,8 @@ def deploy(
         "model_data": model_data,
         "async_output": async_output,
         "concurrency": concurrency,
-        "instance_count": instance_count,
-        "startup_timeout": startup_timeout,
+        "instance_count": instance_count if is_given(context, "instance_count") else None,
+        "startup_timeout": startup_timeout if is_given(context, "startup_timeout") else None,
         "environment": dict(map(_variable, env or [])),
         "subnets": _items(subnet) or None,
         "security_groups": _items(security_group) or None,

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from omni_sm_serve.cli.calling import Region
+from omni_sm_serve.cli.options import Region
 from omni_sm_serve.cli.signals import signals_as_ctrl_c
 from omni_sm_serve.errors import OmniError, quoted
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from omni_sm_serve.cli.options import Region
 from omni_sm_serve.cli.signals import signals_as_ctrl_c
 from omni_sm_serve.errors import OmniError, install_hint
 
@@ -31,7 +32,6 @@ ModelsFolder = Annotated[
 Only = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this entry. May be repeated.")]
 ListOnly = Annotated[bool, typer.Option("--list", help="Check the file and list its entries. Nothing is sent.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON. The table then goes to standard error.")]
-Region = Annotated[str | None, typer.Option(metavar="NAME", help="The AWS region, if not the configured one.")]
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="The longest wait for a reply or a video job.")]
 
 

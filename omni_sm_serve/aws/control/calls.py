@@ -77,8 +77,8 @@ def _variant(wanted: Options) -> Parameters:
         "InitialInstanceCount": max(wanted.instance_count, wanted.min_instances or 0),
         **_instances(wanted.types),
         "InferenceAmiVersion": _CUDA_13_AMI,
-        "ModelDataDownloadTimeoutInSeconds": wanted.startup_seconds,
-        "ContainerStartupHealthCheckTimeoutInSeconds": wanted.startup_seconds,
+        "ModelDataDownloadTimeoutInSeconds": wanted.startup_timeout,
+        "ContainerStartupHealthCheckTimeoutInSeconds": wanted.startup_timeout,
         **routing,
     }
 

@@ -145,7 +145,7 @@ class Deployment(Options):
     def _check_numbers(self) -> None:
         if self.instance_count < 1:
             raise DeploymentError("The instance count must be 1 or more.")
-        if not 60 <= self.startup_seconds <= LONGEST_START_SECONDS:
+        if not 60 <= self.startup_timeout <= LONGEST_START_SECONDS:
             raise DeploymentError("SageMaker takes a start-up time-out of 60 to 3600 seconds.")
         self._check_scaling()
         if self.concurrency is None:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from omni_sm_serve.aws.control.calls import Parameters, create_calls, model_data_source
 from omni_sm_serve.aws.control.deployment import Deployment
-from omni_sm_serve.aws.control.options import REGION_VARIABLES, Options
+from omni_sm_serve.aws.control.options import LONGEST_START_SECONDS, REGION_VARIABLES, Options
 from omni_sm_serve.errors import DeploymentError, quoted
 
 AUTOSCALING = "autoscaling"
@@ -101,7 +101,7 @@ def options_of(live: Revision, name: str, region: str, **more: Any) -> Options:
         model_data=_at(container, "ModelDataSource", "S3DataSource", "S3Uri") or container.get("ModelDataUrl"),
         async_output=results and results.removesuffix("/results/"),
         concurrency=_at(parts, *_OPTIONS["concurrency"], "MaxConcurrentInvocationsPerInstance"),
-        startup_timeout=live.variant.get("ContainerStartupHealthCheckTimeoutInSeconds"),
+        startup_timeout=live.variant.get("ContainerStartupHealthCheckTimeoutInSeconds", LONGEST_START_SECONDS),
         subnets=vpc.get("Subnets", ()),
         security_groups=vpc.get("SecurityGroupIds", ()),
         results_kms_key=None if results_key == live.config.get("KmsKeyId") else results_key,

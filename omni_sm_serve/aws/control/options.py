@@ -39,7 +39,7 @@ class Options:
     async_output: str | None = None
     concurrency: int | None = None
     instance_count: int = 1
-    startup_timeout: int | None = None
+    startup_timeout: int = LONGEST_START_SECONDS
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)
     subnets: Sequence[str] = ()
     security_groups: Sequence[str] = ()
@@ -62,14 +62,10 @@ class Options:
         preset = models.find_preset(self.model or "")
         return list(self.instance_types or ([preset.instance_type] if preset else []))
 
-    @property
-    def startup_seconds(self) -> int:
-        return LONGEST_START_SECONDS if self.startup_timeout is None else self.startup_timeout
-
     def variables(self, region: Any = None) -> dict[str, Any]:
         """Returns the container's environment. `region` is its name, or a template's reference to it."""
         # By default the engine gives up on loading after 300 s, and on a video after 600 s.
-        ours = dict.fromkeys(("SM_VLLM_INIT_TIMEOUT", "SM_VLLM_STAGE_INIT_TIMEOUT"), str(self.startup_seconds))
+        ours = dict.fromkeys(("SM_VLLM_INIT_TIMEOUT", "SM_VLLM_STAGE_INIT_TIMEOUT"), str(self.startup_timeout))
         ours |= {ENDPOINT_SETTING: self.name, **self._model_variables()}
         if region := next(filter(None, map(self.environment.get, REGION_VARIABLES)), region):
             ours |= dict.fromkeys(REGION_VARIABLES, region)
