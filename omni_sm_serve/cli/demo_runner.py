@@ -1,64 +1,37 @@
 """Runs `omni-sm-serve demo`: it serves a model, calls it, and saves the result."""
 
-import base64
 import contextlib
 import json
+import os
 import shlex
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import httpx
 from rich.console import Console
 
-from omni_sm_serve import tiny
-from omni_sm_serve.aws import Client
+from omni_sm_serve import models, tiny
+from omni_sm_serve.aws import Client, Result
+from omni_sm_serve.cli.demo_examples import SMALL, Example, example_for
+from omni_sm_serve.engine.gpus import has_gpu
 from omni_sm_serve.engine_info import engine_version
-from omni_sm_serve.errors import OmniError, install_hint
+from omni_sm_serve.errors import InvocationError, OmniError, install_hint
 from omni_sm_serve.progress import ProgressReporter, reporting
 from omni_sm_serve.proxy.app import Proxy, Upstream, new_key
 from omni_sm_serve.proxy.server import serving
 from omni_sm_serve.serve.child import LaunchedServer
 
-_HEADER = "X-Amzn-SageMaker-Custom-Attributes"
 _console = Console(highlight=False, markup=False, soft_wrap=True)
 
 
-@dataclass(frozen=True)
-class _Example:
-    route: str
-    suffix: str
-    body: dict[str, Any]
-    # These fields are added for a tiny model. A real one keeps its own defaults.
-    small: dict[str, Any]
-
-
-_EXAMPLES = {
-    "image": _Example(
-        "/v1/images/generations",
-        ".png",
-        {"prompt": "a lighthouse at dusk", "seed": 42},
-        {"size": "256x256", "num_inference_steps": 4},
-    ),
-    "video": _Example(
-        "/v1/videos/sync",
-        ".mp4",
-        {"prompt": "waves on a beach", "num_frames": 17, "seed": 42},
-        {"size": "128x128", "num_inference_steps": 2},
-    ),
-    "speech": _Example("/v1/audio/speech", ".wav", {"input": "Hello from SageMaker."}, {}),
-    "tts": _Example("/v1/audio/speech", ".wav", {"input": "Hello from SageMaker.", "voice": "vivian"}, {}),
-    "audio": _Example(
-        "/v1/audio/generate", ".wav", {"input": "rain on a roof", "audio_length": 2}, {"num_inference_steps": 4}
-    ),
-}
-
-
-def run_demo(modality: str, *, model: str | None, out: Path, port: int | None, stay: bool) -> None:
+def run_demo(
+    modality: str | None, *, model: str | None, out: Path, port: int | None, playground_port: int | None
+) -> None:
+    """Runs the demo. With a `playground_port`, which may be 0 for any, it then stays until Ctrl-C."""
     if engine_version() is None:
         raise OmniError(f"The demo needs vLLM-Omni. {install_hint('engine')}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped either way
@@ -66,38 +39,42 @@ def run_demo(modality: str, *, model: str | None, out: Path, port: int | None, s
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise OmniError(f"--out {out} cannot be used: {error.strerror}.") from None
-    settings = _real_model(model) if model else _tiny_model(modality, out.resolve())
-    example = _EXAMPLES[modality]
-    body = example.body if model else example.body | example.small
-    _console.print("$", *(f"{name}={shlex.quote(value)}" for name, value in settings.items()), "omni-sm-serve serve")
-    with (
-        LaunchedServer(settings, out / "serve.log", port=port) as server,
-        httpx.Client(base_url=server.url, timeout=None, trust_env=False) as client,
-    ):
+    name = modality or models.kind_of([Path(model).name, model] if model else []) or "image"
+    kind = tiny.RECIPES[name].kind if name in tiny.RECIPES else name
+    settings = _real_model(model) if model else _tiny_model(name, out.resolve())
+    _console.print("$", *(f"{key}={shlex.quote(value)}" for key, value in settings.items()), "omni-sm-serve serve")
+    with LaunchedServer(settings, out / "serve.log", port=port) as server, contextlib.ExitStack() as stack:
+        proxy = Proxy(Client(server.url), Upstream(server.url), new_key())
+        # It listens now, so that a port that is taken shows before the long wait.
+        playground = None if playground_port is None else stack.enter_context(serving(proxy, playground_port))
         with _section(f"Starting the engine (a minute or two; its log is {server.log})") as report:
             server.wait_until_ready(on_phase=report)
-        _invoke(client, example, body, "", out / f"{modality}{example.suffix}")
-        adapters = [card["id"] for card in client.get("/v1/models").json()["data"] if card.get("parent")]
-        for name in adapters[:1]:
-            _invoke(client, example, body | {"lora": name}, name, out / f"{modality}-{name}{example.suffix}")
+        _call(server.url, kind, out / name)
         if not model:
             _console.print("\nThe tiny model has random weights, so the results are noise. --model takes a real one.")
-        if stay:
-            _stay(server)
+        if playground:
+            _stay(server, proxy.playground_at(playground))
 
 
-def _stay(server: LaunchedServer) -> None:
-    proxy = Proxy(Client(server.url), Upstream(server.url), new_key())
-    with serving(proxy, 0) as url, contextlib.suppress(KeyboardInterrupt):
-        _console.print(f"Playground: {proxy.playground_at(url)}")
+def _stay(server: LaunchedServer, playground: str) -> None:
+    with contextlib.suppress(KeyboardInterrupt):
+        _console.print(f"Playground: {playground}")
         _console.print(f"Still serving at {server.url}. Ctrl-C stops it.")
         server.process.wait()
         raise OmniError(f"The server stopped. {server.last_message()}")
 
 
 def _real_model(model: str) -> dict[str, str]:
-    has_adapters = Path(model, "adapters").is_dir()
-    return {"SM_VLLM_MODEL": model, **({"SM_VLLM_ENABLE_LORA": "true"} if has_adapters else {})}
+    preset = None if os.path.isdir(model) else models.presets().get(model.lower())
+    settings = {"SM_VLLM_MODEL": preset.hub_id, **preset.settings} if preset else {"SM_VLLM_MODEL": model}
+    if os.path.isdir(os.path.join(model, "adapters")):
+        settings["SM_VLLM_ENABLE_LORA"] = "true"
+    if os.path.isfile(deploy_file := os.path.join(model, "deploy.yaml")):
+        settings["SM_VLLM_DEPLOY_CONFIG"] = deploy_file
+    if not has_gpu():
+        _console.print("There is no GPU here, so the model runs on the CPU. A trained one can take many minutes.")
+        settings["OMNI_SM_CPU"] = "true"
+    return {name: value for name, value in settings.items() if name == "SM_VLLM_MODEL" or name not in os.environ}
 
 
 def _tiny_model(modality: str, out: Path) -> dict[str, str]:
@@ -107,26 +84,54 @@ def _tiny_model(modality: str, out: Path) -> dict[str, str]:
         built = subprocess.run(command, capture_output=True, text=True, check=False)
         if built.returncode:
             raise OmniError(f"The tiny model could not be built:\n{built.stderr[-2000:]}")
-    return {**tiny.environment(out / "models" / modality), "HF_HUB_OFFLINE": "1"}
+    settings, recipe = {**tiny.environment(out / "models" / modality), "HF_HUB_OFFLINE": "1"}, tiny.RECIPES[modality]
+    if recipe.kind in SMALL:
+        settings["SM_VLLM_DEFAULT_SAMPLING_PARAMS"] = json.dumps({recipe.diffusion_stage: SMALL[recipe.kind]})
+    return settings
 
 
-def _invoke(client: httpx.Client, example: _Example, body: dict[str, Any], adapter: str, file: Path) -> None:
-    headers = {"Content-Type": "application/json", _HEADER: f"route={example.route}"}
-    is_image = example.suffix == ".png"
-    with _section(f"Calling {example.route}" + (f" with the adapter {adapter} and the same seed" if adapter else "")):
-        curl = [f"curl -sS {client.base_url.join('/invocations')}"]
-        curl += [f"-H {shlex.quote(f'{name}: {value}')}" for name, value in headers.items()]
-        curl += [f"-d {shlex.quote(json.dumps(body))}"]
-        saving = "| jq -r '.data[0].b64_json' | base64 -d >" if is_image else "-o"
-        _console.print("$", " \\\n    ".join([*curl, f"{saving} {shlex.quote(str(file))}"]))
+def _call(url: str, kind: str, file: Path) -> None:
+    """Makes the example's request, and again with an adapter if the model has one."""
+    with httpx.Client(base_url=url, trust_env=False, timeout=None) as client:
+        adapters = [card["id"] for card in client.get("/v1/models").json()["data"] if card.get("parent")]
+        voices = client.get("/v1/audio/voices").json().get("voices", []) if kind == "speech" else []
+    example = example_for(kind, voices, file.parent)
+    with _section(f"Calling {example.route}"):
+        body = _invoke(url, example, file)
+    for name in adapters[:1]:
+        with _section(f"Calling it again with the adapter {name}"):
+            _invoke(url, Example(example.route, [body | {"lora": name}]), file.with_name(f"{file.name}-{name}"))
+
+
+def _invoke(url: str, example: Example, file: Path) -> dict[str, Any]:
+    """Sends the bodies in turn until the model accepts one, and returns that one."""
+    refusals = []
+    for body in example.bodies:
         try:
-            response = client.post("/invocations", headers=headers, json=body)
-        except httpx.TransportError as error:
-            raise OmniError(f"The server did not answer: {error!r}") from None
-        if response.is_error:
-            raise OmniError(f"The server answered {response.status_code}: {response.json()['error']['message']}")
-        file.write_bytes(base64.b64decode(response.json()["data"][0]["b64_json"]) if is_image else response.content)
-        _console.print(f"Saved {file} ({file.stat().st_size:,} bytes)")
+            result = Client(url).invoke(example.route, body)
+        except InvocationError as error:
+            if error.status != 400:
+                raise
+            refusals.append(error)
+        else:
+            _show(["omni-sm-serve", "invoke", url, example.route, *map(_argument, body.items())], result, file)
+            return body
+    raise OmniError(f"{refusals[0]} If the model is of another kind, name that, as in: demo tts --model MODEL")
+
+
+def _argument(field: tuple[str, Any]) -> str:
+    name, value = field
+    if isinstance(value, Path):
+        return f"{name}=@{value}"
+    return f"{name}={value}" if isinstance(value, str) else f"{name}:={json.dumps(value)}"
+
+
+def _show(command: list[str], result: Result, file: Path) -> None:
+    _console.print("$", shlex.join(command))
+    if result.text:
+        _console.print(repr(result.text))
+    for saved in result.save(file):
+        _console.print(f"Saved {saved} ({saved.stat().st_size:,} bytes)")
 
 
 @contextlib.contextmanager

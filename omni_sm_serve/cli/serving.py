@@ -10,6 +10,8 @@ from typing import Annotated
 
 import typer
 
+from omni_sm_serve import tiny
+from omni_sm_serve.cli.options import is_given
 from omni_sm_serve.errors import OmniError, StartupError, install_hint
 from omni_sm_serve.local.limits import Limits
 
@@ -31,27 +33,35 @@ def serve() -> None:
         raise typer.Exit(1) from None
 
 
-class Modality(StrEnum):
-    image = "image"
-    video = "video"
-    speech = "speech"
-    audio = "audio"
-    tts = "tts"
+Modality = StrEnum("Modality", {name: name for name in tiny.NAMES})  # type: ignore[misc]
 
 
 def demo(
-    modality: Annotated[Modality, typer.Argument(help="What to generate.")] = Modality.image,
-    model: Annotated[str | None, typer.Option(help="A real model, by path or hub id, instead of the tiny one.")] = None,
+    context: typer.Context,
+    modality: Annotated[
+        Modality,
+        typer.Argument(metavar="KIND", help=f"The tiny model, or what --model is like: {', '.join(tiny.NAMES)}."),
+    ] = Modality["image"],
+    model: Annotated[
+        str | None, typer.Option(help="A real model, by path, hub id or short name, instead of the tiny one.")
+    ] = None,
     out: Annotated[Path, typer.Option(help="Where the results and the server's log go.")] = Path("demo-output"),
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="The server's port. By default, a free one.")
     ] = None,
     stay: Annotated[bool, typer.Option("--stay", help="Then serve a playground, until Ctrl-C.")] = False,
+    playground_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="The playground's port. It implies --stay.")
+    ] = None,
 ) -> None:
     """Serve a tiny model on the CPU, call it through /invocations and save what comes back."""
     from omni_sm_serve.cli.demo_runner import run_demo
 
-    run_demo(modality.value, model=model, out=out, port=port, stay=stay)
+    if port and port == playground_port:
+        raise typer.BadParameter("--port and --playground-port must differ.")
+    name = modality.value if is_given(context, "modality") else None
+    playground_port = playground_port or (0 if stay else None)
+    run_demo(name, model=model, out=out, port=port, playground_port=playground_port)
 
 
 def doctor() -> None:

@@ -1,6 +1,7 @@
-"""Lists the GPUs by asking nvidia-smi."""
+"""Finds out which GPUs there are."""
 
 import csv
+import os
 import subprocess
 from typing import NamedTuple
 
@@ -13,6 +14,11 @@ class Gpu(NamedTuple):
     memory: str
     capability: float
     driver: str
+
+
+def has_gpu() -> bool:
+    """Returns whether NVIDIA's or AMD's driver offers this process a GPU, directly or through WSL."""
+    return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")))
 
 
 def visible_gpus() -> list[Gpu]:

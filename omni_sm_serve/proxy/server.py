@@ -25,7 +25,7 @@ def serving(proxy: Proxy, port: int) -> Iterator[str]:
         listener = socket.create_server((_HOST, port), backlog=1024)
     except OSError as error:
         reason = os.strerror(error.errno or 0)
-        raise StartupError(f"Cannot listen on {_HOST}:{port} ({reason}). Choose another with --port.") from None
+        raise StartupError(f"Cannot listen on {_HOST}:{port} ({reason}). Choose another port.") from None
     config = uvicorn.Config(
         proxy,
         lifespan="off",

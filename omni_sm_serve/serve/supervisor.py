@@ -17,6 +17,7 @@ from omni_sm_serve import store
 from omni_sm_serve.engine import hub_token
 from omni_sm_serve.engine.command import KEEP_ALIVE_SECONDS, TLS_FLAGS, engine_command
 from omni_sm_serve.engine.compile_cache import CompileCache
+from omni_sm_serve.engine.gpus import has_gpu
 from omni_sm_serve.engine.headless import HeadlessStage
 from omni_sm_serve.engine.process import EngineProcess, free_port
 from omni_sm_serve.engine.relay import Relay
@@ -55,6 +56,8 @@ def serve(settings: Settings) -> None:
         cause = _run_with_cache(settings.model_copy(update={"fuse_lora": False}), signals, checks_store=False)
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    if cause and "NotImplementedError" in cause and not (settings.cpu or has_gpu()):
+        cause = f"No GPU is visible. Give the container one (--gpus all), or set OMNI_SM_CPU=true. {cause}"
     if cause:
         raise StartupError(cause)
     log.info("Stopped.")

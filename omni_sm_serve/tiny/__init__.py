@@ -6,29 +6,39 @@ They exercise the whole engine on a CPU, and their output is noise.
 import pkgutil
 import shutil
 from pathlib import Path
+from typing import Literal, NamedTuple
 
-BUILDERS = {
-    "image": "diffusion:image",
-    "klein": "diffusion:klein",
-    "edit": "diffusion:edit",
-    "video": "diffusion:video",
-    "image-to-video": "diffusion:image_to_video",
-    "speech": "diffusion:speech",
-    "audio": "diffusion:audio",
-    "tts": "tts:custom_voice",
-    "tts-base": "tts:base",
-    "omni": "chat:omni",
-    "text": "chat:text",
-    "video-pair": "diffusion:video_pair",
-    "ernie": "ernie:ernie",
-    "vace": "vace:vace",
-    "qwen-image": "qwen_image:generate",
-    "qwen-image-edit": "qwen_image:edit",
-    "z-image": "z_image:z_image",
-    "bagel": "bagel:bagel",
-    "cosyvoice3": "cosyvoice3:cosyvoice3",
+
+class Recipe(NamedTuple):
+    # The function that writes the model, as MODULE:NAME in this package.
+    builder: str
+    kind: Literal["image", "edit", "video", "audio", "speech", "chat"]
+    # The stage that draws, if the model is not that stage alone.
+    diffusion_stage: int = 0
+
+
+RECIPES = {
+    "image": Recipe("diffusion:image", "image"),
+    "klein": Recipe("diffusion:klein", "image"),
+    "edit": Recipe("diffusion:edit", "edit"),
+    "video": Recipe("diffusion:video", "video"),
+    "image-to-video": Recipe("diffusion:image_to_video", "video"),
+    "speech": Recipe("diffusion:speech", "speech"),
+    "audio": Recipe("diffusion:audio", "audio"),
+    "tts": Recipe("tts:custom_voice", "speech"),
+    "tts-base": Recipe("tts:base", "speech"),
+    "omni": Recipe("chat:omni", "chat"),
+    "text": Recipe("chat:text", "chat"),
+    "video-pair": Recipe("diffusion:video_pair", "video"),
+    "ernie": Recipe("ernie:ernie", "image"),
+    "vace": Recipe("vace:vace", "video"),
+    "qwen-image": Recipe("qwen_image:generate", "image"),
+    "qwen-image-edit": Recipe("qwen_image:edit", "edit"),
+    "z-image": Recipe("z_image:z_image", "image"),
+    "bagel": Recipe("bagel:bagel", "image", diffusion_stage=1),
+    "cosyvoice3": Recipe("cosyvoice3:cosyvoice3", "speech"),
 }
-NAMES = tuple(BUILDERS)
+NAMES = tuple(RECIPES)
 # They need it, or are several times slower on a CPU without it.
 _IN_FLOAT32 = ("edit", "klein", "ernie", "vace", "qwen-image", "qwen-image-edit", "z-image")
 
@@ -54,7 +64,7 @@ def build(name: str, root: Path) -> Path:
         import torch
         import transformers
 
-        builder = pkgutil.resolve_name(f"{__name__}.{BUILDERS[name]}")
+        builder = pkgutil.resolve_name(f"{__name__}.{RECIPES[name].builder}")
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
         transformers.logging.disable_progress_bar()

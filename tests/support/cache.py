@@ -78,7 +78,7 @@ def _copy_models(entry, names, destination):
 
 def _sources(names):
     """Returns the files that these models depend on, which leaves out the builders of those that are built apart."""
-    modules = {name: builder.partition(":")[0] for name, builder in tiny.BUILDERS.items()}
+    modules = {name: recipe.builder.partition(":")[0] for name, recipe in tiny.RECIPES.items()}
     others = set(modules.values()) - {modules[name] for name in (*_ALWAYS_BUILT, *names)}
     builders = [file for file in ROOT.glob("omni_sm_serve/tiny/*.py") if file.stem not in others]
     return [*builders, *ROOT.glob("constraints/*.txt"), Path(__file__)]

@@ -30,10 +30,10 @@ def samples_for(route: Route, profile: EngineProfile, voices: list[str], *, cpu:
     if route is IMAGES:
         return [text]
     if route is EDITS:
-        return [{**text, "image": to_data_url(_gradient(), "image/png")}]
+        return [{**text, "image": to_data_url(gradient(), "image/png")}]
     if route is VIDEO:
         plain = {**text, "num_frames": 9}
-        with_image = {**plain, "input_reference": to_data_url(_gradient(), "image/png")}
+        with_image = {**plain, "input_reference": to_data_url(gradient(), "image/png")}
         return [with_image, plain] if profile.abilities.image_input in ("usual", "needed") else [plain, with_image]
     if route is SPEECH:
         return _speech(profile, voices)
@@ -48,7 +48,7 @@ def _speech(profile: EngineProfile, voices: list[str]) -> list[Fields]:
     plain: Fields = {"input": "Warming up."}
     if profile.kind != "diffusion":
         plain["max_new_tokens"] = _AUDIO_TOKENS
-    cloned = plain | {"ref_audio": to_data_url(_hum(), "audio/wav"), "ref_text": "A steady hum."}
+    cloned = plain | {"ref_audio": to_data_url(hum(), "audio/wav"), "ref_text": "A steady hum."}
     described = plain | {"instructions": "A calm, low voice."}
     if profile.abilities.voice_source == "clip":
         return [cloned]
@@ -81,12 +81,12 @@ def shortened(fields: Fields) -> Fields:
     return fields | _STEPS
 
 
-def _gradient() -> bytes:
+def gradient() -> bytes:
     Image.linear_gradient("L").resize((_WIDTH, _HEIGHT)).convert("RGB").save(buffer := io.BytesIO(), "PNG")
     return buffer.getvalue()
 
 
-def _hum() -> bytes:
+def hum() -> bytes:
     """Returns three seconds of a voice-like tone, as a WAV."""
     rate, buffer = 24_000, io.BytesIO()
     angles = (2 * math.pi * 150 * index / rate for index in range(3 * rate))
