@@ -111,13 +111,13 @@ class HttpApp:
         if not route.monitoring:
             self._measure(entry, responder)
             entry.write(responder.outcome, responder.sent_bytes, responder.error)
-        if responder.is_whole and responder.sent_bytes > limits.SAGEMAKER_REPLY_BYTES and not self._core.settings.batch:
+        if responder.is_whole and responder.sent_bytes > limits.SAGEMAKER_BYTES and not self._core.settings.batch:
             logs.log.warning(
                 "A reply on %s has %s bytes, and InvokeEndpoint returns at most %s. Store it in S3 with the custom "
                 "attribute output=, or use an asynchronous endpoint.",
                 route.path,
                 f"{responder.sent_bytes:,}",
-                f"{limits.SAGEMAKER_REPLY_BYTES:,}",
+                f"{limits.SAGEMAKER_BYTES:,}",
             )
 
     def _measure(self, entry: LogEntry, responder: Responder) -> None:

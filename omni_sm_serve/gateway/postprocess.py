@@ -33,14 +33,14 @@ def min_bytes_to_process(request: EngineRequest, profile: EngineProfile) -> int 
     if request.events or (route is CHAT and profile.kind == "diffusion"):
         return 0
     if request.size_is_certain:
-        return limits.SAGEMAKER_REPLY_BYTES
+        return limits.SAGEMAKER_BYTES
     return 0 if route in (IMAGES, EDITS) else None
 
 
 def process_reply(request: EngineRequest, content_type: str, body: bytes, profile: EngineProfile) -> tuple[str, bytes]:
     """Returns the content type and the body that the caller gets."""
     route, events = request.call.route, request.events
-    too_large = len(body) > limits.SAGEMAKER_REPLY_BYTES
+    too_large = len(body) > limits.SAGEMAKER_BYTES
     if events and events.audio_format:
         return _EVENT_STREAM, _encode_events(_speech_events(body, events.audio_format, request.sample_rate))
     if content_type == "image/png" and too_large:

@@ -33,7 +33,7 @@ USEFUL_PIXELS = 1536**2
 VOICE_SECONDS = (1, 30)  # the engine's own limit
 VOICE_BYTES = 10 * MIB  # the engine's own limit
 FETCH_SECONDS = 45.0
-SAGEMAKER_REPLY_BYTES = 6 * MIB  # InvokeEndpoint's, in SageMaker's API model
+SAGEMAKER_BYTES = 6 * MIB  # of InvokeEndpoint's request and of its reply, in SageMaker's API model
 # SageMaker allows 60 s, and a stream 8 minutes. A second less lets the caller learn the cause.
 REALTIME_SECONDS, REALTIME_STREAM_SECONDS = 59.0, 479.0
 

@@ -183,6 +183,12 @@ def test_chat_refuses_a_lone_side_that_is_too_small_and_several_images_that_it_c
     assert not engine.seen
 
 
+def test_a_size_over_the_limit_is_not_told_that_a_rounded_one_would_work(serving):
+    client = serving("image", size_multiple=16, rounds_size=False, max_pixels=2**20)
+    assert "over the limit" in error_of(client.invoke(IMAGES, {"prompt": "a", "size": "99999x99999"}), 400)
+    assert "992x992 would work" in error_of(client.invoke(IMAGES, {"prompt": "a", "size": "999x999"}), 400)
+
+
 def test_an_animation_is_a_video_and_a_lone_image_in_a_list_is_the_input_image(serving, engine):
     client, red, blue = serving("video", reads_video=False), *(Image.new("RGB", (8, 8), it) for it in ("red", "blue"))
     moving = b64(saved(red, "GIF", save_all=True, append_images=[blue]))

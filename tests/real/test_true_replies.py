@@ -11,7 +11,7 @@ from openai import OpenAI
 from PIL import Image
 
 from omni_sm_serve import aws
-from omni_sm_serve.protocol.limits import SAGEMAKER_REPLY_BYTES
+from omni_sm_serve.protocol.limits import SAGEMAKER_BYTES
 from tests.support.files import chat_about, hosted
 from tests.support.media import (
     b64,
@@ -142,7 +142,7 @@ def test_image_reply_over_sagemakers_limit_is_deflated(served):
     client = served("image")
     reply = client.invoke(IMAGES, BODY | {"size": "512x512", "n": 7, "num_inference_steps": 1})
     images = [pixels(item["b64_json"]) for item in reply.json()["data"]]
-    assert len(reply.content) < sum(image.size for image in images) * 4 / 3 > SAGEMAKER_REPLY_BYTES
+    assert len(reply.content) < sum(image.size for image in images) * 4 / 3 > SAGEMAKER_BYTES
 
 
 @pytest.mark.newest

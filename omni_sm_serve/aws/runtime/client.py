@@ -20,6 +20,7 @@ from omni_sm_serve.aws.runtime.submissions import AsyncRequest, Submission, Vide
 from omni_sm_serve.aws.runtime.transport import Reply, Request, Socket, Stream
 from omni_sm_serve.errors import BadRequestError, InvocationError, quoted
 from omni_sm_serve.progress import Progress
+from omni_sm_serve.protocol import limits
 from omni_sm_serve.protocol.attributes import (
     ignored_in,
     is_truncated,
@@ -50,8 +51,9 @@ class Client:
 
     `submit` returns at once, with a handle for the result.
 
-    In a body, a `pathlib.Path` or `bytes` at any depth is attached as inline media. `attributes` are custom
-    attributes besides the route, such as "adapter=ink".
+    In a body, a `pathlib.Path` or `bytes` at any depth is attached as inline media. Images that would not fit a
+    realtime call to an endpoint are shrunk, with a logged warning. `attributes` are custom attributes besides
+    the route, such as "adapter=ink".
 
     `timeout` is the longest wait, in seconds, for a reply or for the next part of one. SageMaker applies its own
     limits too. Every failure raises InvocationError, and nothing is ever sent twice.
@@ -86,7 +88,7 @@ class Client:
 
     def invoke(self, route: str | None, body: Body | None = None, *, attributes: str = "") -> Result:
         """Makes a realtime call, and returns its result."""
-        reply = self.send(_request(route, body, attributes))
+        reply = self.send(self._fitted(_request(route, body, attributes)))
         return _result(reply, [reply.body], body)
 
     def invoke_stream(
@@ -98,7 +100,7 @@ class Client:
         """
         if body and path_of(route) in _STREAMING_ROUTES and "stream_format" not in body:
             body = {"stream": True, **body}
-        with self.open_stream(_request(route, body, attributes)) as stream:
+        with self.open_stream(self._fitted(_request(route, body, attributes))) as stream:
             return _result(stream, stream, body, on_text)
 
     def invoke_async(
@@ -123,7 +125,7 @@ class Client:
         """
         request = _request(route, body, attributes)
         if path_of(route) == VIDEO_JOBS.path:
-            reply = self.send(request)
+            reply = self.send(self._fitted(request))
             job = job_in(reply)["id"]
             named = parse_attributes(attributes).tenant or dict(parse_qsl(urlsplit(route or "").query)).get("tenant")
             location = _with_tenant(VIDEO_CONTENT.path.format(video_id=job), self._tenant or named)
@@ -193,6 +195,13 @@ class Client:
         if isinstance(self._target, Container):
             return self._target.connect(route, paced=paced)
         return self._target.connect(route)
+
+    def _fitted(self, request: Request) -> Request:
+        if isinstance(self._target, Container) or len(request.body) <= limits.SAGEMAKER_BYTES:
+            return request
+        from omni_sm_serve.aws.runtime.shrinking import fitted  # Pillow is slow to import
+
+        return replace(request, body=fitted(request.body, limits.SAGEMAKER_BYTES))
 
     def _for_tenant(self, request: Request) -> Request:
         return request.with_attributes(f"tenant={self._tenant}") if self._tenant else request

@@ -60,7 +60,7 @@ def _sound_headers(sound: Sound) -> Headers:
 
 async def _send_whole(core: Core, exchange: Exchange, synthesis: Synthesis) -> None:
     """Spools the reply, as a chapter would not fit in memory and its header needs its length."""
-    with tempfile.SpooledTemporaryFile(limits.SAGEMAKER_REPLY_BYTES) as file:
+    with tempfile.SpooledTemporaryFile(limits.SAGEMAKER_BYTES) as file:
         if output := exchange.call.attributes.output:
             exchange.reservation.check_budget()
             limit = core.settings.max_body_bytes

@@ -46,7 +46,7 @@ async def speak_batch(core: Core, exchange: Exchange) -> None:
 
     with contextlib.ExitStack() as stack:
         # All items together keep no more in memory than one reply does.
-        room = limits.SAGEMAKER_REPLY_BYTES // len(plans)
+        room = limits.SAGEMAKER_BYTES // len(plans)
         reply, *audios = (stack.enter_context(tempfile.SpooledTemporaryFile(room)) for _ in range(len(plans) + 1))
         results = await exchange.unless_left(gather_or_cancel(map(speak, range(len(plans)), plans, audios)))
         await on_disk(_write_reply, reply, results, audios, exchange.responder.ignored_fields)

@@ -66,7 +66,7 @@ async def answer_records(dispatch: Dispatch, core: Core, exchange: Exchange) -> 
     exchange.work.lift_deadline()  # each record has its own
     exchange.work.running = True
     # The results of a long body would not fit in memory, and an asynchronous endpoint needs their length first.
-    with tempfile.SpooledTemporaryFile(limits.SAGEMAKER_REPLY_BYTES) as results:
+    with tempfile.SpooledTemporaryFile(limits.SAGEMAKER_BYTES) as results:
         await exchange.unless_left(_run_in_order(dispatch, core, exchange, lines, results))
         await exchange.responder.file("application/jsonlines", results)
 

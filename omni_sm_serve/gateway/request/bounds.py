@@ -133,6 +133,7 @@ def _rounded(sides: Sequence[int], name: str, abilities: Abilities) -> str:
     multiple = abilities.size_multiple or 1
     nearest = "x".join(str(max(multiple, side - side % multiple)) for side in sides)
     if min(sides) < multiple or (not abilities.rounds_size and any(side % multiple for side in sides)):
+        _checked_pixels({"size": nearest} if name == "size" else {name: nearest}, abilities.max_pixels)
         raise BadRequestError(
             f"This model needs a width and height that are multiples of {multiple}. {nearest} would work.", param=name
         )

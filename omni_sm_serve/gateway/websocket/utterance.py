@@ -82,7 +82,7 @@ class Utterance:
             await self.end_sentence(truncated=synthesis.pieces.is_truncated)
 
     async def _send_whole(self, synthesis: Synthesis, start: Fields, *, has_timestamps: bool) -> None:
-        with tempfile.SpooledTemporaryFile(limits.SAGEMAKER_REPLY_BYTES) as file:
+        with tempfile.SpooledTemporaryFile(limits.SAGEMAKER_BYTES) as file:
             await synthesis.write_to(file)
             await self._begin_sentence(start, synthesis)
             file.seek(0)
