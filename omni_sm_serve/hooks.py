@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
@@ -12,7 +12,7 @@ from omni_sm_serve.concurrency import on_hooks
 from omni_sm_serve.errors import BadRequestError, RequestError, SettingsError
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import jsoncodec, media
-from omni_sm_serve.protocol.results import TEXT, results_in
+from omni_sm_serve.protocol.results import TEXT, drop_tokens, results_in
 from omni_sm_serve.protocol.values import Blob, Fields, as_text
 from omni_sm_serve.settings import Settings
 
@@ -29,6 +29,8 @@ class Request:
     route: str
     tenant: str | None
     fields: dict[str, Any]
+    # In `before`, the adapter that the attributes or the header name. In `after`, the one that was used.
+    adapter: str | None = None
 
 
 @dataclass(frozen=True)
@@ -94,13 +96,15 @@ class Hooks:
             raise _failure("before", "It must change request.fields in place, or raise Refusal, and return nothing.")
 
     def _run_after(self, request: Request, content_type: str, body: bytes) -> bytes:
-        request = Request(request.route, request.tenant, _with_text(request.fields))
+        request = replace(request, fields=_with_text(request.fields))
         reply = jsoncodec.decode(body) if content_type.startswith("application/json") else None
         if not (slots := list(results_in(reply))):
             return self._changed(Media(content_type, body), request)
         for slot in slots:
             result = Media(*slot.read())
-            slot.replace(result.content_type, self._changed(result, request))
+            slot.replace(result.content_type, data := self._changed(result, request))
+            if slot.is_text and data != result.data:
+                drop_tokens(reply)
         return b"".join(jsoncodec.encode(reply))
 
     def _changed(self, result: Media, request: Request) -> bytes:

@@ -24,32 +24,33 @@ _SUBJECTS = (
 )
 _LEVEL = rf"\b(high|low)\b(?! (?:{_SUBJECTS})\b)"
 _BOTH = re.compile(r"\b(high (noise )?(and )?low|low (noise )?(and )?high)\b")
-# These are clear enough for a folder's name, which is more often a description.
-_CLEAR = (r"\b(high|low|hi|lo) ?noise\b", rf"\b(?:{_MODEL})(?: \d+)* {_LEVEL}|{_LEVEL} (?:{_MODEL})\b")
+_NOISE = r"\b(high|low|hi|lo) ?noise\b"
+_BESIDE_MODEL = rf"\b(?:{_MODEL})(?: \d+)* {_LEVEL}|{_LEVEL} (?:{_MODEL})\b"
+_BEFORE_DETAIL = rf"{_LEVEL} (?:{_TRAINING})\b"
 _AT_THE_END = r"\b(high|low)(?: v)?(?: \d+)*$"
 _SHORT = r"\b(hn|ln)\b"
+_IN_CAPITALS = rf"(?<=[^A-Za-z])(HIGH|LOW)(?![A-Za-z])(?!(?i:[\W_]+(?:{_SUBJECTS})(?![a-z])))"
 
 
 def _named(pattern: str, text: str) -> list[Expert]:
     return ["high" if found[found.lastindex or 0][0] in "hH" else "low" for found in re.finditer(pattern, text)]
 
 
-def _first_answer(name: str, answers: list[list[Expert]]) -> Expert | None:
-    experts = set(next(filter(None, answers), []))
-    return experts.pop() if len(experts) == 1 and not _BOTH.search(_words(name)) else None
+def _decided(words: str, hinted: list[Expert]) -> Expert | None:
+    """Returns the expert that stands before `noise`, or else the hinted one if no word may mean the other."""
+    experts = set(_named(_NOISE, words) or (hinted and hinted + _named(f"{_LEVEL}|{_SHORT}", words)))
+    return experts.pop() if len(experts) == 1 and not _BOTH.search(words) else None
 
 
 def expert_of_folder(name: str) -> Expert | None:
-    """Returns the expert that a name such as `ink_low_noise` or `wan22_low_drift` states."""
-    return _first_answer(name, [_named(pattern, _words(name)) for pattern in _CLEAR])
+    """Returns the expert of `ink_low_noise` or `wan22_low_drift`. A folder's name is often a description."""
+    return _decided(words := _words(name), _named(_BESIDE_MODEL, words))
 
 
 def expert_of_file(name: str) -> Expert | None:
     """Returns the expert of a folder's name, or of one such as `ink-low-v2`, `ink_low_fp16_final` or `ink_LOW_x`."""
-    noise, beside_model = _CLEAR
-    patterns = (noise, _AT_THE_END, rf"{beside_model}|{_LEVEL} (?:{_TRAINING})\b", _SHORT)
-    in_capitals = _named(rf"(?<=[^A-Za-z])(HIGH|LOW)(?![A-Za-z])(?!(?i:[\W_]+(?:{_SUBJECTS})(?![a-z])))", name)
-    return _first_answer(name, [*(_named(pattern, _words(name)) for pattern in patterns), in_capitals])
+    words, hints = _words(name), "|".join((_BESIDE_MODEL, _BEFORE_DETAIL, _AT_THE_END, _SHORT))
+    return _decided(words, _named(hints, words) + _named(_IN_CAPITALS, name))
 
 
 def expert_in_pair(name: str) -> Expert | None:

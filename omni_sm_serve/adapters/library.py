@@ -45,9 +45,9 @@ class Version:
 
     @property
     def is_settled(self) -> bool:
-        """Says whether its files belong together. Several cannot be replaced in one step, so they must have rested."""
+        """Says whether its files belong together. A folder is not written in one step, so it must have rested."""
         ages = (abs(time.time() - file.modified) for file in self.files)
-        return len(self.files) == 1 or min(ages) >= limits.ADAPTER_SETTLE_SECONDS
+        return not self.key.endswith("/") or all(age >= limits.ADAPTER_SETTLE_SECONDS for age in ages)
 
 
 class Library:
@@ -68,7 +68,8 @@ class Library:
             if file := self._files.stat(f"{folder}{name}{_SUFFIX}"):
                 return self._version(file.key, [file])
             listed = self._files.children(f"{folder}{name}/", "", _FILES_IN_FOLDER)
-            if files := [file for file in listed if _may_be_used(file.name)]:
+            files = [file for file in listed if _may_be_used(file.name)]
+            if files or (listed and folder):  # a tenant's unusable upload must not give it the common adapter
                 return self._version(f"{folder}{name}/", files)
         return None
 
@@ -102,7 +103,8 @@ class Library:
 
 
 def _folders_of(tenant: str | None, *, only_own: bool) -> list[str]:
-    return [f"{TENANTS}/{tenant}/"] * bool(tenant) + [""] * (not only_own)
+    own = [f"{TENANTS}/{tenant}/"] if tenant else []
+    return own if only_own else [*own, ""]
 
 
 def _is_name(name: str) -> bool:

@@ -17,8 +17,9 @@ _METADATA = "lora_adapter_metadata"
 # The entries of a header that state one alpha, or one rank, for all layers.
 _ALPHAS = ("alpha", "lora_alpha", "network_alpha", "ss_network_alpha", "linear_alpha")
 _RANKS = ("r", "rank", "lora_rank", "network_dim", "ss_network_dim", "linear_dim")
-# These entries hold such entries in turn, as JSON.
+# These entries hold such entries in turn, as JSON. So does any other that has PEFT's name for the alpha.
 _NESTED = ("lora_config", "lycoris_config")
+_HAS_ALPHA = re.compile(r'\s*\{.*[".]lora_alpha"\s*:', re.DOTALL)
 # What other tools write in place of diffusers' name for a component.
 _DENOISER = re.compile(r"(transformer(_2)?|unet|(model\.)?diffusion_model)\.|(lora_unet|lora_transformer|lycoris)_")
 _ENCODERS = {
@@ -84,7 +85,7 @@ class Strengths:
             return self._by_config[component](inner)
         if not rank or (alpha := self._stated(_ALPHAS)) is None:
             return 1.0
-        is_rslora = str(self._entries.get("use_rslora")).lower() == "true"
+        is_rslora = any(key.endswith("use_rslora") and str(it).lower() == "true" for key, it in self._entries.items())
         return by_config({"lora_alpha": alpha, "r": self._stated(_RANKS) or rank, "use_rslora": is_rslora})(layer)
 
     def is_dora(self, layer: str) -> bool:
@@ -125,10 +126,11 @@ class Strengths:
 
     @cached_property
     def _entries(self) -> dict[str, Any]:
-        nested = {name: _json_object(self._header, name) for name in _NESTED}
+        others = [name for name, text in self._header.items() if name != _METADATA and _HAS_ALPHA.match(str(text))]
+        nested = {name: _json_object(self._header, name) for name in (*_NESTED, *others)}
         if any(own.get("alpha_pattern") or own.get("rank_pattern") for own in nested.values()):
             raise ValueError(f"its header gives layers strengths of their own in a form that is not read; {_REMEDY}")
-        return {key: value for own in (*nested.values(), self._header) for key, value in own.items()}
+        return {f"{name}.{key}": value for name, own in nested.items() for key, value in own.items()} | self._header
 
     def _stated(self, names: Collection[str]) -> float | None:
         """Returns the number that the header has under these names, which may follow a component's."""

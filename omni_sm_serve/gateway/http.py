@@ -79,7 +79,7 @@ class HttpApp:
                 target = call.attributes.route or core.settings.default_route or call.path
                 entry.call = call = call.redirected(target, core.table)
                 routes.check_method(call.route, call.method)
-            entry.call = call = call.with_tenant_of_query()
+            entry.call = call = call.with_tenant_of_query()  # route= may have brought another query
             return call
         finally:  # a caller without the key learns nothing, not even the routes
             if call.needs_key:

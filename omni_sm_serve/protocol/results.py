@@ -49,6 +49,14 @@ def results_in(value: Any, outer: str = "") -> Iterator[ResultSlot]:
             yield ResultSlot(value, key)
 
 
+def drop_tokens(value: Any) -> None:
+    """Empties the members that spell a model's text out token by token, at any depth."""
+    if isinstance(value, dict):
+        value.update(dict.fromkeys(value.keys() & {"logprobs", "token_ids"}))
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        drop_tokens(inner)
+
+
 def _holds_media(outer: str, key: str, value: str | Blob) -> bool:
     if key == "url":
         return media.head_of(value).startswith("data:")

@@ -54,7 +54,7 @@ def _with_openai_defaults(request: Request, can_stream: bool) -> Request:
 
     A stream keeps the engine's WAV, which begins sooner.
     """
-    if request.route != SPEECH.path or parse_attributes(request.attributes).output:
+    if (request.route or "").partition("?")[0] != SPEECH.path or parse_attributes(request.attributes).output:
         return request
     with contextlib.suppress(ValueError, TypeError, RecursionError):  # the container says what is wrong
         fields = json.loads(request.body)
@@ -63,7 +63,7 @@ def _with_openai_defaults(request: Request, can_stream: bool) -> Request:
         if fields.get("response_format") is None:
             return replace(request, body=json.dumps(fields | {"response_format": "mp3"}).encode())
         if can_stream and expects_streamed_pcm(fields):
-            return replace(request, body=json.dumps(fields | {"stream_format": "audio"}).encode())
+            return request.with_attributes("stream=true")  # the container knows whether its hooks allow a stream
     return request
 
 
@@ -72,7 +72,7 @@ def needs_stream(request: Request) -> bool:
 
     A video may be over SageMaker's limit for a whole reply.
     """
-    if _VIDEO_CONTENT.fullmatch(request.route or ""):
+    if _VIDEO_CONTENT.fullmatch((request.route or "").partition("?")[0]) or parse_attributes(request.attributes).stream:
         return True
     _, options = parse_options_header(request.content_type)
     try:

@@ -47,6 +47,8 @@ from tests.support.adapters import write_adapter, write_kohya, write_safetensors
         ),
         *((name, None) for name in ("low_poly", "yellow", "flow", "highres", "slow_noise", "LOW_POLY")),
         *((name, None) for name in ("wan22_low_poly", "WAN22_LOW_POLY", "i2v_high_heels", "swan_low_flight")),
+        *((name, None) for name in ("wan22_high_ponytail_LOW_final", "wan22_high_dive_LN", "wan22_low_sun_high_x")),
+        ("wan22_high_dive_low_noise", "low"),
         *((name, None) for name in ("ink_low_sun", "wan22_high_and_low", "ink_high_noise_low_noise", "clip_L")),
     ],
 )
@@ -122,6 +124,9 @@ KOHYA = {"ss_network_module": "networks.lora_flux", "ss_network_alpha": "1", "ss
         (diffusers_header(transformer=PATTERNED), "diffusion_model.a.b", 0.25),
         (diffusers_header(_=PATTERNED), "transformer.a.b", 0.25),
         (diffusers_header(_=PATTERNED), "c", 2),
+        ({"peft_config": '{"r": 8, "lora_alpha": 1}'}, "a", 0.125),
+        ({"own_metadata": '{"transformer.r": 8, "transformer.lora_alpha": 1}'}, "a", 0.125),
+        ({"ss_tag_frequency": '{"alpha": 3}'}, "a", 1),
     ],
 )
 def test_strength_in_the_header(metadata, layer, strength):
@@ -145,6 +150,7 @@ def test_strength_is_not_applied_twice(tmp_path):
         ({"lora_config": "r=4"}, "not a JSON object"),
         ({"lora_config": json.dumps(PATTERNED)}, "strengths of their own"),
         (diffusers_header(transformer=HALF, transformer_2=DOUBLE), "names neither"),
+        ({"config": '{"lora_alpha": 1}', "alpha": "2"}, "needs one number"),
         (diffusers_header(transformer=PATTERNED), "renamed"),
     ],
 )

@@ -158,6 +158,23 @@ def test_folder_that_is_being_replaced_is_taken_when_its_files_have_rested(start
         assert waiting.result() == [3, 3]
 
 
+def test_first_file_of_a_new_folder_is_not_taken_for_the_whole_adapter(start, place, monkeypatch):
+    client = start(OMNI_SM_ADAPTERS=place.location)
+    monkeypatch.setattr(limits, "ADAPTER_SETTLE_SECONDS", 2)
+    place.add_file_of_folder("pair", "adapter_model.safetensors", 3)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(ranks, client, "pair")
+        time.sleep(0.2)
+        place.add_file_of_folder("pair", "adapter_config.json", 3)
+        assert waiting.result() == [3, 3]
+
+
+def test_tenants_unusable_folder_does_not_give_it_the_common_adapter(start, place):
+    place.add("logo", 2)
+    place.add("tenants/a/logo/checkpoint-500/adapter_model", 3)
+    assert "safetensors" in error_of(draw(start(OMNI_SM_ADAPTERS=place.location), "logo", "a"), 400)
+
+
 def test_file_that_is_replaced_between_its_listing_and_its_download_gives_the_new_version(start, in_s3):
     in_s3.add("new", 2)
     client = start(OMNI_SM_ADAPTERS=in_s3.location)

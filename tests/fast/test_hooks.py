@@ -13,7 +13,7 @@ from omni_sm_serve.errors import SettingsError
 from tests.support.fake_engine import AUTOREGRESSIVE
 from tests.support.media import b64, data_url, pixels, png
 from tests.support.sagemaker import BUCKET
-from tests.support.servers import closing_of, error_of, wait_until
+from tests.support.servers import ATTRIBUTES, closing_of, error_of, wait_until
 from tests.support.speech import CHAPTER, SPEAKER, SPEECH, say, send, speak
 from tests.support.stateful_engine import JOBS, VideoEngine
 
@@ -121,6 +121,27 @@ def test_after_sees_a_models_text_and_a_jobs_video(start, instance, engine, hook
     assert "only images" in error_of(refusing.get(f"{job}/content"), 422)
 
 
+def test_text_that_after_has_changed_does_not_go_out_token_by_token(start, engine, hooks):
+    choice = {"message": {"content": "secret"}, "logprobs": {"content": [{"token": "secret"}]}, "token_ids": [7]}
+    engine.profile = AUTOREGRESSIVE
+    engine.reply(CHAT, JSONResponse({"choices": [choice]}))
+    reply = start(OMNI_SM_HOOKS=hooks("def after(media, request): return '***'")).invoke(CHAT, {"messages": []})
+    assert reply.json()["choices"] == [{"message": {"content": "***"}, "logprobs": None, "token_ids": None}]
+
+
+def test_hooks_learn_the_adapter(start, hooks):
+    source = """
+        def before(request):
+            if request.adapter:
+                raise Refusal(f"before {request.adapter}")
+        def after(media, request):
+            raise Refusal(f"after {request.adapter}")
+    """
+    client = start(OMNI_SM_HOOKS=hooks(source), SM_VLLM_ENABLE_LORA="true")
+    assert error_of(client.invoke(IMAGES, {"prompt": "a"}, attributes="adapter=ink"), 400) == "before ink"
+    assert error_of(client.invoke(IMAGES, {"prompt": "a", "lora": "ink"}), 400) == "after ink"
+
+
 @pytest.mark.parametrize("allowed", [False, True])
 def test_stream_that_after_cannot_see_is_refused_unless_the_file_allows_it(start, engine, hooks, allowed):
     engine.profile, engine.handlers[SPEECH] = SPEAKER, speak
@@ -128,6 +149,9 @@ def test_stream_that_after_cannot_see_is_refused_unless_the_file_allows_it(start
     for text in ("Hi.", CHAPTER):
         reply = client.invoke(SPEECH, {"input": text, "stream_format": "sse"})
         assert "speech.audio.done" in reply.text if allowed else "ALLOW_UNCHECKED_STREAMS" in error_of(reply, 400)
+    unasked = client.post(SPEECH, json={"input": "Hi.", "response_format": "pcm"}, headers={ATTRIBUTES: "stream=true"})
+    assert unasked.content.endswith(b"<None>")
+    engine.seen.clear()
     with client.socket(f"{SPEECH}/stream") as speech, client.socket("/v1/realtime") as other:
         if allowed:
             other.send("echo")

@@ -105,9 +105,10 @@ def test_speech_is_mp3_unless_asked_otherwise_or_streamed(engine, client, proxy)
         assert (engine.last.fields["input"], engine.last.fields.get("response_format")) == ("Hé", expected)
 
 
-def test_openais_request_for_samples_is_streamed(engine, proxy):
+def test_openais_request_for_samples_is_streamed(engine, client, proxy):
     for is_async, more, expected in ((False, {}, "audio"), (False, {"stream": False}, None), (True, {}, None)):
-        proxy(engine.url, is_async).post(SPEECH, json={"input": "Hi", "voice": "ana", "response_format": "pcm", **more})
+        body = {"input": "Hi", "voice": "ana", "response_format": "pcm", **more}
+        proxy(client.url, is_async).post(f"{SPEECH}?a=b", json=body)
         assert engine.last.fields.get("stream_format") == expected
 
 

@@ -1,6 +1,8 @@
 """What the log line and the reply say that a request has used."""
 
+import io
 import json
+import zipfile
 from dataclasses import replace
 
 import pytest
@@ -21,6 +23,13 @@ TOKENS = {"prompt_tokens": 7, "completion_tokens": 3}
 PICTURE = {"content": [{"image_url": {"url": data_url(png(8, 4))}}]}
 
 
+def zipped(*files):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for number, data in enumerate(files):
+            archive.writestr(f"{number}.png", data)
+    return Response(buffer.getvalue(), media_type="application/zip")
+
+
 def event_stream(*events):
     text = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
     return StreamingResponse([text[at : at + 37] for at in range(0, len(text), 37)], media_type="text/event-stream")
@@ -36,6 +45,7 @@ def event_stream(*events):
             {"images": 2, "pixels": 64, "steps": 4},
         ),
         (IMAGES, {"n": 3, "size": "32x16"}, JSONResponse({"data": []}), {"images": 3, "pixels": 1536}),
+        (IMAGES, {"response_format": "file"}, zipped(png(8, 4), png(8, 4)), {"images": 2, "pixels": 64}),
         (CHAT, {"messages": []}, JSONResponse({"choices": [{"message": PICTURE}]}), {"images": 1, "pixels": 32}),
         (f"{JOBS}/sync", {}, Response(mp4(5), media_type="video/mp4"), {"frames": 5, "pixels": 5 * 48 * 32}),
         (

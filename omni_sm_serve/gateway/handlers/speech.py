@@ -30,8 +30,9 @@ from omni_sm_serve.protocol.values import Fields
 async def speak(core: Core, exchange: Exchange) -> None:
     checked = await forward.read_and_check(core, exchange)
     # Through SageMaker, the caller's choice of API says whether a stream is wanted.
-    is_direct = exchange.scope["path"].endswith(SPEECH.path) and not exchange.call.attributes.output
-    if is_direct and core.hooks.allows_streams and expects_streamed_pcm(checked.fields):
+    attributes = exchange.call.attributes
+    may_stream = (attributes.stream or exchange.scope["path"].endswith(SPEECH.path)) and not attributes.output
+    if may_stream and not core.hooks.after and expects_streamed_pcm(checked.fields):
         checked.fields["stream_format"] = "audio"
     plan = await offload(exchange.reservation.size, plan_for, checked, core.facts.profile)
     if limit := truncation.limit_in(checked.fields):

@@ -16,8 +16,8 @@ from omni_sm_serve.adapters.inspection import Adapter
 from omni_sm_serve.adapters.library import Library, Version
 from omni_sm_serve.adapters.library_files import FileChangedError
 from omni_sm_serve.concurrency import on_adapter_fetches, on_disk
-from omni_sm_serve.errors import BadRequestError, ConflictError, QueueFullError, quoted
-from omni_sm_serve.gateway.lora.versions import Versions, Wanted
+from omni_sm_serve.errors import BadRequestError, QueueFullError, quoted
+from omni_sm_serve.gateway.lora.versions import Versions, Wanted, being_replaced
 from omni_sm_serve.gateway.queue.in_flight import InFlight, Work
 from omni_sm_serve.logs import log
 from omni_sm_serve.protocol import limits
@@ -63,7 +63,7 @@ class AdapterCache:
                     raise BadRequestError(outcome, param="lora")
                 return outcome
             self._versions.forget(wanted)
-        raise ConflictError(f"The files of the adapter {quoted(wanted.name)} are being replaced. Retry.", param="lora")
+        raise being_replaced(wanted)
 
     def hold(self, adapter: Adapter, work: Work) -> None:
         """Keeps an adapter's files until `work` ends too, for a job that outlives its request."""

@@ -40,6 +40,10 @@ class _Check(NamedTuple):
     task: asyncio.Task[Version | None]
 
 
+def being_replaced(wanted: Wanted) -> ConflictError:
+    return ConflictError(f"The files of the adapter {quoted(wanted.name)} are being replaced. Retry.", param="lora")
+
+
 class Versions:
     def __init__(self, library: Library, in_flight: InFlight) -> None:
         self._library = library
@@ -90,7 +94,7 @@ class Versions:
                 self._remember(wanted, _Known(version, began, began))
                 return version
             await asyncio.sleep(limits.ADAPTER_SETTLE_SECONDS / 10)
-        raise ConflictError(f"The files of the adapter {quoted(wanted.name)} are being replaced. Retry.", param="lora")
+        raise being_replaced(wanted)
 
     async def _find(self, wanted: Wanted, seconds: float) -> Version | None:
         try:

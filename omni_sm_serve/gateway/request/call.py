@@ -149,7 +149,8 @@ class CheckedRequest:
 
     @property
     def for_hooks(self) -> hooks.Request:
-        return hooks.Request(self.call.route.path, self.call.tenant, self.fields)
+        adapter = self.selected.adapter.name if self.selected else None
+        return hooks.Request(self.call.route.path, self.call.tenant, self.fields, adapter)
 
 
 @dataclass(slots=True)

@@ -50,7 +50,7 @@ def takes_link_request(call: Call, fields: Fields, *, can_link: bool) -> bool:
             param="response_format",
         )
     is_link = can_link and not output
-    if is_link or is_image:
+    if is_link or output:
         del fields["response_format"]
     return is_link
 

@@ -79,7 +79,7 @@ class Pipeline:
         model_support.check_route(call.route, self._facts.profile)
         self._check_can_keep(call, fields or {})
         if trace:  # which the warm-up lacks
-            await self._hooks.run_before(Request(call.route.path, call.tenant, fields if fields is not None else {}))
+            await self._run_before(call, fields if fields is not None else {})
         is_stream = asks_for_stream(fields or {})
         if output_format.takes_link_request(call, fields or {}, can_link=self._settings.can_link):
             call = call.changed(output=output_format.AS_LINK)
@@ -105,7 +105,7 @@ class Pipeline:
             normalize.translate(call.route, fields, self._facts.profile)
             added = defaults.apply(call.route, fields, self._facts.profile)
         if fields:
-            await self._hooks.run_before(Request(call.route.path, call.tenant, fields))
+            await self._run_before(call, fields)
         so_far = trace.selected
         checked = await self._check_fields(call, fields, added, reservation, so_far, trace)
         trace.selected = so_far
@@ -116,6 +116,11 @@ class Pipeline:
         if checked.unread is not None:
             return EngineRequest(checked.call, [checked.unread], {}, checked.selected, for_hooks=checked.for_hooks)
         return await offload(size, self._encode, checked)
+
+    async def _run_before(self, call: Call, fields: Fields) -> None:
+        if self._hooks.before:
+            adapter = call.attributes.adapter or call.adapter_header
+            await self._hooks.run_before(Request(call.route.path, call.tenant, fields, adapter))
 
     def _check_can_keep(self, call: Call, fields: Fields) -> None:
         if call.route not in (VOICES, VIDEO_JOBS):

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import wave
+import zipfile
 from collections import Counter
 from collections.abc import Mapping
 
@@ -26,7 +27,10 @@ def measure(content_type: str, body: bytes, sample_rate: int | None = None) -> M
         return _of_json(body, sample_rate)
     if content_type.startswith("audio/pcm"):
         return {"audio_seconds": len(body) / 2 / sample_rate} if sample_rate else {}
-    with contextlib.suppress(OSError, EOFError, wave.Error, Image.DecompressionBombError):
+    with contextlib.suppress(OSError, EOFError, wave.Error, zipfile.BadZipFile, Image.DecompressionBombError):
+        if content_type == "application/zip":  # several images, with response_format "file"
+            with zipfile.ZipFile(io.BytesIO(body)) as archive:
+                return sum((Counter(measure("image/*", archive.read(name))) for name in archive.namelist()), Counter())
         if content_type.startswith("image/"):
             width, height = Image.open(io.BytesIO(body)).size
             return {"images": 1, "pixels": width * height}
