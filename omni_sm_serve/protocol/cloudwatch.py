@@ -8,7 +8,7 @@ ENDPOINT_SETTING = "OMNI_SM_ENDPOINT_NAME"
 
 # An instance's requests, sockets and jobs, waiting or running. Its Average is thus the load on each instance.
 OPEN_WORK = "OpenWork"
-# The most video jobs that an instance had open. It is printed only if there was one.
+# The video jobs among those. It is printed only while there is one.
 OPEN_JOBS = "OpenJobs"
 # The number of requests, sockets and jobs that failed through no fault of the caller's. Its statistic is Sum.
 ERRORS = "Errors"

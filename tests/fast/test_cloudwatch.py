@@ -16,7 +16,15 @@ from omni_sm_serve.engine.process import free_port
 from omni_sm_serve.gateway.jobs import engine_jobs
 from omni_sm_serve.gateway.metrics import embedded
 from omni_sm_serve.gateway.metrics.open_work import OpenWork
-from omni_sm_serve.protocol.cloudwatch import ENDPOINT_SETTING, ERRORS, FIRST_AUDIO, LATENCY, OPEN_WORK, QUEUE_WAIT
+from omni_sm_serve.protocol.cloudwatch import (
+    ENDPOINT_SETTING,
+    ERRORS,
+    FIRST_AUDIO,
+    LATENCY,
+    OPEN_JOBS,
+    OPEN_WORK,
+    QUEUE_WAIT,
+)
 from omni_sm_serve.serve.child import LaunchedServer
 from tests.support.fake_vllm import serving
 from tests.support.servers import closing_of, wait_until
@@ -143,7 +151,7 @@ def test_each_video_job_is_work_until_it_ends_though_nobody_polls(printed, insta
     client = instance(VideoEngine, str(tmp_path / "store") if is_stored else "", **NAMED)
     client.engine.holding = True
     jobs = [client.invoke(JOBS, {"prompt": prompt}).json()["id"] for prompt in ("a", "b", "c", "breaks")]
-    assert printed.settled()[-1][OPEN_WORK] == 4
+    assert printed.settled()[-1].items() >= {OPEN_WORK: 4, OPEN_JOBS: 4}.items()
     client.delete(f"{JOBS}/{jobs[2]}")
     printed.wait_for_work(3)
     client.engine.holding = False
@@ -152,7 +160,7 @@ def test_each_video_job_is_work_until_it_ends_though_nobody_polls(printed, insta
     for _ in range(3):
         assert client.get(f"{JOBS}/{jobs[3]}").json()["error"]["type"] == "InternalServerError"
     wait_until(lambda: len(printed.times(LATENCY)) == 2)
-    assert printed.errors() == 1
+    assert (printed.errors(), OPEN_JOBS in printed.settled()[-1]) == (1, False)
 
 
 def test_first_audio_is_measured_once_for_each_stream_and_utterance(printed, start, engine):

@@ -53,11 +53,11 @@ class EngineJobs:
         """Notes the job that the engine's reply describes."""
         if (job := _job_in(reply)).is_open and job.id not in self._maybe_open:
             self._maybe_open[job.id] = time.monotonic()
-            self._cloudwatch.open_work.add(1)
+            self._cloudwatch.open_jobs.add(1)
 
     def forget(self, job_id: str) -> None:
         if self._maybe_open.pop(job_id, None) is not None:
-            self._cloudwatch.open_work.add(-1)
+            self._cloudwatch.open_jobs.add(-1)
 
     async def run_upkeep(self) -> None:
         """Asks about the jobs that may be running, as the engine does not say when one ends and no caller may poll."""

@@ -158,7 +158,7 @@ class JobRunner:
     async def _run(self, job: RunningJob) -> None:
         video, error = job.record.video, None
         try:
-            with self._core.cloudwatch.open_work, job.reservation, self._in_flight.begin() as self._open[video["id"]]:
+            with self._core.cloudwatch.open_jobs, job.reservation, self._in_flight.begin() as self._open[video["id"]]:
                 await self._render_and_store(job, self._open[video["id"]])
         except RequestError as failure:
             error = UnavailableError(_SHUT_DOWN) if _is_shutdown(failure, job) else failure

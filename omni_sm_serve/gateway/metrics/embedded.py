@@ -9,12 +9,12 @@ import msgspec
 
 from omni_sm_serve import logs
 from omni_sm_serve.gateway.metrics.open_work import OpenWork
-from omni_sm_serve.protocol.cloudwatch import DIMENSION, ERRORS, LATENCY, NAMESPACE, OPEN_WORK
+from omni_sm_serve.protocol.cloudwatch import DIMENSION, ERRORS, LATENCY, NAMESPACE, OPEN_JOBS, OPEN_WORK
 
 # This is under a minute, so that no minute in CloudWatch is left without a value.
 PERIOD_SECONDS = 30.0
 _MOST_VALUES = 100  # the format's limit for one metric in one line
-_COUNTS = (OPEN_WORK, ERRORS)
+_COUNTS = (OPEN_WORK, OPEN_JOBS, ERRORS)
 
 
 class EmbeddedMetrics:
@@ -25,6 +25,8 @@ class EmbeddedMetrics:
         self._is_serving = is_serving
         self._times: defaultdict[str, list[float]] = defaultdict(list)
         self.open_work = OpenWork()
+        # These count as open work too, and keep autoscaling from removing an instance.
+        self.open_jobs = OpenWork()
         self.errors = 0
 
     def add_time(self, name: str, seconds: float) -> None:
@@ -47,9 +49,11 @@ class EmbeddedMetrics:
 
     def _print_period(self) -> None:
         counts: dict[str, float] = {ERRORS: self.errors}
-        mean = self.open_work.take_mean()
+        work, jobs = self.open_work.take_mean(), self.open_jobs.take_mean()
         if self._is_serving():  # an instance that gets no calls would pull the endpoint's average down
-            counts[OPEN_WORK] = round(mean, 3)
+            counts[OPEN_WORK] = round(work + jobs, 3)
+        if jobs:
+            counts[OPEN_JOBS] = round(jobs, 6)
         times, self._times, self.errors = self._times, defaultdict(list), 0
         for start in range(0, max([1, *map(len, times.values())]), _MOST_VALUES):
             parts = {name: part for name, values in times.items() if (part := values[start : start + _MOST_VALUES])}
