@@ -6,6 +6,7 @@ import shlex
 import shutil
 
 import pytest
+from huggingface_hub import constants, file_download, utils
 from typer.testing import CliRunner
 
 from omni_sm_serve import models
@@ -69,15 +70,17 @@ def model(tmp_path):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    from huggingface_hub import constants
-
     hub = Hub(tmp_path / "hub")
+    reset_sessions = getattr(utils, "reset_sessions", lambda: None)  # before 1.0, a session stays offline or online
     with run_app(hub.app) as url:
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
         settings = {"ENDPOINT": str(url), "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
         for name, value in (settings | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
             monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)  # 0.x has a copy
+        reset_sessions()
         yield hub
+        reset_sessions()
 
 
 def write_weights(folder, rows=1):

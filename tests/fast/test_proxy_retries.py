@@ -26,7 +26,7 @@ def front(monkeypatch):
     """`front(target)` gives a proxy's URL. A call is kept for so long that only a test's own steps end it."""
     monkeypatch.setattr(calls, "SLACK_SECONDS", 100)
     with contextlib.ExitStack() as stack:
-        yield lambda target: stack.enter_context(serving(Proxy(aws.Client(target), Upstream("any"), None), 0))
+        yield lambda target: stack.enter_context(serving(Proxy(aws.Client(target), Upstream(str(target)), None), 0))
 
 
 @pytest.fixture
