@@ -44,7 +44,7 @@ def checked(line):
     assert about["Timestamp"] == pytest.approx(time.time() * 1000, rel=0.001)
     assert (directive["Namespace"], directive["Dimensions"]) == ("omni-sm-serve", [["EndpointName"]])
     assert values.pop("EndpointName") == "my-endpoint"
-    units = {name: "Count" if name in (OPEN_WORK, ERRORS) else "Milliseconds" for name in values}
+    units = {name: "Count" if name in (OPEN_WORK, OPEN_JOBS, ERRORS) else "Milliseconds" for name in values}
     assert {metric["Name"]: metric["Unit"] for metric in directive["Metrics"]} == units
     assert all(1 <= len(value) <= 100 for value in values.values() if isinstance(value, list))
     return values

@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
+from omni_sm_serve.aws import features
 from tests.support.deploying import COMMAND, TOPIC, alarms_of, policies_of, run
+from tests.support.sagemaker import skip_without
 
 ASYNC = f"""--async-output s3://b/out --sns-topic {TOPIC} --results-kms-key alias/r --min-instances 0 --max-instances 3
     --model-data s3://b/m --instance-type ml.g6e.xlarge --tag a=b
@@ -21,6 +23,7 @@ def emitted(options):
 
 
 def test_templates_pass_cfn_lint(tmp_path):
+    skip_without(features.POOLS)  # an older botocore holds cfn-lint back too
     for name, options in {"plain": "", "async": ASYNC, "canary": CANARY}.items():
         (tmp_path / f"{name}.json").write_text(emitted(options))
     lint = [sys.executable, "-c", "from cfnlint.runner import main; main()", *tmp_path.iterdir()]
@@ -29,6 +32,7 @@ def test_templates_pass_cfn_lint(tmp_path):
 
 
 def test_template_has_what_deploy_makes(plane, clients):
+    skip_without(features.POOLS)
     resources = {name: it["Properties"] for name, it in json.loads(emitted(ASYNC))["Resources"].items()}
     assert plane.calls == []
     assert run(*COMMAND, *ASYNC.split()).exit_code == 0

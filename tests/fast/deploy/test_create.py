@@ -10,6 +10,7 @@ from botocore.exceptions import EndpointConnectionError
 from typer.testing import CliRunner
 
 from omni_sm_serve import aws, models
+from omni_sm_serve.aws import features
 from omni_sm_serve.aws.control import account, container_log
 from omni_sm_serve.aws.control.commands import open_account
 from omni_sm_serve.cli import app
@@ -37,9 +38,11 @@ from tests.support.deploying import (
     write_log,
 )
 from tests.support.fake_engine import DIFFUSION
+from tests.support.sagemaker import skip_without
 
 
 def test_deploy_sends_the_ladder_the_ami_and_the_time_outs(plane, clients):
+    skip_without(features.POOLS)
     aws.deploy(deployment(instance_types=["ml.g6e.xlarge", "ml.g6.xlarge"]))
     assert plane.things["Endpoint"]["tts"]["EndpointStatus"] == "InService"
     model, config = plane.things["Model"]["tts"], plane.things["EndpointConfig"]["tts"]

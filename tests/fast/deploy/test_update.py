@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from omni_sm_serve import aws
+from omni_sm_serve.aws import features
 from omni_sm_serve.aws.control import account
 from omni_sm_serve.errors import DeploymentError
 from tests.support.deploying import (
@@ -26,9 +27,15 @@ from tests.support.deploying import (
     scaling_of,
     write_log,
 )
+from tests.support.sagemaker import skip_without
 
 UPDATE = ["deploy", "tts", "--update"]
 TRACKING = "TargetTrackingScalingPolicyConfiguration"
+
+
+@pytest.fixture(autouse=True)
+def _current_sdk():
+    skip_without(features.UPDATE)
 
 
 def live(plane, name="tts"):
