@@ -86,9 +86,10 @@ def _read_pipeline(pipeline: Any) -> dict[str, Any]:
         "frame_multiple": pipeline.vae_scale_factor_temporal,
     }
     is_vace = name == "Wan22VACEPipeline"
-    # A configured boundary outranks a request's, and VACE has none without a second expert.
-    ignores_boundary = pipeline.boundary_ratio is not None or (is_vace and pipeline.transformer_2 is None)
-    unread = ("boundary_ratio",) if ignores_boundary else ()
+    # A configured boundary outranks a request's. Without a second expert, only Wan22Pipeline still has two stages.
+    unread: tuple[str, ...] = () if pipeline.boundary_ratio is None else ("boundary_ratio",)
+    if name != "Wan22Pipeline" and pipeline.transformer_2 is None:
+        unread = ("guidance_scale_2", "boundary_ratio")
     return multiples | text_only | {"takes_conditions": is_vace, "unread_fields": unread}
 
 

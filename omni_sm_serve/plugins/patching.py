@@ -225,6 +225,19 @@ _VOICE_ERRORS = Feature(
         ),
     ),
 )
+_CHAT_SEEDS = Feature(
+    "chat seeds",
+    STAGES_SWITCH,
+    in_api_only=True,
+    patches=(
+        Patch(
+            "vllm_omni.entrypoints.openai.serving_chat:OmniOpenAIServingChat._build_sampling_params_list_from_request",
+            "(self, request)",
+            f"{_OURS}.diffusion.api:seed_diffusion_stages",
+            "A chat's seed reaches only the language model, so a diffusion stage after it always draws the same.",
+        ),
+    ),
+)
 _LOOPBACK_PORTS = Feature(
     "loopback ports",
     STAGES_SWITCH,
@@ -292,7 +305,7 @@ _SPEEDUPS = Feature(
 _OF_ALL_MODELS = (
     *tiny_sizes.FEATURES,
     *(_CPU, _FUSING, _REQUEST_CHECKS, _NAMED_ADAPTERS, _STREAM_ABORTS, _STREAMING_SETTINGS),
-    *(_CANCELLATION, _PROGRESS, _VOICE_ERRORS, _LOOPBACK_PORTS, _LARGE_PARTS, _REQUEST_IDS, _SPEEDUPS),
+    *(_CANCELLATION, _PROGRESS, _VOICE_ERRORS, _CHAT_SEEDS, _LOOPBACK_PORTS, _LARGE_PARTS, _REQUEST_IDS, _SPEEDUPS),
     *lora.FEATURES,
 )
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
-from omni_sm_serve import engine_info
+from omni_sm_serve import engine_info, models
 from omni_sm_serve.engine_info import Abilities
 from omni_sm_serve.gateway import postprocess
 from omni_sm_serve.models.family import Guidance
@@ -25,9 +25,9 @@ SCHEMA_FIELDS = ("prompt", "negative_prompt", "guidance_scale", "aspect_ratio")
 
 @pytest.fixture
 def serving(start, engine):
-    def serve(*outputs, defaults=None, **abilities):
+    def serve(*outputs, kind="diffusion", defaults=None, **abilities):
         own = Abilities(outputs, uses_alpha=False, **abilities)
-        engine.profile = replace(KNOWN, abilities=own, sampling_defaults=defaults or {})
+        engine.profile = replace(KNOWN, kind=kind, abilities=own, sampling_defaults=defaults or {})
         return start()
 
     return serve
@@ -175,7 +175,7 @@ def test_an_image_of_another_size_than_was_asked_for_is_reported(sides, said):
 
 
 def test_chat_refuses_a_lone_side_that_is_too_small_and_several_images_that_it_cannot_join(serving, engine):
-    client, ask = serving("image", size_multiple=16, outputs_at_once=1), {"messages": chat_about()}
+    client, ask = serving("image", kind="mixed", size_multiple=16, outputs_at_once=1), {"messages": chat_about()}
     assert "16 would work" in error_of(client.invoke(CHAT, ask | {"width": 8}), 400)
     assert "Set n to 1" in error_of(client.invoke(CHAT, ask | {"n": 2, "stream": True}), 400)
     assert "Set n to 1" in error_of(client.invoke(f"{CHAT}/batch", {"messages": [chat_about()], "n": 2}), 400)
@@ -189,9 +189,57 @@ def test_a_size_over_the_limit_is_not_told_that_a_rounded_one_would_work(serving
     assert "992x992 would work" in error_of(client.invoke(IMAGES, {"prompt": "a", "size": "999x999"}), 400)
 
 
-def test_an_animation_is_a_video_and_a_lone_image_in_a_list_is_the_input_image(serving, engine):
+def test_an_animation_or_a_lone_image_in_a_list_is_the_input_image_of_a_model_that_takes_one(serving, engine):
     client, red, blue = serving("video", reads_video=False), *(Image.new("RGB", (8, 8), it) for it in ("red", "blue"))
     moving = b64(saved(red, "GIF", save_all=True, append_images=[blue]))
-    assert "would ignore the video" in error_of(client.invoke(SYNC, {"prompt": "a", "input_reference": moving}), 400)
+    assert client.invoke(SYNC, {"prompt": "a", "input_reference": moving}).status_code == 200
+    assert Image.open(io.BytesIO(engine.last.fields["input_reference"].data)).tobytes() == red.tobytes()
     assert client.invoke(SYNC, {"prompt": "a", "input_references": [data_url(png())]}).status_code == 200
     assert (engine.last.fields["input_reference"].data, "input_references" in engine.last.fields) == (png(), False)
+
+
+@pytest.mark.parametrize(("delays", "rate"), [([70] * 9, "14"), ([100] * 2, "10"), ([130] * 4 + [900], "8")])
+def test_a_gif_as_the_source_keeps_its_rate(serving, engine, delays, rate):
+    first, *rest = (Image.new("L", (8, 8), 20 * step) for step in range(len(delays)))
+    source = b64(saved(first, "GIF", save_all=True, append_images=rest, duration=delays))
+    client = serving("video", takes_conditions=True, usual_frames=81)
+    assert client.invoke(SYNC, {"prompt": "a", "input_reference": source}).status_code == 200
+    assert engine.last.fields["fps"] == rate
+
+
+def test_cfg_scale_in_chat_is_true_cfg_scale_and_outranks_its_default(serving, engine):
+    client = serving("image", defaults={"true_cfg_scale": 1}, guidance=Guidance(usual=4, field="true_cfg_scale"))
+    assert client.invoke(CHAT, {"messages": chat_about(), "cfg_scale": 3}).status_code == 200
+    assert (engine.last.fields["true_cfg_scale"], "cfg_scale" in engine.last.fields) == (3, False)
+
+
+def test_a_model_that_reads_masks_reads_strength_only_beside_one(serving):
+    client, edit = serving("image", max_masked_pixels=1024**2), {"prompt": "a", "image": b64(png()), "strength": 0.5}
+    assert "together with mask" in error_of(client.invoke(EDITS, edit, attributes="strict=true"), 400)
+    for name in ("mask", "reference_image"):
+        assert remarks_of(client.invoke(EDITS, edit | {name: b64(png())})) is None
+
+
+def test_a_chats_unread_scale_must_still_be_a_number(serving, engine):
+    body = {"content": {"application/json": {"schema": {"properties": {"messages": {}}}}}}
+    engine.schema = {"paths": {CHAT: {"post": {"requestBody": body}}}}
+    client = serving("image", unread_fields=("guidance_scale",), chat_fields=("guidance_scale",))
+    assert (
+        remarks_of(client.invoke(CHAT, {"messages": chat_about(), "guidance_scale": "4"})) == "ignored=guidance_scale"
+    )
+    assert engine.last.fields["guidance_scale"] == 4
+    assert "must be" in error_of(client.invoke(CHAT, {"messages": chat_about(), "guidance_scale": "high"}), 400)
+
+
+@pytest.mark.parametrize(
+    ("name", "second", "unread"),
+    [
+        ("Wan22I2VPipeline", None, ("guidance_scale_2", "boundary_ratio")),
+        ("Wan22I2VPipeline", object(), ()),
+        ("Wan22Pipeline", None, ()),
+    ],
+)
+def test_wan_for_images_has_a_second_scale_only_with_a_second_expert(name, second, unread):
+    usual = {"vae_scale_factor_spatial": 8, "vae_scale_factor_temporal": 4, "expand_timesteps": False}
+    pipeline = type(name, (), usual | {"boundary_ratio": None, "transformer_2": second})()
+    assert models.of_pipeline(name)[0].read_pipeline(pipeline)["unread_fields"] == unread

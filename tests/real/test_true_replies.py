@@ -80,7 +80,8 @@ def test_image_ignored_fields_reach_the_caller_through_sagemaker(served):
     assert remarks_of(client.invoke(CHAT, ASK | earlier)) == "ignored=messages.0"
     batch = client.invoke(f"{CHAT}/batch", ASK | {"messages": [chat_about()], "stream": True, "steps": 9})
     assert (batch.status_code, remarks_of(batch)) == (200, "ignored=stream+steps")
-    assert client.invoke(CHAT, ASK | {"negative_prompt": "", "cfg_scale": 2}, attributes="strict=true").is_success
+    assert client.invoke(CHAT, ASK | {"negative_prompt": ""}, attributes="strict=true").is_success
+    assert remarks_of(client.invoke(CHAT, ASK | {"cfg_scale": 2})) == "ignored=true_cfg_scale"
 
 
 @pytest.mark.parametrize(

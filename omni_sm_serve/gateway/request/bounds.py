@@ -78,7 +78,9 @@ def validate_values(route: Route, fields: Fields, ignored: Container[str], *, dr
     for name, value in fields.items():
         rules = rules_of(name)
         wanted = rules.type or (None if rules.at_most is None else Type.NUMBER)
-        if wanted is None or name in ignored or value in ("", None) or not (draws or route.body in rules.bodies):
+        # The engine compares a chat's scales with 1, also those that the pipeline then leaves unread.
+        is_unseen = name in ignored and not (route.is_chat and draws and rules.type is Type.NUMBER)
+        if wanted is None or is_unseen or value in ("", None) or not (draws or route.body in rules.bodies):
             continue
         if wanted in _IS_VALID:
             if value and not _IS_VALID[wanted](value):

@@ -21,6 +21,8 @@ _MAY_BE_OVERRULED = frozenset({"width", "height", "seconds"})
 # The header also has to hold the count of further names, a rounded size or length, the id, the usage and the versions.
 _RESERVED_CHARS = 420
 _MAX_LISTED = 20
+# A model that reads these reads `strength` only beside one of them.
+_INPAINTING = ("mask_image", "reference_image")
 _NEEDING_ANOTHER = names_where(lambda row: row.needs)
 
 
@@ -79,6 +81,8 @@ def find(route: Route, fields: Fields, facts: EngineFacts) -> list[str]:
 def _unread_by_model(route: Route, fields: Fields, abilities: Abilities) -> list[str]:
     names = [name for name in dict.fromkeys(abilities.unread_fields) if _is_set(fields.get(name))]
     names += [name for name in _NEEDING_ANOTHER if fields.get(name) and fields.get(rules_of(name).needs or "") is None]
+    if abilities.max_masked_pixels and _is_set(fields.get("strength")) and fields.keys().isdisjoint(_INPAINTING):
+        names.append("strength")
     if guidance := abilities.guidance:
         scale = bounds.number_in(fields, guidance.field, guidance.usual)
         second = 0 if "guidance_scale_2" in names else bounds.number_in(fields, "guidance_scale_2", 0)
@@ -111,6 +115,8 @@ def refusal(name: str, route: Route, facts: EngineFacts) -> BadRequestError:
     guidance = facts.profile.abilities.guidance
     if name in facts.profile.abilities.unread_fields:
         hint = "This model does not read it."
+    elif name == "strength" and name in known:
+        hint = "It applies only together with mask or reference_image."
     elif guidance and name == "negative_prompt":
         hint = f"It applies only while {guidance.field} is above {guidance.off_at:g}."
     elif name in known and (

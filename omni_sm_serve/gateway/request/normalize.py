@@ -45,7 +45,11 @@ def translate(route: Route, fields: Fields, profile: EngineProfile) -> None:
     if route.is_chat and profile.kind == "diffusion":
         chat_messages.translate(fields.get("messages"))
         body = "diffusion chat"
-    for old, new in aliases_in(body).items():
+    aliases = aliases_in(body)
+    # The engine's chat has this alias too, except for a few pipelines, of whose fields nothing is known here.
+    if route.is_chat and (profile.abilities.guidance or profile.abilities.unread_fields):
+        aliases = {**aliases, "cfg_scale": "true_cfg_scale"}
+    for old, new in aliases.items():
         if old in fields and fields.setdefault(new, fields[old]) == fields[old]:
             del fields[old]
 

@@ -1,4 +1,4 @@
-"""Patches the API process to watch video jobs, detect a stalled stage, and fix the voice errors."""
+"""Patches the API process to watch video jobs, detect a stalled stage, fix the voice errors and seed a chat's image."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 from vllm_omni.errors import OmniClientError
+from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 
 from omni_sm_serve.plugin_api import JOB_SETTING, STALL_SETTING
 from omni_sm_serve.plugins.diffusion import status_files
@@ -33,6 +34,14 @@ def find_error_builder(find: Callable[..., Any], request: Any) -> Any:
     from vllm_omni.entrypoints.openai.api_server import create_error_response
 
     return find(request) or SimpleNamespace(create_error_response=create_error_response)
+
+
+def seed_diffusion_stages(build: Callable[..., list[Any]], chat: Any, request: Any) -> list[Any]:
+    stages = build(chat, request)
+    for settings in stages:
+        if request.seed is not None and isinstance(settings, OmniDiffusionSamplingParams):
+            settings.seed = request.seed
+    return stages
 
 
 async def _with_progress(outputs: AsyncGenerator[Any], job: str) -> AsyncGenerator[Any]:

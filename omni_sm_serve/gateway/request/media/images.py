@@ -30,6 +30,8 @@ class Wanted:
     fit: Literal["crop", "resize"] | None = None
     # Whether a video can stand in for an image.
     reads_video: bool = True
+    # Whether an animation counts as a video. Otherwise it gives its first frame, as in the engine alone.
+    plays_animations: bool = False
 
     def fitted(self, image: Image.Image) -> Image.Image:
         width, height = self.size

@@ -83,6 +83,7 @@ def _wanted_images(route: Route, fields: Fields, profile: EngineProfile) -> imag
         2 * limits.USEFUL_PIXELS,
         profile.abilities.image_fit,
         profile.abilities.reads_video,
+        profile.abilities.takes_conditions,
     )
 
 
@@ -129,7 +130,7 @@ def _validate_and_convert(
     if role is Role.IMAGE_OR_VIDEO and kind.startswith(("video/", "audio/")):
         role = Role.VIDEO if kind.startswith("video/") else Role.AUDIO
     may_move = role in (Role.MASK, Role.IMAGE_OR_VIDEO) and route.makes == "video"
-    if may_move and (kind.startswith("video/") or images.is_animated(data)):
+    if may_move and (kind.startswith("video/") or (wanted.plays_animations and images.is_animated(data))):
         role = Role.VIDEO
     if role is Role.VIDEO and route.makes == "video" and not wanted.reads_video:
         raise BadRequestError(f"This model takes an image, and would ignore the video in {name}.", param=name)
