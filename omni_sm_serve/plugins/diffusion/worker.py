@@ -74,17 +74,18 @@ class _Render:
 
     def _run(self, batch: Any, *arguments: Any, **options: Any) -> Any:
         self._request_ids = [request.request_id for request in batch.requests]
+        named = {"fields": {"requests": self._request_ids}}
         try:
             if self._prepare_request:
                 options |= self._prepare_request(batch.requests[0], self._pipeline) or {}
             outputs = self._forward(batch, *arguments, **options)
         except _RenderCancelledError:
-            log.info("A render was stopped at %s%%: its callers have left.", self._percent())
+            log.info("A render was stopped at %s%%: its callers have left.", self._percent(), extra=named)
             return [DiffusionOutput(aborted=True) for _ in batch.requests]
         except ValueError as error:  # the engine blames the request for these too, but not from a worker
             if len(batch.requests) > 1:
                 raise
-            log.warning("The pipeline refused a request.", exc_info=True)
+            log.warning("The pipeline refused a request.", exc_info=True, extra=named)
             client_error = error if isinstance(error, OmniClientError) else OmniClientError(str(error))
             return [DiffusionOutput.from_exception(client_error)]
         finally:
