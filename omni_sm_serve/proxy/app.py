@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import re
 import secrets
 from collections.abc import AsyncIterator
@@ -16,7 +17,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from omni_sm_serve.aws import AsyncClient, AsyncStream, Client, Reply
+from omni_sm_serve.aws import AsyncClient, AsyncStream, Client, Reply, sdk
 from omni_sm_serve.concurrency import offload
 from omni_sm_serve.errors import ForbiddenError, InvocationError, OmniError, UnauthorizedError, quoted
 from omni_sm_serve.logs import log
@@ -37,13 +38,23 @@ _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE
 
 
 class Upstream(msgspec.Struct, frozen=True):
-    """Describes the target, for the playground to show and to write into its boto3 code."""
+    """Describes the target, for the playground to show and to write into its code."""
 
     target: str
     is_async: bool = False
     s3_input: str | None = None
     region: str | None = None
     component: str | None = None
+    tenant: str | None = None
+    has_api_key: bool = False
+
+    def as_json(self) -> bytes:
+        """Adds the region and the address that boto3 finds here, as the shown code may run in another shell."""
+        fields = msgspec.structs.asdict(self)
+        if "://" not in self.target:
+            fields["region"] = sdk.open_session(self.region).region_name
+            fields["endpoint_url"] = os.getenv("AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME") or os.getenv("AWS_ENDPOINT_URL")
+        return msgspec.json.encode(fields)
 
 
 class Proxy:
@@ -156,7 +167,7 @@ def _pages(upstream: Upstream) -> dict[str, Response]:
         f"/playground/{file.name}": Response(file.read_bytes(), 200, headers, _TYPES[file.name.rpartition(".")[2]])
         for file in (files(__package__) / "playground").iterdir()
     }
-    pages[_UPSTREAM_PAGE] = Response(msgspec.json.encode(upstream), 200, headers, "application/json")
+    pages[_UPSTREAM_PAGE] = Response(upstream.as_json(), 200, headers, "application/json")
     return pages | {"/": pages["/playground/index.html"]}
 
 

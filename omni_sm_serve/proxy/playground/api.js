@@ -1,14 +1,12 @@
-// Calls the model through the proxy. A result is a list of Blobs and texts, with the fields that the server ignored.
-import { VIDEO } from "./tasks.js";
+// Calls the model through the proxy, and reads its replies.
+import { blobOf, inlined } from "./files.js";
 
-const POLL_MS = 700;
-const FAILED_POLLS = 30;
-
-async function call(path, options) {
+// Returns the response, or throws an error that has its `status`. That is 0 if nothing answered.
+export async function call(path, options) {
   const key = new URLSearchParams(location.hash.slice(1)).get("key");
   const headers = { ...options?.headers, ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers }).catch((error) => {
-    throw error.name === "AbortError" ? error : new Error("The proxy does not answer. Is it still running?");
+  const response = await fetch(path, { ...options, headers }).catch(() => {
+    throw Object.assign(new Error("The proxy does not answer. Is it still running?"), { status: 0 });
   });
   if (response.ok) return response;
   const reply = await response.json().catch(() => ({}));
@@ -18,39 +16,44 @@ async function call(path, options) {
 
 export const get = async (path, options) => (await call(path, options)).json();
 
-export async function generate(route, body, { asJob, signal, onProgress }) {
-  const isJob = asJob && route === VIDEO;
-  const request = { method: "POST", headers: { "Content-Type": "application/json" } };
-  request.body = JSON.stringify(await inlined(body));
-  // A job is stopped by deleting it, which takes its id.
-  const response = await call(isJob ? "/v1/videos" : route, isJob ? request : { ...request, signal });
-  const attributes = response.headers.get("X-Amzn-SageMaker-Custom-Attributes") ?? "";
-  const ignored = attributes.match(/(?:^|,)ignored=([^,]*)/)?.[1].split("+").map(decodeURIComponent) ?? [];
-  const items = isJob ? [await videoOf(await response.json(), signal, onProgress)] : await itemsOf(response);
-  return { items, ignored };
+export async function post(path, body, signal) {
+  const headers = { "Content-Type": "application/json" };
+  return call(path, { method: "POST", headers, body: JSON.stringify(await inlined(body)), signal });
 }
 
-async function videoOf(job, signal, onProgress) {
-  const path = `/v1/videos/${encodeURIComponent(job.id)}`;
-  let failures = 0;
-  while (job.status !== "completed") {
-    if (job.status === "failed") throw new Error(`The job failed: ${job.error?.message}`);
-    onProgress(job.status === "queued" ? "Queued" : "Generating", job.progress);
-    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-    if (signal.aborted) await call(path, { method: "DELETE" });
-    signal.throwIfAborted();
-    try {
-      [job, failures] = [await get(path), 0];
-    } catch (error) {
-      if (![429, 502, 503, 504].includes(error.status) || ++failures > FAILED_POLLS) throw error;
-    }
-  }
-  return (await call(`${path}/content`, { signal })).blob();
+// Makes one call, and returns its `items`, which are Blobs and texts, with what the server says about them.
+export async function generate(route, body, signal) {
+  const response = await post(route, body, signal);
+  const attributes = attributesOf(response);
+  const blob = await response.blob().catch(() => {
+    throw new Error("The reply broke off. Generate again.");
+  });
+  if (!blob.type.includes("json")) return { ...attributes, items: [blob] };
+  const reply = JSON.parse(await blob.text());
+  return {
+    ...attributes,
+    items: itemsOf(reply),
+    ignored: reply.ignored_fields ?? attributes.ignored, // an async endpoint returns no attributes
+    isTruncated: reply.choices?.some((choice) => choice.finish_reason === "length"),
+  };
 }
 
-async function itemsOf(response) {
-  if (!response.headers.get("Content-Type")?.includes("json")) return [await response.blob()];
-  const reply = await response.json();
+// Returns what a reply's custom attributes say, such as `id=5d1c;ignored=steps+voice_id;usage=images:1+steps:4`.
+export function attributesOf(response) {
+  const header = response.headers.get("X-Amzn-SageMaker-Custom-Attributes") ?? "";
+  const stated = Object.fromEntries(header.split(/[;,]/).map((pair) => pair.trim().split("=")));
+  const listed = (name) => stated[name]?.split("+").map(decodeURIComponent) ?? [];
+  const usage = Object.fromEntries(listed("usage").map((count) => count.split(":")));
+  return {
+    id: stated.id,
+    ignored: listed("ignored"),
+    frames: Number(stated.num_frames ?? usage.frames) || undefined,
+    steps: usage.steps,
+    isTruncated: stated.truncated === "true",
+  };
+}
+
+function itemsOf(reply) {
   const images = (reply.data ?? []).map((image) => blobOf(image.b64_json, `image/${reply.output_format ?? "png"}`));
   const answers = (reply.choices ?? []).flatMap(({ message }) => [
     typeof message.content === "string" && message.content,
@@ -58,23 +61,4 @@ async function itemsOf(response) {
   ]);
   const items = [...images, ...answers].filter(Boolean);
   return items.length ? items : [JSON.stringify(reply, null, 2)];
-}
-
-const blobOf = (base64, type) => new Blob([Uint8Array.from(atob(base64), (char) => char.charCodeAt(0))], { type });
-
-async function inlined(value) {
-  if (value instanceof File) return dataUrlOf(value);
-  if (Array.isArray(value)) return Promise.all(value.map(inlined));
-  if (typeof value !== "object") return value;
-  const values = await inlined(Object.values(value));
-  return Object.fromEntries(Object.keys(value).map((name, index) => [name, values[index]]));
-}
-
-function dataUrlOf(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error(`${file.name} cannot be read. Choose it again.`));
-    reader.readAsDataURL(file);
-  });
 }

@@ -1,121 +1,105 @@
-// Builds a task's controls, and the request that they describe. A File in the request stands for that file's contents.
-import { element } from "./dom.js";
-import { CHAT } from "./tasks.js";
-
-const text = (placeholder = "") => ({ type: "text", placeholder });
-const whole = (min) => ({ type: "number", min, step: 1, placeholder: "default" });
-const decimal = { type: "number", min: 0, step: "any", placeholder: "default" };
-const file = (accept) => ({ type: "file", accept });
-
-const CONTROLS = {
-  prompt: ["Prompt"],
-  input: ["Text"],
-  messages: ["Message"],
-  negative_prompt: ["Negative prompt", text(), "wide"],
-  instructions: ["Instructions", text("A calm, low voice"), "wide"],
-  ref_text: ["What the clip says", text(), "wide"],
-  language: ["Language", text("default")],
-  size: ["Size", text("such as 512x512")],
-  num_inference_steps: ["Steps", whole(1)],
-  num_frames: ["Frames", whole(1)],
-  fps: ["Frames a second", whole(1)],
-  max_tokens: ["Most tokens", whole(1)],
-  max_new_tokens: ["Most tokens", whole(1)],
-  seed: ["Seed", { ...whole(0), max: Number.MAX_SAFE_INTEGER, placeholder: "random" }],
-  guidance_scale: ["Guidance", decimal],
-  audio_length: ["Seconds", decimal],
-  speed: ["Speed", decimal],
-  temperature: ["Temperature", decimal],
-  image: ["Image to edit", { ...file("image/*"), multiple: true, required: true }, "wide"],
-  mask_image: ["Mask", file("image/*"), "wide"],
-  input_reference: ["Image to start from", file("image/*,video/*"), "wide"],
-  ref_audio: ["Clip to clone, 1 to 30 s", file("audio/*"), "wide"],
-  attachments: ["Attachments", { ...file("image/*,audio/*,video/*"), multiple: true }, "wide"],
-};
+// Builds a task's form, and the requests that it describes.
+import { controlFor, tickBox, valuesOf } from "./controls.js";
+import { change, element } from "./dom.js";
+import { kindOf } from "./files.js";
+import { remember } from "./storage.js";
+import { CHAT, SPEECH } from "./tasks.js";
+import { VoicePicker } from "./voices.js";
 
 export class RequestForm {
-  constructor(task, voices, adapters) {
-    this.task = task;
+  #task;
+  #inputs = {};
+  #voices;
+  #adapters;
+  #compare = tickBox("Compare with the base model, same seed");
+  #stream;
+
+  constructor(task, adapters, upstream) {
+    this.#task = task;
     const names = task.fields.flatMap((name) => (name === "messages" ? [name, "attachments"] : [name]));
-    const shown = names.filter((name) => name !== "voice" || voices.length);
-    this.inputs = Object.fromEntries(shown.map((name) => [name, inputFor(name, voices)]));
-    this.nodes = shown.map((name) => labelled(name, this.inputs[name]));
-    this.adapters = "lora" in task.schema ? adapters.map((name) => adapterRow(name, task.route !== CHAT)) : [];
-    this.compare = element("input", { type: "checkbox" });
-    this.compare.onchange = () => {
-      if (this.compare.checked && !this.adapters.some((row) => row.tick.checked)) this.adapters[0].tick.checked = true;
-    };
-    if (this.adapters.length) this.nodes.push(this.#adapterBox());
+    this.nodes = names.map((name) => {
+      if (name === "voice") return (this.#voices = new VoicePicker(task, upstream)).node;
+      const { input, node } = controlFor(name);
+      this.#inputs[name] = input;
+      return node;
+    });
+    this.#adapters = "lora" in task.schema ? adapters.map((name) => adapterRow(name, task.route !== CHAT)) : [];
+    if (this.#adapters.length) this.nodes.push(this.#adapterBox());
+    if (task.route === SPEECH && !upstream.is_async) {
+      this.#stream = tickBox("Stream it, and play it as it arrives", true);
+      this.nodes.push(this.#stream.node);
+    }
+  }
+
+  // Lists the voices, and fills the form as it was before the reload.
+  async load(storage) {
+    await this.#voices?.load();
+    const inputs = [
+      ...Object.entries({ ...this.#inputs, ...this.#voices?.inputs }),
+      ...this.#adapters.flatMap(({ name, tick, scale }) => [[`scale ${name}`, scale], [`tick ${name}`, tick]]),
+      ["compare", this.#compare.input],
+      ["stream", this.#stream?.input],
+    ];
+    // The order matters, as a scale ticks its adapter.
+    for (const [name, input] of inputs) if (input) await remember(input, `input ${name}`, storage);
+  }
+
+  // Points out the first input that is wrong, and returns whether there is none. An unused scale does not count.
+  reportValidity() {
+    const used = [...Object.values(this.#inputs), ...this.#chosen.map((row) => row.scale)];
+    return used.every((input) => !input || input.reportValidity());
   }
 
   // Returns the requests to send, with captions. A comparison adds one for the base model, with the same seed.
-  requests() {
-    const body = this.#body();
-    const chosen = this.adapters.filter((row) => row.tick.checked);
-    if (!chosen.length) return [{ caption: "", body }];
+  async requests() {
+    const request = { caption: "", body: await this.#body(), isStreamed: this.#stream?.input.checked };
+    const chosen = this.#chosen;
+    if (!chosen.length) return [request];
     const lora = chosen.map(({ name, scale }) => (scale ? { name, scale: scale.valueAsNumber } : name));
     const caption = chosen.map(({ name, scale }) => (scale ? `${name} at ${scale.value}` : name)).join(" + ");
     // Naming none would give the default adapter, if there is one.
-    const off = this.task.route === CHAT ? {} : { lora: { name: chosen[0].name, scale: 0 } };
-    const base = { caption: "Base model", body: { ...body, ...off } };
-    const asked = { caption, body: { ...body, lora: lora.length > 1 ? lora : lora[0] } };
-    return this.compare.checked ? [asked, base] : [asked];
+    const off = this.#task.route === CHAT ? {} : { lora: { name: chosen[0].name, scale: 0 } };
+    const base = { ...request, caption: "Base model", body: { ...request.body, ...off } };
+    const asked = { ...request, caption, body: { ...request.body, lora: lora.length > 1 ? lora : lora[0] } };
+    return this.#compare.input.checked ? [asked, base] : [asked];
   }
 
-  #body() {
-    const given = Object.entries(this.inputs).filter(([, input]) => input.value !== "");
-    const fixed = Object.entries(this.task.schema).filter(([, field]) => "const" in field);
-    const { attachments = [], ...body } = Object.fromEntries([
-      ...given.map(([name, input]) => [name, valueOf(input)]),
-      ...fixed.map(([name, field]) => [name, field.const]),
-    ]);
-    if (body.messages) body.messages = [{ role: "user", content: contentOf(body.messages, [attachments].flat()) }];
-    // Ask for WAV, which the boto3 code gets. The proxy's default is MP3.
-    if (this.task.route === "/v1/audio/speech") body.response_format = "wav";
-    if (this.inputs.seed) body.seed ??= Math.floor(Math.random() * 1e6);
+  get #chosen() {
+    return this.#adapters.filter((row) => row.tick.checked);
+  }
+
+  async #body() {
+    const { attachments = [], ...body } = { ...valuesOf(this.#inputs), ...this.#voices?.fields() };
+    for (const [name, field] of Object.entries(this.#task.schema)) if ("const" in field) body[name] = field.const;
+    body.messages &&= [{ role: "user", content: await contentOf(body.messages, [attachments].flat()) }];
+    // The proxy's default is MP3, and the shown code's would be WAV.
+    if (this.#task.route === SPEECH) body.response_format = "wav";
+    // The server does not say which seed it drew.
+    if (this.#inputs.seed) body.seed ??= Math.floor(Math.random() * 1e6);
     return body;
   }
 
   #adapterBox() {
-    return element(
-      "fieldset",
-      {},
-      element("legend", {}, "Adapters"),
-      element("div", { className: "adapters" }, ...this.adapters.map((row) => row.node)),
-      element("label", { className: "tick" }, this.compare, "Compare with the base model, same seed"),
-    );
+    this.#compare.input.onchange = ({ target }) => {
+      if (target.checked && !this.#chosen.length) change(this.#adapters[0].tick, { checked: true });
+    };
+    const rows = element("div", { className: "adapters" }, ...this.#adapters.map((row) => row.node));
+    return element("fieldset", { className: "wide" }, element("legend", {}, "Adapters"), rows, this.#compare.node);
   }
 }
 
-function inputFor(name, voices) {
-  if (name === "voice") return element("select", {}, ...voices.map((value) => element("option", { value }, value)));
-  const properties = CONTROLS[name][1];
-  return properties ? element("input", properties) : element("textarea", { rows: 3, required: true });
-}
-
-function labelled(name, input) {
-  const [title, properties, width] = CONTROLS[name] ?? ["Voice", {}];
-  return element("label", { className: properties ? (width ?? "") : "wide" }, title, input);
-}
-
 function adapterRow(name, hasScale) {
-  const tick = element("input", { type: "checkbox" });
+  const { input: tick, node } = tickBox(name);
   const ariaLabel = `Scale of ${name}`;
   const scale = hasScale && element("input", { type: "number", step: "any", value: 1, required: true, ariaLabel });
-  if (scale) scale.oninput = () => (tick.checked = true);
-  const label = element("label", { className: "tick" }, tick, name);
-  return { name, tick, scale, node: element("div", { className: "adapter" }, label, scale || "") };
+  if (scale) scale.oninput = () => scale.value && change(tick, { checked: true });
+  return { name, tick, scale, node: element("div", { className: "adapter" }, node, scale || "") };
 }
 
-function valueOf(input) {
-  if (input.type === "file") return input.files.length > 1 ? [...input.files] : input.files[0];
-  return input.type === "number" ? input.valueAsNumber : input.value;
-}
-
-function contentOf(text, files) {
-  const parts = files.map((file) => {
-    const type = `${file.type.match(/^(audio|video)/)?.[0] ?? "image"}_url`;
+async function contentOf(text, files) {
+  const parts = files.map(async (file) => {
+    const type = `${await kindOf(file)}_url`;
     return { type, [type]: { url: file } };
   });
-  return parts.length ? [...parts, { type: "text", text }] : text;
+  return parts.length ? [...(await Promise.all(parts)), { type: "text", text }] : text;
 }

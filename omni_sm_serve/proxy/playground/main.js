@@ -1,94 +1,45 @@
-import { generate, get } from "./api.js";
-import { boto3Code } from "./code.js";
-import { element, show } from "./dom.js";
-import { RequestForm } from "./form.js";
-import { addResult, clearResults } from "./results.js";
+// Asks the model what it does, and makes a tab for each of those tasks.
+import { get } from "./api.js";
+import { button, show } from "./dom.js";
+import { openStorage } from "./storage.js";
+import { Tab } from "./tab.js";
 import { tasksOf } from "./tasks.js";
 
-const byId = (id) => document.getElementById(id);
-const secondsSince = (began) => `${((performance.now() - began) / 1000).toFixed(1)} s`;
+const [about, nav, main] = ["#about", "nav", "main"].map((selector) => document.querySelector(selector));
 
 async function start() {
   const upstream = await get("/playground/upstream.json");
-  show("about", `${upstream.target} · asking the model what it does…`);
+  upstream.isContainer = upstream.target.includes("://");
+  show(about, `${upstream.target} · asking the model what it does…`);
   const [schema, models] = await Promise.all([get("/openapi.json"), get("/v1/models")]);
   const tasks = tasksOf(schema);
   if (!tasks.length) throw new Error("This model has none of the routes that the playground knows.");
-  const voices = tasks.some((task) => task.fields.includes("voice")) ? await voiceNames() : [];
   const adapters = models.data.filter((card) => card.parent).map((card) => card.id);
-  show("about", `${upstream.target} · ${models.data.find((card) => !card.parent)?.id ?? ""}`);
-  const buttons = tasks.map((task) => {
-    const form = new RequestForm(task, voices, adapters);
-    const button = element("button", { type: "button", onclick: () => choose(button, form, upstream) }, task.title);
-    return button;
-  });
-  byId("tasks").append(...buttons);
-  buttons[0].click();
-}
-
-async function voiceNames() {
-  try {
-    return (await get("/v1/audio/voices?limit=1000")).voices;
-  } catch (error) {
-    show("error", `The voices could not be listed. ${error.message}`);
-    return [];
+  const model = models.data.find((card) => !card.parent)?.id;
+  const name = [upstream.target, upstream.component, upstream.tenant && `tenant ${upstream.tenant}`, model];
+  // Another proxy may later get this port, and must not show this one's results.
+  const storage = await openStorage(...name);
+  const tabs = [];
+  for (const task of tasks) {
+    const tab = new Tab(task, adapters, upstream, await openStorage(...name, task.route));
+    await tab.load();
+    tabs.push({ node: tab.node, title: task.title, opener: button(task.title, { onclick: () => choose(task.title) }) });
   }
-}
-
-function choose(button, form, upstream) {
-  for (const other of byId("tasks").children) other.ariaPressed = other === button;
-  byId("controls").replaceChildren(...form.nodes);
-  byId("form").hidden = false;
-  byId("form").onsubmit = (event) => {
-    event.preventDefault();
-    run(form.task.route, form.requests(), upstream);
+  const choose = (chosen) => {
+    for (const { node, title, opener } of tabs) {
+      node.hidden = title !== chosen;
+      opener.ariaPressed = title === chosen;
+    }
+    storage.set("tab", chosen);
   };
-}
-
-async function run(route, requests, upstream) {
-  const stopping = new AbortController();
-  byId("stop").onclick = () => stopping.abort();
-  byId("code").hidden = false;
-  byId("code").querySelector("pre").textContent = boto3Code(route, requests[0].body, upstream);
-  show("error", "");
-  show("ignored", "");
-  clearResults();
-  setBusy(true);
-  try {
-    for (const request of requests) await send(route, request, !upstream.is_async, stopping.signal);
-  } catch (error) {
-    show("error", error.name === "AbortError" ? "Stopped." : error.message);
-  } finally {
-    setBusy(false);
-  }
-}
-
-async function send(route, { caption, body }, asJob, signal) {
-  const began = performance.now();
-  const bar = byId("working").querySelector("progress");
-  let state = "Generating";
-  const onProgress = (name, percent) => {
-    state = percent ? `${name}, ${percent}%` : name;
-    if (percent) bar.value = percent;
-  };
-  bar.removeAttribute("value");
-  const clock = setInterval(() => show("state", `${state}, ${secondsSince(began)}`), 100);
-  try {
-    const { items, ignored } = await generate(route, body, { asJob, signal, onProgress });
-    addResult(items, [caption, "seed" in body && `seed ${body.seed}`, secondsSince(began)].filter(Boolean).join(" · "));
-    if (ignored.length) show("ignored", `The server ignored: ${ignored.join(", ")}`);
-  } finally {
-    clearInterval(clock);
-  }
-}
-
-function setBusy(isBusy) {
-  byId("generate").disabled = isBusy;
-  byId("working").hidden = !isBusy;
-  show("state", "");
+  const last = await storage.get("tab");
+  choose((tabs.find(({ title }) => title === last) ?? tabs[0]).title);
+  show(about, name.filter(Boolean).join(" · "));
+  nav.append(...tabs.map(({ opener }) => opener));
+  main.append(...tabs.map(({ node }) => node));
 }
 
 start().catch((error) => {
-  show("about", "");
-  show("error", `${error.message}\nReload the page to try again.`);
+  show(about, "");
+  show(document.getElementById("error"), `${error.message}\nReload the page to try again.`);
 });

@@ -1,6 +1,8 @@
 // Lists the tasks that the page can offer. A task or a field is shown only if the model's /openapi.json has it.
 export const CHAT = "/v1/chat/completions";
+export const SPEECH = "/v1/audio/speech";
 export const VIDEO = "/v1/videos/sync";
+export const VOICES = "/v1/audio/voices";
 
 const RENDER = ["num_inference_steps", "guidance_scale", "seed"];
 
@@ -14,9 +16,9 @@ const TASKS = {
     title: "Video",
     fields: ["prompt", "input_reference", "negative_prompt", "size", "num_frames", "fps", ...RENDER],
   },
-  "/v1/audio/speech": {
+  [SPEECH]: {
     title: "Speech",
-    fields: ["input", "voice", "language", "instructions", "ref_audio", "ref_text", "speed", "max_new_tokens", "seed"],
+    fields: ["input", "voice", "instructions", "language", "speed", "max_new_tokens", "seed"],
   },
   "/v1/audio/generate": { title: "Sound", fields: ["input", "negative_prompt", "audio_length", ...RENDER] },
   [CHAT]: { title: "Chat", fields: ["messages", "max_tokens", "temperature", "seed"] },
@@ -27,10 +29,11 @@ const kindOf = (route) => route.split("/").slice(2, route.includes("/audio/") ? 
 
 export function tasksOf(document) {
   const main = document.info["x-main-route"];
+  const savesVoices = Boolean(document.paths[VOICES]?.post);
   const tasks = Object.entries(TASKS).flatMap(([route, { title, fields }]) => {
     const schema = document.paths[route]?.post?.requestBody?.content["application/json"].schema.properties;
     if (!schema || (main && kindOf(route) !== kindOf(main))) return [];
-    return [{ route, title, schema, fields: fields.filter((name) => name in schema) }];
+    return [{ route, title, schema, savesVoices, fields: fields.filter((name) => name in schema) }];
   });
   return tasks.sort((a, b) => (b.route === main) - (a.route === main));
 }
