@@ -67,8 +67,7 @@ class AsyncInference:
                 found = _failure(failed.body)
         except s3.TransferError as error:
             raise InvocationError(
-                f"Could not poll for the result, which needs s3:GetObject and s3:ListBucket: {error.__cause__}. "
-                f"{receipt.location_hint}"
+                f"Could not poll for the result: {error.detail.rstrip('.')}. {receipt.location_hint}"
             ) from error.__cause__
         if found:
             self._discard(receipt.staged)

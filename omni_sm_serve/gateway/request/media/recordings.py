@@ -33,10 +33,11 @@ def length_of(data: bytes, name: str, most: int) -> tuple[int, int]:
     with _opened(data, name, "video") as container:
         stream = container.streams.video[0]
         packets = (packet for packet in container.demux(stream) if packet.size)
-        ticks, rate = [packet.duration or 0 for packet in itertools.islice(packets, most)], stream.guessed_rate
+        ticks = [packet.duration or 0 for packet in itertools.islice(packets, most)]
+        rate = float(stream.guessed_rate or 24)
         if container.format.name == "gif" and stream.time_base and (usual := statistics.median_low(ticks)):
-            rate = 1 / (usual * stream.time_base)  # FFmpeg's guess can be a multiple of it
-        return len(ticks), max(1, round(float(rate or 24)))
+            rate = 1 / float(usual * stream.time_base)  # FFmpeg's guess can be a multiple of it
+        return len(ticks), max(1, round(rate))
 
 
 def check_has_sound(data: bytes, name: str) -> None:
