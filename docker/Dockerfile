@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f docker/Dockerfile -t omni-sm-serve .
-# docs/image.md lists other base images.
+# docs/container.md lists other base images.
 ARG BASE_IMAGE=vllm/vllm-omni:v0.28.0
 FROM ${BASE_IMAGE}
 

@@ -14,7 +14,7 @@ LayerNames = dict[str, str]
 QKV = "attn.to_q attn.to_k attn.to_v"
 ADDED_QKV = "attn.add_q_proj attn.add_k_proj attn.add_v_proj"
 
-# The parts in `plugins/speedups`. docs/performance.md says what each does, and what it takes for granted.
+# The parts in `plugins/speedups`. docs/tuning.md says what each does, and what it takes for granted.
 Speedup = Literal[
     "denoiser graphs",
     "text encoder graphs",
