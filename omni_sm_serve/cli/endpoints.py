@@ -185,7 +185,7 @@ def _variable(text: str) -> tuple[str, str]:
 def _print_calls(calls: dict[str, Any]) -> None:
     from omni_sm_serve.aws.control.calls import secret_names
 
-    variables = calls["CreateModel"]["PrimaryContainer"]["Environment"]
+    variables = calls["CreateModel"]["PrimaryContainer"]["Environment"] if calls else {}
     variables.update(dict.fromkeys(secret_names(variables), "***"))
     print(json.dumps(calls, indent=2))
 

@@ -126,8 +126,8 @@ class HttpApp:
         self._core.metrics.requests[call.route.path, status].observe(seconds)
         if call.is_work:
             cloudwatch.add_outcome(status, seconds)
-        elif call.method == "POST" or responder.error:  # the engine repeats a job's failure to each poll
-            cloudwatch.errors += status >= 500
+        elif status >= 500 and (call.method == "POST" or responder.error):  # the engine repeats a job's failure
+            cloudwatch.add_ending(has_failed=True)
         if call.route is routes.SPEECH and responder.started_at and not responder.is_whole:
             cloudwatch.add_time(FIRST_AUDIO, responder.started_at - entry.started)
 

@@ -10,7 +10,7 @@ ENDPOINT_SETTING = "OMNI_SM_ENDPOINT_NAME"
 OPEN_WORK = "OpenWork"
 # The video jobs among those. It is printed only while there is one.
 OPEN_JOBS = "OpenJobs"
-# The number of requests, sockets and jobs that failed through no fault of the caller's. Its statistic is Sum.
+# Each request, socket and job gives a 1 if it failed through no fault of the caller's, and otherwise a 0.
 ERRORS = "Errors"
 # These are in milliseconds, with a value for each request, so that percentiles can be drawn.
 QUEUE_WAIT = "QueueWait"

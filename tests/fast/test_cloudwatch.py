@@ -62,7 +62,10 @@ class Printed(list):
         return [checked(line) for line in list(self)]
 
     def errors(self):
-        return sum(values.get(ERRORS, 0) for values in self.settled())
+        return sum(self.endings())
+
+    def endings(self):
+        return [ending for values in self.settled() for ending in values.get(ERRORS) or ()]
 
     def times(self, name):
         return [value for values in self.settled() for value in values.get(name, ())]
@@ -100,9 +103,9 @@ def test_no_line_has_over_100_values_and_no_count_is_repeated(printed):
 
     asyncio.run(run())
     assert [checked(line) for line in printed] == [
-        {ERRORS: 1, OPEN_WORK: 0, LATENCY: [*range(100)], QUEUE_WAIT: [500]},
-        {LATENCY: [*range(100, 200)]},
-        {LATENCY: [*range(200, 250)]},
+        {ERRORS: [0] * 100, OPEN_WORK: 0, LATENCY: [*range(100)], QUEUE_WAIT: [500]},
+        {ERRORS: [0] * 100, LATENCY: [*range(100, 200)]},
+        {ERRORS: [0] * 50 + [1], LATENCY: [*range(200, 250)]},
     ]
 
 
@@ -143,7 +146,7 @@ def test_errors_are_those_that_are_not_the_callers(printed, start, engine):
         with client.socket(path) as websocket:
             assert closing_of(websocket)[1] == code
     wait_until(lambda: client.metric("omni_sm_sockets_closed_total") == 2)
-    assert (printed.errors(), printed.times(LATENCY)) == (3, [])
+    assert (sorted(printed.endings()), printed.times(LATENCY)) == ([0, 0, 0, 1, 1, 1], [])
 
 
 @pytest.mark.parametrize("is_stored", [False, True])

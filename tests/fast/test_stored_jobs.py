@@ -136,7 +136,11 @@ def test_refusal_is_the_answer_if_the_engine_is_free_and_a_failed_job_if_not(ins
     client.engine.holding = False
     error = once(client, refused, "failed")["error"]
     assert error == {"code": 400, "message": "size: not a size.", "type": "BadRequestError"}
-    assert once(client, broken, "failed")["error"] == {"code": 500, "message": "No memory."}
+    assert once(client, broken, "failed")["error"] == {
+        "code": 500,
+        "message": "No memory.",
+        "type": "InternalServerError",
+    }
     assert "No memory" in error_of(client.get(f"{JOBS}/{broken}/content"), 422)
 
 

@@ -9,7 +9,8 @@ from omni_sm_serve.aws.control.options import Options
 VARIANT = "AllTraffic"
 CAPACITY_SEARCH_SECONDS = 1800
 _CUDA_13_AMI = "al2023-ami-sagemaker-inference-gpu-4-1"
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)($|_)", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASSW(OR)?D|CREDENTIALS|AUTH|HEADERS)($|_)", re.IGNORECASE)
+_URL_WITH_PASSWORD = re.compile(r"://[^/@\s]+@")
 
 Parameters = dict[str, Any]
 
@@ -40,7 +41,11 @@ def create_calls(wanted: Options, region: Any) -> dict[str, Parameters]:
 
 def secret_names(variables: Mapping[str, Any]) -> list[str]:
     """Returns the variables whose values must not be printed. A secret's ARN may be."""
-    return [name for name, value in variables.items() if _SECRET_NAME.search(name) and not value.startswith("arn:")]
+    return [
+        name
+        for name, value in variables.items()
+        if (_SECRET_NAME.search(name) and not value.startswith("arn:")) or _URL_WITH_PASSWORD.search(value)
+    ]
 
 
 def tags_parameter(tags: Mapping[str, str]) -> Parameters:

@@ -11,6 +11,8 @@ from omni_sm_serve.protocol import cloudwatch
 WATCH_SECONDS = 600
 _MOST_FAILING = 0.05
 _RULE = {
+    "Statistic": "Average",
+    "Period": 60,
     "EvaluationPeriods": 1,
     "Threshold": _MOST_FAILING,
     "ComparisonOperator": "GreaterThanThreshold",
@@ -37,17 +39,9 @@ def alarms(endpoint: str, new_config: Any) -> list[Parameters]:
         "Namespace": "AWS/SageMaker",
         "MetricName": "Invocation5XXErrors",
         "Dimensions": dimensions(EndpointName=endpoint, VariantName=VARIANT, EndpointConfigName=new_config),
-        "Statistic": "Average",
-        "Period": 60,
     }
-    errors = {"Metric": container_metric(cloudwatch.ERRORS, endpoint), "Stat": "Sum", "Period": 60}
-    successes = {"Metric": container_metric(cloudwatch.LATENCY, endpoint), "Stat": "SampleCount", "Period": 60}
-    share = [
-        {"Id": "errors", "MetricStat": errors, "ReturnData": False},
-        {"Id": "successes", "MetricStat": successes, "ReturnData": False},
-        {"Id": "share", "Expression": "errors / (errors + FILL(successes, 0))", "ReturnData": True},
-    ]
-    return [{"AlarmName": of_replies, **replies, **_RULE}, {"AlarmName": of_all_work, "Metrics": share, **_RULE}]
+    all_work = container_metric(cloudwatch.ERRORS, endpoint)
+    return [{"AlarmName": of_replies, **replies, **_RULE}, {"AlarmName": of_all_work, **all_work, **_RULE}]
 
 
 def deployment_config(percent: int, instances: int, alarms: list[Any]) -> Parameters:

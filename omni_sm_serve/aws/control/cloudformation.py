@@ -14,7 +14,7 @@ from omni_sm_serve.protocol import cloudwatch
 _GRAPHS = {
     "Open work on an instance": (cloudwatch.OPEN_WORK, "Average", "Maximum"),
     "Errors": (cloudwatch.ERRORS, "Sum"),
-    "Successes": (cloudwatch.LATENCY, "SampleCount"),
+    "Share that failed": (cloudwatch.ERRORS, "Average"),
     "Latency": (cloudwatch.LATENCY, "p50", "p95"),
     "Wait in the queue": (cloudwatch.QUEUE_WAIT, "p50", "p95"),
     "Time to first audio": (cloudwatch.FIRST_AUDIO, "p50", "p95"),

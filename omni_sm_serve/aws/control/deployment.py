@@ -21,6 +21,7 @@ _MAX_CONCURRENCY = 1000
 _BEFORE_SM_89 = ("g4dn", "g5", "p2", "p3", "p4d", "p4de")
 _TAG_TEXT = r"[\w .:/=+@-]"
 _MOST_TAGS = 50
+_HUB_TOKENS = frozenset({"HF_TOKEN", "SM_VLLM_HF_TOKEN"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,9 +217,9 @@ def _check_account_options(wanted: Deployment, settings: Settings) -> None:
 
 def _account_warnings(wanted: Deployment, settings: Settings) -> list[str]:
     found = []
-    if "HF_TOKEN" in secret_names(wanted.environment):
+    for name in sorted(_HUB_TOKENS.intersection(secret_names(wanted.environment))):
         found.append(
-            "Anyone who may describe the model can read HF_TOKEN. Put it in Secrets Manager, and give the secret's ARN "
+            f"Anyone who may describe the model can read {name}. Put it in Secrets Manager, and give the secret's ARN "
             "as its value."
         )
     if wanted.kms_key:
@@ -245,8 +246,9 @@ def _check_isolation(wanted: Deployment, settings: Settings) -> None:
     from_hub = settings.explicit_model or (None if wanted.model_data else settings.hub_model)
     if from_hub and not from_hub.startswith("/"):
         raise DeploymentError("With --network-isolation the container cannot reach the hub. Use --model-data alone.")
-    if wanted.environment.get("HF_TOKEN", "").startswith("arn:"):
-        raise DeploymentError("With --network-isolation the container cannot reach Secrets Manager. Drop HF_TOKEN.")
+    for name in _HUB_TOKENS:
+        if wanted.environment.get(name, "").startswith("arn:"):
+            raise DeploymentError(f"With --network-isolation the container cannot reach Secrets Manager. Drop {name}.")
     for name, place in settings.closed_places.items():
         if place.startswith(s3.SCHEME):
             raise DeploymentError(

@@ -2,20 +2,21 @@
 
 import copy
 import difflib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
+from omni_sm_serve import models
 from omni_sm_serve.aws.control.calls import Parameters, create_calls, model_data_source
 from omni_sm_serve.aws.control.deployment import Deployment
 from omni_sm_serve.aws.control.options import LONGEST_START_SECONDS, REGION_VARIABLES, Options
 from omni_sm_serve.errors import DeploymentError, quoted
 
 AUTOSCALING = "autoscaling"
+_MODEL_VARIABLES = ("SM_VLLM_MODEL", "HF_MODEL_ID")
 _RESULTS = ("config", "AsyncInferenceConfig", "OutputConfig")
 # The options that --remove takes, and where each is kept.
 _OPTIONS = {
-    "model": ("container", "Environment", "SM_VLLM_MODEL"),
     "model-data": ("container", "ModelDataSource"),
     "subnet": ("model", "VpcConfig"),
     "security-group": ("model", "VpcConfig"),
@@ -26,6 +27,11 @@ _OPTIONS = {
     "concurrency": ("config", "AsyncInferenceConfig", "ClientConfig"),
 }
 _INSTANCE_MEMBERS = ("InstanceType", "InstancePools", "VariantInstanceProvisionTimeoutInSeconds")
+# The members of this one only make sense together.
+_INDIVISIBLE = "ModelDataSource"
+
+# The keys that lead to a member of a revision.
+Place = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,10 @@ class Revision:
             for member in ("ModelName", "EndpointConfigName", "Tags"):
                 part.pop(member, None)
         container.setdefault("Environment", {})
+        if url := container.pop("ModelDataUrl", None):  # the older spelling, which excludes the newer
+            container.setdefault("ModelDataSource", model_data_source(url))
+        if not config.get("EnableNetworkIsolation"):  # SageMaker describes it always, and takes it only for components
+            config.pop("EnableNetworkIsolation", None)
         return cls(model, container, config, variant)
 
     @property
@@ -67,26 +77,34 @@ def instance_types(variant: Parameters) -> list[str]:
     return [pool["InstanceType"] for pool in pools if "InstanceType" in pool]
 
 
-def without(live: Revision, names: Sequence[str]) -> Revision:
-    """Returns the revision without the options, variables and members of AWS's API that are named."""
+def places_of(live: Revision, names: Sequence[str]) -> dict[str, Place]:
+    """Returns where the revision has each of these options, variables and members of AWS's API."""
     parts = asdict(live)
-    places = {path[-1]: path for path in sorted(_paths(parts), key=len, reverse=True) if len(path) > 1}
-    places |= {option: path for option, path in _OPTIONS.items() if _at(parts, *path)}
+    known = {place[-1]: place for place in sorted(_places(parts), key=len, reverse=True) if len(place) > 1}
+    known |= {option: place for option, place in _OPTIONS.items() if _at(parts, *place)}
+    if model := next(filter(None, map(known.get, _MODEL_VARIABLES)), None):
+        known["model"] = model
     for name in names:
-        if name not in places:
-            near = difflib.get_close_matches(name, places, 1)
-            hint = (
-                f"Did you mean {near[0]}?"
-                if near
-                else f"It takes a variable, or {', '.join([*_OPTIONS, AUTOSCALING])}."
-            )
+        if name not in known:
+            near = difflib.get_close_matches(name := name.partition("=")[0], known, 1)
+            options = ", ".join(["model", *_OPTIONS, AUTOSCALING])
+            hint = f"Did you mean {near[0]}?" if near else f"It takes a variable's name, or {options}."
             raise DeploymentError(f"--remove finds no {quoted(name)} on the endpoint. {hint}")
-        *parent, member = places[name]
+    return {name: known[name] for name in names}
+
+
+def without(revision: Revision, places: Iterable[Place]) -> Revision:
+    parts = asdict(revision)
+    for *parent, member in places:
         (_at(parts, *parent) or {}).pop(member, None)
     parts["container"].setdefault("Environment", {})
-    if "AsyncInferenceConfig" in live.config and not _at(parts, *_RESULTS):
-        raise DeploymentError("An update cannot make an endpoint realtime. Deploy it under a new name.")
     return Revision(**parts)
+
+
+def differences(one: Revision, other: Revision) -> set[Place]:
+    """Returns the places of all members that differ, at every depth."""
+    left, right = asdict(one), asdict(other)
+    return {it for it in (*_places(left), *_places(right)) if len(it) > 1 and _at(left, *it) != _at(right, *it)}
 
 
 def options_of(live: Revision, name: str, region: str, **more: Any) -> Options:
@@ -98,7 +116,7 @@ def options_of(live: Revision, name: str, region: str, **more: Any) -> Options:
         image=container.get("Image", ""),
         role=live.model.get("ExecutionRoleArn", ""),
         instance_types=instance_types(live.variant),
-        model_data=_at(container, "ModelDataSource", "S3DataSource", "S3Uri") or container.get("ModelDataUrl"),
+        model_data=_at(container, "ModelDataSource", "S3DataSource", "S3Uri"),
         async_output=results and results.removesuffix("/results/"),
         concurrency=_at(parts, *_OPTIONS["concurrency"], "MaxConcurrentInvocationsPerInstance"),
         startup_timeout=live.variant.get("ContainerStartupHealthCheckTimeoutInSeconds", LONGEST_START_SECONDS),
@@ -115,7 +133,7 @@ def options_of(live: Revision, name: str, region: str, **more: Any) -> Options:
 def changed(before: Options, named: Mapping[str, Any]) -> Deployment:
     """Returns the options with the named ones in their place, validated. Variables are added to those there."""
     variables = named.get("environment", {})
-    replaced = ["SM_VLLM_MODEL", "HF_MODEL_ID"] if "model" in named else []
+    replaced = list(_MODEL_VARIABLES) if "model" in named else []
     if variables.keys() & REGION_VARIABLES:
         replaced += REGION_VARIABLES
     kept = {name: value for name, value in before.environment.items() if name not in replaced}
@@ -123,29 +141,52 @@ def changed(before: Options, named: Mapping[str, Any]) -> Deployment:
     return Deployment(**vars(before) | dict(named) | {"environment": kept | variables})
 
 
-def merged(live: Revision, before: Options, after: Options, region: str) -> Revision:
+def check_leftovers(live: Options, after: Options, named: Mapping[str, Any]) -> None:
+    """Raises if a new model would get settings that may have been meant for the old one alone.
+
+    The served name, for one, decides whether a model is taken for a distilled one.
+    """
+    old, new = (next(filter(None, map(it.variables().get, _MODEL_VARIABLES)), "") for it in (live, after))
+    is_new_artifact = after.model_data != live.model_data and "SM_VLLM_MODEL" not in after.variables()
+    suspect = {"SM_VLLM_SERVED_MODEL_NAME"} if old != new or is_new_artifact else set()
+    if old != new and (preset := models.find_preset(old)):
+        suspect |= preset.settings.keys() - (wanted.settings if (wanted := models.find_preset(new)) else {}).keys()
+    if left := sorted(suspect & after.environment.keys() - named.get("environment", {}).keys()):
+        raise DeploymentError(
+            f"The model changes, and {', '.join(left)} may have been meant for the old one. Give each again with "
+            f"--env, or add --remove {','.join(left)}."
+        )
+
+
+def merged(live: Revision, before: Options, after: Options, region: str, *, renewed: Iterable[Place]) -> Revision:
     """Returns the live revision with each member that differs between the calls of `before` and those of `after`.
 
-    So whatever no option stands for stays as it is, also where it was set with another tool.
+    So whatever no option stands for stays as it is, also where it was set with another tool. The `renewed` members get
+    the value that `deploy` gives them, if it gives one.
     """
-    old, new = (asdict(Revision.of(*list(create_calls(it, region).values())[:2])) for it in (before, after))
+    old, new = without(planned(before, region), renewed), planned(after, region)
+    if before.types != after.types:  # the members for one type and for several exclude each other
+        live, old = (without(it, [("variant", name) for name in _INSTANCE_MEMBERS]) for it in (live, old))
+    return Revision(**_merge(asdict(live), asdict(old), asdict(new)))
+
+
+def planned(options: Options, region: str) -> Revision:
+    model, config, _ = create_calls(options, region).values()
+    return Revision.of(model, config)
+
+
+def lacking(live: Revision, usual: Revision) -> list[Place]:
+    """Returns the members of `usual` that the live revision has no value for, such as a newer image's variables."""
     parts = asdict(live)
-    # Each of these has two spellings, which exclude each other.
-    for member in _INSTANCE_MEMBERS:
-        old["variant"].pop(member, None)
-        (new if before.types == after.types else parts)["variant"].pop(member, None)
-    if url := parts["container"].pop("ModelDataUrl", None):
-        parts["container"]["ModelDataSource"] = model_data_source(url)
-    return Revision(**_merge(parts, old, new))
+    return [it for it in _places(asdict(usual)) if it[-1] not in _INSTANCE_MEMBERS and _at(parts, *it) is None]
 
 
 def _merge(live: Parameters, old: Parameters, new: Parameters) -> Parameters:
     result = {name: value for name, value in live.items() if name in new or name not in old}
     for name, value in new.items():
-        if isinstance(value, dict) and name != "ModelDataSource":  # whose members only make sense together
-            result[name] = _merge(live.get(name, {}), old.get(name, {}), value)
-        elif name not in live or value != old.get(name):
-            result[name] = value
+        if value != old.get(name):
+            is_divisible = isinstance(value, dict) and name != _INDIVISIBLE
+            result[name] = _merge(live.get(name, {}), old.get(name, {}), value) if is_divisible else value
     return result
 
 
@@ -161,11 +202,11 @@ def _check_source(before: Options, named: Mapping[str, Any]) -> None:
             )
 
 
-def _paths(tree: Parameters, *prefix: str) -> Iterator[tuple[str, ...]]:
+def _places(tree: Parameters, *prefix: str) -> Iterator[Place]:
     for name, value in tree.items():
         yield (*prefix, name)
-        if isinstance(value, dict):
-            yield from _paths(value, *prefix, name)
+        if isinstance(value, dict) and name != _INDIVISIBLE:
+            yield from _places(value, *prefix, name)
 
 
 def _at(tree: Any, *path: str) -> Any:

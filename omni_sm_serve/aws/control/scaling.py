@@ -16,6 +16,7 @@ class LiveScaling(NamedTuple):
     least: int
     most: int
     policies: dict[str, Description]
+    suspended: dict[str, bool]
 
     @property
     def target(self) -> float | None:
@@ -54,7 +55,10 @@ class Scaling:
                 return None
             raise
         named = {policy["PolicyName"]: policy for policy in policies}
-        return LiveScaling(targets[0]["MinCapacity"], targets[0]["MaxCapacity"], named) if targets else None
+        found = (
+            LiveScaling(it["MinCapacity"], it["MaxCapacity"], named, it.get("SuspendedState", {})) for it in targets
+        )
+        return next(found, None)
 
     def apply(self, calls: ScalingCalls, before: LiveScaling | None = None) -> None:
         client, target = self._account.client("application-autoscaling"), calls.target
@@ -62,7 +66,9 @@ class Scaling:
             f"Setting autoscaling to {target['MinCapacity']} to {target['MaxCapacity']} instances, with a target of "
             f"{calls.policies[0][TRACKING]['TargetValue']:g} requests, sockets and jobs on each"
         )
-        client.register_scalable_target(**target)
+        client.register_scalable_target(
+            **target, **({"SuspendedState": before.suspended} if before and before.suspended else {})
+        )
         for policy in calls.policies:
             if before and TRACKING in policy:
                 live = before.tracking(policy["PolicyName"])

@@ -35,12 +35,15 @@ def wake_alarm_name(endpoint: str) -> str:
     return f"{WAKE}-{endpoint}"
 
 
-def scaling_calls(wanted: Options) -> ScalingCalls | None:
+def scaling_calls(wanted: Options, *, has_metrics: bool = True) -> ScalingCalls | None:
+    """Returns the calls, if it has autoscaling. A policy on a metric that no container prints would bar scaling in."""
     if not wanted.max_instances:
         return None
     value = wanted.work_per_instance()
     target = scalable_target(wanted.name) | {"MinCapacity": wanted.min_instances, "MaxCapacity": wanted.max_instances}
-    policies = [_tracking(LOAD, value, _requests(wanted)), _tracking(WORK, value, _open_work(wanted.name, value))]
+    policies = [_tracking(LOAD, value, _requests(wanted))]
+    if has_metrics:
+        policies.append(_tracking(WORK, value, _open_work(wanted.name, value)))
     if wanted.min_instances:
         return ScalingCalls(target, policies, None)
     return ScalingCalls(target, [*policies, _wake_policy()], _wake_alarm(wanted.name))

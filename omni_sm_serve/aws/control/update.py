@@ -9,12 +9,30 @@ from omni_sm_serve.aws.control import canary, revisions
 from omni_sm_serve.aws.control.account import AWS_ERRORS, Description, as_deployment_error
 from omni_sm_serve.aws.control.calls import Parameters, tags_parameter
 from omni_sm_serve.aws.control.lifecycle import EndpointResources, was_rejected
+from omni_sm_serve.aws.control.scaling_calls import ScalingCalls
 from omni_sm_serve.aws.control.update_plan import Plan
 from omni_sm_serve.errors import DeploymentError
 
 
 def carry_out(resources: EndpointResources, plan: Plan) -> None:
     account, name = resources.account, resources.name
+    if plan.replaces_fleet:
+        _replace_fleet(resources, plan)
+    with as_deployment_error(f"finish the update of {name}, which runs as you asked"):
+        if plan.removes_scaling:
+            resources.scaling.remove()
+        if plan.new_scaling and not plan.pauses_scaling:
+            resources.scaling.apply(plan.new_scaling, plan.live_scaling)
+        if plan.new_tags:
+            arn = plan.live.endpoint["EndpointArn"]
+            account.client("sagemaker").add_tags(ResourceArn=arn, **tags_parameter(plan.new_tags))
+        if plan.canary_percent:
+            resources.remove_alarms()
+        if plan.replaces_fleet:
+            _remove_old_revisions(resources, plan)
+
+
+def _replace_fleet(resources: EndpointResources, plan: Plan) -> None:
     model, config, change = plan.calls().values()
     with resources.undoing_on_failure(), _scaling_paused(resources, plan):
         resources.make("Model", model)
@@ -27,22 +45,17 @@ def carry_out(resources: EndpointResources, plan: Plan) -> None:
         if endpoint["EndpointConfigName"] != plan.name:
             resources.made |= dict.fromkeys(("EndpointConfig", "Model"), plan.name)
             raise resources.failure("was rolled back, and runs as before", endpoint)
-    with as_deployment_error(f"finish the update of {name}, which runs on its new configuration"):
-        if plan.removes_scaling:
-            resources.scaling.remove()
-        if plan.new_scaling:
-            resources.scaling.apply(plan.new_scaling, plan.live_scaling)
-        if plan.new_tags:
-            account.client("sagemaker").add_tags(ResourceArn=endpoint["EndpointArn"], **tags_parameter(plan.new_tags))
-        if plan.canary_percent:
-            resources.remove_alarms()
-        old = revisions.all_names(account, name) | {plan.live.endpoint["EndpointConfigName"]}
-        if previous := revisions.Previous.noted_in(plan.revision.variables):
-            old.discard(previous.config)
-        # Newer names stay: they belong to an update that someone else has begun meanwhile.
-        revisions.remove_unused(
-            account, [it for it in old if revisions.is_ours(name, it) and (it == name or it < plan.name)]
-        )
+
+
+def _remove_old_revisions(resources: EndpointResources, plan: Plan) -> None:
+    account, name = resources.account, resources.name
+    old = revisions.all_names(account, name) | {plan.live.endpoint["EndpointConfigName"]}
+    if previous := revisions.Previous.noted_in(plan.revision.variables):
+        old.discard(previous.config)
+    # Newer names stay: they belong to an update that someone else has begun meanwhile.
+    revisions.remove_unused(
+        account, [it for it in old if revisions.is_ours(name, it) and (it == name or it < plan.name)]
+    )
 
 
 def _set_alarms(resources: EndpointResources, plan: Plan) -> None:
@@ -88,7 +101,7 @@ def _switch(resources: EndpointResources, plan: Plan, change: Parameters) -> Des
 
 @contextlib.contextmanager
 def _scaling_paused(resources: EndpointResources, plan: Plan) -> Iterator[None]:
-    """Removes autoscaling while the instance type changes, as SageMaker requires, and restores it afterwards."""
+    """Removes autoscaling while the instance type changes, as SageMaker requires, and sets it again afterwards."""
     if not plan.pauses_scaling:
         yield
         return
@@ -97,14 +110,16 @@ def _scaling_paused(resources: EndpointResources, plan: Plan) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        _resume_scaling(resources, plan, str(error) or "Interrupted.")
+        _resume_scaling(resources, plan, plan.old_scaling, str(error) or "Interrupted.")
         raise
     if not plan.removes_scaling:
-        _resume_scaling(resources, plan, f"The endpoint {resources.name} was updated.")
+        _resume_scaling(
+            resources, plan, plan.new_scaling or plan.old_scaling, f"The endpoint {resources.name} was updated."
+        )
 
 
-def _resume_scaling(resources: EndpointResources, plan: Plan, outcome: str) -> None:
-    if (calls := plan.old_scaling) is None:
+def _resume_scaling(resources: EndpointResources, plan: Plan, calls: ScalingCalls | None, outcome: str) -> None:
+    if calls is None:
         raise DeploymentError(f"{outcome}\nIts autoscaling has been removed.")
     try:
         resources.scaling.apply(calls, plan.live_scaling)

@@ -8,16 +8,20 @@ from omni_sm_serve.aws import features
 from omni_sm_serve.aws.control import canary, merge, revisions
 from omni_sm_serve.aws.control.account import AWS_ERRORS, Account, Description, is_denied
 from omni_sm_serve.aws.control.calls import VARIANT, Parameters, tags_parameter
+from omni_sm_serve.aws.control.deployment import Deployment
 from omni_sm_serve.aws.control.image import check_image, still_names
 from omni_sm_serve.aws.control.live_endpoint import LiveEndpoint
-from omni_sm_serve.aws.control.merge import AUTOSCALING, Revision
+from omni_sm_serve.aws.control.merge import AUTOSCALING, Place, Revision
 from omni_sm_serve.aws.control.options import MANY_INSTANCES_SETTING, Options
 from omni_sm_serve.aws.control.revisions import Previous
 from omni_sm_serve.aws.control.scaling import LiveScaling, Scaling
-from omni_sm_serve.aws.control.scaling_calls import WORK, ScalingCalls, scaling_calls
+from omni_sm_serve.aws.control.scaling_calls import ScalingCalls, scaling_calls
 from omni_sm_serve.errors import DeploymentError
+from omni_sm_serve.protocol.cloudwatch import ENDPOINT_SETTING
 
-_SCALING_OPTIONS = {"min_instances", "max_instances", "scale_target", "concurrency"}
+_SCALING_OPTIONS = {"min_instances", "max_instances", "scale_target"}
+# These follow the size of the fleet, which a rollback leaves as it is.
+_SIZE = (("variant", "InitialInstanceCount"), ("container", "Environment", MANY_INSTANCES_SETTING))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +32,8 @@ class Plan:
     # The name of the new model and configuration.
     name: str
     revision: Revision
+    # It is false where only the autoscaling or the tags change, which takes no new instances.
+    replaces_fleet: bool = True
     tags: Mapping[str, str]
     new_tags: Mapping[str, str] = field(default_factory=dict)
     canary_percent: int | None = None
@@ -40,7 +46,9 @@ class Plan:
     removes_scaling: bool = False
 
     def calls(self) -> dict[str, Parameters]:
-        """Returns the parameters of CreateModel, CreateEndpointConfig and UpdateEndpoint, in that order."""
+        """Returns the parameters of CreateModel, CreateEndpointConfig and UpdateEndpoint, in that order, if any."""
+        if not self.replaces_fleet:
+            return {}
         endpoint, tags = self.live.endpoint["EndpointName"], tags_parameter(self.tags)
         model, config = self.revision.calls(self.name)
         change: Parameters = {"EndpointName": endpoint, "EndpointConfigName": self.name}
@@ -65,6 +73,7 @@ class Planner:
         self._revision.variables.pop(revisions.PREVIOUS, None)
         self._scaling = Scaling(account, name).current()
         self._instances = max(1, self._live.instances("Desired"))
+        self._revision.variant["InitialInstanceCount"] = self._instances
 
     def update(self, named: Mapping[str, Any], remove: Sequence[str], canary_percent: int | None) -> Plan:
         """Plans an update that changes only the named fields of `Deployment`, and drops what `remove` names."""
@@ -74,23 +83,21 @@ class Planner:
             raise DeploymentError("--remove autoscaling contradicts --min-instances and --max-instances.")
         if both := named.get("environment", {}).keys() & remove:
             raise DeploymentError(f"{min(both)} is in both --env and --remove. Give only one of them.")
-        kept = merge.without(self._revision, [name for name in remove if name != AUTOSCALING])
-        before = self._options(kept, None if removes_scaling else self._scaling)
-        if "async_output" in named and not before.async_output:
-            raise DeploymentError("An update cannot make an endpoint async. Deploy it under a new name.")
-        after = merge.changed(before, self._implied(before, named) | dict(named))
-        for warning in after.warnings():
-            self._account.report(f"Warning: {warning}")
-        revision = merge.merged(kept, before, after, self._account.region)
-        revision.variant["InitialInstanceCount"] = max(after.instance_count, after.min_instances or 0)
+        removed = merge.places_of(self._revision, [name for name in remove if name != AUTOSCALING])
+        after, revision = self._changed(named, removed, None if removes_scaling else self._scaling)
+        changes = merge.differences(self._revision, revision)
+        if stays := [name for name, place in removed.items() if place not in changes]:
+            raise DeploymentError(f"{stays[0]} cannot be removed, as `deploy` would give it the same value again.")
+        self._report(changes, after)
         self._note_previous(revision, image_is_named="image" in named)
-        # Autoscaling from an earlier release lacks the policy for open work.
-        lacks_policy = self._scaling and self._scaling.target and WORK not in self._scaling.policies
-        is_asked = named.keys() & _SCALING_OPTIONS - ({"concurrency"} if not before.scale_target else set())
+        # An update that names nothing new is a way to restart, unless it is about the scaling or the tags.
+        given = {name for name, value in named.items() if value not in ({}, self._name)}
+        is_only_scaling = (given or removes_scaling) and given <= {*_SCALING_OPTIONS, "tags"} and not canary_percent
         return replace(
             self._plan(revision, named.get("tags", {}), removes_scaling=removes_scaling),
+            replaces_fleet=not is_only_scaling or bool(changes - {_SIZE[0]}),
             canary_percent=canary_percent,
-            new_scaling=scaling_calls(after) if is_asked or lacks_policy else None,
+            new_scaling=self._new_scaling(_scaling_for(revision, after), named),
         )
 
     def rollback(self) -> Plan:
@@ -112,6 +119,37 @@ class Planner:
             revision.container["Image"] = image
         return self._plan(revision, {})
 
+    def _changed(
+        self, named: Mapping[str, Any], removed: Mapping[str, Place], scaling: LiveScaling | None
+    ) -> tuple[Deployment, Revision]:
+        """Returns the options and the revision of after the update."""
+        kept, region = merge.without(self._revision, removed.values()), self._account.region
+        live, before = self._options(self._revision, scaling), self._options(kept, scaling)
+        if bool(named.get("async_output", before.async_output)) != bool(live.async_output):
+            raise DeploymentError("An update cannot change whether an endpoint is async. Deploy it under a new name.")
+        after = merge.changed(before, self._implied(before, named) | dict(named))
+        merge.check_leftovers(live, after, named)
+        # A new image gets what `deploy` would give it, where an older release or another tool has set nothing.
+        renewed = [*removed.values(), *(merge.lacking(kept, merge.planned(before, region)) if "image" in named else ())]
+        revision = merge.merged(kept, before, after, region, renewed=renewed)
+        revision.variant["InitialInstanceCount"] = max(after.instance_count, after.min_instances or 0)
+        return after, revision
+
+    def _report(self, changes: set[Place], after: Deployment) -> None:
+        for warning in after.warnings():
+            self._account.report(f"Warning: {warning}")
+        if innermost := sorted(place[-1] for place in changes - {place[:-1] for place in changes}):
+            self._account.report(f"The update changes {', '.join(innermost)}")
+
+    def _new_scaling(self, calls: ScalingCalls | None, named: Mapping[str, Any]) -> ScalingCalls | None:
+        """Returns the calls if the user asks for autoscaling, or if ours has to follow another change."""
+        if not calls or named.keys() & _SCALING_OPTIONS:
+            return calls
+        if not (self._scaling and self._scaling.target):
+            return None
+        lacks_policy = any(policy["PolicyName"] not in self._scaling.policies for policy in calls.policies)
+        return calls if lacks_policy or "concurrency" in named else None
+
     def _plan(self, revision: Revision, new_tags: Mapping[str, str], *, removes_scaling: bool = False) -> Plan:
         pauses = bool(self._scaling) and merge.instance_types(revision.variant) != self._live.instance_types
         is_ours = self._scaling and self._scaling.is_all_ours
@@ -128,7 +166,7 @@ class Planner:
             new_tags=new_tags,
             live_scaling=self._scaling,
             pauses_scaling=pauses,
-            old_scaling=scaling_calls(self._options(self._revision, self._scaling)) if is_ours else None,
+            old_scaling=_scaling_for(self._revision, self._options(self._revision, self._scaling)) if is_ours else None,
             removes_scaling=removes_scaling,
         )
 
@@ -152,7 +190,7 @@ class Planner:
         """Returns the changes that follow from the named ones."""
         most = named.get("max_instances", before.max_instances)
         implied: dict[str, Any] = {"instance_count": min(self._instances, most or self._instances)}
-        if named.get("concurrency", before.concurrency) != before.concurrency:
+        if "concurrency" in named and before.scale_target == before.concurrency:  # so the target has followed it
             implied["scale_target"] = None
         return implied
 
@@ -164,8 +202,8 @@ class Planner:
             check_image(self._account, image)
         elif running and not is_same_image:
             revision.container["Image"] = running
-        # A command that is run twice must not push out the configuration of before its first run.
-        is_repeat = is_same_image and revision == self._revision
+        # Neither a command that is run twice nor a new count may push out the configuration of before.
+        is_repeat = is_same_image and merge.without(revision, _SIZE) == merge.without(self._revision, _SIZE)
         previous = (is_repeat and self._previous) or Previous(self._live.endpoint["EndpointConfigName"], running)
         revision.variables[revisions.PREVIOUS] = str(previous)
 
@@ -183,3 +221,7 @@ class Planner:
         if stack := tags.get("aws:cloudformation:stack-name"):
             self._account.report(f"Warning: the endpoint belongs to the stack {stack}, which will not know of this")
         return {key: value for key, value in tags.items() if not key.startswith("aws:")}
+
+
+def _scaling_for(revision: Revision, options: Options) -> ScalingCalls | None:
+    return scaling_calls(options, has_metrics=ENDPOINT_SETTING in revision.variables)

@@ -18,24 +18,28 @@ _COUNTS = (OPEN_WORK, OPEN_JOBS, ERRORS)
 
 
 class EmbeddedMetrics:
-    """Collects the values of one period. Without an endpoint's name, it keeps no times."""
+    """Collects the values of one period. Without an endpoint's name, it keeps none."""
 
     def __init__(self, endpoint_name: str | None, is_serving: Callable[[], bool]) -> None:
         self._endpoint_name = endpoint_name
         self._is_serving = is_serving
-        self._times: defaultdict[str, list[float]] = defaultdict(list)
+        self._values: defaultdict[str, list[float]] = defaultdict(list)
         self.open_work = OpenWork()
         # These count as open work too, and keep autoscaling from removing an instance.
         self.open_jobs = OpenWork()
-        self.errors = 0
 
     def add_time(self, name: str, seconds: float) -> None:
         if self._endpoint_name:
-            self._times[name].append(round(seconds * 1000, 1))
+            self._values[name].append(round(seconds * 1000, 1))
+
+    def add_ending(self, *, has_failed: bool) -> None:
+        """Notes a 1 for a failure and a 0 otherwise, so that the metric's average is the share that has failed."""
+        if self._endpoint_name:
+            self._values[ERRORS].append(int(has_failed))
 
     def add_outcome(self, status: int, seconds: float) -> None:
         """Notes the end of a request or a job. Only a success has a latency, as refusals would flatter the rest."""
-        self.errors += status >= 500
+        self.add_ending(has_failed=status >= 500)
         if status < 400:
             self.add_time(LATENCY, seconds)
 
@@ -48,15 +52,15 @@ class EmbeddedMetrics:
                 self._print_period()
 
     def _print_period(self) -> None:
-        counts: dict[str, float] = {ERRORS: self.errors}
+        counts: dict[str, float] = {ERRORS: 0}  # unless anything has ended
         work, jobs = self.open_work.take_mean(), self.open_jobs.take_mean()
         if self._is_serving():  # an instance that gets no calls would pull the endpoint's average down
             counts[OPEN_WORK] = round(work + jobs, 3)
         if jobs:
             counts[OPEN_JOBS] = round(jobs, 6)
-        times, self._times, self.errors = self._times, defaultdict(list), 0
-        for start in range(0, max([1, *map(len, times.values())]), _MOST_VALUES):
-            parts = {name: part for name, values in times.items() if (part := values[start : start + _MOST_VALUES])}
+        lists, self._values = self._values, defaultdict(list)
+        for start in range(0, max([1, *map(len, lists.values())]), _MOST_VALUES):
+            parts = {name: part for name, values in lists.items() if (part := values[start : start + _MOST_VALUES])}
             self._print(parts if start else counts | parts)
 
     def _print(self, values: Mapping[str, object]) -> None:

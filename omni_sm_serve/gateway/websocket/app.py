@@ -76,5 +76,5 @@ class WebSocketApp:
         code = caller.code or _ABNORMAL_CLOSE
         label = str(code) if code <= _LAST_STANDARD_CODE else "other"
         self._core.metrics.socket_closes[entry.call.route.path, label] += 1
-        self._core.cloudwatch.errors += is_our_failure(code) or caller.has_seen_failure
+        self._core.cloudwatch.add_ending(has_failed=is_our_failure(code) or caller.has_seen_failure)
         entry.write(code, caller.sent_bytes, caller.error)

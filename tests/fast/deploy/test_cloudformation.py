@@ -13,7 +13,7 @@ from tests.support.sagemaker import skip_without
 ASYNC = f"""--async-output s3://b/out --sns-topic {TOPIC} --results-kms-key alias/r --min-instances 0 --max-instances 3
     --model-data s3://b/m --instance-type ml.g6e.xlarge --tag a=b
     --subnet subnet-0a1b2c3d,subnet-0b1b2c3d --security-group sg-0c1b2c3d"""
-CANARY = "--min-instances 2 --max-instances 4 --canary 25 --env HF_TOKEN=hidden"
+CANARY = "--min-instances 2 --max-instances 4 --canary 25 --env HF_TOKEN=hidden --env HF_ENDPOINT=http://a:hidden@b"
 
 
 def emitted(options):

@@ -99,7 +99,8 @@ def test_refused_update_leaves_nothing_and_an_interrupted_one_goes_on(plane, mon
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ("--async-output s3://b/out", "cannot make an endpoint async"),
+        ("--async-output s3://b/out", "whether an endpoint is async"),
+        ("--remove RoutingConfig", "the same value again"),
         ("--model-data s3://b/m", "Give that again to keep it beside --model-data, or add --remove model"),
         ("--remove OMNI_SM_STOR", "Did you mean OMNI_SM_STORE"),
         ("--remove OMNI_SM_STORE --env OMNI_SM_STORE=/s", "both --env and --remove"),
@@ -197,13 +198,16 @@ def test_endpoint_that_was_made_for_awss_image_moves_to_ours_and_back(plane, cli
     }
     sagemaker.create_endpoint_config(EndpointConfigName="theirs", ProductionVariants=[variant])
     sagemaker.create_endpoint(EndpointName="tts", EndpointConfigName="theirs")
+    plane.things["EndpointConfig"]["theirs"]["EnableNetworkIsolation"] = False
+    done = run(*UPDATE, "--max-instances", "1", "--min-instances", "1", "--env", "A=1", "--dry-run")
+    assert ("The update changes A\n" in done.stderr, "Isolation" in done.stdout) == (True, False)
     assert run(*UPDATE, "--image", IMAGE).exit_code == 0
     ours, now = live(plane)
     assert ours["Environment"].items() >= (variables | {"OMNI_SM_REALTIME": "true"}).items()
     assert ours["ModelDataSource"]["S3DataSource"]["S3Uri"] == "s3://b/m.tar.gz"
     assert now.items() >= (variant | {"ModelName": now["ModelName"]}).items()
     aws.rollback("tts")
-    assert live(plane)[0] == container
+    assert (live(plane)[0]["Environment"], live(plane)[1].keys()) == (variables, variant.keys())
 
 
 def test_rollback_returns_once_to_the_last_configuration_with_todays_instances(plane):
@@ -313,3 +317,47 @@ def test_autoscaling_that_cannot_be_set_again_hides_no_failure(plane):
     plane.fail("RegisterScalableTarget", "Not in service.")
     with pytest.raises(DeploymentError, match=r"(?s)both configurations: No ping.*Autoscaling is off"):
         aws.update(deployment(instance_types=["ml.g6e.xlarge"]))
+
+
+@pytest.mark.parametrize(
+    ("before", "options", "left"),
+    [
+        ({"model": "cosyvoice3"}, "--model flux2-klein", "SM_VLLM_TRUST_REMOTE_CODE"),
+        ({"environment": {"SM_VLLM_SERVED_MODEL_NAME": "a/turbo"}}, "--model a/base", "SM_VLLM_SERVED_MODEL_NAME"),
+        (
+            {"model": "flux2-klein", "model_data": "s3://b/1", "environment": {"SM_VLLM_SERVED_MODEL_NAME": "klein"}},
+            "--model-data s3://b/2 --remove model",
+            "SM_VLLM_SERVED_MODEL_NAME",
+        ),
+    ],
+)
+def test_new_model_does_not_get_the_old_ones_settings_unasked(plane, before, options, left):
+    aws.deploy(deployment(**before))
+    assert f"add --remove {left}." in str(run(*UPDATE, *options.split()).exception)
+    assert run(*UPDATE, *options.split(), "--remove", left).exit_code == 0
+    assert left not in live(plane)[0]["Environment"]
+
+
+def test_scaling_and_tags_alone_take_no_new_instances_and_a_new_count_keeps_the_rollback(plane, clients):
+    aws.deploy(deployment(min_instances=1, max_instances=3))
+    assert run(*UPDATE, "--scale-target", "6", "--max-instances", "5", "--tag", "a=b").exit_code == 0
+    assert ("UpdateEndpoint" in plane.calls, scaling_of(clients), len(plane.tags)) == (False, [(1, 5)], 1)
+    for options in (["--model", "a/bad"], ["--instance-count", "2"]):
+        run(*UPDATE, *options)
+    aws.rollback("tts")
+    assert (live(plane)[0]["Environment"]["SM_VLLM_MODEL"], live(plane)[1]["InitialInstanceCount"]) == ("a/b", 2)
+
+
+def test_new_type_never_gets_the_old_bounds_and_keeps_a_suspension(plane, clients, monkeypatch):
+    aws.deploy(deployment(min_instances=4, max_instances=8))
+    scaling, registered = clients["application-autoscaling"], []
+    describe, register = scaling.describe_scalable_targets, scaling.register_scalable_target
+    suspended = {"SuspendedState": {"DynamicScalingInSuspended": True}}
+    monkeypatch.setattr(
+        scaling,
+        "describe_scalable_targets",
+        lambda **it: {"ScalableTargets": [target | suspended for target in describe(**it)["ScalableTargets"]]},
+    )
+    monkeypatch.setattr(scaling, "register_scalable_target", lambda **it: registered.append(it) or register(**it))
+    run(*UPDATE, "--instance-type", "ml.p5.4xlarge", "--min-instances", "1", "--max-instances", "2")
+    assert [(it["MinCapacity"], it["SuspendedState"]) for it in registered] == [(1, suspended["SuspendedState"])]
