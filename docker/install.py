@@ -19,8 +19,8 @@ ADDITIONS = ("boto3", "onnx")
 # CosyVoice3 imports it. It is installed without its requirements: resolving torch's would undo a base's newer NCCL.
 S3TOKENIZER = "s3tokenizer==0.3.0"
 MOONCAKE = "mooncake-transfer-engine"
-# A base's uvloop may be older than pyproject.toml allows. The engine takes any.
-MAY_CHANGE = ("omni-sm-serve", "uvloop")
+# A base's uvicorn and uvloop may be older than pyproject.toml allows. The engine takes any.
+MAY_CHANGE = ("omni-sm-serve", "uvicorn", "uvloop")
 
 
 def installed() -> dict[str, str]:
