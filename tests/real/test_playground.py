@@ -283,7 +283,7 @@ def test_video_shows_its_progress_and_stops_while_a_poll_hangs(playground, serve
 
 @full
 @pytest.mark.model("video")
-def test_job_that_cannot_be_stopped_or_is_gone_says_so(playground, served, tmp_path):
+def test_job_that_cannot_be_stopped_is_gone_or_fails_says_so(playground, served, tmp_path):
     page = playground("video", container=True, tenant="acme")
     fill(page, **LONG_VIDEO)
     with page.expect_response("**/v1/videos") as created:
@@ -297,6 +297,8 @@ def test_job_that_cannot_be_stopped_or_is_gone_says_so(playground, served, tmp_p
     reload(page)
     assert finished(page) == []
     fill(page, Size="64x64", Frames=5, Steps=1)
+    page.route(JOB, lambda call: call.fulfill(json={"status": "failed", "error": {"message": "No memory."}}), times=1)
+    assert refusal(page) == "The job failed. No memory."
     (video,) = generate(page)
     run_its_code(page, tmp_path)
     assert np.array_equal(frames_of((tmp_path / "output.mp4").read_bytes()), frames_of(video))
@@ -311,7 +313,7 @@ def test_speech_plays_as_it_arrives_in_the_models_voices(playground, tmp_path):
     )
     page.evaluate(COUNT_SOUNDS)
     page.get_by_role("combobox").select_option("ryan")
-    fill(page, Text="Hello there.", Most_tokens=5)
+    fill(page, Text="Hello there.", Seed=7, Most_tokens=5)
     (sound,) = generate(page)
     assert page.evaluate("samplesPlayed") == len(sound_of(sound)[1]) > 0
     expect(page.locator("figcaption")).to_have_text(
@@ -335,7 +337,7 @@ def test_speech_plays_as_it_arrives_in_the_models_voices(playground, tmp_path):
 @pytest.mark.model("tts")
 def test_speech_that_breaks_off_is_an_error(playground):
     page = playground("tts")
-    fill(page, Text="Hello there.")
+    fill(page, Text="Hello there.", Seed=7)
     begun = f"data: {json.dumps({'type': 'speech.audio.delta', 'audio': b64(wav(0.1))})}\n\n"
     for ending, words in [("", "before its end"), ('data: {"error": {"message": "<b>No."}}\n\n', "<b>No.")]:
         page.route("**/speech", lambda call, *_, body=begun + ending: call.fulfill(body=body))
@@ -347,7 +349,7 @@ def test_speech_that_breaks_off_is_an_error(playground):
 @pytest.mark.model("speech")
 def test_diffusion_models_speech_comes_in_one_part_in_its_own_voice(playground, tmp_path):
     page = playground("speech")
-    fill(page, Text="Hello there.")
+    fill(page, Text="Hello there.", Seed=7)
     (sound,) = generate(page)
     expect(page.locator("figcaption")).to_contain_text("first sound after")
     run_its_code(page, tmp_path)
@@ -357,7 +359,7 @@ def test_diffusion_models_speech_comes_in_one_part_in_its_own_voice(playground, 
 @pytest.mark.model("tts-base")
 def test_clip_is_cloned_with_or_without_its_words_and_can_be_removed(playground, tmp_path):
     page = playground("tts-base", container=True, tenant="cloner", has_api_key=True)
-    fill(page, Text="Hello there.")
+    fill(page, Text="Hello there.", Seed=7)
     page.get_by_label("Stream it").uncheck()
     attach(page, "Clip to clone", written(tmp_path / 'my "clip".wav', wav(2)))
     (timbre,) = generate(page)
@@ -388,7 +390,7 @@ def test_voice_is_saved_used_replaced_and_deleted(playground, tmp_path, tenant):
     page.get_by_text("Keep it as a voice").click()
     save(wav(2))
     expect(message).to_have_text("Give the voice a name.")
-    fill(page, Text="Hello there.", Name=name, **{"Speaker's consent": "form 17"})
+    fill(page, Text="Hello there.", Seed=7, Name=name, **{"Speaker's consent": "form 17"})
     save(wav(0.5))
     expect(message).to_contain_text("“Clip to clone” is too short")
     for seconds in (2, 3):
