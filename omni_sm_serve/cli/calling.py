@@ -236,7 +236,7 @@ def proxy(
 
     _check_s3_input(s3_input, mode)
     client = Client(target, region=region, timeout=timeout, api_key=api_key, component=component, tenant=tenant)
-    upstream = Upstream(target, mode is EndpointKind.asynchronous, s3_input, region, component)
+    upstream = Upstream(target, mode is EndpointKind.asynchronous, s3_input, region, component, tenant, bool(api_key))
     if key is not None and not re.fullmatch(r"[!-~]+", key):
         raise typer.BadParameter("It takes printable ASCII without spaces, or 'none'.", param_hint="--key")
     key = None if key == "none" else key or new_key()

@@ -5,6 +5,8 @@ import contextlib
 import json
 import os
 import socket
+import subprocess
+import sys
 import threading
 import time
 
@@ -298,3 +300,14 @@ def test_socket_that_cannot_be_served_says_why(engine, proxy):
     with proxy(engine.url, timeout=0.5).socket(SOCKET) as caller:
         _, code, reason = closing_of(caller)
     assert (code, reason[:15]) == (1011, "Nothing arrived")
+
+
+def test_command_tells_the_playground_its_tenant_and_that_there_is_a_key_but_not_the_key():
+    options = ["http://127.0.0.1:1", "--port", "0", "--key", "none", "--tenant", "acme", "--api-key", "hidden"]
+    with subprocess.Popen([sys.executable, "-m", "omni_sm_serve", "proxy", *options], stdout=subprocess.PIPE) as proxy:
+        try:
+            with Client(proxy.stdout.readline().split()[1].decode()) as client:
+                told = client.get("/playground/upstream.json")
+        finally:
+            proxy.terminate()
+    assert (told.json()["tenant"], told.json()["has_api_key"], "hidden" in told.text) == ("acme", True, False)
