@@ -29,6 +29,7 @@ _BESIDE_MODEL = rf"\b(?:{_MODEL})(?: \d+)* {_LEVEL}|{_LEVEL} (?:{_MODEL})\b"
 _BEFORE_DETAIL = rf"{_LEVEL} (?:{_TRAINING})\b"
 _AT_THE_END = r"\b(high|low)(?: v)?(?: \d+)*$"
 _SHORT = r"\b(hn|ln)\b"
+_LETTER = r"\b(h|l)(?: [ev] \d+)*$"
 _IN_CAPITALS = rf"(?<=[^A-Za-z])(HIGH|LOW)(?![A-Za-z])(?!(?i:[\W_]+(?:{_SUBJECTS})(?![a-z])))"
 
 
@@ -38,7 +39,7 @@ def _named(pattern: str, text: str) -> list[Expert]:
 
 def _decided(words: str, hinted: list[Expert]) -> Expert | None:
     """Returns the expert that stands before `noise`, or else the hinted one if no word may mean the other."""
-    experts = set(_named(_NOISE, words) or (hinted and hinted + _named(f"{_LEVEL}|{_SHORT}", words)))
+    experts = set(_named(_NOISE, words) or (hinted and hinted + _named(f"{_LEVEL}|{_SHORT}|{_LETTER}", words)))
     return experts.pop() if len(experts) == 1 and not _BOTH.search(words) else None
 
 

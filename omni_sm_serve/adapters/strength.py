@@ -19,7 +19,7 @@ _ALPHAS = ("alpha", "lora_alpha", "network_alpha", "ss_network_alpha", "linear_a
 _RANKS = ("r", "rank", "lora_rank", "network_dim", "ss_network_dim", "linear_dim")
 # These entries hold such entries in turn, as JSON. So does any other that has PEFT's name for the alpha.
 _NESTED = ("lora_config", "lycoris_config")
-_HAS_ALPHA = re.compile(r'\s*\{.*[".]lora_alpha"\s*:', re.DOTALL)
+_HAS_ALPHA = re.compile(r'\s*\{.*[".]lora_alpha"\s*:\s*"?\d', re.DOTALL)
 # What other tools write in place of diffusers' name for a component.
 _DENOISER = re.compile(r"(transformer(_2)?|unet|(model\.)?diffusion_model)\.|(lora_unet|lora_transformer|lycoris)_")
 _ENCODERS = {
@@ -128,8 +128,9 @@ class Strengths:
     def _entries(self) -> dict[str, Any]:
         others = [name for name, text in self._header.items() if name != _METADATA and _HAS_ALPHA.match(str(text))]
         nested = {name: _json_object(self._header, name) for name in (*_NESTED, *others)}
-        if any(own.get("alpha_pattern") or own.get("rank_pattern") for own in nested.values()):
-            raise ValueError(f"its header gives layers strengths of their own in a form that is not read; {_REMEDY}")
+        is_deeper = any(not any(key.endswith("lora_alpha") for key in nested[name]) for name in others)
+        if is_deeper or any(own.get("alpha_pattern") or own.get("rank_pattern") for own in nested.values()):
+            raise ValueError(f"its header states strengths in a form that is not read; {_REMEDY}")
         return {f"{name}.{key}": value for name, own in nested.items() for key, value in own.items()} | self._header
 
     def _stated(self, names: Collection[str]) -> float | None:

@@ -199,8 +199,6 @@ def test_the_manuals_job_fits_sagemakers_api(monkeypatch):
             yield value
 
     monkeypatch.setattr("botocore.client.BaseClient._make_api_call", check)
-    exec(
-        re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/batches.md").read_text(), re.S)[1]
-    )
+    exec(re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/batches.md").read_text(), re.S)[1])
     assert calls["CreateTransformJob"]["TransformInput"]["ContentType"] == "application/jsonlines"
     assert Settings.from_env(calls["CreateModel"]["PrimaryContainer"]["Environment"]).s3_prefixes

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from omni_sm_serve import models
-from omni_sm_serve.aws.control.calls import Parameters, create_calls, model_data_source
+from omni_sm_serve.aws.control.calls import Parameters, artifact_uri, create_calls, model_data_source
 from omni_sm_serve.aws.control.deployment import Deployment
-from omni_sm_serve.aws.control.options import LONGEST_START_SECONDS, REGION_VARIABLES, Options
+from omni_sm_serve.aws.control.options import LONGEST_START_SECONDS, MANY_INSTANCES_SETTING, REGION_VARIABLES, Options
 from omni_sm_serve.errors import DeploymentError, quoted
 
 AUTOSCALING = "autoscaling"
@@ -27,6 +27,18 @@ _OPTIONS = {
     "concurrency": ("config", "AsyncInferenceConfig", "ClientConfig"),
 }
 _INSTANCE_MEMBERS = ("InstanceType", "InstancePools", "VariantInstanceProvisionTimeoutInSeconds")
+# What these fields set. `options_of` gives them their defaults even where the endpoint has no such member.
+_SET_BY = {
+    "startup_timeout": (
+        "ContainerStartupHealthCheckTimeoutInSeconds",
+        "ModelDataDownloadTimeoutInSeconds",
+        "SM_VLLM_INIT_TIMEOUT",
+        "SM_VLLM_STAGE_INIT_TIMEOUT",
+    ),
+    "concurrency": ("MaxConcurrentInvocationsPerInstance",),
+    "instance_count": (MANY_INSTANCES_SETTING,),
+    "max_instances": (MANY_INSTANCES_SETTING,),
+}
 # The members of this one only make sense together.
 _INDIVISIBLE = "ModelDataSource"
 
@@ -147,7 +159,8 @@ def check_leftovers(live: Options, after: Options, named: Mapping[str, Any]) -> 
     The served name, for one, decides whether a model is taken for a distilled one.
     """
     old, new = (next(filter(None, map(it.variables().get, _MODEL_VARIABLES)), "") for it in (live, after))
-    is_new_artifact = after.model_data != live.model_data and "SM_VLLM_MODEL" not in after.variables()
+    artifacts = {it.model_data and artifact_uri(it.model_data) for it in (live, after)}
+    is_new_artifact = len(artifacts) > 1 and "SM_VLLM_MODEL" not in after.variables()
     suspect = {"SM_VLLM_SERVED_MODEL_NAME"} if old != new or is_new_artifact else set()
     if old != new and (preset := models.find_preset(old)):
         suspect |= preset.settings.keys() - (wanted.settings if (wanted := models.find_preset(new)) else {}).keys()
@@ -175,10 +188,15 @@ def planned(options: Options, region: str) -> Revision:
     return Revision.of(model, config)
 
 
-def lacking(live: Revision, usual: Revision) -> list[Place]:
-    """Returns the members of `usual` that the live revision has no value for, such as a newer image's variables."""
+def to_fill(live: Revision, usual: Revision, named: Mapping[str, Any]) -> list[Place]:
+    """Returns the members of `usual` that the live revision lacks and the update names. A new image gets them all.
+
+    An older release or another tool has not set them, so even a default is a change.
+    """
     parts = asdict(live)
-    return [it for it in _places(asdict(usual)) if it[-1] not in _INSTANCE_MEMBERS and _at(parts, *it) is None]
+    lacking = [it for it in _places(asdict(usual)) if it[-1] not in _INSTANCE_MEMBERS and _at(parts, *it) is None]
+    wanted = {*named.get("environment", ()), *(member for name in named for member in _SET_BY.get(name, ()))}
+    return [it for it in lacking if "image" in named or it[-1] in wanted]
 
 
 def _merge(live: Parameters, old: Parameters, new: Parameters) -> Parameters:

@@ -101,11 +101,11 @@ def _switch(resources: EndpointResources, plan: Plan, change: Parameters) -> Des
 
 @contextlib.contextmanager
 def _scaling_paused(resources: EndpointResources, plan: Plan) -> Iterator[None]:
-    """Removes autoscaling while the instance type changes, as SageMaker requires, and sets it again afterwards."""
+    """Removes autoscaling for the update, as SageMaker requires for a new instance type, and then sets it again."""
     if not plan.pauses_scaling:
         yield
         return
-    resources.account.report("Removing autoscaling while the instance type changes")
+    resources.account.report("Removing autoscaling until the update ends")
     resources.scaling.remove()
     try:
         yield

@@ -15,7 +15,7 @@ from omni_sm_serve.aws.control.merge import AUTOSCALING, Place, Revision
 from omni_sm_serve.aws.control.options import MANY_INSTANCES_SETTING, Options
 from omni_sm_serve.aws.control.revisions import Previous
 from omni_sm_serve.aws.control.scaling import LiveScaling, Scaling
-from omni_sm_serve.aws.control.scaling_calls import ScalingCalls, scaling_calls
+from omni_sm_serve.aws.control.scaling_calls import WORK, ScalingCalls, scaling_calls
 from omni_sm_serve.errors import DeploymentError
 from omni_sm_serve.protocol.cloudwatch import ENDPOINT_SETTING
 
@@ -38,7 +38,7 @@ class Plan:
     new_tags: Mapping[str, str] = field(default_factory=dict)
     canary_percent: int | None = None
     live_scaling: LiveScaling | None
-    # SageMaker changes no instance type under autoscaling.
+    # SageMaker changes no instance type under autoscaling. A pause also drops the policies that no longer apply.
     pauses_scaling: bool
     # These calls restore the autoscaling of before, if `deploy` made all of it.
     old_scaling: ScalingCalls | None
@@ -93,9 +93,10 @@ class Planner:
         # An update that names nothing new is a way to restart, unless it is about the scaling or the tags.
         given = {name for name, value in named.items() if value not in ({}, self._name)}
         is_only_scaling = (given or removes_scaling) and given <= {*_SCALING_OPTIONS, "tags"} and not canary_percent
+        stays_empty = removes_scaling and not self._live.instances("Desired")  # nothing else would start an instance
         return replace(
             self._plan(revision, named.get("tags", {}), removes_scaling=removes_scaling),
-            replaces_fleet=not is_only_scaling or bool(changes - {_SIZE[0]}),
+            replaces_fleet=not is_only_scaling or stays_empty or bool(changes - {_SIZE[0]}),
             canary_percent=canary_percent,
             new_scaling=self._new_scaling(_scaling_for(revision, after), named),
         )
@@ -117,7 +118,11 @@ class Planner:
         image = self._previous.image
         if image and not still_names(self._account, revision.container["Image"], image):
             revision.container["Image"] = image
-        return self._plan(revision, {})
+        plan, scaling = self._plan(revision, {}), self._scaling
+        if scaling and scaling.is_all_ours and WORK in scaling.policies and ENDPOINT_SETTING not in revision.variables:
+            calls = _scaling_for(revision, self._options(revision, scaling))
+            return replace(plan, pauses_scaling=True, new_scaling=calls)
+        return plan
 
     def _changed(
         self, named: Mapping[str, Any], removed: Mapping[str, Place], scaling: LiveScaling | None
@@ -129,8 +134,7 @@ class Planner:
             raise DeploymentError("An update cannot change whether an endpoint is async. Deploy it under a new name.")
         after = merge.changed(before, self._implied(before, named) | dict(named))
         merge.check_leftovers(live, after, named)
-        # A new image gets what `deploy` would give it, where an older release or another tool has set nothing.
-        renewed = [*removed.values(), *(merge.lacking(kept, merge.planned(before, region)) if "image" in named else ())]
+        renewed = [*removed.values(), *merge.to_fill(kept, merge.planned(before, region), named)]
         revision = merge.merged(kept, before, after, region, renewed=renewed)
         revision.variant["InitialInstanceCount"] = max(after.instance_count, after.min_instances or 0)
         return after, revision
@@ -198,12 +202,13 @@ class Planner:
         """Notes in the revision what a rollback returns to, and keeps the running image unless another is named."""
         image, running = revision.container["Image"], self._live.running_image
         is_same_image = running and still_names(self._account, image, running)
+        # Neither a command that is run twice nor a new count may push out the configuration of before.
+        is_unchanged = merge.without(revision, _SIZE) == merge.without(self._revision, _SIZE)
+        is_repeat = is_unchanged and (is_same_image or not image_is_named)
         if image_is_named:
             check_image(self._account, image)
         elif running and not is_same_image:
             revision.container["Image"] = running
-        # Neither a command that is run twice nor a new count may push out the configuration of before.
-        is_repeat = is_same_image and merge.without(revision, _SIZE) == merge.without(self._revision, _SIZE)
         previous = (is_repeat and self._previous) or Previous(self._live.endpoint["EndpointConfigName"], running)
         revision.variables[revisions.PREVIOUS] = str(previous)
 

@@ -361,3 +361,60 @@ def test_new_type_never_gets_the_old_bounds_and_keeps_a_suspension(plane, client
     monkeypatch.setattr(scaling, "register_scalable_target", lambda **it: registered.append(it) or register(**it))
     run(*UPDATE, "--instance-type", "ml.p5.4xlarge", "--min-instances", "1", "--max-instances", "2")
     assert [(it["MinCapacity"], it["SuspendedState"]) for it in registered] == [(1, suspended["SuspendedState"])]
+
+
+def test_endpoint_at_zero_gets_an_instance_when_its_autoscaling_goes(plane, clients):
+    aws.deploy(deployment(**TO_ZERO))
+    plane.things["Endpoint"]["tts"]["ProductionVariants"][0] |= {"CurrentInstanceCount": 0, "DesiredInstanceCount": 0}
+    assert run(*UPDATE, "--remove", "autoscaling").exit_code == 0
+    (running,) = plane.things["Endpoint"]["tts"]["ProductionVariants"]
+    assert (running["DesiredInstanceCount"], scaling_of(clients)) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("options", "member"),
+    [
+        ("--startup-timeout 3600", "ContainerStartupHealthCheckTimeoutInSeconds"),
+        ("--concurrency 4", "MaxConcurrentInvocationsPerInstance"),
+        ("--env VLLM_OMNI_VIDEO_SYNC_TIMEOUT=3600", "VLLM_OMNI_VIDEO_SYNC_TIMEOUT"),
+        ("--instance-count 3", "OMNI_SM_MANY_INSTANCES"),
+    ],
+)
+def test_default_that_is_named_reaches_an_endpoint_that_lacks_it(plane, options, member):
+    aws.deploy(deployment(async_output="s3://b/out", instance_count=2))
+    container, variant = live(plane)
+    container["Environment"] = {"SM_VLLM_MODEL": "a/b"}
+    del variant["ContainerStartupHealthCheckTimeoutInSeconds"]
+    del plane.things["EndpointConfig"]["tts"]["AsyncInferenceConfig"]["ClientConfig"]
+    assert run(*UPDATE, *options.split()).exit_code == 0
+    assert (member in str(parts(plane)), "AWS_REGION" in str(parts(plane))) == (True, False)
+
+
+def test_new_count_keeps_the_rollback_where_ecr_cannot_be_asked(plane):
+    plane.resolve = lambda image: image if "@" in image else f"{IN_ECR}@sha256:{image[-1] * 64}"
+    aws.deploy(deployment(image=f"{IN_ECR}:1"))
+    for options in (["--image", f"{IN_ECR}:2"], ["--instance-count", "2"]):
+        run(*UPDATE, *options)
+    aws.rollback("tts")
+    assert live(plane)[0]["Image"] == plane.resolve(f"{IN_ECR}:1")
+
+
+def test_same_artifact_without_its_slash_is_no_new_model(plane):
+    aws.deploy(deployment(model=None, model_data="s3://b/m", environment={"SM_VLLM_SERVED_MODEL_NAME": "mine"}))
+    assert run(*UPDATE, "--model-data", "s3://b/m").exit_code == 0
+
+
+def test_rollback_to_an_image_without_metrics_drops_the_policy_that_would_bar_scaling_in(plane, clients):
+    aws.deploy(deployment(min_instances=1, max_instances=3, scale_target=7))
+    del live(plane)[0]["Environment"]["OMNI_SM_ENDPOINT_NAME"]  # as the last release left it
+    run(*UPDATE, "--image", "registry.test/omni:2")
+
+    def drop_policies():  # AWS drops them with their target, and moto does not
+        for policy in [] if scaling_of(clients) else policies_of(clients).values():
+            place = {key: policy[key] for key in ("PolicyName", "ServiceNamespace", "ResourceId", "ScalableDimension")}
+            clients["application-autoscaling"].delete_scaling_policy(**place)
+
+    plane.on_change = drop_policies
+    aws.rollback("tts")
+    targets = {name: policy[TRACKING]["TargetValue"] for name, policy in policies_of(clients).items()}
+    assert (targets, scaling_of(clients)) == ({"load": 7}, [(1, 3)])
