@@ -64,6 +64,8 @@ class Abilities:
     # Where a speech model's voice must come from, and the `task_type` that its requests must have.
     voice_source: Literal["built_in", "clip", "description"] | None = None
     task_type: str | None = None
+    # Whether it clones a clip only together with the clip's words.
+    needs_transcript: bool = False
     # Set if it takes languages as ISO 639 codes, and not by name: each code for which it has another.
     language_codes: tuple[tuple[str, str], ...] | None = None
     # What else it takes for a language, in lower case.

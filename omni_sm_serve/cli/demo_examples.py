@@ -30,7 +30,7 @@ def example_for(kind: str, voices: list[str], out: Path) -> Example:
     """Returns the requests to try. It writes the photo or the recording that they attach into `out`."""
     match kind:
         case "speech":
-            clip = {"ref_audio": _written(out / "voice.wav", hum()), "ref_text": "A steady hum."}
+            clip = {"ref_audio": _written(out / "example-voice.wav", hum()), "ref_text": "A steady hum."}
             described = {"instructions": "A calm, low voice.", "task_type": "VoiceDesign"}
             choices: list[dict[str, Any]] = [*({"voice": voice} for voice in voices[:1]), {}, clip, described]
             return Example(SPEECH.path, [_TEXT | choice for choice in choices])
@@ -40,11 +40,13 @@ def example_for(kind: str, voices: list[str], out: Path) -> Example:
         case "audio":
             return Example(AUDIO.path, [{"input": "rain on a roof", "audio_length": 2}])
         case "edit":
-            photo = _written(out / "photo.png", gradient())
+            photo = _written(out / "example-photo.png", gradient())
             return Example(EDITS.path, [{"prompt": "add a lighthouse", "image": photo, "seed": 42}])
         case "video":
             body = {"prompt": "waves on a beach", "num_frames": 17, "seed": 42}
-            return Example(VIDEO.path, [body, body | {"input_reference": _written(out / "photo.png", gradient())}])
+            return Example(
+                VIDEO.path, [body, body | {"input_reference": _written(out / "example-photo.png", gradient())}]
+            )
     return Example(IMAGES.path, [{"prompt": "a lighthouse at dusk", "seed": 42}])
 
 

@@ -6,5 +6,6 @@ FAMILY = Family(
     "cosyvoice3",
     presets={"cosyvoice3": Preset("FunAudioLLM/Fun-CosyVoice3-0.5B-2512", "speech", "ml.g6e.xlarge", REMOTE_CODE)},
     model_types=("cosyvoice3",),
+    read_config=lambda config: {"voice_source": "clip", "needs_transcript": True},
     folder_names={"cosyvoice3": has_files("llm.pt", "flow.pt", "hift.pt", "speech_tokenizer_v3.onnx")},
 )

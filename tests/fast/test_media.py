@@ -79,6 +79,15 @@ def test_masks_and_models_that_use_it_keep_their_alpha(start, engine):
     assert passed_on(start(), engine, file) == file
 
 
+@pytest.mark.parametrize("wanted", [{"shrinks_above": 1}, {"size": (64, 32), "fit": "resize"}], ids=["large", "fitted"])
+def test_white_mask_that_is_scaled_keeps_the_white_under_its_hole(wanted):
+    mask = Image.new("RGBA", (2000, 1500), "white")
+    mask.paste((255, 255, 255, 0), (0, 0, 1000, 1500))
+    scaled = Image.open(io.BytesIO(images.cleaned(saved(mask), "mask", images.Wanted(False, **wanted), is_mask=True)))
+    assert scaled.width < mask.width
+    assert {colour for _, colour in scaled.getcolors()} == {(255, 255, 255, 0), (255,) * 4}
+
+
 def test_unknown_engine_gets_upright_photos_and_all_else_as_it_came(start, engine):
     engine.profile, (sideways, upright) = None, phone_photo()
     assert values(passed_on(client := start(), engine, sideways)) == values(upright)

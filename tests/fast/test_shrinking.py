@@ -39,6 +39,26 @@ def test_turned_photo_and_its_mask_keep_one_size_and_the_mask_its_alpha():
     assert (sent["reference_image"], sent["prompt"]) == (body["reference_image"], body["prompt"])
 
 
+def test_white_mask_keeps_the_white_under_its_hole():
+    mask = Image.new("RGBA", NOISE.size, "white")
+    mask.paste((255, 255, 255, 0), (0, 0, 800, 1200))
+    sent = json.loads(fitted(json.dumps({"image": b64(saved(NOISE)), "mask": b64(saved(mask))}).encode(), 900_000))
+    assert opened(sent["mask"]).width < mask.width
+    assert {colour for _, colour in opened(sent["mask"]).getcolors()} == {(255, 255, 255, 0), (255,) * 4}
+
+
+@pytest.mark.parametrize(("mode", "kind"), [("RGBA", "PNG"), ("YCbCr", "TIFF")])
+def test_opaque_image_in_another_mode_becomes_a_jpeg_of_its_size(mode, kind):
+    body = json.dumps({"image": b64(saved(NOISE.convert(mode), kind))}).encode()
+    sent = opened(json.loads(fitted(body, 4_000_000))["image"])
+    assert (sent.format, sent.size) == ("JPEG", NOISE.size)
+
+
+def test_image_that_neither_format_holds_is_left_as_it_is():
+    body = json.dumps({"image": b64(saved(NOISE.convert("F"), "TIFF"))}).encode()
+    assert fitted(body, 4_000_000) == body
+
+
 @pytest.mark.parametrize("body", [{"ref_audio": b64(wav())}, {"ref_audio": b64(wav()), "image": b64(png())}])
 def test_request_that_shrinking_cannot_help_is_left_as_it_is(body):
     assert fitted(text := json.dumps(body).encode(), 1000) == text

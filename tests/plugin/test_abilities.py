@@ -12,7 +12,7 @@ from omni_sm_serve.models.family import SAMPLING_FIELDS
 # Robot policies read their observations from `extra_args`, and the others are later stages of a model.
 GIVEN_INPUTS_ANOTHER_WAY = {"Gr00tN1d7Pipeline", "Pi0Pipeline", "DreamZeroPipeline", "InternVLAA1Pipeline"}
 GIVEN_INPUTS_ANOTHER_WAY |= {"MammothModa2DiTPipeline", "MingImagePipeline", "MingImageDiffusionPipeline"}
-GIVEN_INPUTS_ANOTHER_WAY |= {"MingImageLayeredDiffusionPipeline"}
+GIVEN_INPUTS_ANOTHER_WAY |= {"MingImageLayeredDiffusionPipeline", "Pi05Pipeline"}
 
 
 @pytest.fixture(scope="module")

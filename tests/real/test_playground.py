@@ -241,6 +241,22 @@ def test_shrinking_keeps_transparency_and_leaves_a_small_mask(playground, tmp_pa
     assert Image.open(tmp_path / "output.png").size == (64, 64)
 
 
+@full
+@pytest.mark.model("klein")
+def test_shrinking_leaves_a_white_mask_with_a_hole_and_the_code_keeps_a_photos_colours(playground, tmp_path):
+    page, mask = playground("klein"), Image.new("RGBA", (200, 200), "white")
+    mask.paste((255, 255, 255, 0), (0, 0, 100, 200))
+    button(page, "Edit").click()
+    fill(page, Prompt="at night", Size="64x64", Steps=1)
+    attach(page, "Image to edit", written(tmp_path / "photo.png", png(1600, 1600)))
+    attach(page, "Mask", written(tmp_path / "mask.png", file := media.saved(mask, compress_level=0)))
+    with page.expect_request("**/edits") as asked:
+        generate(page)
+    assert asked.value.post_data_json["mask_image"] == media.data_url(file)
+    assert "icc_profile=" in copied(page)
+    run_its_code(page, tmp_path)
+
+
 @pytest.mark.model("video")
 def test_video_outlives_a_reload_a_dropped_poll_and_429s(playground, tmp_path):
     page = playground("video")
@@ -372,6 +388,17 @@ def test_clip_is_cloned_with_or_without_its_words_and_can_be_removed(playground,
     assert (len(sound_of(sound)[1]) > 2400, shown(page, ".note").count()) == (True, 0)
     button(page, "Remove").click()
     assert refusal(page) == "Choose a clip to clone."
+
+
+@pytest.mark.model("cosyvoice3")
+def test_model_that_needs_a_clips_words_offers_no_default_voice_and_asks_for_them(playground, tmp_path):
+    page = playground("cosyvoice3")
+    fill(page, Text="Hello there.")
+    expect(page.get_by_role("option")).to_have_text(["Clone a clip…"])
+    attach(page, "Clip to clone", written(tmp_path / "clip.wav", wav(2)))
+    assert refusal(page) == "Type what the clip says. This model needs that."
+    fill(page, What_the_clip_says="A steady hum.")
+    assert len(sound_of(*generate(page))[1]) > 0
 
 
 @pytest.mark.model("tts-base")

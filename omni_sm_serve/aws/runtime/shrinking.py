@@ -18,6 +18,8 @@ _PIXELS = (math.inf, *(side * side for side in (3072, 2048, 1536, 1024, 768)))
 _JPEG_QUALITY = 92
 # A smaller file gains too little to be worth its loss.
 _LEAST_LOSSY_BYTES = 256 * 1024
+_JPEG_MODES = ("RGB", "L", "CMYK", "YCbCr")
+_PNG_MODES = ("RGB", "L", "RGBA", "LA", "P", "1", "I;16")
 
 
 class _InlineImage:
@@ -31,17 +33,23 @@ class _InlineImage:
             if image.format != "MPO" and getattr(image, "is_animated", False):
                 raise ValueError("an animation would lose its frames")
             self._image = ImageOps.exif_transpose(image) or image
-        is_opaque = self._image.mode in ("RGB", "L", "CMYK") and not self._image.has_transparency_data
-        self._is_lossy = is_opaque and "mask" not in name and len(data) > _LEAST_LOSSY_BYTES
+        if self._image.mode not in _JPEG_MODES + _PNG_MODES:
+            raise ValueError("neither format holds such pixels")
+        if self._image.mode == "RGBA" and self._image.getchannel("A").getextrema() == (255, 255):  # as in a screenshot
+            self._image = self._image.convert("RGB")
+        is_opaque, is_mask = self._image.mode in _JPEG_MODES and not self._image.has_transparency_data, "mask" in name
+        self._is_lossy = is_opaque and not is_mask and len(data) > _LEAST_LOSSY_BYTES
+        # Any other filter blackens what is transparent, and a white mask with a hole would then be read as strokes.
+        self._filter = Image.Resampling.NEAREST if is_mask and not is_opaque else Image.Resampling.LANCZOS
 
     def shrink(self, pixels: float) -> str | None:
         """Puts the image in its place with at most so many pixels, and says what it has become if it has changed."""
         image, scale = self._image, math.sqrt(pixels / (self._image.width * self._image.height))
         if scale < 1:
-            image = image.resize([max(1, int(side * scale)) for side in image.size], Image.Resampling.LANCZOS)
+            image = image.resize([max(1, int(side * scale)) for side in image.size], self._filter)
         elif not self._is_lossy:
             return None
-        kind = "JPEG" if self._is_lossy or image.mode == "CMYK" else "PNG"
+        kind = "JPEG" if self._is_lossy or image.mode not in _PNG_MODES else "PNG"
         image.save(file := io.BytesIO(), kind, quality=_JPEG_QUALITY, icc_profile=image.info.get("icc_profile"))
         text = media.to_data_url(file.getvalue(), Image.MIME[kind] if self._text.startswith("data:") else None)
         self._holder[self._key] = text if isinstance(text, str) else bytes(text.text).decode()

@@ -99,6 +99,12 @@ def _body(core: Core, route: routes.Route, body: Schema) -> Schema:
 
 def _for_speech_model(fields: Schema, abilities: Abilities) -> Schema:
     fields["response_format"] = fields.get("response_format", {}) | {"enum": list(SPEECH_FORMATS)}
+    if abilities.needs_transcript:
+        fields["ref_text"] = {
+            "type": "string",
+            "minLength": 1,
+            "description": "The words of ref_audio, which needs them.",
+        }
     if abilities.voice_source not in (None, "clip"):
         fields = {name: field for name, field in fields.items() if not rules_of(name).for_cloning}
     return fields | ({"task_type": {"const": abilities.task_type}} if abilities.task_type else {})

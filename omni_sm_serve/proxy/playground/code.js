@@ -12,7 +12,7 @@ const DATA_URL = `def data_url(name, kind):
 const SHRUNK = `def shrunk(name, size, kind):
     image = ImageOps.exif_transpose(Image.open(name))
     image = image.convert("RGB" if kind == "jpeg" else "RGBA").resize(size)
-    image.save(file := io.BytesIO(), kind, quality=${JPEG_QUALITY})
+    image.save(file := io.BytesIO(), kind, quality=${JPEG_QUALITY}, icc_profile=image.info.get("icc_profile"))
     return f"data:image/{kind};base64," + base64.b64encode(file.getvalue()).decode()`;
 
 const JOB = `job = json.loads(invoke("/v1/videos", body))

@@ -19,9 +19,9 @@ export function filesIn(value) {
   return typeof value === "object" ? Object.values(value).flatMap(filesIn) : [];
 }
 
-// Returns "image", "audio" or "video". A browser types a file by its suffix, so it calls every .webm a video.
+// Returns "image", "audio" or "video". A browser types a file by its suffix, so it calls every .webm or .mp4 a video.
 export async function kindOf(file) {
-  if (file.type !== "video/webm") return file.type.match(/^(audio|video)/)?.[0] ?? "image";
+  if (!file.type.startsWith("video/")) return file.type.startsWith("audio/") ? "audio" : "image";
   const video = Object.assign(document.createElement("video"), { preload: "metadata", src: URL.createObjectURL(file) });
   const kind = await new Promise((resolve) => {
     video.onloadedmetadata = () => resolve(video.videoWidth ? "video" : "audio");

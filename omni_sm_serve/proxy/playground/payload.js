@@ -6,6 +6,8 @@ const ASYNC_INLINE_BYTES = 128_000;
 const LONGEST_SIDES = [3072, 2048, 1536, 1024, 768, 512, 384, 256];
 // The shown code shrinks with another encoder, whose files may be somewhat larger.
 const HEADROOM = 0.8;
+// The server counts a brightness from 250 as white, and green alone is then over this.
+const WHITE = 240;
 export const JPEG_QUALITY = 90;
 
 // Returns the `body` to send, and what was `shrunk` in it. Throws if it cannot fit.
@@ -43,7 +45,7 @@ function sizeOf(body) {
   return dataUrls.reduce((sum, size) => sum + size, new Blob([JSON.stringify(body)]).size + 100);
 }
 
-// Returns an upright copy with no side over `side`, or null if the file is no still image that the browser can read.
+// Returns an upright copy with no side over `side`, or null if the browser cannot make a true one.
 async function scaled(file, side, isMask) {
   const image = file.type !== "image/gif" && (await createImageBitmap(file).catch(() => null));
   if (!image) return null;
@@ -53,6 +55,8 @@ async function scaled(file, side, isMask) {
   context.imageSmoothingQuality = "high";
   context.drawImage(image, 0, 0, width, height);
   image.close();
+  // A canvas blackens what is transparent, and a white mask with a hole would then be read as strokes.
+  if (isMask && hasAlpha(context) && showsOnlyWhite(context)) return null;
   const type = isMask || (file.type !== "image/jpeg" && hasAlpha(context)) ? "image/png" : "image/jpeg";
   return { width, height, blob: await context.canvas.convertToBlob({ type, quality: JPEG_QUALITY / 100 }) };
 }
@@ -61,6 +65,14 @@ function hasAlpha(context) {
   const { data } = context.getImageData(0, 0, context.canvas.width, context.canvas.height);
   for (let index = 3; index < data.length; index += 4) if (data[index] < 255) return true;
   return false;
+}
+
+function showsOnlyWhite(context) {
+  const { data } = context.getImageData(0, 0, context.canvas.width, context.canvas.height);
+  for (let index = 0; index < data.length; index += 4) {
+    if (data[index + 3] >= 128 && data[index + 1] < WHITE) return false;
+  }
+  return true;
 }
 
 function noteOn(file, { width, height, blob }, limit) {

@@ -23,6 +23,7 @@ export class VoicePicker {
   constructor(task, upstream) {
     [this.#task, this.#upstream] = [task, upstream];
     const [clip, words, name, consent] = ["ref_audio", "ref_text", "name", "consent"].map(controlFor);
+    if (this.#needsWords) words.input.placeholder = "word for word";
     this.inputs = {
       voice: this.#select,
       ref_audio: clip.input,
@@ -66,12 +67,23 @@ export class VoicePicker {
 
   // Returns the fields that choose the voice in a request.
   fields() {
-    const { voice, ref_audio, ref_text } = valuesOf(this.inputs);
+    const { voice } = valuesOf(this.inputs);
     if (voice !== CLIP) return voice === DEFAULT ? {} : { voice };
-    if (!ref_audio) throw new Error("Choose a clip to clone.");
+    const { ref_audio, ref_text } = this.#clip();
     if (ref_text?.trim()) return { ref_audio, ref_text };
     // Such a model, Qwen3-TTS Base, clones without the clip's words only if it is told to.
     return this.#needsClip ? { ref_audio, x_vector_only_mode: true } : { ref_audio };
+  }
+
+  #clip() {
+    const { ref_audio, ref_text } = valuesOf(this.inputs);
+    if (!ref_audio) throw new Error("Choose a clip to clone.");
+    if (this.#needsWords && !ref_text?.trim()) throw new Error("Type what the clip says. This model needs that.");
+    return { ref_audio, ref_text };
+  }
+
+  get #needsWords() {
+    return Boolean(this.#task.schema.ref_text?.minLength);
   }
 
   #showChoice() {
@@ -81,8 +93,8 @@ export class VoicePicker {
   }
 
   async #saveVoice() {
-    const { ref_audio, ref_text, name = "", consent = "" } = valuesOf(this.inputs);
-    if (!ref_audio) throw new Error("Choose a clip to clone.");
+    const { ref_audio, ref_text } = this.#clip();
+    const { name = "", consent = "" } = valuesOf(this.inputs);
     if (!name.trim()) throw new Error("Give the voice a name.");
     if (!consent.trim()) throw new Error("Say where the speaker's consent is on record. Any text will do.");
     const voice = { name: name.trim(), consent, audio_sample: ref_audio, ...(ref_text && { ref_text }) };

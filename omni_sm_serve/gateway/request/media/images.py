@@ -33,12 +33,12 @@ class Wanted:
     # Whether an animation counts as a video. Otherwise it gives its first frame, as in the engine alone.
     plays_animations: bool = False
 
-    def fitted(self, image: Image.Image) -> Image.Image:
+    def fitted(self, image: Image.Image, resample: Image.Resampling) -> Image.Image:
         width, height = self.size
         has_shape = abs(image.width * height - image.height * width) <= max(self.size)  # to within a pixel
         if not (self.fit and width) or image.size == self.size or (has_shape and self.fit == "crop"):
             return image
-        return ImageOps.fit(image, self.size, Image.Resampling.LANCZOS)
+        return ImageOps.fit(image, self.size, resample)
 
     def scale_for(self, width: int, height: int) -> float:
         if self.shrinks_above is None or width * height <= self.shrinks_above:
@@ -70,10 +70,12 @@ def cleaned(data: bytes, name: str, wanted: Wanted, *, is_mask: bool = False) ->
             original.draft(None, size if scale < 1 else None)  # a JPEG decodes several times faster at a half or less
             original.load()
             image = _converted(original, keep_alpha=wanted.keeps_alpha, is_mask=is_mask)
+            # Any other filter blackens what is transparent, and a white mask with a hole would then be read as strokes.
+            resample = Image.Resampling.NEAREST if is_mask and image.has_transparency_data else Image.Resampling.LANCZOS
             if scale < 1:
                 is_turned = (image.width > image.height) != (original.width > original.height)
-                image = image.resize(size[::-1] if is_turned else size, Image.Resampling.LANCZOS, reducing_gap=2)
-            if (image := wanted.fitted(image)) is original:
+                image = image.resize(size[::-1] if is_turned else size, resample, reducing_gap=2)
+            if (image := wanted.fitted(image, resample)) is original:
                 return None
             image.info = {}
             image.save(buffer := io.BytesIO(), "PNG", compress_level=1)
