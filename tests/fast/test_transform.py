@@ -184,6 +184,7 @@ def test_one_json_document_is_answered_as_before(start, echoing):
 
 
 def test_the_manuals_job_fits_sagemakers_api(monkeypatch):
+    pytest.importorskip("botocore", minversion="1.43.29", reason="older ones may lack TransformAmiVersion")
     model, calls = boto3.client("sagemaker").meta.service_model, {}
 
     def check(_, operation, parameters):
