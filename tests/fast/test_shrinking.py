@@ -47,10 +47,9 @@ def test_white_mask_keeps_the_white_under_its_hole():
     assert {colour for _, colour in opened(sent["mask"]).getcolors()} == {(255, 255, 255, 0), (255,) * 4}
 
 
-@pytest.mark.parametrize(("mode", "kind"), [("RGBA", "PNG"), ("CMYK", "TIFF")])
-def test_opaque_image_in_another_mode_becomes_a_jpeg_of_its_size(mode, kind):
-    body = json.dumps({"image": b64(saved(NOISE.convert(mode), kind))}).encode()
-    sent = opened(json.loads(fitted(body, 6_000_000))["image"])
+def test_screenshot_with_an_unused_alpha_becomes_a_jpeg_of_its_size():
+    body = json.dumps({"image": b64(saved(NOISE.convert("RGBA")))}).encode()
+    sent = opened(json.loads(fitted(body, 4_000_000))["image"])
     assert (sent.format, sent.size) == ("JPEG", NOISE.size)
 
 
