@@ -100,11 +100,13 @@ class Hooks:
         reply = jsoncodec.decode(body) if content_type.startswith("application/json") else None
         if not (slots := list(results_in(reply))):
             return self._changed(Media(content_type, body), request)
+        has_changed_text = False
         for slot in slots:
             result = Media(*slot.read())
             slot.replace(result.content_type, data := self._changed(result, request))
-            if slot.is_text and data != result.data:
-                drop_tokens(reply)
+            has_changed_text |= slot.is_text and data != result.data
+        if has_changed_text:
+            drop_tokens(reply)
         return b"".join(jsoncodec.encode(reply))
 
     def _changed(self, result: Media, request: Request) -> bytes:

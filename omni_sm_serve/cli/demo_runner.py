@@ -65,7 +65,7 @@ def _stay(server: LaunchedServer, playground: str) -> None:
 
 
 def _real_model(model: str) -> dict[str, str]:
-    preset = None if os.path.isdir(model) else models.presets().get(model.lower())
+    preset = None if os.path.isdir(model) else models.preset_for_short_name(model)
     settings = {"SM_VLLM_MODEL": preset.hub_id, **preset.settings} if preset else {"SM_VLLM_MODEL": model}
     if os.path.isdir(os.path.join(model, "adapters")):
         settings["SM_VLLM_ENABLE_LORA"] = "true"

@@ -37,6 +37,11 @@ def presets() -> dict[str, Preset]:
     return {name: preset for family in families() for name, preset in family.presets.items()}
 
 
+def preset_for_short_name(model: str) -> Preset | None:
+    """Returns the preset that has this short name. A hub id gives None, as it must not bring a preset's settings."""
+    return presets().get(model.lower())
+
+
 def find_preset(model: str) -> Preset | None:
     """Returns the preset that has this short name or hub id."""
     return next((it for name, it in presets().items() if model.lower() in (name, it.hub_id.lower())), None)
@@ -44,7 +49,7 @@ def find_preset(model: str) -> Preset | None:
 
 def hub_id(model: str) -> str:
     """Returns the hub id for a preset's short name, and any other name as it is."""
-    preset = presets().get(model.lower())
+    preset = preset_for_short_name(model)
     return preset.hub_id if preset else model
 
 

@@ -53,8 +53,10 @@ def drop_tokens(value: Any) -> None:
     """Empties the members that spell a model's text out token by token, at any depth."""
     if isinstance(value, dict):
         value.update(dict.fromkeys(value.keys() & {"logprobs", "token_ids"}))
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        drop_tokens(inner)
+        drop_tokens(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
+            drop_tokens(item)
 
 
 def _holds_media(outer: str, key: str, value: str | Blob) -> bool:

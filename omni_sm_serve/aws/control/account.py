@@ -103,10 +103,11 @@ class Account:
 
     def wait_until_gone(self, kind: str, name: str) -> None:
         """Waits for a deletion, and raises if the resource does not begin to go, or stays."""
-        deadline, chances = time.monotonic() + _MAX_WAIT_SECONDS, LAG_POLLS
+        deadline, polls_not_deleting = time.monotonic() + _MAX_WAIT_SECONDS, 0
         while found := self.describe(kind, name):
-            chances -= (status := found[f"{kind}Status"]) != "Deleting"
-            if not chances or time.monotonic() > deadline:
+            if (status := found[f"{kind}Status"]) != "Deleting":
+                polls_not_deleting += 1
+            if polls_not_deleting == LAG_POLLS or time.monotonic() > deadline:
                 raise DeploymentError(f"{name} is still {status}. {found.get('FailureReason', '')}".strip())
             pause()
 

@@ -162,7 +162,7 @@ class Deployment(Options):
 
 
 def _check_model(model: str) -> None:
-    if model.lower() in models.presets():
+    if models.preset_for_short_name(model):
         return
     if _is_on_this_machine(model):
         raise DeploymentError(

@@ -102,7 +102,7 @@ class Options:
     def _model_variables(self) -> dict[str, str]:
         if not self.model:
             return {}
-        if not (preset := models.presets().get(self.model.lower())):
+        if not (preset := models.preset_for_short_name(self.model)):
             return {"SM_VLLM_MODEL": self.model}
         # HF_MODEL_ID gives way to a base model in the artifact, such as `package` puts there.
         return {"HF_MODEL_ID" if self.model_data else "SM_VLLM_MODEL": preset.hub_id, **preset.settings}

@@ -54,11 +54,10 @@ class Scaling:
             if is_denied(error):
                 return None
             raise
-        named = {policy["PolicyName"]: policy for policy in policies}
-        found = (
-            LiveScaling(it["MinCapacity"], it["MaxCapacity"], named, it.get("SuspendedState", {})) for it in targets
-        )
-        return next(found, None)
+        if not targets:
+            return None
+        target, named = targets[0], {policy["PolicyName"]: policy for policy in policies}
+        return LiveScaling(target["MinCapacity"], target["MaxCapacity"], named, target.get("SuspendedState", {}))
 
     def apply(self, calls: ScalingCalls, before: LiveScaling | None = None) -> None:
         client, target = self._account.client("application-autoscaling"), calls.target

@@ -20,8 +20,9 @@ from omni_sm_serve.errors import DeploymentError
 from omni_sm_serve.protocol.cloudwatch import ENDPOINT_SETTING
 
 _SCALING_OPTIONS = {"min_instances", "max_instances", "scale_target"}
+_INSTANCE_COUNT = ("variant", "InitialInstanceCount")
 # These follow the size of the fleet, which a rollback leaves as it is.
-_SIZE = (("variant", "InitialInstanceCount"), ("container", "Environment", MANY_INSTANCES_SETTING))
+_SIZE = (_INSTANCE_COUNT, ("container", "Environment", MANY_INSTANCES_SETTING))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +97,7 @@ class Planner:
         stays_empty = removes_scaling and not self._live.instances("Desired")  # nothing else would start an instance
         return replace(
             self._plan(revision, named.get("tags", {}), removes_scaling=removes_scaling),
-            replaces_fleet=not is_only_scaling or stays_empty or bool(changes - {_SIZE[0]}),
+            replaces_fleet=not is_only_scaling or stays_empty or bool(changes - {_INSTANCE_COUNT}),
             canary_percent=canary_percent,
             new_scaling=self._new_scaling(_scaling_for(revision, after), named),
         )
